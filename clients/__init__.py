@@ -1,0 +1,25 @@
+"""What runs beside the data. The names in ``__all__`` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from clients.client import UnlearningClient
+    from clients.models import build_model
+    from clients.objectives import Batch, Objective
+
+__all__ = ["Batch", "Objective", "UnlearningClient", "build_model"]
+
+_MODULES = {
+    "Batch": "objectives",
+    "Objective": "objectives",
+    "UnlearningClient": "client",
+    "build_model": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that reading settings or answering a handshake does not import torch.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"clients.{_MODULES[name]}"), name)

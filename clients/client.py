@@ -1,0 +1,106 @@
+"""The Flower client that FUGAS's strategies talk to."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+from safetensors.numpy import save
+
+from clients.data.site import Site
+from clients.data.streams import samples_of
+from clients.errors import InputError
+from clients.instructions import (
+    FIT,
+    MEASURE,
+    PROFILE,
+    SCOPE,
+    SCORES,
+    FitOrder,
+    MeasureOrder,
+    Scope,
+    Task,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from clients.learner import Learner
+
+Config = dict[str, Scalar]
+
+
+def scope_in(config: Config) -> Scope:
+    return Scope.model_validate_json(str(config.get(SCOPE, "{}")))
+
+
+class LearnerClient(NumPyClient):
+    """Translates Flower's messages for a learner."""
+
+    def learner(self, config: Config) -> "Learner":
+        raise NotImplementedError
+
+    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        learner, scope = self.learner(config), scope_in(config)
+        metrics: Config = {}
+        if MEASURE in config:
+            learner.load(parameters)
+            metrics[MEASURE] = learner.tally(scope).model_dump_json()
+        order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
+        arrays, count, report = learner.fit(parameters, order, scope)
+        return arrays, count, metrics | {FIT: report.model_dump_json()}
+
+    def default(self) -> FitOrder:
+        """What to do for a strategy that sends no order, such as Flower's FedAvg."""
+        return FitOrder(task=Task(), seed=int(np.random.default_rng().integers(1 << 62)), slot=0)
+
+    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        """Returns the error rate on held-out data that stays, as Flower's "loss"."""
+        learner, scope = self.learner(config), scope_in(config)
+        order = MeasureOrder.model_validate_json(str(config.get(MEASURE, "{}")))
+        learner.load(parameters)
+        tally = learner.tally(scope)
+        metrics: Config = {MEASURE: tally.model_dump_json()}
+        if order.scores and (scores := learner.scores(scope, order.scores)):
+            metrics[SCORES] = save(scores)
+        correct, total = (sum(pair[i] for pair in tally.keep.values()) for i in (0, 1))
+        accuracy = correct / max(total, 1)
+        return 1 - accuracy, total, metrics | {"accuracy": accuracy}
+
+
+class UnlearningClient(LearnerClient):
+    """A `NumPyClient` for your own Flower app. It obeys every strategy in `strategies`.
+
+    `train` and `test` are map-style torch data sets of (input, class number) pairs. Without
+    `test`, nothing is held out. `client_id` must stay the same across runs.
+    """
+
+    def __init__(
+        self, client_id: str, model: "nn.Module", train: Any, test: Any = None, device: str = "auto"
+    ) -> None:
+        from clients.feed import Feed, choose_device
+        from clients.learner import Learner
+
+        samples = samples_of(train)
+        site = Site.of(samples, samples[:0] if test is None else samples_of(test), holdout=0)
+        if not all(name.isdecimal() for name in site.train.classes):
+            raise InputError("labels must be class numbers that count from 0.")
+        classes = tuple(map(str, range(max(map(int, site.train.classes)) + 1)))
+        site = site.conformed_to(site.schema.model_copy(update={"classes": classes}))
+        chosen = choose_device(device)
+        self._learner = Learner(
+            replace(site, client=str(client_id)), model.to(chosen), partial(Feed, device=chosen)
+        )
+
+    def learner(self, config: Config) -> "Learner":
+        return self._learner
+
+    def get_properties(self, config: Config) -> Config:
+        return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}
+
+    def get_parameters(self, config: Config) -> NDArrays:
+        from clients.models import get_arrays
+
+        return get_arrays(self._learner.model)

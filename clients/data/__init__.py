@@ -1,0 +1,1 @@
+"""Reading, splitting and selecting data. Nothing here imports torch unless the source needs it."""

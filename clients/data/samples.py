@@ -1,0 +1,127 @@
+"""Labelled samples, held as a selection of rows from an array or from a stream."""
+
+import hashlib
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clients.errors import InputError, listing, natural_order, quoted
+from clients.setup import MOST_CLASSES
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Inputs that are read when a batch needs them, so that they need not fit in memory."""
+
+    read: Callable[[int], Array]
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: Array) -> Array:
+        items = [self.read(int(row)) for row in rows]
+        for row, item in zip(rows, items, strict=True):
+            if item.shape != self.shape[1:]:
+                raise InputError(
+                    f"sample {row} has the shape {item.shape}, but the first has "
+                    f"{self.shape[1:]}. Resize all samples to one shape."
+                )
+        return np.stack(items)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Images are height × width × channels. Selecting rows copies no inputs."""
+
+    source: Array | Stream
+    rows: Array
+    labels: Array
+    classes: tuple[str, ...]
+    names: Sequence[str] | None = None
+    """By source row: what a user calls each sample. By default, the row's number."""
+    known_by_name: bool = False
+    """Whether a name identifies a sample better than its content does."""
+
+    @classmethod
+    def of(
+        cls,
+        source: Array | Stream,
+        labels: Sequence[Any] | Array,
+        names: Sequence[str] | None = None,
+        *,
+        known_by_name: bool = False,
+    ) -> "Samples":
+        distinct, inverse = np.unique(np.asarray(labels), return_inverse=True)
+        if len(distinct) > MOST_CLASSES:
+            raise InputError(
+                f"the data has {len(distinct):,} different labels, and the limit is "
+                f"{MOST_CLASSES:,}. A label must name a class."
+            )
+        texts = [label_text(label) for label in distinct.tolist()]
+        classes = tuple(sorted(set(texts), key=natural_order))
+        position = {name: index for index, name in enumerate(classes)}
+        indices = np.array([position[text] for text in texts], dtype=np.int64)[inverse]
+        return cls(source, np.arange(len(indices)), indices, classes, names, known_by_name)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: Array | slice) -> "Samples":
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """One sample's shape as a model gets it."""
+        shape = self.source.shape[1:]
+        return (shape[2], shape[0], shape[1]) if len(shape) == 3 else shape
+
+    def inputs(self) -> Array:
+        return self.source[self.rows]
+
+    def counts(self) -> dict[str, int]:
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        return {name: int(n) for name, n in zip(self.classes, counts, strict=True) if n}
+
+    def sample_names(self) -> list[str]:
+        return [str(row) if self.names is None else self.names[row] for row in self.rows]
+
+    def fingerprints(self) -> list[str]:
+        """Identify samples in a way that survives the deletion or reordering of others."""
+        if self.known_by_name:
+            parts = (name.encode(errors="replace") for name in self.sample_names())
+        else:
+            parts = (self.source[self.rows[i : i + 1]].tobytes() for i in range(len(self)))
+        return [hashlib.blake2b(part, digest_size=8).hexdigest() for part in parts]
+
+    def with_classes(self, classes: Sequence[str]) -> "Samples":
+        """Renumber the labels to a list that all sites share. "Cat" matches a lone "cat"."""
+        position = {name: index for index, name in enumerate(classes)}
+        mapping = np.zeros(len(self.classes), dtype=np.int64)
+        for index in np.unique(self.labels):
+            name = self.classes[index]
+            alike = [name] if name in position else spellings(name, classes)
+            if len(alike) != 1:
+                raise InputError(
+                    f"the label {quoted(name)} is not one of this run's classes "
+                    f"({listing(classes)}). Correct it, or start a run with it in data.classes."
+                )
+            mapping[index] = position[alike[0]]
+        return replace(self, labels=mapping[self.labels], classes=tuple(classes))
+
+
+def spellings(name: str, classes: Sequence[str]) -> list[str]:
+    return [other for other in classes if other.casefold() == name.casefold()]
+
+
+def label_text(label: object) -> str:
+    """One spelling for a label, whether it came as 3, 3.0, b"3" or " 3 "."""
+    if isinstance(label, float):
+        if not label.is_integer():
+            raise InputError(f"the label {label} is not a class. Use whole numbers or names.")
+        label = int(label)
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    return unicodedata.normalize("NFC", text.strip())

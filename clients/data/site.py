@@ -1,0 +1,113 @@
+"""One client's data, and the parts into which requests divide it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from clients.data.samples import Array, Samples
+from clients.errors import InputError, listing, natural_order, quoted
+from clients.instructions import Part, Profile, Removal, Scope
+from clients.setup import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class Division:
+    """Masks over samples. What an earlier request excluded is in neither."""
+
+    keep: Array
+    forget: Array
+
+    def mask(self, part: Part) -> Array:
+        return self.keep | self.forget if part == "all" else getattr(self, part)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Training and held-out data: of one client, or of a pool that is yet to be split."""
+
+    train: Samples
+    test: Samples
+    columns: tuple[str, ...] = ()
+    client: str = ""
+    public: bool = False
+    """Whether this is a known public data set, whose images a report may show."""
+
+    @classmethod
+    def of(
+        cls, train: Samples, test: Samples | None, holdout: float, columns: tuple[str, ...] = ()
+    ) -> "Site":
+        """Without test data, hold samples out by fingerprint, so that none ever changes sides."""
+        if test is None:
+            held = np.array([int(p, 16) / 16**16 < holdout for p in train.fingerprints()], bool)
+            train, test = train[~held], train[held]
+        if not len(train):
+            raise InputError("there are no training samples. Add data, or lower data.holdout.")
+        if train.shape != test.shape:
+            raise InputError(
+                f"training samples have the shape {train.shape}, but test samples {test.shape}."
+            )
+        classes = train.classes
+        if classes != test.classes:
+            known = {name.casefold() for name in classes}
+            new = [name for name in test.classes if name.casefold() not in known]
+            classes = tuple(sorted([*classes, *new], key=natural_order))
+        return cls(train.with_classes(classes), test.with_classes(classes), columns)
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(classes=self.train.classes, shape=self.train.shape, columns=self.columns)
+
+    def conformed_to(self, schema: Schema) -> "Site":
+        if set(self.columns) != set(schema.columns):
+            raise InputError(
+                "its columns differ from the run's in "
+                f"{listing(set(self.columns) ^ set(schema.columns))}."
+            )
+        if self.train.shape != schema.shape:
+            raise InputError(
+                f"its samples have the shape {self.train.shape}, but the run's have {schema.shape}."
+            )
+        return replace(
+            self,
+            train=self.train.with_classes(schema.classes),
+            test=self.test.with_classes(schema.classes),
+        )
+
+    def divide(self, samples: Samples, scope: Scope) -> Division:
+        allowed = ~self._covered(samples, scope.excluded)
+        requested = self._covered(samples, scope.request)
+        return Division(keep=allowed & ~requested, forget=allowed & requested)
+
+    def profile(self, scope: Scope) -> Profile:
+        division = self.divide(self.train, scope)
+        return Profile(
+            client=self.client,
+            keep=self.train[division.keep].counts(),
+            forget=self.train[division.forget].counts(),
+        )
+
+    def fingerprints_of(self, wanted: dict[str, int], file: str) -> tuple[str, ...]:
+        """Look up samples by name. `wanted` maps each name to its line in `file`."""
+        found: dict[str, list[str]] = {}
+        # A test set from a source of its own has its own numbering, and was never trained on.
+        held_out = [self.test] if self.test.source is self.train.source else []
+        for samples in (self.train, *held_out):
+            chosen = samples[np.array([name in wanted for name in samples.sample_names()], bool)]
+            for name, fingerprint in zip(chosen.sample_names(), chosen.fingerprints(), strict=True):
+                found.setdefault(name, []).append(fingerprint)
+        for name, line in wanted.items():
+            if name not in found:
+                raise InputError(
+                    f"{file}, line {line}: this client has no sample {quoted(name)}. "
+                    f"Its samples have names like {quoted(self.train[:1].sample_names()[0])}."
+                )
+        return tuple(sorted({p for prints in found.values() for p in prints}))
+
+    def _covered(self, samples: Samples, removal: Removal) -> Array:
+        if self.client in removal.clients:
+            return np.ones(len(samples), dtype=bool)
+        covered = np.array([name in removal.classes for name in samples.classes], bool)
+        covered = covered[samples.labels]
+        if listed := set(removal.samples.get(self.client, ())):
+            covered |= np.array([p in listed for p in samples.fingerprints()], bool)
+        return covered

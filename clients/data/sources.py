@@ -1,0 +1,166 @@
+"""Work out what a data setting points at, and open it as one client's site."""
+
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from clients.data import table
+from clients.data.arrays import is_idx_folder, read_idx, read_npz, site_of
+from clients.data.images import entries, is_image, read_image_folder
+from clients.data.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
+from clients.data.samples import Samples, label_text
+from clients.data.scratch import shared_arrays
+from clients.data.site import Site
+from clients.data.split import split_pool
+from clients.data.streams import read_function, read_hub, takes_client
+from clients.errors import InputError, listing, natural_order, quoted, suggestion
+from clients.references import is_reference
+from clients.setup import DataSettings
+
+_DATA_FILES = (".npz", *table.SUFFIXES)
+
+
+def check_name(data: DataSettings) -> None:
+    known = data.name in TRAIN_SHAPES or is_reference(data.name) or data.name.startswith("hf:")
+    if not known and data.path is None:
+        raise InputError(
+            f"there is no data set {quoted(data.name)}. {suggestion(data.name, TRAIN_SHAPES)} "
+            "For your own data, set data.path."
+        )
+
+
+def _is_data_file(path: Path) -> bool:
+    return path.suffix.lower() in _DATA_FILES and path.is_file()
+
+
+def _parts(folder: Path) -> dict[str, Path]:
+    """The entries named train and test, with or without a data file's suffix."""
+    found = [e for e in entries(folder) if e.is_dir() or _is_data_file(e)]
+    return {e.stem.lower(): e for e in found if e.stem.lower() in ("train", "test")}
+
+
+def _holds_images(folder: Path) -> bool:
+    return folder.is_dir() and any(map(is_image, entries(folder)))
+
+
+@lru_cache(maxsize=4)
+def site_entries(path: str | None) -> dict[str, Path]:
+    """If `path` is a folder with one entry per client, the entries by client id."""
+    if path is None or not (folder := Path(path)).is_dir() or is_idx_folder(folder):
+        return {}
+    found = [entry for entry in entries(folder) if entry.is_dir() or _is_data_file(entry)]
+    if len(found) < 2 or any(map(_holds_images, found)) or _is_divided(folder):
+        return {}
+    sites: dict[str, Path] = {}
+    for entry in found:
+        client = label_text(entry.name if entry.is_dir() else entry.stem)
+        if sites.setdefault(client, entry) != entry:
+            raise InputError(
+                f"{sites[client]} and {entry} would both be the client {quoted(client)}. "
+                "Rename or remove one."
+            )
+    return dict(sorted(sites.items(), key=lambda item: natural_order(item[0])))
+
+
+def _is_divided(folder: Path) -> bool:
+    # A folder of images named "train" is a class: the kind that runs on rails.
+    parts = _parts(folder)
+    return "train" in parts and not _holds_images(parts["train"])
+
+
+def open_site(source: str, client: str, data: DataSettings) -> Site:
+    """Open a path, ``module:function`` or ``hf:name`` as the data of one client, or as a pool."""
+    if source.startswith("hf:"):
+        site = read_hub(source.removeprefix("hf:"), data)
+    elif is_reference(source) and not Path(source).exists():
+        site = read_function(source, client, data)
+    else:
+        site = _open_path(Path(source).expanduser(), data)
+    return replace(site, client=client)
+
+
+def _open_path(path: Path, data: DataSettings) -> Site:
+    if not path.exists():
+        raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return site_of(shared_arrays(str(path), lambda: read_npz(path)), path, data.holdout)
+    if path.is_dir() and is_idx_folder(path):
+        return site_of(shared_arrays(str(path), lambda: read_idx(path)), path, data.holdout)
+    parts = {"train": path}
+    if path.is_dir():
+        files = list(filter(_is_data_file, entries(path)))
+        if _is_divided(path):
+            parts = _parts(path)
+        elif files and not any(entry.is_dir() for entry in entries(path)):
+            if len(files) > 1:
+                raise InputError(
+                    f"{path} holds several data files ({listing(f.name for f in files)}). "
+                    "Keep one, or name them train and test."
+                )
+            return _open_path(files[0], data)
+    train, columns = _read_part(parts["train"], data)
+    test, test_columns = _read_part(parts["test"], data) if "test" in parts else (None, columns)
+    if columns != test_columns:
+        raise InputError(
+            f"the columns of {parts['train']} and {parts['test']} differ in "
+            f"{listing(set(columns) ^ set(test_columns))}."
+        )
+    return Site.of(train, test, data.holdout, columns)
+
+
+def _read_part(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]]:
+    if path.is_dir():
+        return read_image_folder(path, data), ()
+    if path.suffix.lower() in table.SUFFIXES:
+        return table.read_table(path, data)
+    raise InputError(
+        f"cannot read {path} as data. Use one .npz with x_train and y_train, a .csv, "
+        "a folder of IDX files, or a folder of images by class."
+    )
+
+
+@lru_cache(maxsize=1)
+def _pool(data: DataSettings) -> Site:
+    check_name(data)
+    if data.path is None and data.name in TRAIN_SHAPES:
+        arrays = shared_arrays(data.name, lambda: read_public(data.name))
+        pool = site_of(arrays, data.name, data.holdout)
+    else:
+        pool = open_site(data.path or data.name, "", data)
+    # A preset's name stays when data.path is set, so the name alone does not make data public.
+    if TRAIN_SHAPES.get(data.name) != pool.train.source.shape:
+        return pool
+    if data.name == "fashion-mnist" and np.array_equal(pool.train.classes, list("0123456789")):
+        named = [replace(part, classes=FASHION_CLASSES) for part in (pool.train, pool.test)]
+        pool = replace(pool, train=named[0], test=named[1])
+    return replace(pool, public=data.path is None or len(pool.test) == 10_000)
+
+
+@lru_cache(maxsize=1)
+def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
+    return split_pool(_pool(data), data, clients, seed)
+
+
+def partition_id(data: DataSettings, index: int) -> str:
+    """The id of the client at this place in a simulation, found without opening its data."""
+    sites = list(site_entries(data.path))
+    if sites and index >= len(sites):
+        raise InputError(
+            f"{data.path} holds {len(sites)} clients, but the federation has more nodes. "
+            f"Set num-supernodes={len(sites)}."
+        )
+    return sites[index] if sites else str(index)
+
+
+def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:
+    """The site of a client that has a place in a simulation, and no data setting of its own."""
+    client = partition_id(data, index)
+    if sites := site_entries(data.path):
+        return open_site(str(sites[client]), client, data)
+    if data.path is None and is_reference(data.name) and takes_client(data.name):
+        return open_site(data.name, client, data)
+    if not 0 <= index < clients:
+        raise InputError(f"partition-id is {index}, but must be from 0 to {clients - 1}.")
+    return _split(data, clients, seed)[index]

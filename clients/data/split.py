@@ -1,0 +1,87 @@
+"""Share a pooled data set among clients. Each client's test data has its training data's mix."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from clients.data.samples import Array, Samples
+from clients.data.site import Site
+from clients.errors import InputError
+from clients.instructions import derive_seed
+from clients.setup import DataSettings
+
+MOST_DRAWS = 100
+
+
+def split_pool(pool: Site, data: DataSettings, clients: int, seed: int) -> list[Site]:
+    """The clients "0", "1" and so on."""
+    rng = np.random.default_rng(derive_seed(seed, "split"))
+    train = _subset(pool.train, data.train_size, "data.train-size", rng)
+    test = _subset(pool.test, data.test_size, "data.test-size", rng)
+    if clients > len(train):
+        raise InputError(
+            f"{len(train):,} training samples cannot serve {clients:,} clients. "
+            "Lower clients, or raise data.train-size."
+        )
+    if data.split == "iid":
+        owners = [_deal(samples.labels, clients) for samples in (train, test)]
+    else:
+        shares = (
+            _dirichlet_shares(train, clients, data.alpha, rng)
+            if data.split == "dirichlet"
+            else _overlap_shares(train, clients)
+        )
+        owners = [_apportion(samples.labels, shares) for samples in (train, test)]
+    return [
+        replace(pool, train=train[owners[0] == k], test=test[owners[1] == k], client=str(k))
+        for k in range(clients)
+    ]
+
+
+def _subset(samples: Samples, size: int | None, key: str, rng: np.random.Generator) -> Samples:
+    if size is not None and size > len(samples):
+        raise InputError(f"{key} is {size:,}, but there are only {len(samples):,}. Lower it.")
+    return samples[rng.permutation(len(samples))[:size]]
+
+
+def _deal(labels: Array, clients: int) -> Array:
+    """Deal class by class, like cards, which gives every client the same mix."""
+    owners = np.empty(len(labels), dtype=np.int64)
+    owners[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % clients
+    return owners
+
+
+def _apportion(labels: Array, shares: Array) -> Array:
+    owners = np.empty(len(labels), dtype=np.int64)
+    for label, share in enumerate(shares):
+        members = np.flatnonzero(labels == label)
+        positions = (np.arange(len(members)) + 0.5) / max(len(members), 1)
+        owners[members] = np.searchsorted(np.cumsum(share)[:-1], positions, side="right")
+    return owners
+
+
+def _dirichlet_shares(
+    train: Samples, clients: int, alpha: float, rng: np.random.Generator
+) -> Array:
+    for _ in range(MOST_DRAWS):
+        shares = rng.dirichlet(np.full(clients, alpha), size=len(train.classes))
+        sizes = np.bincount(_apportion(train.labels, shares), minlength=clients)
+        if sizes.min() > 0:
+            # Client 0 is the one that forgets by default, so it should be of typical size.
+            return shares[:, np.argsort(np.abs(sizes - sizes.mean()), kind="stable")]
+    raise InputError(
+        f"each of {MOST_DRAWS} Dirichlet draws left one of the {clients} clients without data. "
+        "Raise data.alpha or data.train-size, or lower clients."
+    )
+
+
+def _overlap_shares(train: Samples, clients: int) -> Array:
+    """Client 0 holds 90% of the first class, all of the second, and nothing else."""
+    if len(train.classes) < 3 or clients < 2:
+        raise InputError('data.split "overlap" needs at least three classes and two clients.')
+    first = np.zeros((len(train.classes), 1))
+    first[:2, 0] = 0.9, 1.0
+    shares = np.hstack([first, np.repeat((1 - first) / (clients - 1), clients - 1, axis=1)])
+    if np.bincount(_apportion(train.labels, shares), minlength=clients).min() == 0:
+        raise InputError(f"the data cannot serve {clients} clients in this split. Lower clients.")
+    return shares

@@ -1,0 +1,97 @@
+"""Samples from torch data sets and from Hugging Face, read one batch at a time."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from clients.data.images import pixels_of
+from clients.data.samples import Array, Samples, Stream
+from clients.data.site import Site
+from clients.errors import InputError, quoted, suggestion
+from clients.references import load_reference
+from clients.setup import DataSettings
+
+
+def samples_of(dataset: Any) -> Samples:
+    """Wrap a map-style data set of (input, label) pairs. Inputs reach the model as they are."""
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
+        raise InputError(
+            f"expected a torch Dataset with a length and at least one (input, label) pair, "
+            f"not {type(dataset).__name__}."
+        )
+
+    first = dataset[0]
+    if not isinstance(first, tuple | list) or not hasattr(first[0], "shape"):
+        raise InputError("a data set's items must be (tensor, label) pairs. Add a ToTensor step.")
+
+    def read(row: int) -> Array:
+        item = np.asarray(dataset[row][0])
+        item = item.astype(np.int64 if item.dtype.kind == "i" else np.float32, copy=False)
+        return item.transpose(1, 2, 0) if item.ndim == 3 else item
+
+    # `targets` spares a pass over the inputs, unless the data set rewrites its labels.
+    labels = getattr(dataset, "targets", None)
+    if labels is None or len(labels) != len(dataset) or getattr(dataset, "target_transform", None):
+        labels = [np.asarray(dataset[row][1]).item() for row in range(len(dataset))]
+    return Samples.of(Stream(read, (len(dataset), *read(0).shape)), labels, known_by_name=True)
+
+
+def takes_client(reference: str) -> bool:
+    return "client_id" in inspect.signature(load_reference(reference)).parameters
+
+
+def read_function(reference: str, client: str, data: DataSettings) -> Site:
+    """Call a user's function, which returns a training set or a (training, test) pair."""
+    arguments = {"client_id": client} if takes_client(reference) else {}
+    try:
+        result = load_reference(reference)(**arguments)
+        train, test = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        return Site.of(samples_of(train), None if test is None else samples_of(test), data.holdout)
+    except Exception as error:
+        raise InputError(
+            f"the data from {quoted(reference)} cannot be used: {type(error).__name__}: {error}"
+        ) from error
+
+
+def read_hub(name: str, data: DataSettings) -> Site:
+    """A Hugging Face image data set, by its name or from a local folder."""
+    try:
+        from flwr_datasets import FederatedDataset
+    except ImportError:
+        raise InputError(
+            'Hugging Face data needs the "hub" extra: run pip install ".[hub]" in the checkout.'
+        ) from None
+    federated = FederatedDataset(dataset=name, partitioners={"train": 1}, shuffle=False)
+    try:
+        train = federated.load_split("train")
+    except Exception as error:
+        raise InputError(f"cannot load the Hugging Face data set {quoted(name)}: {error}") from None
+    try:
+        test = _hub_samples(federated.load_split("test"), name, data)
+    except InputError:
+        raise
+    except ValueError:
+        test = None
+    return Site.of(_hub_samples(train, name, data), test, data.holdout)
+
+
+def _hub_samples(split: Any, name: str, data: DataSettings) -> Samples:
+    images = [key for key, kind in split.features.items() if type(kind).__name__ == "Image"]
+    if len(images) != 1:
+        raise InputError(f"{quoted(name)} must have one image column, and has {len(images)}.")
+    if data.label_column not in split.features:
+        raise InputError(
+            f"{quoted(name)} has no column {quoted(data.label_column)}; set data.label-column. "
+            + suggestion(data.label_column, split.features)
+        )
+    shape = (len(split), data.image_size, data.image_size, 1 if data.grey else 3)
+    stream = Stream(lambda row: pixels_of(split[row][images[0]], data), shape)
+    labels = np.array(list(split[data.label_column]))
+    samples = Samples.of(stream, labels, known_by_name=True)
+    if classes := getattr(split.features[data.label_column], "names", None):
+        if labels.min() < 0:
+            raise InputError(f"{quoted(name)} has samples without a label.")
+        return replace(samples, labels=labels, classes=tuple(classes))
+    return samples

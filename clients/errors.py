@@ -1,0 +1,34 @@
+"""The error for bad input, and the wording that its messages share."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or request cannot be used. The message names the cause and the way out."""
+
+
+def quoted(text: object) -> str:
+    """Quote a user's text, with control characters escaped."""
+    return json.dumps(str(text), ensure_ascii=False)
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts "site-2" before "site-10"."""
+    parts = re.split(r"([0-9]{1,30})", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    shown = [quoted(name) for name in sorted(names, key=natural_order)]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return (", ".join(shown[:most]) or "none") + more
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The nearest choice to a misspelt name, or all of them if none is near."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {listing(known)}."

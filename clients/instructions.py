@@ -1,0 +1,150 @@
+"""The typed messages between a strategy and a client. They travel as JSON in Flower's config."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+FIT = "fugas.fit"
+"""Config key of a :class:`FitOrder`; metrics key of a :class:`FitReport`."""
+SCOPE = "fugas.scope"
+"""Config key of the :class:`Scope`, which every message carries."""
+PROFILE = "fugas.profile"
+"""Properties key of a :class:`Profile`."""
+MEASURE = "fugas.measure"
+"""Config key of a :class:`MeasureOrder`; metrics key of a :class:`Tally`."""
+SCORES = "fugas.scores"
+"""Metrics key of the per-sample scores, as safetensors bytes."""
+
+MOST_SAMPLES = 100_000_000
+"""A client that claims more would drown out all others, and is refused."""
+
+Part = Literal["keep", "forget", "all"]
+
+
+def derive_seed(*coordinates: int | str) -> int:
+    """A seed that depends on its coordinates alone, not on the process or the order of work."""
+    digest = hashlib.sha256(json.dumps(coordinates).encode()).digest()
+    return int.from_bytes(digest[:8], "big") >> 1
+
+
+class Instruction(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Removal(Instruction):
+    """Data to remove: whole clients, whole classes, and samples by client and fingerprint."""
+
+    clients: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    samples: dict[str, tuple[str, ...]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.clients or self.classes or self.samples)
+
+    def __or__(self, other: "Removal") -> "Removal":
+        return Removal(
+            clients=tuple(sorted({*self.clients, *other.clients})),
+            classes=tuple(sorted({*self.classes, *other.classes})),
+            samples={
+                client: tuple(
+                    sorted({*self.samples.get(client, ()), *other.samples.get(client, ())})
+                )
+                for client in sorted({*self.samples, *other.samples})
+            },
+        )
+
+    def __sub__(self, other: "Removal") -> "Removal":
+        left = {
+            client: tuple(sorted(set(prints) - set(other.samples.get(client, ()))))
+            for client, prints in self.samples.items()
+        }
+        return Removal(
+            clients=tuple(sorted(set(self.clients) - set(other.clients))),
+            classes=tuple(sorted(set(self.classes) - set(other.classes))),
+            samples={client: prints for client, prints in left.items() if prints},
+        )
+
+    def seen_by(self, client: str) -> "Removal":
+        return Removal(
+            clients=(client,) if client in self.clients else (),
+            classes=self.classes,
+            samples={client: self.samples[client]} if client in self.samples else {},
+        )
+
+
+class Scope(Instruction):
+    """What is being forgotten now, and what earlier requests keep out of every round."""
+
+    request: Removal = Removal()
+    excluded: Removal = Removal()
+
+    def seen_by(self, client: str) -> "Scope":
+        """The part that concerns one client, which need not learn who else is leaving."""
+        return Scope(request=self.request.seen_by(client), excluded=self.excluded.seen_by(client))
+
+
+class Profile(Instruction):
+    """A client's answer to the handshake: its stable id, and its training samples per class."""
+
+    client: str = Field(min_length=1, max_length=200)
+    keep: dict[str, NonNegativeInt] = {}
+    forget: dict[str, NonNegativeInt] = {}
+
+    def count(self, part: Part) -> int:
+        keep, forget = sum(self.keep.values()), sum(self.forget.values())
+        return {"keep": keep, "forget": forget, "all": keep + forget}[part]
+
+
+class Task(Instruction):
+    """One piece of local training."""
+
+    part: Part = "keep"
+    objective: str = "cross-entropy"
+    """A built-in objective's name, or ``module:Class``."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of the objective."""
+    rate: float = 0.05
+    batch_size: int = 32
+    epochs: float = 1
+    steps: int | None = None
+    """If set, it takes the place of ``epochs``."""
+    reveal_poison: bool = False
+    """Forget only the poisoned samples and keep the rest. FedBU's source assumes this knowledge."""
+
+
+class FitOrder(Instruction):
+    task: Task
+    seed: int
+    slot: int
+    """Echoed in the report, since one client may get several tasks in a round."""
+
+
+class FitReport(Instruction):
+    slot: int
+    loss: float
+    processed: NonNegativeInt
+    seconds: float
+    trainable: tuple[bool | None, ...]
+    """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
+
+
+class MeasureOrder(Instruction):
+    scores: int = 0
+    """Most samples of each kind whose outputs may be sent, for the audit. 0 sends counts only."""
+
+
+class Tally(Instruction):
+    """Counts on a client's held-out data. They add across clients."""
+
+    keep: dict[str, tuple[int, int]] = {}
+    """Per class that stays: (correct, total)."""
+    forget: dict[str, tuple[int, int]] = {}
+    """The same, for held-out data that the request covers."""
+    stamped: int = 0
+    stamped_as_target: int = 0
+    stamped_correct: int = 0
+    plain_as_target: int = 0
+    plain_correct: int = 0
+    seconds: float = 0.0

@@ -1,0 +1,200 @@
+"""The client of the FUGAS app, which builds its data and model from the server's setup."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from flwr.common import NDArrays, Scalar
+from safetensors.numpy import save
+
+from clients.client import Config, LearnerClient, scope_in
+from clients.data.backdoor import stamp
+from clients.data.site import Site
+from clients.data.sources import open_partition, open_site, partition_id, site_entries
+from clients.errors import InputError, quoted, suggestion
+from clients.instructions import Profile, Removal, Scope
+from clients.references import is_reference
+from clients.setup import (
+    GREETING,
+    PARTITION,
+    PICTURES,
+    SAMPLE_LISTS,
+    SETUP,
+    DataSettings,
+    Greeting,
+    Schema,
+    Setup,
+)
+from clients.text import read_sample_list
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from clients.learner import Learner
+
+NODE_KEYS = ("client-id", "data", "partition-id", "num-partitions")
+PICTURE_COUNT = 8
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which client a node is, and where its data comes from."""
+
+    client: str
+    source: str | None = None
+    partition: int = 0
+    partitions: int = 1
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, Scalar], setup: Setup) -> "Seat":
+        if "data" in node_config and "client-id" in node_config:
+            return cls(str(node_config["client-id"]).strip(), str(node_config["data"]))
+        if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
+            hints = [
+                f" {quoted(key)} is not a known key. {suggestion(key, NODE_KEYS)}"
+                for key in node_config
+                if key not in NODE_KEYS
+            ]
+            raise InputError(
+                "--node-config needs client-id and data, or partition-id and num-partitions."
+                + "".join(hints[:1])
+            )
+        index = int(node_config["partition-id"])
+        partitions = setup.clients or int(node_config["num-partitions"])
+        return cls(partition_id(setup.data, index), None, index, partitions)
+
+    def locate(self, file: str, data: DataSettings) -> Path:
+        """A relative path starts at the client's data folder, or beside its data file."""
+        source = Path(self.source or site_entries(data.path).get(self.client, ".")).expanduser()
+        return (source if source.is_dir() else source.parent) / Path(file).expanduser()
+
+
+# A Ray worker serves many clients in turn, so the caches are keyed by seat.
+@lru_cache(maxsize=4096)
+def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> Site:
+    if seat.source is None:
+        site = open_partition(data, seat.partition, seat.partitions, seed)
+    else:
+        site = open_site(seat.source, seat.client, data)
+    if schema is None and data.classes:
+        schema = site.schema.model_copy(update={"classes": data.classes})
+    return site if schema is None else site.conformed_to(schema)
+
+
+@lru_cache(maxsize=1)
+def _model(name: str, schema: Schema, device: str) -> "nn.Module":
+    import torch
+
+    from clients.feed import choose_device
+    from clients.models import build_model
+
+    torch.backends.cudnn.deterministic = True
+    model = build_model(name, schema.shape, len(schema.classes)).to(choose_device(device))
+    if _runs_channels_last(name):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def _runs_channels_last(model: str) -> bool:
+    return not is_reference(model) and model.startswith(("auto", "cnn", "resnet"))
+
+
+@lru_cache(maxsize=1)
+def _learners(setup: Setup) -> dict[Seat, "Learner"]:
+    """The learners of the current setup only, so that a finished seed frees its GPU memory."""
+    return {}
+
+
+def build_learner(seat: Seat, setup: Setup) -> "Learner":
+    from clients.feed import Feed, choose_device
+    from clients.learner import Learner
+
+    assert setup.agreed is not None
+    feed_of = partial(
+        Feed,
+        device=choose_device(setup.device),
+        mean=setup.data.mean,
+        std=setup.data.std,
+        channels_last=_runs_channels_last(setup.model),
+    )
+    site = _site(seat, setup.data, setup.seed, setup.agreed)
+    model = _model(setup.model, setup.agreed, setup.device)
+    return Learner(site, model, feed_of, setup.trigger, setup.seed)
+
+
+def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> Greeting:
+    """Describe this client's data. A client that has been forgotten does not even open it."""
+    if seat.client in scope.excluded.clients:
+        return Greeting(profile=Profile(client=seat.client))
+    try:
+        site = _site(seat, setup.data, setup.seed, setup.agreed)
+        listed: tuple[str, ...] = ()
+        if seat.client in lists:
+            file = seat.locate(lists[seat.client], setup.data)
+            listed = site.fingerprints_of(read_sample_list(file), str(file))
+            request = scope.request | Removal(samples={seat.client: listed})
+            scope = Scope(request=request, excluded=scope.excluded)
+    except InputError as error:
+        return Greeting(profile=Profile(client=seat.client), error=str(error))
+    moments: tuple[tuple[float, float], ...] = ()
+    if setup.agreed is None and setup.model in ("auto", "mlp") and len(site.train.shape) == 1:
+        moments = _moments(site)
+    return Greeting(profile=site.profile(scope), form=site.schema, moments=moments, listed=listed)
+
+
+def _moments(site: Site) -> tuple[tuple[float, float], ...]:
+    values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
+    return tuple(zip(values.mean(axis=0), np.square(values).mean(axis=0), strict=True))
+
+
+class NodeClient(LearnerClient):
+    def __init__(self, node_config: Mapping[str, Scalar]) -> None:
+        self._node_config = node_config
+
+    def _seat(self, config: Config) -> tuple[Seat, Setup]:
+        setup = Setup.model_validate_json(str(config[SETUP]))
+        played = {"partition-id": config[PARTITION]} if PARTITION in config else {}
+        return Seat.of({**self._node_config, **played}, setup), setup
+
+    def learner(self, config: Config) -> "Learner":
+        seat, setup = self._seat(config)
+        learners = _learners(setup)
+        if seat not in learners:
+            learners[seat] = build_learner(seat, setup)
+        return learners[seat]
+
+    def get_properties(self, config: Config) -> Config:
+        if SETUP not in config:
+            return {key: self._node_config[key] for key in ("partition-id", "num-partitions")}
+        try:
+            seat, setup = self._seat(config)
+        except ValueError as error:
+            return {GREETING: Greeting(error=str(error)).model_dump_json()}
+        if PICTURES in config:
+            return _pictures(_site(seat, setup.data, setup.seed, setup.agreed), setup)
+        lists = json.loads(str(config.get(SAMPLE_LISTS, "{}")))
+        return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
+
+    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        import torch
+
+        try:
+            return super().fit(parameters, config)
+        except torch.OutOfMemoryError:
+            raise MemoryError(
+                "the GPU ran out of memory. Lower workers or train.batch-size, "
+                'or set device to "cpu".'
+            ) from None
+
+
+def _pictures(site: Site, setup: Setup) -> Config:
+    if not site.public or not len(site.test):
+        return {}
+    pictures = {"clean": np.array(site.test[:PICTURE_COUNT].inputs())}
+    if setup.trigger is not None:
+        pictures["stamped"] = stamp(pictures["clean"], setup.trigger.size)
+    return {PICTURES: save(pictures)}

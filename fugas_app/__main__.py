@@ -1,0 +1,3 @@
+from fugas_app.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Judge, from stored scores, whether a model still shows the data to forget."""

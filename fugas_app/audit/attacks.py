@@ -1,0 +1,138 @@
+"""Membership attacks: can the data to forget be told from unseen data of the same kind?"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import auc, roc_curve
+from sklearn.preprocessing import StandardScaler
+
+from strategies.updates import Vector
+
+FEWEST_SAMPLES = 20
+RESAMPLES = 400
+RMIA_OFFLINE_FACTOR = 0.3
+Arrays = Mapping[str, Vector]
+
+
+@dataclass(frozen=True)
+class Attack:
+    auc: float
+    low: float
+    high: float
+    """With `low`, the 95% bootstrap interval."""
+    tpr: float
+    """The true-positive rate at 1% false positives."""
+    curve: tuple[Vector, Vector] = field(repr=False)
+    decisions: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def error(self) -> float:
+        return (self.high - self.low) / (2 * 1.96)
+
+
+def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vector, Vector]:
+    """Weights that give both sides one mix of classes. A group on one side only gets 0.
+
+    Without them, an attack would score by telling easy classes from hard ones.
+    """
+    size = int(max(member_groups.max(initial=0), unseen_groups.max(initial=0))) + 1
+    members, unseen = (np.bincount(g, minlength=size) for g in (member_groups, unseen_groups))
+    ratio = members / np.maximum(unseen, 1)
+    return (unseen > 0)[member_groups].astype(float), ratio[unseen_groups]
+
+
+def _interval(members: Vector, unseen: Vector, weights: Vector) -> tuple[float, float]:
+    rng = np.random.default_rng(0)
+    order = np.argsort(unseen)
+    ranks = [np.searchsorted(unseen[order], members, side) for side in ("left", "right")]  # type: ignore[call-overload]
+    drawn_members, drawn_unseen = (
+        rng.multinomial(n, np.full(n, 1 / n), size=RESAMPLES) for n in (len(members), len(unseen))
+    )
+    below = np.pad(np.cumsum(drawn_unseen * weights[order], axis=1), ((0, 0), (1, 0)))
+    beaten = (below[:, ranks[0]] + below[:, ranks[1]]) / 2 / below[:, -1:]
+    low, high = np.quantile((beaten * drawn_members).sum(axis=1) / len(members), [0.025, 0.975])
+    return float(low), float(high)
+
+
+def judge_scores(
+    members: Vector, unseen: Vector, groups: tuple[Vector, Vector], threshold: float | None = None
+) -> Attack | None:
+    """Grade scores that should be higher for members. None if there are too few to say."""
+    kept, weights = matching_weights(*groups)
+    members, unseen, weights = members[kept > 0], unseen[weights > 0], weights[weights > 0]
+    if min(len(members), len(unseen)) < FEWEST_SAMPLES:
+        return None
+    truth = np.r_[np.ones(len(members)), np.zeros(len(unseen))]
+    fpr, tpr, _ = roc_curve(
+        truth, np.r_[members, unseen], sample_weight=np.r_[np.ones(len(members)), weights]
+    )
+    decisions = {}
+    if threshold is not None:
+        hits, alarms = np.mean(members > threshold), np.average(unseen > threshold, weights=weights)
+        decisions["accuracy"] = float(hits + 1 - alarms) / 2
+        if hits + alarms:
+            decisions["precision"] = float(hits / (hits + alarms))
+    low, high = _interval(members, unseen, weights)
+    return Attack(
+        float(auc(fpr, tpr)), low, high, float(tpr[fpr <= 0.01].max()), (fpr, tpr), decisions
+    )
+
+
+def _groups(arrays: Arrays) -> tuple[Vector, Vector]:
+    return arrays["member_groups"], arrays["unseen_groups"]
+
+
+def _log_likelihood(arrays: Arrays, kind: str) -> Vector:
+    outputs, labels = arrays[f"{kind}_outputs"].astype(np.float64), arrays[f"{kind}_labels"]
+    return outputs[np.arange(len(labels)), labels]
+
+
+def loss_attack(arrays: Arrays) -> Attack | None:
+    """A threshold on the loss."""
+    members, unseen = (_log_likelihood(arrays, kind) for kind in ("member", "unseen"))
+    return judge_scores(members, unseen, _groups(arrays))
+
+
+def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
+    """Offline RMIA (Zarifzadeh et al., 2024), with one reference model that never saw the data.
+
+    RMIA scores a sample by the share of a population whose likelihood ratio it beats. That share
+    grows with the ratio, so ranking by the ratio gives its ROC curve without fitting a population.
+    """
+
+    def ratio(kind: str) -> Vector:
+        a, outside = RMIA_OFFLINE_FACTOR, np.exp(_log_likelihood(reference, kind))
+        return _log_likelihood(arrays, kind) - np.log(((1 + a) * outside + 1 - a) / 2)
+
+    return judge_scores(ratio("member"), ratio("unseen"), _groups(arrays))
+
+
+def classifier_attack(arrays: Arrays) -> Attack | None:
+    """A classifier on sorted probabilities, fitted on one half and graded on the other."""
+    rng = np.random.default_rng(0)
+    features, fitted = [], []
+    for kind, groups in zip(("member", "unseen"), _groups(arrays), strict=True):
+        top = -np.sort(-arrays[f"{kind}_outputs"].astype(np.float64), axis=1)[:, :10].clip(max=50)
+        features.append(np.hstack([np.exp(top), top]))
+        half = np.zeros(len(groups), dtype=bool)
+        half[np.lexsort((rng.random(len(groups)), groups))[::2]] = True
+        fitted.append(half)
+    member_groups, unseen_groups = _groups(arrays)
+    weights = matching_weights(member_groups[fitted[0]], unseen_groups[fitted[1]])
+    if min(np.count_nonzero(side) for side in weights) < FEWEST_SAMPLES:
+        return None
+    inputs = np.vstack([side[half] for side, half in zip(features, fitted, strict=True)])
+    truth = np.r_[np.ones(len(weights[0])), np.zeros(len(weights[1]))]
+    scaler = StandardScaler().fit(inputs)
+    with warnings.catch_warnings(action="ignore"):
+        model = LogisticRegression(max_iter=300)
+        model.fit(scaler.transform(inputs), truth, sample_weight=np.concatenate(weights))
+    members, unseen = (
+        model.decision_function(scaler.transform(side[~half]))
+        for side, half in zip(features, fitted, strict=True)
+    )
+    graded = member_groups[~fitted[0]], unseen_groups[~fitted[1]]
+    return judge_scores(members, unseen, graded, threshold=0)

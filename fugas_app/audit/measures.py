@@ -1,0 +1,93 @@
+"""The audit's plain metrics. One that does not apply is None, never 0."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clients.instructions import Profile, Tally
+from strategies.updates import Vector, Weights, inner, norm
+
+
+@dataclass(frozen=True)
+class Share:
+    hits: int
+    total: int
+
+    @property
+    def value(self) -> float | None:
+        return self.hits / self.total if self.total else None
+
+    @property
+    def error(self) -> float:
+        """The standard error, smoothed so that it is not 0 at the ends."""
+        smoothed = (self.hits + 1) / (self.total + 2)
+        return float(np.sqrt(smoothed * (1 - smoothed) / max(self.total, 1)))
+
+
+def _pooled(pairs: Iterable[tuple[int, int]]) -> Share:
+    listed = list(pairs)
+    return Share(sum(hits for hits, _ in listed), sum(total for _, total in listed))
+
+
+def accuracy(tallies: Iterable[Tally]) -> Share:
+    return _pooled(pair for tally in tallies for pair in tally.keep.values())
+
+
+def of_stamped(tallies: Iterable[Tally], count: str) -> Share:
+    return _pooled((getattr(tally, count), tally.stamped) for tally in tallies)
+
+
+def class_accuracy(tallies: Iterable[Tally], classes: Collection[str]) -> Share:
+    tables = (table for tally in tallies for table in (tally.keep, tally.forget))
+    return _pooled(pair for table in tables for name, pair in table.items() if name in classes)
+
+
+def headline(tallies: Iterable[Tally]) -> dict[str, float]:
+    """The metrics that are followed round by round."""
+    listed = list(tallies)
+    shares = {
+        "accuracy": accuracy(listed),
+        "asr": of_stamped(listed, "stamped_as_target"),
+        "trigger_accuracy": of_stamped(listed, "stamped_correct"),
+    }
+    return {name: share.value for name, share in shares.items() if share.value is not None}
+
+
+def client_spread(tallies: Iterable[Tally]) -> dict[str, float]:
+    values = [v for tally in tallies if (v := accuracy([tally]).value) is not None]
+    return {"accuracy_std": float(np.std(values)), "worst_accuracy": min(values)} if values else {}
+
+
+def class_groups(profiles: Sequence[Profile]) -> dict[str, set[str]]:
+    """Classes that leave wholly (F), that lose over half of their samples (C), and the rest (R)."""
+    keep, forget = Counter[str](), Counter[str]()
+    for profile in profiles:
+        keep.update(profile.keep)
+        forget.update(profile.forget)
+    return {
+        "f_acc": {name for name in forget if not keep[name]},
+        "c_acc": {name for name in keep if forget[name] > keep[name]},
+        "r_acc": {name for name in keep if forget[name] <= keep[name]},
+    }
+
+
+def jensen_shannon(first: Vector, second: Vector) -> float:
+    """The mean divergence in nats between rows of log-probabilities."""
+    p, q = (outputs.astype(np.float64).clip(min=-700) for outputs in (first, second))
+    middle = np.logaddexp(p, q) - np.log(2)
+    per_sample = (np.exp(p) * (p - middle) + np.exp(q) * (q - middle)).sum(axis=1) / 2
+    return max(float(per_sample.mean()), 0.0)
+
+
+def output_cosine(first: Vector, second: Vector) -> float:
+    p, q = np.exp(first.astype(np.float64)), np.exp(second.astype(np.float64))
+    lengths = np.linalg.norm(p, axis=1) * np.linalg.norm(q, axis=1)
+    return float(np.mean((p * q).sum(axis=1) / lengths))
+
+
+def weight_cosine(first: Weights, second: Weights) -> float | None:
+    a, b = (np.concatenate([array.ravel() for array in weights]) for weights in (first, second))
+    lengths = norm(a) * norm(b)
+    return inner(a, b) / lengths if lengths else None

@@ -1,0 +1,79 @@
+"""What the command shows in a terminal."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from fugas_app.events import printable
+
+_LINE_EVERY = 15
+_COLOURS = {"forgotten": "green", "masked": "yellow", "not-forgotten": "red", "damaged": "magenta"}
+
+console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    console.print(printable(text))
+
+
+def warn(text: str) -> None:
+    errors.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
+
+
+def complain(text: str) -> None:
+    errors.print(Text.assemble(("error: ", "bold red"), printable(text)))
+
+
+def show_table(cells: Sequence[Sequence[str]]) -> None:
+    heading, *rows = cells
+    table = Table(*heading, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell), style=_COLOURS.get(cell, "")) for cell in row))
+    # A table cut to the terminal's width would hide digits, so let it overflow.
+    Console(width=400, highlight=False).print(table)
+
+
+class Watcher:
+    """Shows the ServerApp's events: a bar in a terminal, else a line now and then."""
+
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("starting Flower", total=None, left="")
+        self._first: tuple[float, int] | None = None
+        self._printed = 0.0
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        if event["kind"] != "progress":
+            (warn if event["kind"] == "warning" else say)(event["text"])
+            return
+        now, done, total = time.monotonic(), event["done"], event["total"]
+        started, done_then = self._first = self._first or (now, done)
+        left = ""
+        if now - started > 2 and done > done_then:
+            seconds = (now - started) / (done - done_then) * max(total - done, 0)
+            left = f"{timedelta(seconds=round(seconds))} left"
+        text = printable(event["text"])
+        self._bar.update(self._task, description=text, completed=done, total=total, left=left)
+        if not errors.is_terminal and now - self._printed > _LINE_EVERY:
+            self._printed = now
+            errors.print(f"[{done}/{total}] {text}  {left}".rstrip())
+
+
+@contextmanager
+def watching() -> Iterator[Watcher]:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[left]}"),
+    )
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        yield Watcher(bar)

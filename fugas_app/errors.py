@@ -1,0 +1,22 @@
+"""How a command can fail, and the exit status for each way."""
+
+from clients.errors import InputError
+from strategies.errors import RoundError
+
+FAILED, BAD_INPUT = 1, 2
+
+
+class RunError(RuntimeError):
+    """The input was fine, but the run could not be completed."""
+
+
+def explain(error: BaseException) -> tuple[int, str] | None:
+    """The exit status and message for an expected error. None for a bug."""
+    if isinstance(error, InputError):
+        return BAD_INPUT, str(error)
+    if isinstance(error, RunError | RoundError):
+        return FAILED, str(error)
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return FAILED, f"{place}{error.strerror}. Mend that, then give the same command to resume."
+    return None

@@ -1,0 +1,1 @@
+"""Start Flower for a command, and make sure that it stops."""

@@ -1,0 +1,110 @@
+"""Flower's programs as child processes that cannot outlive the command."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from clients.references import IMPORT_PATH
+from fugas_app.errors import RunError
+from fugas_app.launch.offline import QUIET
+
+STARTUP_SECONDS = 120
+
+
+def environment(**extra: str) -> dict[str, str]:
+    """Flower starts its helpers by name, so this Python's scripts must come first on PATH."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    imports = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return {
+        IMPORT_PATH: os.getcwd(),
+        **os.environ,
+        **QUIET,
+        "PATH": path,
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in imports if entry),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"])),
+        **extra,
+    }
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    # Ray keeps Unix sockets below it, and their paths are limited to about 100 bytes.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
+    with tempfile.TemporaryDirectory(
+        prefix="fugas-", dir=parent, ignore_cleanup_errors=True
+    ) as name:
+        yield Path(name)
+
+
+class Supervised:
+    """A program that ends, with all its descendants, on `stop` or when this process dies."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        log: Path | None,
+        cwd: Path,
+        remove_cwd: bool = False,
+    ) -> None:
+        """Without a `log` file, the program's output can be read from `process.stdout`."""
+        self.log = log
+        script = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
+        output = (
+            os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if log else subprocess.PIPE
+        )
+        self.process = subprocess.Popen(
+            [*script, str(cwd) if remove_cwd else "", *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if log:
+            os.close(output)
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def await_port(self, port: int, host: str = "127.0.0.1") -> None:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        while self.running and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex((host, port)) == 0:
+                    return
+            time.sleep(0.1)
+        tail = (
+            self.log.read_text(errors="replace")[-1500:] if self.log and self.log.exists() else ""
+        )
+        raise RunError(f"Flower's SuperLink did not start. {tail}")
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self.process.wait()
+
+    def __enter__(self) -> "Supervised":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

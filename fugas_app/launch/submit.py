@@ -1,0 +1,150 @@
+"""Submit a job to Flower: to a private SuperLink, or to one that the user names."""
+
+import os
+import queue
+import re
+import shutil
+import subprocess
+import threading
+import tomllib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from clients.errors import InputError, quoted, suggestion
+from fugas_app import __version__
+from fugas_app.errors import RunError
+from fugas_app.events import parse_event
+from fugas_app.jobs import Job
+from fugas_app.launch.processes import Supervised, environment, free_port
+from fugas_app.settings import DEFAULT_CLIENTS, Settings
+
+Event = dict[str, Any]
+
+_PACKAGES = ("fugas_app", "strategies", "clients")
+_MOST_WORKERS_PER_GPU = 8
+_SIMULATION = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: keep Ray on loopback.
+    # Training frees and allocates the same few megabytes at every step. Left alone, glibc gives
+    # them back to the kernel each time, and the page faults cost more than some layers do.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+
+
+def connection(name: str) -> dict[str, Any]:
+    """A SuperLink's entry in Flower's own configuration."""
+    file = Path(os.environ.get("FLWR_HOME") or Path.home() / ".flwr") / "config.toml"
+    try:
+        entries = tomllib.loads(file.read_text(encoding="utf-8")).get("superlink", {})
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read Flower's configuration {file}: {error}") from None
+    known = {key: entry for key, entry in entries.items() if isinstance(entry, dict)}
+    if name not in known:
+        raise InputError(f"{file} names no SuperLink {quoted(name)}. {suggestion(name, known)}")
+    return known[name]
+
+
+def write_bundle(folder: Path, job: Job) -> None:
+    """The installed code as a Flower app, so that a checkout and a wheel run alike."""
+    root = Path(__file__).parents[2]
+    for package in _PACKAGES:
+        shutil.copytree(
+            root / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    components = {"serverapp": "fugas_app.server_app:app", "clientapp": "fugas_app.client_app:app"}
+    app = {"publisher": "fugas", "components": components, "config": {"job": job.model_dump_json()}}
+    project = {"name": "fugas", "version": __version__, "description": "", "license": "Apache-2.0"}
+    content = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+    (folder / "pyproject.toml").write_text(content, encoding="utf-8")
+
+
+def federation_config(settings: Settings, cpus: int, gpus: int, own_ray: bool = True) -> str:
+    """One CPU per worker, and an equal share of a GPU if there is one."""
+    clients = settings.clients or DEFAULT_CLIENTS
+    workers = settings.workers or min(cpus, clients, gpus * _MOST_WORKERS_PER_GPU or cpus)
+    # Any node can play any client, and Flower's polling grows with nodes × messages.
+    values: dict[str, object] = {
+        "num-supernodes": min(clients, max(16, 4 * workers)),
+        "client-resources-num-cpus": 1,
+        "client-resources-num-gpus": 1000 // -(-workers // gpus) / 1000 if gpus else 0.0,
+    }
+    if own_ray:
+        values |= {"init-args-num-cpus": workers, "init-args-num-gpus": gpus}
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _lines(flower: Supervised, alive: Callable[[], bool]) -> Iterator[str]:
+    lines: queue.Queue[str | None] = queue.Queue()
+
+    def read() -> None:
+        for line in flower.process.stdout or ():
+            lines.put(line)
+        lines.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        try:
+            if (line := lines.get(timeout=1)) is None:
+                return
+            yield line
+        except queue.Empty:
+            if not alive():
+                raise RunError(
+                    "the SuperLink died. Give the same command again to resume."
+                ) from None
+
+
+def start_private_superlink(work: Path) -> tuple[Supervised, dict[str, str], int]:
+    """A SuperLink for simulation, known to `flwr` as "private" in the returned environment."""
+    port, home = free_port(), work / "flower"
+    home.mkdir()
+    entry = {"default": "private", "private": {"address": f"127.0.0.1:{port}", "insecure": True}}
+    (home / "config.toml").write_text(tomli_w.dumps({"superlink": entry}))
+    # With RAY_ADDRESS set, the simulation joins that cluster and starts no Ray of its own.
+    ray = {} if os.environ.get("RAY_ADDRESS") else {**_SIMULATION, "RAY_TMPDIR": str(work)}
+    env = environment(FLWR_HOME=str(home), **ray)
+    command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
+    return Supervised(command, env, work / "superlink.log", work, remove_cwd=True), env, port
+
+
+def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -> Event:
+    """Run the job to its end. Returns the closing event, which has the exit status."""
+    write_bundle(work / "app", job)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    own_ray = job.superlink is None and not os.environ.get("RAY_ADDRESS")
+    resources = federation_config(job.settings, cpus, gpus, own_ray)
+    tail: deque[str] = deque(maxlen=25)
+    run_id = None
+    with ExitStack() as stack:
+        env, link = environment(), None
+        if job.superlink is None:
+            link, env, port = start_private_superlink(work)
+            stack.enter_context(link).await_port(port)
+        name = job.superlink or "private"
+        command = ["flwr", "run", "--stream", "--federation-config", resources, "--", "app", name]
+        flower = stack.enter_context(Supervised(command, env, None, work))
+        try:
+            for line in _lines(flower, lambda: link is None or link.running):
+                if (event := parse_event(line)) is None:
+                    tail.append(re.sub(r"\x1b\[[0-9;]*m", "", line))
+                    run_id = run_id or next(iter(re.findall(r"started run (\d+)", line)), None)
+                elif "status" in event:
+                    return event
+                else:
+                    on_event(event)
+        except KeyboardInterrupt:
+            if link is None and run_id:
+                with suppress(subprocess.SubprocessError):
+                    stop = ["flwr", "stop", "--", run_id, name]
+                    subprocess.run(stop, env=env, capture_output=True, timeout=30, check=False)
+            raise
+    if run_id is None:
+        raise RunError(f"Flower did not accept the run. Is the SuperLink up?\n{''.join(tail)}")
+    raise RunError(
+        f"the run ended early. Give the same command to resume. Flower's last words:\n{''.join(tail)}"
+    )

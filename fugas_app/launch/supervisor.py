@@ -1,0 +1,45 @@
+"""Run a program, and end it and all that it started as soon as standard input closes.
+
+The command that starts this script holds the other end of that pipe, so nothing outlives the
+command, even if it is killed outright. Usage: supervisor.py FOLDER_TO_REMOVE PROGRAM [ARG...]
+"""
+
+import ctypes
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def supervise(folder: str, command: list[str]) -> int:
+    if sys.platform == "linux":
+        # Ray and Flower detach their children. This makes orphans ours, so that they can be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    me, seen = psutil.Process(), set[psutil.Process]()
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    try:
+        while child.poll() is None and not select.select([sys.stdin], [], [], 1)[0]:
+            if sys.platform != "linux":
+                seen.update(me.children(recursive=True))
+    finally:
+        for _ in range(20):
+            if not (alive := [p for p in {*seen, *me.children(recursive=True)} if p.is_running()]):
+                break
+            for process in alive:
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(alive, timeout=1)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+    return child.returncode or 0
+
+
+if __name__ == "__main__":
+    sys.exit(supervise(sys.argv[1], sys.argv[2:]))

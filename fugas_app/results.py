@@ -1,0 +1,112 @@
+"""results.csv, and the table of means that every view of it shows."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from fugas_app.store.files import write_whole
+
+Row = dict[str, Any]
+
+RESULTS = "results.csv"
+_ATTACK = ("auc", "auc_low", "auc_high", "tpr_at_1pct")
+COLUMNS = (
+    *("seed", "method", "stage", "accuracy", "asr", "trigger_accuracy", "forget_accuracy"),
+    *("seconds", "js_to_retrain", "js_noise_floor", "weight_cosine", "output_cosine"),
+    *(f"{attack}_{figure}" for attack in ("mia", "rmia", "classifier") for figure in _ATTACK),
+    *("classifier_accuracy", "classifier_precision", "relapse_asr", "relapse_mia_auc"),
+    *("accuracy_std", "worst_accuracy", "f_acc", "c_acc", "r_acc"),
+    *("rounds", "samples_processed", "bytes_sent", "bytes_stored", "audit_seconds"),
+    *("status", "last_finite_round", "verdict", "reason"),
+)
+_TEXT = ("method", "stage", "status", "verdict", "reason")
+HEADINGS = {
+    "accuracy": "Accuracy",
+    "asr": "ASR",
+    "trigger_accuracy": "Trigger acc.",
+    "f_acc": "F-Acc",
+    "c_acc": "C-Acc",
+    "r_acc": "R-Acc",
+    "js_to_retrain": "JS to Retrain",
+    "mia_auc": "MIA AUC",
+    "seconds": "Seconds",
+}
+
+
+def csv_cell(value: object) -> str:
+    if isinstance(value, str):
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if value.lstrip()[:1] in ("=", "+", "-", "@", "'") else value
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerows([columns, *([csv_cell(row.get(c)) for c in columns] for row in rows)])
+    write_whole(path, text.getvalue())
+
+
+def read_results(out: Path) -> list[Row]:
+    with (out / RESULTS).open(newline="", encoding="utf-8") as file:
+        return [
+            {k: v.removeprefix("'") if k in _TEXT else float(v) for k, v in row.items() if v}
+            for row in csv.DictReader(file)
+        ]
+
+
+@dataclass(frozen=True)
+class Line:
+    """One method at one stage, over all seeds."""
+
+    method: str
+    stage: str
+    rows: list[Row]
+
+    def values(self, column: str) -> list[float]:
+        return [row[column] for row in self.rows if row.get(column) is not None]
+
+    def mean(self, column: str) -> float | None:
+        return fmean(values) if (values := self.values(column)) else None
+
+    def cell(self, column: str) -> str:
+        if not (values := self.values(column)):
+            return ""
+        whole = column in ("rounds", "samples_processed", "bytes_sent", "bytes_stored")
+        form = ",.0f" if whole else ".1f" if column.endswith("seconds") else ".3f"
+        spread = f" ± {stdev(values):{form}}" if len(values) > 1 and not whole else ""
+        return f"{fmean(values):{form}}{spread}"
+
+    def verdicts(self) -> Counter[str]:
+        return Counter(row["verdict"] for row in self.rows if row.get("verdict"))
+
+    def verdict(self) -> str:
+        counts = self.verdicts()
+        words = [w if len(counts) == 1 else f"{w} ({n})" for w, n in counts.most_common()]
+        last = self.values("last_finite_round")
+        return ", ".join(words + ([f"diverged after round {min(last):.0f}"] if last else []))
+
+
+def lines_of(rows: Iterable[Row]) -> list[Line]:
+    grouped: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        grouped.setdefault((row["method"], row["stage"]), []).append(row)
+    methods = list(dict.fromkeys(method for method, _ in grouped))
+    lines = [Line(method, stage, group) for (method, stage), group in grouped.items()]
+    return sorted(lines, key=lambda line: methods.index(line.method))
+
+
+def summary_table(lines: Sequence[Line]) -> list[list[str]]:
+    """The heading row, then a row per line. Columns that are empty throughout are left out."""
+    used = [column for column in HEADINGS if any(line.values(column) for line in lines)]
+    if "asr" in used:  # With a backdoor, these say little and make the table too wide.
+        used = [column for column in used if not column.endswith("_acc")]
+    return [
+        ["Method", "Stage", *(HEADINGS[column] for column in used), "Verdict"],
+        *([line.method, line.stage, *map(line.cell, used), line.verdict()] for line in lines),
+    ]

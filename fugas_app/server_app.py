@@ -1,0 +1,57 @@
+"""The ServerApp: it runs one job and writes that job's folder."""
+
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from clients.errors import InputError
+from fugas_app.config import from_run_config
+from fugas_app.errors import FAILED, explain
+from fugas_app.events import Reporter
+from fugas_app.federation import Federation
+from fugas_app.jobs import Job
+from fugas_app.launch.offline import restore_home
+from fugas_app.store.files import WRITER_LOCK, locked
+from fugas_app.store.manifest import find_manifest
+from fugas_app.transport import Transport
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    # The `fugas` command sends a whole job. Plain `flwr run` sends settings, and gets a comparison.
+    sent = str(context.run_config.get("job", ""))
+    reporter = Reporter(as_json=bool(sent))
+    try:
+        if sent:
+            job = Job.model_validate_json(sent)
+        else:
+            job = Job(command="compare", settings=from_run_config(context.run_config))
+        reporter.finish(0, run_job(job, Transport(grid), reporter))
+    except Exception as error:
+        explained = explain(error)
+        reporter.finish(*explained or (FAILED, f"{type(error).__name__}: {error}"))
+        # Raising is what marks the run as failed in `flwr ls`.
+        raise error from (None if explained else error.__cause__)
+
+
+def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
+    """Returns the closing message."""
+    if job.settings.out is None:
+        raise InputError("set out to the folder that the results should go to.")
+    out = Path(job.settings.out)
+    find_manifest(out, "comparison" if job.command == "compare" else "federation")
+    with locked(out, WRITER_LOCK, patience=3):
+        federation = Federation(transport, job.settings, reporter)
+        restore_home()
+        # Imported late, so that bad settings are refused before torch loads.
+        if job.command == "compare":
+            from fugas_app.comparison import compare
+
+            return compare(federation, job, out)
+        from fugas_app.forgetting import forget
+        from fugas_app.training import train
+
+        return (train if job.command == "train" else forget)(federation, job, out)

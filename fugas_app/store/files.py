@@ -1,0 +1,97 @@
+"""Write files whole or not at all, read them with clear errors, and keep a folder to one writer."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+
+from clients.errors import InputError
+
+T = TypeVar("T")
+
+DRAFT = ".draft"
+COMMAND_LOCK, WRITER_LOCK = ".command.lock", ".writer.lock"
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}{DRAFT}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        # Without this, a power cut could keep a later file and lose this one.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, ensure_ascii=False) + "\n"
+
+
+def read_stored(path: Path, parse: Callable[[Path], T]) -> T:
+    try:
+        return parse(path)
+    except InputError:
+        raise
+    except Exception as error:
+        state = "damaged" if path.exists() else "missing"
+        reason = str(error).split("\n")[0]
+        raise InputError(f"{path} is {state} ({reason}). Restore it from a backup.") from None
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_name(text: str) -> str:
+    """A name that is safe on any file system, and differs for different texts."""
+    safe = re.sub(r"[^a-z0-9.=@-]+", "_", text.lower()).strip("._-")[:60]
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return safe if safe == text else f"{safe}-{digest}"
+
+
+@contextmanager
+def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
+    """Hold one of a folder's locks. The system releases it when the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / name)
+        lock.acquire(timeout=patience)
+    except Timeout:
+        raise InputError(
+            f"another command is working in {folder}. Wait for it to end, or stop it "
+            "(with `flwr stop`, if it runs on a SuperLink of your own)."
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()

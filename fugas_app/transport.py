@@ -1,0 +1,97 @@
+"""Messages over Flower's grid. The only module that knows Flower's compatibility layer."""
+
+import hashlib
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message, MessageType
+from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy
+from flwr.compat.common import recorddict_compat as compat
+from flwr.serverapp import Grid
+from flwr.superlink.grid import InMemoryGrid
+
+from fugas_app.errors import RunError
+
+Question = FitIns | EvaluateIns | GetPropertiesIns
+_LOST_WORKER = re.compile(r"ray\.exceptions\.(Actor\w+|RayActor|OutOfMemory|\w+Died|WorkerCrashed)")
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    timed_out: bool = False
+
+
+def _message(node: int, question: Question, ttl: float) -> Message:
+    if isinstance(question, FitIns):
+        kind, content = MessageType.TRAIN, compat.fitins_to_recorddict(question, True)
+    elif isinstance(question, EvaluateIns):
+        kind, content = MessageType.EVALUATE, compat.evaluateins_to_recorddict(question, True)
+    else:
+        kind = MessageTypeLegacy.GET_PROPERTIES
+        content = compat.getpropertiesins_to_recorddict(question)
+    return Message(content, dst_node_id=node, message_type=kind, ttl=ttl)
+
+
+def _cause(reason: str) -> str:
+    """The client's own message, without the traceback that Flower and Ray put around it."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", reason).rpartition("occurred. Message: ")[2]
+    text = re.sub(r"^<class '[\w.()]+'>:<'|'>$", "", text.strip())
+    return " ".join(text.split())[:400] or "it raised an error"
+
+
+class Transport:
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self.simulated = isinstance(grid, InMemoryGrid)
+        self.pause = 0.02 if self.simulated else 0.3
+
+    def nodes(self) -> dict[int, str]:
+        """The connected nodes, each with the SHA-256 of its public key."""
+        nodes = self._grid.get_nodes()
+        return {node.node_id: hashlib.sha256(node.public_key).hexdigest() for node in nodes}
+
+    def exchange(self, questions: Sequence[tuple[int, Question]], timeout: float) -> list[Any]:
+        """For each question, in order, Flower's matching result or a `Failure`."""
+        answers: list[Any] = [Failure("Flower did not accept the message")] * len(questions)
+        waiting = {}
+        for index, (node, question) in enumerate(questions):
+            # One at a time, since Flower drops a refused message without saying which.
+            for message_id in filter(
+                None, self._grid.push_messages([_message(node, question, timeout)])
+            ):
+                waiting[message_id] = index
+        deadline = time.monotonic() + timeout
+        while waiting and time.monotonic() < deadline:
+            time.sleep(self.pause)
+            for reply in self._grid.pull_messages(list(waiting)):
+                if (slot := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
+                    answers[slot] = self._read(reply, questions[slot][1])
+        late = time.monotonic() >= deadline
+        for index, answer in enumerate(answers):
+            if index in waiting.values() or (late and _expired(answer)):
+                answers[index] = Failure(f"it did not answer within {timeout:g} s", timed_out=True)
+        return answers
+
+    def _read(self, reply: Message, question: Question) -> Any:
+        if reply.has_error():
+            reason = reply.error.reason or ""
+            if self.simulated and _LOST_WORKER.search(reason):
+                # Flower keeps giving work to a dead worker, so going on would drop sound clients.
+                raise RunError("a Ray worker died. Give the same command again to resume.")
+            return Failure(_cause(reason))
+        try:
+            if isinstance(question, FitIns):
+                return compat.recorddict_to_fitres(reply.content, keep_input=False)
+            if isinstance(question, EvaluateIns):
+                return compat.recorddict_to_evaluateres(reply.content)
+            return compat.recorddict_to_getpropertiesres(reply.content)
+        except (KeyError, TypeError, ValueError):
+            return Failure("its reply is malformed")
+
+
+def _expired(answer: Any) -> bool:
+    return isinstance(answer, Failure) and "Message Unavailable" in answer.reason

@@ -1,0 +1,61 @@
+"""GDFA: Geometry-Driven Federated Unlearning with Directional Task Vector Alignment (CVPR 2026)."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from clients.instructions import derive_seed
+from strategies.base import Assignment, UnlearningStrategy
+from strategies.options import GdfaOptions
+from strategies.updates import RoundUpdates, Vector
+
+_DIRECTION = "direction"
+
+
+def merge_aligned(task_vectors: Iterable[Vector]) -> Vector:
+    """Per coordinate, the mean of the values with the more frequent sign. 0 on a tie."""
+    ups = downs = up_sum = down_sum = np.zeros(1, dtype=np.float32)
+    for vector in task_vectors:
+        ups, up_sum = ups + (vector > 0), up_sum + vector.clip(min=0)
+        downs, down_sum = downs + (vector < 0), down_sum + vector.clip(max=0)
+    return (up_sum * (ups > downs) + down_sum * (downs > ups)) / np.maximum(ups, downs).clip(min=1)
+
+
+class Gdfa(UnlearningStrategy):
+    """Round 1 finds a direction. Round 2 subtracts what perturbed copies agree that F teaches."""
+
+    options_type = GdfaOptions
+    options: GdfaOptions
+
+    def rounds(self, planned: int) -> int:
+        return 2
+
+    def _offset(self, copy: int) -> Vector:
+        """ρ·z·d, where in each layer z is +1 for half of the copies and −1 for the rest."""
+        sizes = [len(layer) for layer in self.layout.layers(self.current)]
+        rng = np.random.default_rng(derive_seed(self.plan.seed, self.plan.phase, "gdfa"))
+        halves = np.resize(np.array([1, -1], np.float32), self.options.copies)
+        signs = np.array([rng.permutation(halves)[copy] for _ in sizes])
+        return self.options.rho * np.repeat(signs, sizes) * self.memory[_DIRECTION]
+
+    def assignments(self) -> list[Assignment]:
+        if _DIRECTION not in self.memory:
+            return [Assignment(self.task("keep")), Assignment(self.task("forget"))]
+        task = self.task("forget", epochs=self.options.epochs * self.plan.epochs)
+        return [
+            Assignment(task, start=self.layout.minus(self.current, -self._offset(copy)))
+            for copy in range(self.options.copies)
+        ]
+
+    def step(self, updates: RoundUpdates) -> Vector:
+        if _DIRECTION not in self.memory:
+            self.memory[_DIRECTION] = updates.everyone.weighted_mean()
+            return np.zeros_like(self.memory[_DIRECTION])
+        per_copy = len(updates.forgetting) // self.options.copies
+        # τ = tuned − copy = (θ − u) − (θ + offset)
+        merged = merge_aligned(
+            -update - self._offset(index // per_copy)
+            for index, update in enumerate(updates.forgetting)
+        )
+        self.memory = {}
+        return self.options.scale * merged

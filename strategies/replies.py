@@ -1,0 +1,82 @@
+"""Read clients' replies without copying them, and reject those that cannot be used."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.common import FitRes, Parameters
+from pydantic import ValidationError
+
+from clients.instructions import FIT, FitReport
+from strategies.updates import Vector, Weights
+
+NOT_FINITE = "its update holds NaN or infinity"
+
+
+class RejectedError(ValueError):
+    """A reply is unusable. The message says why, as a clause about its client."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    weights: Weights
+    count: int
+    report: FitReport
+
+
+def _view(tensor: bytes) -> Vector:
+    stream = io.BytesIO(tensor)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        return np.asarray(np.load(io.BytesIO(tensor), allow_pickle=False))
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+    values = np.frombuffer(tensor, dtype, offset=stream.tell())
+    return values.reshape(shape, order="F" if fortran else "C")
+
+
+def views(parameters: Parameters) -> Weights:
+    """Read-only arrays over the bytes of Flower's parameters."""
+    return [_view(tensor) for tensor in parameters.tensors]
+
+
+def is_finite(array: Vector) -> bool:
+    if array.dtype.kind != "f":
+        return True
+    flat = array.reshape(-1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool(np.isfinite(flat @ flat) or np.isfinite(flat).all())
+
+
+def all_finite(weights: Weights, before: Weights) -> bool:
+    """A buffer such as an attention mask may hold infinities, if it held them before."""
+    pairs = zip(weights, before, strict=True)
+    return all(is_finite(now) or np.array_equal(now, old) for now, old in pairs)
+
+
+def report_of(result: FitRes) -> FitReport:
+    try:
+        return FitReport.model_validate_json(str(result.metrics.get(FIT, "")))
+    except ValidationError:
+        raise RejectedError("its reply has no report; is it an UnlearningClient?") from None
+
+
+def read_reply(result: FitRes, current: Weights, count: int) -> Reply:
+    report = report_of(result)
+    try:
+        weights = views(result.parameters)
+    except (ValueError, EOFError):
+        raise RejectedError("its update is not made of arrays") from None
+    if not len(weights) == len(current) == len(report.trainable):
+        raise RejectedError(f"its update has {len(weights)} arrays, not {len(current)}")
+    for index, (theirs, ours) in enumerate(zip(weights, current, strict=True)):
+        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+            raise RejectedError(
+                f"array {index} of its update is {theirs.dtype} {theirs.shape}, "
+                f"not {ours.dtype} {ours.shape}"
+            )
+    if result.num_examples != count:
+        raise RejectedError(
+            f"it claims {result.num_examples:,} samples, after {count:,} in the handshake"
+        )
+    if not all_finite(weights, current):
+        raise RejectedError(NOT_FINITE)
+    return Reply(weights, count, report)
