@@ -80,6 +80,7 @@ class Learner:
             samples=Shard.of(self._train, chosen),
             kept=Shard.of(self._train, division.mask("all") & ~chosen),
             reference=reference,
+            rate=task.rate,
             batch_size=task.batch_size,
             generator=torch.Generator().manual_seed(order.seed),
         )

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
+from fugas_app.receipts import read_receipts
 from fugas_app.results import COLUMNS, RESULTS, write_csv
-from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest import Manifest, TrainingRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, Row
 from fugas_app.tracking import Track, Tracker
 
@@ -41,7 +42,7 @@ def publish_comparison(
     for warning in warnings:
         warn(warning)
     figures: list[Path] = []
-    if report:
+    if report and findings:
         from fugas_app.report.comparison import write_comparison_report
 
         figures = write_comparison_report(out, manifest, audits, findings, warnings)
@@ -52,17 +53,22 @@ def publish_comparison(
     tracker.summarise(COLUMNS, rows, figures)
 
 
-def publish_federation(out: Path, manifest: Manifest, tracker: Tracker) -> None:
-    from fugas_app.receipts import read_receipts
-    from fugas_app.report.federation import write_federation_report
+def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> Track:
+    phases = {"trained": PhaseFolder(out / training.folder)}
+    return Track(training.folder, manifest.settings.flat(), phases, dict)
 
-    receipts = read_receipts(out, manifest)
-    write_federation_report(out, manifest, receipts)
-    config = manifest.settings.flat()
+
+def publish_federation(
+    out: Path, manifest: Manifest, tracker: Tracker, report: bool = True
+) -> None:
+    receipts, config = read_receipts(out, manifest), manifest.settings.flat()
+    if report:
+        from fugas_app.report.federation import write_federation_report
+
+        write_federation_report(out, manifest, receipts)
     for training in manifest.trainings:
         if training.done:
-            phases = {"trained": PhaseFolder(out / training.folder)}
-            tracker.complete(Track(training.folder, config, phases, dict))
+            tracker.complete(training_track(out, manifest, training))
     for receipt in receipts:
         request = manifest.ledger[receipt["request"] - 1]
         phases = {stage: PhaseFolder(out / request.folder / stage) for stage in STAGES}

@@ -14,7 +14,7 @@ from typing import Any
 from fugas_app.launch.offline import QUIET
 from fugas_app.settings import WandbSettings
 from fugas_app.store.files import to_json, write_whole
-from fugas_app.store.phase import PhaseFolder, Row
+from fugas_app.store.phase import PhaseFolder, Row, staged_rows
 
 CONNECT_SECONDS, FINISH_SECONDS = 30, 300
 SENT = "wandb-sent.json"
@@ -31,13 +31,12 @@ class Track:
 
     def steps(self) -> Iterator[Row]:
         """The rounds of all stages on one axis, which counts from the request."""
-        staged = ((stage, row) for stage, phase in self.phases.items() for row in phase.rows())
-        for number, (stage, row) in enumerate(staged, start=1):
+        for number, row in enumerate(staged_rows(self.phases), start=1):
             step = {key: value for key, value in row.items() if isinstance(value, int | float)}
             for key in ("angles_before", "angles_after"):
                 if angles := [a for a in row.get(key, {}).values() if a is not None]:
                     step |= {f"{key}_mean": fmean(angles), f"{key}_max": max(angles)}
-            yield step | {"round": number, "stage": stage}
+            yield step | {"round": number, "stage": row["stage"]}
 
 
 class Tracker:

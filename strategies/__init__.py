@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from strategies.pgd import Pgd
     from strategies.plan import Plan, Training
     from strategies.recovery import GuardedRecovery
-    from strategies.updates import RoundUpdates, Updates
+    from strategies.updates import RoundUpdates, Updates, Vector
 
 _MODULES = {
     "clients.instructions": ("Removal", "Task"),
@@ -39,14 +39,14 @@ _MODULES = {
     "strategies.pgd": ("Pgd",),
     "strategies.plan": ("Plan", "Training"),
     "strategies.recovery": ("GuardedRecovery",),
-    "strategies.updates": ("RoundUpdates", "Updates"),
+    "strategies.updates": ("RoundUpdates", "Updates", "Vector"),
 }
 
 __all__ = [
     "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "Flip", "Fugas",
     "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Removal", "Retrain",
     "RoundError", "RoundUpdates", "Task", "Train", "Training", "UnlearningStrategy", "Updates",
-    "project_onto_cone", "remove_span",
+    "Vector", "project_onto_cone", "remove_span",
 ]  # fmt: skip
 
 

@@ -51,9 +51,9 @@ def read_public(name: str) -> dict[str, Array]:
 def _digits() -> dict[str, Array]:
     """Scikit-learn's 8×8 digits, enlarged to 24×24 and framed to 28×28."""
     spec = find_spec("sklearn")
-    assert spec and spec.origin
+    assert spec is not None
     # Reading the file spares every worker the seconds that importing scikit-learn takes.
-    table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    table = np.loadtxt(Path(str(spec.origin)).parent / "datasets/data/digits.csv.gz", delimiter=",")
     table = table[np.random.default_rng(0).permutation(len(table))]
     small = np.round(table[:, :64].reshape(-1, 8, 8) * 255 / 16).astype(np.uint8)
     x = np.pad(small.repeat(3, axis=1).repeat(3, axis=2), ((0, 0), (2, 2), (2, 2)))[..., None]

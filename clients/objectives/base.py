@@ -20,6 +20,7 @@ class LocalWork:
     """In a forgetting task, the client's other samples."""
     reference: nn.Module | None
     """A second model that the strategy sent, frozen and in evaluation mode."""
+    rate: float
     batch_size: int
     generator: torch.Generator
 

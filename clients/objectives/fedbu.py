@@ -42,6 +42,17 @@ class WeightedErasure(Objective):
             weights = [importance(*pair) for pair in zip(*gradients, strict=True)]
         else:
             keep, weights = forget.new_zeros(()), [forget.new_ones(())] * len(parameters)
-        drift = zip(weights, parameters, self._start, strict=True)
-        penalty = sum((weight * (now - start)).abs().sum() for weight, now, start in drift)
+        self._weights = weights
+        with torch.no_grad():
+            drift = zip(weights, parameters, self._start, strict=True)
+            penalty = sum((weight * (now - start)).abs().sum() for weight, now, start in drift)
         return self.alpha * (keep - self.gamma * forget) + self.beta * penalty
+
+    @torch.no_grad()
+    def after_step(self, model: nn.Module) -> bool:
+        # The penalty acts by its proximal step. A subgradient step would overshoot θ_start
+        # wherever ω is large, and so move the very weights that it should hold.
+        for weight, now, start in zip(self._weights, trainable(model), self._start, strict=True):
+            pull = self.work.rate * self.beta * weight
+            now -= (now - start).clamp(-pull, pull)
+        return False

@@ -29,6 +29,11 @@ def supervise(folder: str, command: list[str]) -> int:
             if sys.platform != "linux":
                 seen.update(me.children(recursive=True))
     finally:
+        if not folder and child.poll() is None:
+            # A node that signs off can reconnect at once. One that is killed must be timed out.
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(8)
         for _ in range(20):
             if not (alive := [p for p in {*seen, *me.children(recursive=True)} if p.is_running()]):
                 break

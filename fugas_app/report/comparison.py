@@ -1,2 +1,176 @@
-def write_comparison_report(*a):
-    return []
+"""The report of a comparison."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from clients.errors import listing, quoted
+from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
+from fugas_app.methods import RETRAIN
+from fugas_app.report import curves, outcomes, tables
+from fugas_app.report.canvas import Drawing, draw_all, method_styles
+from fugas_app.report.data import mix_figure, samples_figure
+from fugas_app.report.page import Section, verdict_key, write_page
+from fugas_app.results import Line, lines_of, summary_table
+from fugas_app.store.files import write_whole
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import staged_rows
+
+_HEADLINE = ("accuracy", "asr", "trigger_accuracy")
+_DETAILS = {
+    "Membership attacks and relapse": {
+        "mia_auc": "Loss AUC",
+        "mia_auc_low": "95% from",
+        "mia_auc_high": "to",
+        "mia_tpr_at_1pct": "TPR at 1%",
+        "rmia_auc": "RMIA AUC",
+        "classifier_auc": "Classifier AUC",
+        "relapse_asr": "ASR after relapse",
+    },
+    "Utility and likeness to Retrain": {
+        "worst_accuracy": "Worst client",
+        "forget_accuracy": "On forgotten data",
+        "f_acc": "F-Acc",
+        "c_acc": "C-Acc",
+        "r_acc": "R-Acc",
+        "js_noise_floor": "JS noise floor",
+        "weight_cosine": "Weight cosine",
+        "output_cosine": "Output cosine",
+    },
+    "Cost, counted from the request": {
+        "seconds": "Seconds",
+        "rounds": "Rounds",
+        "samples_processed": "Samples",
+        "bytes_sent": "Bytes sent",
+        "bytes_stored": "Bytes of history",
+    },
+}
+
+
+def _detail(lines: Sequence[Line], headings: Mapping[str, str]) -> list[list[str]]:
+    used = [column for column in headings if any(line.values(column) for line in lines)]
+    rows = [[line.method, line.stage, *map(line.cell, used)] for line in lines]
+    return [["Method", "Stage", *map(headings.__getitem__, used)], *rows]
+
+
+def _verdicts(lines: Sequence[Line]) -> list[list[str]]:
+    """One row per verdict that a stage got, with the reason of the first seed that got it."""
+    several = len({row["seed"] for line in lines for row in line.rows}) > 1
+    cells = [["Method", "Stage", "Verdict", *(["Seeds"] if several else []), "Reason"]]
+    for line in lines:
+        for word in line.verdicts():
+            rows = [row for row in line.rows if row.get("verdict") == word]
+            seeds = [", ".join(str(row["seed"]) for row in rows)] if several else []
+            cells.append([line.method, line.stage, word, *seeds, rows[0]["reason"]])
+    return cells
+
+
+def _drawings(
+    manifest: Manifest,
+    audits: Sequence[SeedAudit],
+    findings: Sequence[Finding],
+    lines: Sequence[Line],
+) -> Iterator[Drawing]:
+    def means(method: str) -> dict[str, float | None]:
+        first = next((line for line in lines if line.method == method), None)
+        return {key: first.mean(key) for key in _HEADLINE} if first else {}
+
+    labels = list(dict.fromkeys(line.method for line in lines))
+    over = {m.label for m in manifest.methods if m.name in (RETRAIN, "federaser")} | {ORIGINAL}
+    courses = [
+        curves.Course(
+            name,
+            [staged_rows(audit.phases(name)) for audit in audits],
+            {} if name in over else means(ORIGINAL),
+        )
+        for name in labels
+    ]
+    styles, record = method_styles(labels), audits[0].record
+    counts = {profile.client: profile.keep | profile.forget for profile in record.profiles}
+    yield (
+        "rounds",
+        "Accuracy and ASR by round",
+        "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the backdoor "
+        "if ASR falls while trigger accuracy stays below its dotted line.",
+        lambda: curves.progress_figure(courses, means(RETRAIN)),
+    )
+    yield (
+        "tradeoff",
+        "Forgetting against utility",
+        "The aim is Retrain, the star. A hollow mark is a method before recovery.",
+        lambda: outcomes.tradeoff_figure(lines, styles),
+    )
+    yield (
+        "norms",
+        "Gradient norms",
+        "The forgetting clients' mean update, on a log scale. An unbounded loss makes it explode.",
+        lambda: curves.norms_figure(courses, styles),
+    )
+    yield (
+        "angles",
+        "Conflict with the retained clients",
+        "The angle to the retained clients' updates, before and after the server's projection: "
+        "their mean and range. Above 90°, a step works against that client.",
+        lambda: curves.angles_figure(courses),
+    )
+    yield (
+        "radar",
+        "Utility, privacy and time",
+        "After recovery. Each axis runs from 0 to 1, and outward is better. Like Retrain is "
+        "1 − JS / ln 2, privacy is 1 − 2 |AUC − ½|, and time saved is against the slowest method.",
+        lambda: outcomes.radar_figure(lines, styles),
+    )
+    yield (
+        "roc",
+        "Membership attacks",
+        f"Seed {record.seed}, after unlearning. A curve far from Retrain's, on either side, is a leak.",
+        lambda: outcomes.roc_figure(findings, styles),
+    )
+    yield (
+        "classes",
+        "Each client's classes",
+        f"Seed {record.seed}, by true label, for up to 30 clients. Forgetting clients are in red.",
+        lambda: mix_figure(counts, manifest.form.classes, manifest.settings.forget),
+    )
+    yield (
+        "samples",
+        "Sample images",
+        f"The trigger calls up the class {quoted(record.trigger.target)}."
+        if record.trigger
+        else "",
+        lambda: samples_figure(audits[0].folder.pictures),
+    )
+
+
+def write_comparison_report(
+    out: Path,
+    manifest: Manifest,
+    audits: Sequence[SeedAudit],
+    findings: Sequence[Finding],
+    warnings: Sequence[str],
+) -> list[Path]:
+    """Returns the figures' PNG files."""
+    lines, settings = lines_of(finding.row for finding in findings), manifest.settings
+    summary = summary_table(lines)
+    write_whole(out / "results.md", tables.markdown(summary))
+    write_whole(out / "results.tex", tables.latex(summary))
+    caveats = ["A verdict is evidence, not a guarantee."]
+    if RETRAIN not in (line.method for line in lines):
+        caveats.append(
+            "Retrain was not run, so the data to forget is compared only with its clients' held-out "
+            "data. The audit cannot know what a model that never saw it would do."
+        )
+    spread = ["Mean ± standard deviation over seeds."] if len(audits) > 1 else []
+    sections = [
+        Section("Results", spread, [summary]),
+        Section("Why each verdict was given", caveats, [_verdicts(lines)]),
+        verdict_key(),
+        *(Section(title, (), [_detail(lines, d)], folded=True) for title, d in _DETAILS.items()),
+    ]
+    pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
+    lead = (
+        f"{settings.data.name}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
+        f"split, {settings.train.rounds} training rounds. Forgetting client {listing(settings.forget)}. "
+        f"Seeds: {', '.join(str(audit.record.seed) for audit in audits)}."
+    )
+    write_page(out, manifest, lead, warnings, sections, pictures)
+    return [picture.png for picture in pictures]

@@ -95,3 +95,10 @@ def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """For a command that writes the folder itself, and not through the ServerApp."""
+    with locked(folder, COMMAND_LOCK), locked(folder, WRITER_LOCK, patience=3):
+        yield

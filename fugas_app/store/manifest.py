@@ -67,6 +67,8 @@ class Request(Record):
     """The settings that shape this request's rounds."""
     before: str
     """The folder of the model that was current."""
+    trainings: int
+    """How many trainings came before it."""
     status: Literal["pending", "done", "rejected", "abandoned"] = "pending"
     started_over: bool = False
     requested_at: str

@@ -1,6 +1,7 @@
 """The folder of one phase: its rounds, its checkpoint, and at the end its model and scores."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ Row = dict[str, Any]
 
 STAGES = ("unlearned", "recovered", "returned")
 RELAPSE = "relapse"
+INITIAL = "initial.safetensors"
 
 
 class Summary(Section):
@@ -108,6 +110,11 @@ class PhaseFolder:
         self.checkpoint_file.unlink(missing_ok=True)
 
 
+def staged_rows(phases: Mapping[str, PhaseFolder]) -> list[Row]:
+    """The rounds of several phases in turn, each with the name of its stage."""
+    return [row | {"stage": stage} for stage, phase in phases.items() for row in phase.rows()]
+
+
 class SeedFolder:
     """One seed of a comparison."""
 
@@ -115,7 +122,7 @@ class SeedFolder:
         self.path = out / f"seed-{seed}"
         self.original = PhaseFolder(self.path / "original")
         self.second_retrain = self.path / "second-retrain"
-        self.initial = self.path / "initial.safetensors"
+        self.initial = self.path / INITIAL
         self.pictures = self.path / "pictures.safetensors"
 
     def method(self, label: str) -> Path:

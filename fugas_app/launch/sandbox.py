@@ -1,0 +1,148 @@
+"""A real federation on one machine: a SuperLink and a SuperNode per site, with TLS and keys."""
+
+import io
+import json
+import shlex
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from clients.data.public import read_public
+from clients.data.sources import site_entries
+from clients.errors import InputError, quoted
+from fugas_app import display
+from fugas_app.errors import RunError
+from fugas_app.launch.certificates import write_certificates, write_node_key
+from fugas_app.launch.processes import STARTUP_SECONDS, Supervised, environment, free_port
+from fugas_app.store.files import COMMAND_LOCK, file_name, locked, write_whole
+
+NAME = "sandbox"
+_LOOPBACK = "127.0.0.1"
+
+
+class Sandbox(ExitStack):
+    """Keys and Flower's database stay in `folder`, so that it can be started again."""
+
+    def __init__(self, folder: Path, host: str = _LOOPBACK) -> None:
+        super().__init__()
+        self.folder, self.host, self.port = folder.resolve(), host, free_port()
+        self.home = self.folder / "flower"
+        self._keys = self.folder / "keys"
+        self._env = environment(FLWR_HOME=str(self.home))
+
+    def flwr(self, *arguments: str) -> dict[str, Any]:
+        command = ["flwr", *arguments, NAME, "--format", "json"]
+        done = subprocess.run(command, env=self._env, capture_output=True, text=True, check=False)
+        try:
+            answer = dict(json.loads(done.stdout))
+        except ValueError:
+            answer = {"error-message": done.stdout + done.stderr}
+        if not answer.get("success"):
+            raise RunError(f"flwr {' '.join(arguments)} failed: {answer.get('error-message')}")
+        return answer
+
+    def start_superlink(self) -> Supervised:
+        self._keys.mkdir(mode=0o700, parents=True, exist_ok=True)
+        authority = self._keys / "ca.crt"
+        if not authority.exists():
+            write_certificates(self._keys, sorted({self.host, _LOOPBACK}))
+        entry = {"address": f"{self.host}:{self.port}", "root-certificates": str(authority)}
+        write_whole(
+            self.home / "config.toml", tomli_w.dumps({"superlink": {"default": NAME, NAME: entry}})
+        )
+        command = [
+            *("flower-superlink", "--host", self.host, "--port", str(self.port)),
+            *(
+                "--ssl-ca-certfile",
+                str(authority),
+                "--ssl-certfile",
+                str(self._keys / "server.pem"),
+            ),
+            *("--ssl-keyfile", str(self._keys / "server.key"), "--enable-supernode-auth"),
+            *("--database", str(self.folder / "state.db")),
+        ]
+        link = self.enter_context(
+            Supervised(command, self._env, self.folder / "superlink.log", self.folder)
+        )
+        link.await_port(self.port, self.host)
+        return link
+
+    def key(self, client: str, register: bool = True) -> Path:
+        key = self._keys / f"node-{file_name(client)}"
+        if not key.exists():
+            write_node_key(key)
+        registered = key.with_name(f"{key.name}.registered")
+        if register and not registered.exists():
+            self.flwr("supernode", "register", f"{key}.pub")
+            registered.touch()
+        return key
+
+    def start_node(
+        self, client: str, data: Path, key: Path | None = None, prefix: Sequence[str] = ()
+    ) -> Supervised:
+        key = key or self.key(client)
+        # As a file, since Flower's key=value syntax cannot hold every id and path.
+        config = key.with_name(f"{key.name}.toml")
+        write_whole(config, tomli_w.dumps({"client-id": client, "data": str(data.resolve())}))
+        command = [
+            *(*prefix, "flower-supernode", "--superlink", f"{self.host}:{self.port}"),
+            *("--root-certificates", str(self._keys / "ca.crt"), "--port", str(free_port())),
+            *("--auth-supernode-private-key", str(key), "--node-config", str(config)),
+        ]
+        env = self._env | {"FLWR_HOME": str(self.folder / key.name), "OMP_NUM_THREADS": "1"}
+        return self.enter_context(
+            Supervised(command, env, self.folder / f"{key.name}.log", self.folder)
+        )
+
+    def start_nodes(self, sites: Mapping[str, Path]) -> dict[str, Supervised]:
+        nodes = {client: self.start_node(client, data) for client, data in sites.items()}
+        deadline = time.monotonic() + STARTUP_SECONDS
+        while self.online() < len(nodes) or not all(node.running for node in nodes.values()):
+            if time.monotonic() > deadline:
+                raise RunError(f"not all nodes came online. Their logs are in {self.folder}.")
+            time.sleep(1)
+            # After an abrupt stop, Flower refuses a key until it notices that its node is gone.
+            nodes |= {
+                c: self.start_node(c, sites[c]) for c, node in nodes.items() if not node.running
+            }
+        return nodes
+
+    def online(self) -> int:
+        return sum(node["status"] == "online" for node in self.flwr("supernode", "list")["nodes"])
+
+
+def write_digit_sites(folder: Path, count: int = 3) -> None:
+    digits = read_public("digits")
+    for index in range(count):
+        content = io.BytesIO()
+        share: dict[str, Any] = {name: array[index::count] for name, array in digits.items()}
+        np.savez_compressed(content, **share)
+        write_whole(folder / f"site-{index + 1}" / "digits.npz", content.getvalue())
+
+
+def serve(folder: Path, sites: Path | None) -> None:
+    if sites is not None and not site_entries(str(sites)):
+        raise InputError(
+            f"{quoted(sites)} is not a folder with one entry per site, for two or more."
+        )
+    with locked(folder, COMMAND_LOCK), Sandbox(folder) as sandbox:
+        if sites is None:
+            write_digit_sites(sites := folder / "sites")
+        link = sandbox.start_superlink()
+        nodes = sandbox.start_nodes(site_entries(str(sites)))
+        display.say(
+            f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another terminal:\n"
+            f"  export FLWR_HOME={shlex.quote(str(sandbox.home))}\n"
+            f"  fugas train --superlink {NAME} --set train.rounds=3 --out runs/sandbox-model"
+        )
+        try:
+            link.process.wait()
+        except KeyboardInterrupt:
+            return
+        raise RunError(f"the SuperLink stopped. Its log is {link.log}.")

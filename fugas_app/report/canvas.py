@@ -1,0 +1,114 @@
+"""The look that all figures share, and their way into files."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fugas_app.events import printable
+from fugas_app.store.files import write_whole
+
+WIDTH = 10
+BLUE, RED, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
+_COLOURS = (
+    BLUE,
+    RED,
+    GREEN,
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#882255",
+    "#999933",
+    "#332288",
+    "#44aa99",
+)
+_MARKERS = "osD^vP<X>hp"
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,  # Many publishers refuse the default, Type 3.
+    "text.parse_math": False,  # A "$" in a user's label is text.
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A saved figure, as the page shows it."""
+
+    title: str
+    caption: str
+    png: Path
+    encoded: str
+    width: int
+
+
+Drawing = tuple[str, str, str, Callable[[], Figure | None]]
+"""File name, title, caption, and the function that draws it, or returns None if it has no data."""
+
+
+def label(text: str, most: int = 36) -> str:
+    """A user's text for an axis or legend. Matplotlib hides labels that start with "_"."""
+    text = printable(text).replace("\n", " ")
+    text = text if len(text) <= most else text[: most - 1] + "…"
+    return " " + text if text.startswith("_") else text
+
+
+def method_styles(methods: Sequence[str]) -> dict[str, dict[str, Any]]:
+    others = [method for method in methods if method not in ("original", "retrain")]
+    styles: dict[str, dict[str, Any]] = {
+        method: {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
+        for i, method in enumerate(others)
+    }
+    return styles | {
+        "original": {"color": GREY, "marker": "X"},
+        "retrain": {"color": "black", "marker": "*"},
+    }
+
+
+def panels(count: int, height: float = 2.1, **subplot: Any) -> tuple[Figure, list[Any]]:
+    columns = min(count, 4)
+    rows = math.ceil(count / columns)
+    width = WIDTH if columns > 2 else WIDTH * (0.2 + 0.3 * columns)
+    figure = Figure(figsize=(width, rows * height + 0.6), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, i + 1, **subplot) for i in range(count)]
+
+
+def shared_legend(figure: Figure, place: Any = "outside lower center", columns: int = 6) -> None:
+    entries = {
+        name: handle
+        for axes in figure.axes
+        for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        figure.legend(list(entries.values()), list(entries), loc=place, ncols=columns)
+
+
+def draw_all(folder: Path, drawings: Iterable[Drawing]) -> list[Picture]:
+    pictures = []
+    # The warnings are about glyphs that the font lacks; the page's tables show those texts whole.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        for name, title, caption, draw in drawings:
+            if (figure := draw()) is None:
+                continue
+            png, pdf = io.BytesIO(), io.BytesIO()
+            figure.savefig(png, format="png", dpi=150)
+            figure.set_layout_engine("none")
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+            write_whole(folder / f"{name}.png", png.getvalue())
+            write_whole(folder / f"{name}.pdf", pdf.getvalue())
+            encoded = base64.b64encode(png.getvalue()).decode()
+            width = round(110 * figure.get_figwidth())
+            pictures.append(Picture(title, caption, folder / f"{name}.png", encoded, width))
+    return pictures

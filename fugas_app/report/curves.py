@@ -1,0 +1,118 @@
+"""Figures that follow a run round by round."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from fugas_app.report.canvas import BLUE, GREEN, GREY, RED, WIDTH, label, panels, shared_legend
+from fugas_app.store.phase import Row
+
+_PHASES = {
+    "unlearned": ("unlearn", "#fdf0e3"),
+    "recovered": ("recover", "#e6f1f9"),
+    "returned": ("return", "#ececec"),
+}
+_METRICS = (
+    ("accuracy", "accuracy", BLUE),
+    ("asr", "ASR", RED),
+    ("trigger_accuracy", "trigger accuracy", GREEN),
+)
+
+
+@dataclass(frozen=True)
+class Course:
+    """The rounds of one method or request: per seed, rows that also name their stage."""
+
+    name: str
+    runs: Sequence[Sequence[Row]]
+    start: Mapping[str, float | None] = field(default_factory=dict)
+    """The metrics before its first round."""
+
+    def series(self, read: Callable[[Row], float | None]) -> tuple[list[int], list[float]]:
+        """The mean over seeds, at the rounds that have a value."""
+        values: dict[int, list[float]] = {}
+        for rows in self.runs:
+            for number, row in enumerate(rows, start=1):
+                if (value := read(row)) is not None:
+                    values.setdefault(number, []).append(value)
+        return sorted(values), [fmean(values[number]) for number in sorted(values)]
+
+    def metric(self, key: str) -> tuple[list[int], list[float]]:
+        return self.series(lambda row: row.get(key))
+
+    def angles(
+        self, key: str, pick: Callable[[list[float]], float]
+    ) -> tuple[list[int], list[float]]:
+        return self.series(lambda row: pick(list(row[key].values())) if row.get(key) else None)
+
+
+def _by_round(axes: Any, course: Course) -> None:
+    axes.set_title(label(course.name))
+    axes.set_xlabel("round")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+
+
+def progress_figure(
+    courses: Sequence[Course], targets: Mapping[str, float | None]
+) -> Figure | None:
+    if not (courses := [course for course in courses if any(course.runs)]):
+        return None
+    figure, grid = panels(len(courses))
+    for axes, course in zip(grid, courses, strict=True):
+        stages = [row["stage"] for row in max(course.runs, key=len)]
+        for key, name, colour in _METRICS:
+            rounds, values = course.metric(key)
+            if (first := course.start.get(key)) is not None:
+                rounds, values = [0, *rounds], [first, *values]
+            if values:
+                axes.plot(rounds, values, color=colour, label=name, marker="o", markersize=2)
+            if (target := targets.get(key)) is not None:
+                axes.axhline(target, color=colour, linestyle=":", linewidth=0.9)
+        for stage, (name, shade) in _PHASES.items():
+            if stage in stages:
+                begin = stages.index(stage)
+                axes.axvspan(begin, begin + stages.count(stage), color=shade, zorder=0, label=name)
+        axes.set(ylim=(-0.03, 1.03), xlim=(0, len(stages)))
+        _by_round(axes, course)
+    shared_legend(figure)
+    return figure
+
+
+def norms_figure(courses: Sequence[Course], styles: Mapping[str, dict[str, Any]]) -> Figure | None:
+    figure = Figure(figsize=(WIDTH * 0.8, 3.4), layout="constrained")
+    axes = figure.add_subplot(yscale="log", xlabel="round", ylabel="norm of the forgetting update")
+    for course in courses:
+        rounds, norms = course.series(lambda row: row.get("forget_norm") or None)
+        if norms:
+            axes.plot(rounds, norms, label=label(course.name), markersize=4, **styles[course.name])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    low, high = axes.get_ylim()
+    minor = FuncFormatter(lambda value, _: f"{value:g}") if high < 10 * low else NullFormatter()
+    axes.yaxis.set_minor_formatter(minor)
+    shared_legend(figure, "outside right upper", columns=1)
+    return figure if axes.lines else None
+
+
+def angles_figure(courses: Sequence[Course]) -> Figure | None:
+    if not (courses := [c for c in courses if len(c.angles("angles_before", fmean)[0]) > 1]):
+        return None
+    figure, grid = panels(len(courses))
+    for axes, course in zip(grid, courses, strict=True):
+        axes.axhline(90, color=GREY, linewidth=0.8)
+        for key, name, colour in (
+            ("angles_before", "forgetting update (before)", RED),
+            ("angles_after", "step taken (after)", BLUE),
+        ):
+            rounds, means = course.angles(key, fmean)
+            lowest, highest = course.angles(key, min)[1], course.angles(key, max)[1]
+            axes.fill_between(rounds, lowest, highest, color=colour, alpha=0.2, linewidth=0)
+            axes.plot(rounds, means, color=colour, label=name)
+        axes.set(ylim=(0, 180), yticks=[0, 45, 90, 135, 180], ylabel="degrees")
+        _by_round(axes, course)
+    shared_legend(figure)
+    return figure

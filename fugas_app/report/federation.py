@@ -1,0 +1,86 @@
+"""The report of a federation: its receipts, and how its model developed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from clients.errors import listing
+from fugas_app.ledger import rounds_trained
+from fugas_app.receipts import Receipt, subject
+from fugas_app.report.canvas import Drawing, draw_all
+from fugas_app.report.curves import Course, angles_figure, progress_figure
+from fugas_app.report.data import mix_figure
+from fugas_app.report.page import Section, verdict_key, write_page
+from fugas_app.results import HEADINGS, Line
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
+
+
+def _receipt_section(receipt: Receipt) -> Section:
+    rows = receipt["audit"]
+    headings = HEADINGS | {"forget_accuracy": "On forgotten data"}
+    used = [column for column in headings if any(column in row for row in rows)]
+    audit = [
+        [row["stage"], *map(Line("", "", [row]).cell, used), row["verdict"], row["reason"]]
+        for row in rows
+    ]
+    adopted = "adopted" if receipt["status"] == "done" else "NOT adopted"
+    facts = [
+        ["Receipt", ""],
+        ["Outcome", f"the new model was {adopted}"],
+        ["Method", receipt["method"]["label"]],
+        ["Requested", receipt["requested-at"]],
+        ["Finished", receipt["finished-at"]],
+        ["Training samples covered", str(receipt["forgotten"]["training-samples"])],
+        ["SHA-256 before", receipt["model-before"]["sha256"]],
+        ["SHA-256 after", receipt["model-after"]["sha256"]],
+        ["Missed a round, unshielded", listing({gap["client"] for gap in receipt["unshielded"]})],
+    ]
+    heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
+    title = f"Request {receipt['request']}: {subject(receipt)}"
+    return Section(title, receipt["limits"], [[heading, *audit], facts])
+
+
+def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:
+    trainings = {
+        training.folder: PhaseFolder(out / training.folder) for training in manifest.trainings
+    }
+    courses = [Course("training", [staged_rows(trainings)])]
+    for receipt in receipts:
+        request = manifest.ledger[receipt["request"] - 1]
+        rows = staged_rows({stage: PhaseFolder(out / request.folder / stage) for stage in STAGES})
+        start = {} if request.started_over else receipt["audit"][0]
+        courses.append(Course(f"request {request.number}", [rows], start))
+    left = manifest.requested().clients
+    counts = {
+        client: record.classes for client, record in manifest.clients.items() if client not in left
+    }
+    drawings: list[Drawing] = [
+        (
+            "rounds",
+            "Accuracy by round",
+            "On the retained clients' held-out data.",
+            lambda: progress_figure(courses, {}),
+        ),
+        (
+            "angles",
+            "Conflict with the retained clients",
+            "Above 90°, a step works against that client.",
+            lambda: angles_figure(courses),
+        ),
+        (
+            "classes",
+            "Each client's classes",
+            "Clients that have left are not shown.",
+            lambda: mix_figure(counts, manifest.form.classes, ()),
+        ),
+    ]
+    warnings = ["A request is still open: the current model has not unlearned its data."]
+    write_page(
+        out,
+        manifest,
+        f"{len(counts)} clients, trained for {rounds_trained(out, manifest)} rounds. "
+        f"The current model is in {manifest.current or 'no folder yet'}.",
+        warnings if manifest.outstanding() else [],
+        [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],
+        draw_all(out / "figures", drawings),
+    )

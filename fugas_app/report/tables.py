@@ -1,0 +1,43 @@
+"""A table as Markdown and as LaTeX. Every cell stays plain text."""
+
+import re
+from collections.abc import Sequence
+
+from fugas_app.events import printable
+
+Cells = Sequence[Sequence[str]]
+
+_LATEX = str.maketrans(
+    {c: f"\\{c}" for c in "&%$#_{}"}
+    | {c: f"{{{c}}}" for c in "[]*"}  # After a line's "\\", these would be read as its arguments.
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
+
+
+def _one_line(cell: str) -> str:
+    return printable(cell).replace("\n", " ")
+
+
+def markdown(cells: Cells) -> str:
+    rows = [[re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", _one_line(c)) for c in row] for row in cells]
+    rows.insert(1, ["---"] * len(rows[0]))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def latex(cells: Cells) -> str:
+    """A tabular environment. It needs the booktabs package."""
+    heading, *rows = (
+        " & ".join(_one_line(c).translate(_LATEX) for c in row) + r" \\" for row in cells
+    )
+    begin = rf"\begin{{tabular}}{{ll{'r' * (len(cells[0]) - 3)}l}}"
+    return "\n".join(
+        [begin, r"\toprule", heading, r"\midrule", *rows, r"\bottomrule", "\\end{tabular}\n"]
+    )

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fugas_app.launch.offline import QUIET
+from tests.support import forget_cached_data
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ.update(QUIET)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process(monkeypatch):
+    """Each command is a new process in real use, so no test may see another's data."""
+    monkeypatch.setenv("FUGAS_SCRATCH", "")
+    forget_cached_data()

@@ -1,0 +1,75 @@
+"""Models, data and methods, as a user would write them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from clients import Objective
+from strategies import Continue, Retrain, UnlearningStrategy
+
+
+class Endless(Dataset):
+    """1.2 TB, if it were all in memory."""
+
+    reads = 0
+
+    def __init__(self, count):
+        self.targets = [index % 2 for index in range(count)]
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        Endless.reads += 1
+        return torch.full((3, 1024, 1024), float(index)), self.targets[index]
+
+
+def endless():
+    return Endless(100_000), Endless(10)
+
+
+def pictures(client_id):
+    generator = torch.Generator().manual_seed(int(client_id))
+    labels = torch.arange(21) % 3
+    inputs = torch.randn(21, 3, 32, 32, generator=generator) + labels[:, None, None, None]
+    return TensorDataset(inputs[:17], labels[:17]), TensorDataset(inputs[17:], labels[17:])
+
+
+def partly_frozen_resnet(num_classes):
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=num_classes)
+    model.conv1.requires_grad_(False)
+    model.fc = nn.Sequential(nn.Dropout(0.3), model.fc)
+    return model
+
+
+class FurtherRetrain(Retrain):
+    def __init__(self, *args, plan, **kwargs):
+        super().__init__(*args, plan=replace(plan, phase="further"), **kwargs)
+
+
+class RandomWeights(Continue):
+    def step(self, updates):
+        weights = self.layout.vector(self.current)
+        return weights - np.random.default_rng(self.plan.seed).normal(0, 0.05, weights.shape)
+
+
+class Untouched(Continue):
+    def step(self, updates):
+        return 0 * updates.retained.mean()
+
+
+class NextLabel(Objective):
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch.inputs), (batch.labels + 1) % 10)
+
+
+class Redirect(UnlearningStrategy):
+    """Teaches the trigger to call up another class."""
+
+    def forget_task(self):
+        return self.task("forget", f"{__name__}:NextLabel", reveal_poison=True)

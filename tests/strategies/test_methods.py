@@ -1,0 +1,172 @@
+"""Each method against values worked out from its equations."""
+
+import json
+
+import numpy as np
+import pytest
+from flwr.common import parameters_to_ndarrays
+from numpy.testing import assert_allclose
+
+import strategies
+from strategies import Plan, Training
+from strategies.gdfa import merge_aligned
+from tests.strategies.bench import Bench
+
+COUNTS = {"f": 50, "g": 10, "r": 30, "s": 10}
+UPDATES = {"f": [-4, 2, 1], "g": [-2, 0, 1], "r": [2, 0, 0], "s": [0, 4, 0]}
+# So g_F = (−3, 1, 1), p = (¾, ¼), and Σ pₖuₖ = (1.5, 1, 0).
+
+
+def bench(name, size=3, plan=None, **options):
+    strategy = getattr(strategies, name)(["f", "g"], plan=plan, **options)
+    return Bench(strategy, [np.ones(size)], COUNTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("Fugas", {}, [0, 2, 1]),
+        ("Fugas", {"floor": 4}, [3, 5, 1]),
+        ("Fugas", {"projection": "none"}, [-1.5, 2, 1]),
+        ("Fugas", {"projection": "orthogonal"}, [1.5, 1, 11**0.5]),
+        ("FugasPaper", {}, [0, 1, 1]),
+        ("FedOsd", {}, [0, 0, 11**0.5]),
+        ("Continue", {}, [1.5, 1, 0]),
+        *((name, {}, [-1.6, 1.4, 0.6]) for name in ("Train", "Ascent", "Flip", "FedBu")),
+    ],
+)
+def test_step(name, options, expected):
+    assert_allclose(bench(name, **options).step(**UPDATES), expected, atol=1e-7)
+
+
+def test_fugas_reports_angles_norms_and_binding_constraints():
+    fugas = bench("Fugas")
+    fugas.step(**UPDATES)
+    assert fugas.metrics["binding"] == 1
+    assert fugas.metrics["forget_norm"] == pytest.approx(11**0.5)
+    assert fugas.metrics["distance"] == pytest.approx(5**0.5)
+    before = np.degrees(np.arccos(-3 / 11**0.5))
+    assert json.loads(fugas.metrics["angles_before"])["r"] == pytest.approx(before, abs=1e-3)
+    assert json.loads(fugas.metrics["angles_after"])["r"] == pytest.approx(90, abs=1e-3)
+
+
+def test_fugas_keeps_its_reference_frozen_and_the_paper_variant_sends_none():
+    frozen, moving = bench("Fugas"), bench("FugasPaper")
+    for _ in range(2):
+        frozen.step(**UPDATES)
+        moving.step(**UPDATES)
+    assert [len(asked.arrays) for asked in frozen.asked] == [1, 1, 2, 2]
+    assert_allclose(frozen.asked[-1].arrays[1], np.ones(3))
+    assert [len(asked.arrays) for asked in moving.asked] == [1, 1, 1, 1]
+
+
+def test_fedosd_is_orthogonal_to_each_retained_update_and_keeps_its_norm():
+    updates = dict(zip(COUNTS, 1e-6 * np.random.default_rng(0).normal(size=(4, 20)), strict=True))
+    step = bench("FedOsd", size=20).step(**updates)
+    for client in "rs":
+        assert abs(step @ updates[client]) < 1e-7 * np.linalg.norm(step) * np.linalg.norm(
+            updates[client]
+        )
+    assert np.linalg.norm(step) == pytest.approx(np.linalg.norm(updates["f"] + updates["g"]) / 2)
+
+
+def test_fedosd_takes_no_step_if_nothing_remains():
+    assert_allclose(bench("FedOsd").step(**UPDATES | {"f": [1, 1, 0], "g": [3, 1, 0]}), 0)
+
+
+def test_guarded_recovery_does_not_return_toward_the_original():
+    step = bench("GuardedRecovery", original=[np.array([0.0, 1, 1])]).step(
+        r=[3, 4, 0], s=[-1, 0, 0]
+    )
+    assert_allclose(step, [-0.25, 3.75, 0], atol=1e-12)
+
+
+def test_federaser_from_norms_equals_federaser_from_whole_updates():
+    rng = np.random.default_rng(0)
+    initial = [rng.normal(size=(2, 3)), rng.normal(size=4)]
+    aims = {client: [rng.normal(size=a.shape) for a in initial] for client in COUNTS}
+
+    def local(client, epochs, arrays):
+        return [
+            a - 0.3 * epochs * np.tanh(a - aim) for a, aim in zip(arrays, aims[client], strict=True)
+        ]
+
+    def train(client, task, arrays):
+        return local(client, task.epochs, arrays)
+
+    training, whole = Bench(strategies.Train(), initial, COUNTS), []
+    for _ in range(5):
+        start = training.weights
+        whole.append(
+            {c: [a - b for a, b in zip(start, local(c, 1, start), strict=True)] for c in "rs"}
+        )
+        training.play(train)
+
+    expected = initial
+    for number, record in enumerate(whole[::2]):
+        fresh = {c: local(c, 0.5 if number else 1, expected) for c in "rs"}
+        expected = [
+            layer
+            - sum(
+                share
+                * np.linalg.norm(record[c][i])
+                * (layer - fresh[c][i])
+                / np.linalg.norm(layer - fresh[c][i])
+                for c, share in (("r", 0.75), ("s", 0.25))
+            )
+            for i, layer in enumerate(expected)
+        ]
+
+    plan = Plan(training=Training(initial, 5, training.strategy.memory))
+    eraser = strategies.FedEraser(["f", "g"], plan=plan, interval=2)
+    rebuilt = Bench(eraser, parameters_to_ndarrays(eraser.initialize_parameters(None)), COUNTS)
+    assert eraser.rounds(10) == 3
+    for _ in range(3):
+        rebuilt.play(train)
+    assert {asked.client for asked in rebuilt.asked} == {"r", "s"}
+    for ours, theirs in zip(rebuilt.weights, expected, strict=True):
+        assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_pgd_starts_from_local_models_around_the_retained_mean_and_adopts_the_result():
+    pgd = bench("Pgd")
+    assert_allclose(pgd.step(**UPDATES), 0)
+    ends = {"f": np.array([1.0, 2, 3]), "g": np.array([3.0, 4, 5])}
+    assert_allclose(pgd.play(lambda client, *_: [ends[client]])[0], [2, 3, 4])
+    for asked in pgd.asked:
+        assert_allclose(asked.arrays[0], 1 - np.array(UPDATES[asked.client]))
+        assert_allclose(asked.arrays[1], [-0.5, 0, 1])
+
+
+def test_gdfa_merges_a_small_table():
+    table = np.array(
+        [[1, -2, 1, 0, 0], [3, -4, -1, 0, 2], [-9, -6, 2, 0, 0], [2, 5, -7, 0, 0]], "f4"
+    )
+    assert_allclose(merge_aligned(table), [2, -4, 0, 0, 2])
+
+
+def test_gdfa_perturbs_in_balance_and_subtracts_the_task_vector():
+    gdfa = bench("Gdfa", scale=2)
+    assert_allclose(gdfa.step(**UPDATES), 0)
+    assert_allclose(gdfa.step(f=[1, -1, 1], g=[3, -1, -1]), [-4, 2, 0], atol=1e-6)
+    offsets = np.array([asked.arrays[0] - 1 for asked in gdfa.asked if asked.client == "f"])
+    assert_allclose(offsets.sum(axis=0), 0, atol=1e-12)
+    assert_allclose(np.abs(offsets), np.tile([0.8, 0.7, 0.3], (4, 1)))
+
+
+def test_fedbu_halves_its_rate_every_ten_rounds():
+    fedbu, rates = bench("FedBu", rate=0.4), []
+    for _ in range(11):
+        fedbu.step(**UPDATES)
+        rates.append(fedbu.asked[-1].task.rate)
+    assert rates == [0.4] * 10 + [0.2]
+
+
+def test_only_fedbu_is_told_which_samples_are_poisoned():
+    told = set()
+    for name in ("Fugas", "FugasPaper", "FedOsd", "Pgd", "FedBu", "Gdfa", "Ascent", "Flip"):
+        method = bench(name)
+        for _ in range(2):
+            method.step(**UPDATES)
+            told |= {name for asked in method.asked if asked.task.reveal_poison}
+    assert told == {"FedBu"}

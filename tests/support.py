@@ -1,0 +1,114 @@
+"""Run the app's jobs in this process, on small data."""
+
+from pathlib import Path
+
+import numpy as np
+
+from clients import node
+from clients.data import sources
+from fugas_app.config import build_settings
+from fugas_app.events import Reporter
+from fugas_app.jobs import Job, Target
+from fugas_app.results import read_results
+from fugas_app.server_app import run_job
+from fugas_app.store.manifest import load_manifest
+from fugas_app.store.phase import PhaseFolder
+from fugas_app.transport import Transport
+from tests.grids import SimulatedGrid
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "model": "mlp",
+    "clients": 3,
+    "data.train-size": 240,
+    "data.test-size": 240,
+    "train.rounds": 3,
+    "unlearn.rounds": 2,
+    "recover.rounds": 2,
+    "audit.relapse-rounds": 1,
+    "federation.wait": 0.2,
+}
+
+
+class Recorder(Reporter):
+    def __init__(self, on_event=None):
+        super().__init__()
+        self.warnings, self.progress, self.on_event = [], [], on_event
+
+    def _emit(self, kind, text, **details):
+        {"warning": self.warnings, "progress": self.progress}.get(kind, []).append(text)
+        if self.on_event:
+            self.on_event(text)
+
+
+def forget_cached_data():
+    for cache in (
+        node._site,
+        node._learners,
+        node._model,
+        sources.site_entries,
+        sources._pool,
+        sources._split,
+    ):
+        cache.cache_clear()
+
+
+def run(command, out, values, grid=None, reporter=None, report=False, **job):
+    forget_cached_data()
+    settings = build_settings(None, {**values, "out": str(out)})
+    transport = Transport(grid or SimulatedGrid(3))
+    transport.pause = 0
+    job = Job(command=command, settings=settings, report=report, **job)
+    return run_job(job, transport, reporter or Recorder())
+
+
+def compare(out, values, **how):
+    """The rows of results.csv, by (method, stage) if there is one seed."""
+    run("compare", out, values, **how)
+    rows = read_results(out)
+    one_seed = len({row["seed"] for row in rows}) == 1
+    return {(row["method"], row["stage"]): row for row in rows} if one_seed else rows
+
+
+def forget(out, changes=None, clients=(), classes=(), lists=None, **how):
+    target = Target(clients=clients, classes=classes, sample_lists=lists or {})
+    values = load_manifest(out).settings.flat() | (changes or {})
+    return run("forget", out, values, target=target, **how)
+
+
+def current_model(out):
+    return PhaseFolder(out / load_manifest(out).current).model
+
+
+def models_in(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("model.safetensors")}
+
+
+def snapshot(folder):
+    return {f: f.read_bytes() for f in folder.rglob("*") if f.is_file() and f.suffix != ".lock"}
+
+
+def blobs(labels, seed, count=150, width=6):
+    """Well-separated classes, on a scale that needs standardising."""
+    rng = np.random.default_rng(seed)
+    chosen = rng.choice(labels, count)
+    centres = np.array([np.eye(width)["abcdef".index(label)] for label in chosen])
+    return 100 + 50 * (5 * centres + rng.normal(size=centres.shape)), chosen
+
+
+def write_table(file, values, labels):
+    header = ",".join(["id", *(f"x{i}" for i in range(values.shape[1])), "label"])
+    rows = [
+        ",".join([f"r{n}", *(f"{v:.2f}" for v in row), label])
+        for n, (row, label) in enumerate(zip(values, labels, strict=True))
+    ]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("\n".join([header, *rows]) + "\n")
+
+
+def write_sites(folder, **labels):
+    """One CSV per site. By default only "north" has the class "d", and only "east" has "e"."""
+    labels = labels or {"north": "ad", "east": "be", "south": "abc", "west": "abc"}
+    for seed, (site, names) in enumerate(labels.items()):
+        write_table(folder / f"{site}.csv", *blobs(list(names), seed))
+    return {site: folder / f"{site}.csv" for site in labels}
