@@ -95,7 +95,7 @@ def _model(name: str, schema: Schema, device: str) -> "nn.Module":
     torch.backends.cudnn.deterministic = True
     model = build_model(name, schema.shape, len(schema.classes)).to(choose_device(device))
     if _runs_channels_last(name):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 

@@ -59,17 +59,19 @@ class DataSettings(Section):
     name: str = "digits"
     path: str | None = None
     split: Literal["iid", "dirichlet", "overlap"] = "iid"
-    alpha: float = Field(0.1, gt=0)
-    train_size: int | None = Field(None, gt=0)
-    test_size: int | None = Field(None, gt=0)
-    holdout: float = Field(0.2, gt=0, lt=1)
+    alpha: float = Field(default=0.1, gt=0)
+    train_size: int | None = Field(default=None, gt=0)
+    test_size: int | None = Field(default=None, gt=0)
+    holdout: float = Field(default=0.2, gt=0, lt=1)
     classes: Annotated[tuple[str, ...], Listed] = ()
     label_column: str = "label"
     decimal: Literal["point", "comma"] | None = None
-    image_size: int = Field(32, ge=1, le=2048)
+    image_size: int = Field(default=32, ge=1, le=2048)
     grey: bool = False
-    mean: Annotated[tuple[float, ...], Listed] = Field((0.5,), min_length=1)
-    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field((0.25,), min_length=1)
+    mean: Annotated[tuple[float, ...], Listed] = Field(default=(0.5,), min_length=1)
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(
+        default=(0.25,), min_length=1
+    )
 
 
 class Schema(Instruction):

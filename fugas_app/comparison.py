@@ -90,7 +90,7 @@ class Comparison:
         require_clients(settings.forget, list(federation.members))
         members = [federation.members[c] for c in sorted(federation.members, key=natural_order)]
         greetings, profiles = [m.greeting for m in members], [m.profile for m in members]
-        form = agree(greetings)
+        form = agree(greetings, settings.data)
         trigger = choose_trigger(settings, form, profiles, by_default=True)
         federation.setup = setup.model_copy(update={"agreed": form, "trigger": trigger})
         record = SeedRecord(seed=seed, profiles=profiles, trigger=trigger)

@@ -109,7 +109,8 @@ class Forgetting:
             # The request stands even so: from now on, no round may use this data.
             self._enter(removal)
             raise RunError(
-                f"client {quoted(away[0])} holds data to forget, but is not connected. {GONE_ADVICE}"
+                f"client {quoted(away[0])} holds data to forget, but is not connected. "
+                f"{GONE_ADVICE}"
             )
         if not any(member.profile.keep for member in members.values()):
             raise InputError("that would forget all data. Some must be retained.")

@@ -43,9 +43,6 @@ def initial_model(
 
 def _try_out(model: nn.Module, settings: Settings, schema: Schema) -> None:
     name, classes = quoted(settings.model), len(schema.classes)
-    for key, values in (("data.mean", settings.data.mean), ("data.std", settings.data.std)):
-        if len(values) not in (1, schema.shape[0]):
-            raise InputError(f"{key} needs one value, or one per channel ({schema.shape[0]}).")
     outputs, problems = None, []
     for dtype in (torch.float32, torch.int64):  # The second is for models that take token ids.
         try:

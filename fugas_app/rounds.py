@@ -88,6 +88,7 @@ def play_round(
     elapsed = time.perf_counter() - started
     sent = sum(_size(fit.parameters) for _, fit in fits)
     row |= {
+        "ended": time.time(),
         "seconds": elapsed * (1 - share),
         "audit_seconds": elapsed * share,
         "bytes_sent": sent + sum(_size(result.parameters) for _, result in results),

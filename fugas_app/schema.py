@@ -7,12 +7,12 @@ import numpy as np
 
 from clients.errors import InputError, listing, natural_order, quoted
 from clients.instructions import Profile
-from clients.setup import MOST_CLASSES, Greeting, Schema, Trigger
+from clients.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
 from fugas_app.naming import class_named, require_clients
 from fugas_app.settings import Settings
 
 
-def agree(greetings: Sequence[Greeting]) -> Schema:
+def agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
     forms = {g.profile.client: g.form for g in greetings if g.profile and g.form}
     (first, form), *_ = forms.items()
     for client, other in forms.items():
@@ -26,6 +26,9 @@ def agree(greetings: Sequence[Greeting]) -> Schema:
                 f"samples have the shape {form.shape} at client {quoted(first)}, but "
                 f"{other.shape} at client {quoted(client)}. Give all sites the same kind of data."
             )
+    for key, values in (("data.mean", data.mean), ("data.std", data.std)):
+        if len(values) not in (1, form.shape[0]):
+            raise InputError(f"{key} needs one value, or one per channel ({form.shape[0]}).")
     classes = _shared_classes([other.classes for other in forms.values()])
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(

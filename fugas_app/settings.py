@@ -13,15 +13,15 @@ DEFAULT_CLIENTS = 10
 
 class TrainSettings(Section):
     rounds: NonNegativeInt = 20
-    rate: float = Field(0.05, gt=0)
-    epochs: float = Field(1, gt=0)
-    batch_size: int = Field(32, ge=1)
-    clients_per_round: int | None = Field(None, ge=1)
+    rate: float = Field(default=0.05, gt=0)
+    epochs: float = Field(default=1, gt=0)
+    batch_size: int = Field(default=32, ge=1)
+    clients_per_round: int | None = Field(default=None, ge=1)
     measure_every: NonNegativeInt = 5
 
 
 class UnlearnSettings(Section):
-    rounds: int = Field(10, ge=1)
+    rounds: int = Field(default=10, ge=1)
     measure_every: NonNegativeInt = 1
 
 
@@ -36,23 +36,23 @@ class ReturnSettings(RecoverSettings):
 
 class BackdoorSettings(Section):
     plant: bool | None = None
-    size: int = Field(3, ge=1)
-    share: float = Field(0.8, gt=0, le=1)
+    size: int = Field(default=3, ge=1)
+    share: float = Field(default=0.8, gt=0, le=1)
     target: str | None = None
 
 
 class AuditSettings(Section):
     second_retrain: bool = True
     relapse_rounds: NonNegativeInt = 3
-    samples: int = Field(2000, ge=0)
-    max_accuracy_drop: float = Field(0.05, ge=0, le=1)
+    samples: int = Field(default=2000, ge=0)
+    max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
 
 
 class FederationSettings(Section):
-    quorum: float = Field(0.5, gt=0, le=1)
-    timeout: float = Field(3600, gt=0)
+    quorum: float = Field(default=0.5, gt=0, le=1)
+    timeout: float = Field(default=3600, gt=0)
     retries: NonNegativeInt = 2
-    wait: float = Field(120, gt=0)
+    wait: float = Field(default=120, gt=0)
     bind_ids: bool | None = None
     rebind: Annotated[tuple[str, ...], Listed] = ()
 
@@ -68,15 +68,15 @@ class Settings(Section):
     preset: str | None = None
     out: str | None = None
     methods: Annotated[tuple[str, ...], Listed] = Field(
-        ("retrain", "continue", "fugas"), min_length=1
+        default=("retrain", "continue", "fugas"), min_length=1
     )
-    seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field((0,), min_length=1)
-    clients: int | None = Field(None, ge=2, le=100_000)
-    forget: Annotated[tuple[str, ...], Listed] = Field(("0",), min_length=1)
+    seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field(default=(0,), min_length=1)
+    clients: int | None = Field(default=None, ge=2, le=100_000)
+    forget: Annotated[tuple[str, ...], Listed] = Field(default=("0",), min_length=1)
     model: str = "auto"
     weights: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     unlearn: UnlearnSettings = UnlearnSettings()

@@ -33,6 +33,7 @@ class Track:
         """The rounds of all stages on one axis, which counts from the request."""
         for number, row in enumerate(staged_rows(self.phases), start=1):
             step = {key: value for key, value in row.items() if isinstance(value, int | float)}
+            del step["ended"]
             for key in ("angles_before", "angles_after"):
                 if angles := [a for a in row.get(key, {}).values() if a is not None]:
                     step |= {f"{key}_mean": fmean(angles), f"{key}_max": max(angles)}

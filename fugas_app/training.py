@@ -25,7 +25,7 @@ def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
     federation.convene(setup_of(federation, settings, None), Scope(), register_of(job, None))
     members = [federation.members[client] for client in sorted(federation.members)]
     greetings = [member.greeting for member in members]
-    form = agree(greetings)
+    form = agree(greetings, settings.data)
     manifest = Manifest(
         kind="federation",
         settings=settings,

@@ -10,14 +10,14 @@ from fugas_app.results import Row, lines_of, read_results, write_csv
 
 FIRST_SEED = 100
 GRIDS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "fugas": ("rate", (0.002, 0.005, 0.015, 0.05)),
-    "fedosd": ("rate", (0.0002, 0.0006, 0.002, 0.005)),
+    "fugas": ("rate", (0.002, 0.005, 0.008, 0.015)),
+    "fedosd": ("rate", (0.0006, 0.001, 0.002, 0.005)),
     "federaser": ("interval", (1, 2, 4, 8)),
-    "pgd": ("rate", (0.001, 0.003, 0.01, 0.03)),
-    "fedbu": ("rate", (5e-5, 5e-4, 0.005, 0.02)),
-    "gdfa": ("scale", (0.1, 0.3, 1, 3)),
-    "ascent": ("rate", (0.0002, 0.0006, 0.002, 0.005)),
-    "flip": ("rate", (0.002, 0.006, 0.02, 0.05)),
+    "pgd": ("radius-scale", (0.02, 0.04, 0.06, 1)),
+    "fedbu": ("rate", (5e-5, 0.0005, 0.001, 0.002)),
+    "gdfa": ("scale", (0.3, 1, 1.5, 3)),
+    "ascent": ("rate", (0.0001, 0.0002, 0.0004, 0.0006)),
+    "flip": ("rate", (0.006, 0.02, 0.05, 0.15)),
 }
 _LEAN = {
     "recover.rounds": 0,

@@ -12,9 +12,9 @@ class Options(Section):
 
 
 class FugasOptions(Options):
-    rate: float = Field(0.005, gt=0)
-    tau: float = Field(1.0, gt=0)
-    floor: float = Field(1.0, ge=0)
+    rate: float = Field(default=0.005, gt=0)
+    tau: float = Field(default=1.0, gt=0)
+    floor: float = Field(default=1.0, ge=0)
     output: Literal["probabilities", "logits"] = "probabilities"
     reference: Literal["original", "round", "label"] = "original"
     positive: Literal["none", "uniform", "augmented"] = "none"
@@ -22,52 +22,52 @@ class FugasOptions(Options):
 
 
 class FugasPaperOptions(FugasOptions):
-    rate: float = Field(1e-4, gt=0)
-    floor: float = Field(0.0, ge=0)
+    rate: float = Field(default=1e-4, gt=0)
+    floor: float = Field(default=0.0, ge=0)
     output: Literal["probabilities", "logits"] = "logits"
     reference: Literal["original", "round", "label"] = "round"
 
 
 class FedOsdOptions(Options):
-    rate: float = Field(0.005, gt=0)
+    rate: float = Field(default=0.005, gt=0)
 
 
 class FedEraserOptions(Options):
-    interval: int = Field(2, ge=1)
-    calibration: float = Field(0.5, gt=0, le=1)
+    interval: int = Field(default=2, ge=1)
+    calibration: float = Field(default=0.5, gt=0, le=1)
 
 
 class PgdOptions(Options):
-    rate: float = Field(0.01, gt=0)
-    epochs: int = Field(5, ge=1)
-    clip: float = Field(5.0, gt=0)
-    radius_scale: float = Field(1.0, gt=0)
-    stop_accuracy: float = Field(0.12, ge=0, le=1)
-    validation_share: float = Field(0.3, gt=0, lt=1)
+    rate: float = Field(default=0.01, gt=0)
+    epochs: int = Field(default=5, ge=1)
+    clip: float = Field(default=5.0, gt=0)
+    radius_scale: float = Field(default=1.0, gt=0)
+    stop_accuracy: float = Field(default=0.12, ge=0, le=1)
+    validation_share: float = Field(default=0.3, gt=0, lt=1)
 
 
 class FedBuOptions(Options):
-    rate: float = Field(5e-5, gt=0)
-    steps: int = Field(6, ge=1)
-    alpha: float = Field(1.0, ge=0)
-    beta: float = Field(1.0, ge=0)
-    gamma: float = Field(3.0, ge=0)
-    halving_rounds: int = Field(10, ge=1)
+    rate: float = Field(default=5e-5, gt=0)
+    steps: int = Field(default=6, ge=1)
+    alpha: float = Field(default=1.0, ge=0)
+    beta: float = Field(default=1.0, ge=0)
+    gamma: float = Field(default=3.0, ge=0)
+    halving_rounds: int = Field(default=10, ge=1)
 
 
 class GdfaOptions(Options):
-    scale: float = Field(1.0, gt=0)
-    copies: int = Field(4, ge=2, multiple_of=2)
-    rho: float = Field(0.5, ge=0)
-    epochs: int = Field(1, ge=1)
+    scale: float = Field(default=1.0, gt=0)
+    copies: int = Field(default=4, ge=2, multiple_of=2)
+    rho: float = Field(default=0.5, ge=0)
+    epochs: int = Field(default=1, ge=1)
 
 
 class AscentOptions(Options):
-    rate: float = Field(0.005, gt=0)
+    rate: float = Field(default=0.005, gt=0)
 
 
 class FlipOptions(Options):
-    rate: float = Field(0.05, gt=0)
+    rate: float = Field(default=0.05, gt=0)
 
 
 METHODS: dict[str, tuple[str, type[Options]]] = {

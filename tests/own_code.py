@@ -65,7 +65,9 @@ class Untouched(Continue):
 
 class NextLabel(Objective):
     def loss(self, model, batch):
-        return nn.functional.cross_entropy(model(batch.inputs), (batch.labels + 1) % 10)
+        clean = next(self.work.kept.batches(32, self.work.generator, steps=1))
+        redirected = nn.functional.cross_entropy(model(batch.inputs), (batch.labels + 1) % 10)
+        return (redirected + super().loss(model, clean)) / 2
 
 
 class Redirect(UnlearningStrategy):

@@ -45,8 +45,10 @@ def judge(
         if probe.key in ("asr", "mia") and before.get(probe.key, 0) > 1 and probe.excess > 1:
             return _said("masked", f"after a few rounds of ordinary training, {probe}")
 
-    other = "Retrain" if yardstick.retrain else "a model that never saw the data"
+    other = "Retrain" if yardstick.retrain else "one that never saw the data"
     vouching = [probe for probe in seeing if before[probe.key] > CLEARLY]
     if not vouching:
-        return _said("inconclusive", f"no probe can clearly tell even the original from {other}")
+        return _said(
+            "inconclusive", f"no probe can clearly tell even the original model from {other}"
+        )
     return _said("forgotten", f"{vouching[0]}, and no probe tells this model from {other}")

@@ -15,6 +15,8 @@ QUIET = {
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+LOCAL_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""On any system, this keeps Ray on loopback."""
 _REAL_HOME = "FUGAS_REAL_HOME"
 
 

@@ -70,7 +70,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
         profiles = [greeting.profile for greeting in greetings if greeting.profile]
         if comparing:
             require_clients(settings.forget, [profile.client for profile in profiles])
-        form = agree(greetings)
+        form = agree(greetings, settings.data)
         choose_trigger(settings, form, profiles, by_default=comparing)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:

@@ -137,7 +137,8 @@ def serve(folder: Path, sites: Path | None) -> None:
         link = sandbox.start_superlink()
         nodes = sandbox.start_nodes(site_entries(str(sites)))
         display.say(
-            f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another terminal:\n"
+            f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another "
+            "terminal:\n"
             f"  export FLWR_HOME={shlex.quote(str(sandbox.home))}\n"
             f"  fugas train --superlink {NAME} --set train.rounds=3 --out runs/sandbox-model"
         )

@@ -20,6 +20,7 @@ from fugas_app import __version__
 from fugas_app.errors import RunError
 from fugas_app.events import parse_event
 from fugas_app.jobs import Job
+from fugas_app.launch.offline import LOCAL_RAY
 from fugas_app.launch.processes import Supervised, environment, free_port
 from fugas_app.settings import DEFAULT_CLIENTS, Settings
 
@@ -27,13 +28,9 @@ Event = dict[str, Any]
 
 _PACKAGES = ("fugas_app", "strategies", "clients")
 _MOST_WORKERS_PER_GPU = 8
-_SIMULATION = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: keep Ray on loopback.
-    # Training frees and allocates the same few megabytes at every step. Left alone, glibc gives
-    # them back to the kernel each time, and the page faults cost more than some layers do.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-}
+# Training frees and allocates the same few megabytes at every step. Left alone, glibc gives them
+# back to the kernel each time, and the page faults cost more than some layers do.
+_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def connection(name: str) -> dict[str, Any]:
@@ -99,15 +96,17 @@ def _lines(flower: Supervised, alive: Callable[[], bool]) -> Iterator[str]:
                 ) from None
 
 
-def start_private_superlink(work: Path) -> tuple[Supervised, dict[str, str], int]:
+def start_private_superlink(
+    work: Path, tuned: bool = True
+) -> tuple[Supervised, dict[str, str], int]:
     """A SuperLink for simulation, known to `flwr` as "private" in the returned environment."""
     port, home = free_port(), work / "flower"
     home.mkdir()
     entry = {"default": "private", "private": {"address": f"127.0.0.1:{port}", "insecure": True}}
     (home / "config.toml").write_text(tomli_w.dumps({"superlink": entry}))
     # With RAY_ADDRESS set, the simulation joins that cluster and starts no Ray of its own.
-    ray = {} if os.environ.get("RAY_ADDRESS") else {**_SIMULATION, "RAY_TMPDIR": str(work)}
-    env = environment(FLWR_HOME=str(home), **ray)
+    ray = {} if os.environ.get("RAY_ADDRESS") else {**LOCAL_RAY, "RAY_TMPDIR": str(work)}
+    env = environment(FLWR_HOME=str(home), **ray, **(_KEEP_HEAP if tuned else {}))
     command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
     return Supervised(command, env, work / "superlink.log", work, remove_cwd=True), env, port
 
@@ -146,5 +145,6 @@ def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -
     if run_id is None:
         raise RunError(f"Flower did not accept the run. Is the SuperLink up?\n{''.join(tail)}")
     raise RunError(
-        f"the run ended early. Give the same command to resume. Flower's last words:\n{''.join(tail)}"
+        "the run ended early. Give the same command to resume. Flower's last "
+        f"words:\n{''.join(tail)}"
     )

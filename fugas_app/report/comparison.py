@@ -89,7 +89,8 @@ def _drawings(
     yield (
         "rounds",
         "Accuracy and ASR by round",
-        "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the backdoor "
+        "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the "
+        "backdoor "
         "if ASR falls while trigger accuracy stays below its dotted line.",
         lambda: curves.progress_figure(courses, means(RETRAIN)),
     )
@@ -122,7 +123,8 @@ def _drawings(
     yield (
         "roc",
         "Membership attacks",
-        f"Seed {record.seed}, after unlearning. A curve far from Retrain's, on either side, is a leak.",
+        f"Seed {record.seed}, after unlearning. A curve far from Retrain's, on either side, is a "
+        "leak.",
         lambda: outcomes.roc_figure(findings, styles),
     )
     yield (
@@ -156,7 +158,8 @@ def write_comparison_report(
     caveats = ["A verdict is evidence, not a guarantee."]
     if RETRAIN not in (line.method for line in lines):
         caveats.append(
-            "Retrain was not run, so the data to forget is compared only with its clients' held-out "
+            "Retrain was not run, so the data to forget is compared only with its clients' "
+            "held-out "
             "data. The audit cannot know what a model that never saw it would do."
         )
     spread = ["Mean ± standard deviation over seeds."] if len(audits) > 1 else []
@@ -169,7 +172,8 @@ def write_comparison_report(
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
     lead = (
         f"{settings.data.name}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
-        f"split, {settings.train.rounds} training rounds. Forgetting client {listing(settings.forget)}. "
+        f"split, {settings.train.rounds} training rounds. Forgetting client "
+        f"{listing(settings.forget)}. "
         f"Seeds: {', '.join(str(audit.record.seed) for audit in audits)}."
     )
     write_page(out, manifest, lead, warnings, sections, pictures)

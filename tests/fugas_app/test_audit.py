@@ -20,7 +20,7 @@ BACKDOORED = {
     "backdoor.size": 8,
     "train.rounds": 12,
     "train.measure-every": 0,
-    "unlearn.rounds": 6,
+    "unlearn.rounds": 10,
     "unlearn.measure-every": 0,
     "recover.rounds": 0,
     "audit.relapse-rounds": 1,

@@ -165,7 +165,7 @@ def test_metrics_that_do_not_apply_are_empty(tmp_path):
 
 def test_overlap_splits_accuracy_by_class(tmp_path):
     values = TINY | {"data.split": "overlap", "backdoor.plant": False, "methods": "retrain"}
-    rows = compare(tmp_path, values | {"train.rounds": 15})
+    rows = compare(tmp_path, values | {"train.rounds": 40, "clients": 2})
     assert rows["original", "original"]["f_acc"] > 0.5
     assert rows["retrain", "unlearned"]["f_acc"] == 0
     assert rows["retrain", "unlearned"]["r_acc"] > 0.8

@@ -33,7 +33,8 @@ def test_flower_and_the_manual_list_every_setting():
 
 
 def test_all_sources_feed_the_same_keys(tmp_path):
-    text = 'preset = "fashion-noniid"\r\nseeds = [1, 2]\r\n[train]\r\nrate = 0.5\r\n[data]\r\npath = "x.npz"\r\n'
+    text = 'preset = "fashion-noniid"\r\nseeds = [1, 2]\r\n'
+    text += '[train]\r\nrate = 0.5\r\n[data]\r\npath = "x.npz"\r\n'
     (tmp_path / "my.toml").write_bytes(text.encode("utf-8-sig"))
     path = str(tmp_path / "x.npz")
     sets = parse_assignments(["seeds=1,2", "train.rate=0.5", f"data.path='{path}'"])

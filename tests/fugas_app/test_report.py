@@ -59,8 +59,8 @@ def test_users_text_stays_text_in_tables_file_names_and_terminals(tmp_path):
         tables.markdown(cells).splitlines()[2] == r"| \[x\]\_1\|\<i\> | \\input{y} 5% \& \$ | z |"
     )
     assert (
-        r"{[}x{]}\_1\textbar{}\textless{}i\textgreater{} & \textbackslash{}input\{y\} 5\% \& \$ & z \\"
-        in tables.latex(cells)
+        r"{[}x{]}\_1\textbar{}\textless{}i\textgreater{} & "
+        r"\textbackslash{}input\{y\} 5\% \& \$ & z \\" in tables.latex(cells)
     )
     write_csv(tmp_path / "t.csv", ["v"], [{"v": v} for v in ("=1+1", " @x", "-2+3", -0.5, None)])
     with (tmp_path / "t.csv").open() as file:

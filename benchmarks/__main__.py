@@ -1,0 +1,47 @@
+"""Run the benchmarks, one at a time. Leave the machine otherwise idle."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import rounds, server
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        server.startup,
+        server.history,
+        server.aggregation,
+        rounds.scale,
+        rounds.memory,
+        rounds.speed,
+    )
+}
+
+
+def write_stand_in(file: Path) -> None:
+    rng = np.random.default_rng(0)
+    arrays = {}
+    for part, count in (("train", 50_000), ("test", 10_000)):
+        arrays[f"x_{part}"] = rng.integers(0, 256, (count, 32, 32, 3), dtype=np.uint8)
+        arrays[f"y_{part}"] = np.arange(count) % 10
+    np.savez(file, **arrays)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--data", type=Path, help="CIFAR-10 as an .npz file")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if (data := arguments.data) is None:
+            print("No data was given, so random images of CIFAR-10's number and size stand in.")
+            write_stand_in(data := Path(folder) / "stand-in.npz")
+        for name in arguments.only:
+            for line in BENCHMARKS[name](data.resolve()):
+                print(line, flush=True)
+
+
+main()

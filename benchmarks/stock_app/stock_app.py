@@ -1,0 +1,76 @@
+"""FedAvg with torchvision transforms and a DataLoader. It loads data once, and never evaluates."""
+
+import time
+from functools import cache
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset
+from torchvision import transforms
+
+from fugas_app import shield_ray
+
+client, server = ClientApp(), ServerApp()
+shield_ray()
+
+
+def cnn4() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(3, 32, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1600, 512), nn.ReLU(), nn.Linear(512, 10)),
+    )
+
+
+class Images(Dataset):
+    """Serves items as torchvision's CIFAR10 does."""
+
+    def __init__(self, path: str) -> None:
+        with np.load(path) as archive:
+            self.images, self.labels = archive["x_train"], archive["y_train"].tolist()
+        steps = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
+        self.transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+
+
+images_at = cache(Images)
+
+
+@client.train()
+def train(message: Message, context: Context) -> Message:
+    images, node = images_at(context.run_config["data"]), context.node_config
+    share = Subset(images, range(node["partition-id"], len(images), node["num-partitions"]))
+    model = cnn4()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
+    total = 0.0
+    for inputs, labels in DataLoader(share, batch_size=32, shuffle=True):
+        optimiser.zero_grad()
+        loss = nn.functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        optimiser.step()
+        total += loss.item()
+    metrics = MetricRecord({"loss": total, "num-examples": len(share)})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)
+
+
+@server.main()
+def main(grid: Grid, context: Context) -> None:
+    FedAvg(fraction_evaluate=0, min_available_nodes=10, min_train_nodes=10).start(
+        grid,
+        ArrayRecord(cnn4().state_dict()),
+        num_rounds=int(context.run_config["rounds"]),
+        evaluate_fn=lambda number, _: print(f"round {number} ended at {time.time()}"),
+    )

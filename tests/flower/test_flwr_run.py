@@ -1,0 +1,80 @@
+"""Plain `flwr run`, of this app and of somebody else's."""
+
+import json
+import re
+import subprocess
+import zipfile
+
+import pytest
+
+from fugas_app.launch.processes import private_folder
+from fugas_app.launch.submit import start_private_superlink
+from fugas_app.store.manifest import load_manifest
+from tests.support import ROOT
+
+pytestmark = pytest.mark.flower
+
+
+@pytest.fixture(scope="module")
+def flwr():
+    with private_folder() as work:
+        link, env, port = start_private_superlink(work)
+        with link:
+            link.await_port(port)
+
+            def run(*arguments, cwd=ROOT):
+                done = subprocess.run(
+                    ["flwr", *arguments],
+                    env=env,
+                    cwd=cwd,
+                    capture_output=True,
+                    text=True,
+                    timeout=400,
+                )
+                assert done.returncode == 0, done.stderr
+                return done.stdout
+
+            yield run
+
+
+def nodes(count):
+    return "--stream", "--federation-config", f"num-supernodes={count} client-resources-num-cpus=1"
+
+
+def test_the_run_config_feeds_the_settings_and_the_federation_gives_the_clients(flwr, tmp_path):
+    config = f"out='{tmp_path}' methods='fugas' train.rounds=2 unlearn.rounds=1 recover.rounds=0"
+    assert "done: Results" in flwr("run", ".", *nodes(3), "--run-config", config)
+    manifest = load_manifest(tmp_path)
+    assert (len(manifest.seeds[0].profiles), manifest.settings.train.rounds) == (3, 2)
+    assert (tmp_path / "report.html").exists()
+
+    log = flwr("run", ".", *nodes(3), "--run-config", "train.rate=-1")
+    assert "error: train.rate cannot be" in log
+    assert json.loads(flwr("ls", "--format", "json"))["runs"][0]["status"] == "finished:failed"
+
+
+def test_fugas_forgets_under_flowers_stock_server(flwr):
+    log = flwr("run", "examples/own_app", *nodes(4))
+    found = {
+        stage: (float(a), float(b))
+        for stage, a, b in re.findall(r"(\w+): zeros ([\d.]+), others ([\d.]+)", log)
+    }
+    assert found.keys() == {"trained", "unlearned"}, log
+    assert found["trained"][0] > 0.5
+    assert found["unlearned"][0] < 0.05
+    assert found["unlearned"][1] >= found["trained"][1] - 0.02 > 0.8
+
+
+def test_the_bundle_holds_only_what_the_app_needs(flwr, tmp_path):
+    flwr("build", "--app", str(ROOT), cwd=tmp_path)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.fab"))).namelist()
+    tops = {name.split("/")[0] for name in names}
+    assert tops == {
+        "fugas_app",
+        "strategies",
+        "clients",
+        "conf",
+        "pyproject.toml",
+        "LICENSE",
+        ".info",
+    }

@@ -1,0 +1,91 @@
+"""W&B's offline files, read back."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fugas_app import upkeep
+from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
+from tests.support import TINY, Recorder, compare
+
+pytestmark = pytest.mark.flower
+
+
+def read_runs(out):
+    import wandb
+
+    wandb.teardown()
+    runs = {}
+    for file in out.glob("wandb/offline-run-*/*.wandb"):
+        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
+        records = [
+            json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()
+        ]
+        (run,) = (record["run"] for record in records if "run" in record)
+        assert run["display_name"] not in runs
+        runs[run["display_name"]] = run, records
+    return runs
+
+
+def values(items):
+    return {
+        item.get("key") or "/".join(item["nested_key"]): json.loads(item["value_json"])
+        for item in items
+    }
+
+
+def test_runs_have_one_group_and_the_stored_values(tmp_path):
+    settings = TINY | {
+        "methods": "retrain,fugas",
+        "seeds": "0,1",
+        "wandb.mode": "offline",
+        "wandb.group": "g",
+    }
+    rows = compare(tmp_path, settings, report=True)
+    runs = read_runs(tmp_path)
+    names = {
+        f"{method} seed {seed}" for method in ("original", "retrain", "fugas") for seed in (0, 1)
+    }
+    assert runs.keys() == names | {"summary"}
+    assert {(run["run_group"], run["project"]) for run, _ in runs.values()} == {("g", "fugas")}
+
+    run, records = runs["fugas seed 1"]
+    config = values(run["config"]["update"])
+    assert (config["seed"], config["train.rounds"], config["options"]["tau"]) == (1, 3, 1)
+    history = [values(record["history"]["item"]) for record in records if "history" in record]
+    folder = SeedFolder(tmp_path, 1).method("fugas")
+    stored = staged_rows(
+        {stage: PhaseFolder(folder / stage) for stage in ("unlearned", "recovered")}
+    )
+    assert [step["_step"] for step in history] == [1, 2, 3, 4]
+    for key in ("stage", "accuracy", "asr", "forget_norm", "distance"):
+        assert [step.get(key) for step in history] == [row.get(key) for row in stored]
+    summary = values(
+        item for r in records if "summary" in r for item in r["summary"].get("update", [])
+    )
+    assert summary["recovered/verdict"] == rows[-1]["verdict"]
+    assert summary["recovered/js_to_retrain"] == pytest.approx(rows[-1]["js_to_retrain"], rel=1e-4)
+
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/*.json")
+    assert len(json.loads(table.read_text())["data"]) == len(rows)
+    assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/figures/*.png"))) == 8
+
+
+def test_a_missing_login_costs_nothing_and_the_folder_can_be_sent_later(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    out, reporter = tmp_path / "run", Recorder()
+    rows = compare(out, TINY | {"methods": "fugas", "wandb.mode": "online"}, reporter=reporter)
+    assert rows["fugas", "recovered"]["status"] == "finished"
+    assert "W&B failed" in reporter.warnings[-1]
+    for _ in range(2):
+        upkeep.upload(out, {"wandb.mode": "offline"})
+    assert read_runs(out).keys() == {"original seed 0", "fugas seed 0", "summary"}
+
+
+def test_wandb_is_off_by_default(tmp_path):
+    compare(tmp_path, TINY | {"methods": "continue"})
+    assert not list(tmp_path.glob("wandb*"))
