@@ -59,6 +59,7 @@ class Removal(Instruction):
         left = {
             client: tuple(sorted(set(prints) - set(other.samples.get(client, ()))))
             for client, prints in self.samples.items()
+            if client not in other.clients
         }
         return Removal(
             clients=tuple(sorted(set(self.clients) - set(other.clients))),
@@ -79,10 +80,12 @@ class Scope(Instruction):
 
     request: Removal = Removal()
     excluded: Removal = Removal()
+    withheld: Removal = Removal()
+    """Data of requests that failed. It is not kept, but this request may still unlearn it."""
 
     def seen_by(self, client: str) -> "Scope":
         """The part that concerns one client, which need not learn who else is leaving."""
-        return Scope(request=self.request.seen_by(client), excluded=self.excluded.seen_by(client))
+        return Scope(**{name: removal.seen_by(client) for name, removal in self})
 
 
 class Profile(Instruction):

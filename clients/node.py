@@ -69,7 +69,7 @@ class Seat:
 
     def locate(self, file: str, data: DataSettings) -> Path:
         """A relative path starts at the client's data folder, or beside its data file."""
-        source = Path(self.source or site_entries(data.path).get(self.client, ".")).expanduser()
+        source = Path(self.source or site_entries(data).get(self.client, ".")).expanduser()
         return (source if source.is_dir() else source.parent) / Path(file).expanduser()
 
 
@@ -137,13 +137,19 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
             file = seat.locate(lists[seat.client], setup.data)
             listed = site.fingerprints_of(read_sample_list(file), str(file))
             request = scope.request | Removal(samples={seat.client: listed})
-            scope = Scope(request=request, excluded=scope.excluded)
+            scope = scope.model_copy(update={"request": request})
     except InputError as error:
         return Greeting(profile=Profile(client=seat.client), error=str(error))
     moments: tuple[tuple[float, float], ...] = ()
     if setup.agreed is None and setup.model in ("auto", "mlp") and len(site.train.shape) == 1:
         moments = _moments(site)
-    return Greeting(profile=site.profile(scope), form=site.schema, moments=moments, listed=listed)
+    return Greeting(
+        profile=site.profile(scope),
+        form=site.schema,
+        moments=moments,
+        listed=listed,
+        pool=site.pool,
+    )
 
 
 def _moments(site: Site) -> tuple[tuple[float, float], ...]:

@@ -58,7 +58,7 @@ class Section(BaseModel):
 class DataSettings(Section):
     name: str = "digits"
     path: str | None = None
-    split: Literal["iid", "dirichlet", "overlap"] = "iid"
+    split: Literal["iid", "dirichlet", "overlap", "sites"] = "iid"
     alpha: float = Field(default=0.1, gt=0)
     train_size: int | None = Field(default=None, gt=0)
     test_size: int | None = Field(default=None, gt=0)
@@ -112,4 +112,6 @@ class Greeting(Instruction):
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
     listed: tuple[str, ...] = ()
     """Fingerprints of the samples that a sample request names."""
+    pool: str | None = None
+    """As `Site.pool`."""
     error: str | None = None

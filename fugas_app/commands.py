@@ -12,7 +12,7 @@ from fugas_app.ledger import check_request, check_training
 from fugas_app.methods import resolve
 from fugas_app.results import lines_of, read_results, summary_table
 from fugas_app.settings import Settings
-from fugas_app.store.agreement import check_comparison, require_same_federation
+from fugas_app.store.agreement import check_comparison
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
 from fugas_app.store.manifest import Kind, Manifest, find_manifest, load_manifest
 
@@ -49,13 +49,11 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
         gpus = 0
         if job.superlink is None:
             counted = job.settings.model_copy(
-                update={"clients": preflight.count_clients(job.settings)}
+                update={"clients": preflight.count_clients(job.settings, manifest)}
             )
             job = job.model_copy(update={"settings": counted})
             if manifest and job.command == "compare":
                 check_comparison(counted, out)
-            elif manifest:
-                require_same_federation(out, manifest, counted, preflight.is_pooled(counted))
             os.environ[SCRATCH] = str(work)
             preflight.try_out(job, manifest)
             gpus = preflight.count_gpus(counted)

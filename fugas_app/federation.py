@@ -20,6 +20,8 @@ from fugas_app.transport import Failure, Question, Transport
 
 Call = tuple[Member, Question]
 
+NOT_CONNECTED = "it is not connected"
+
 
 class Federation:
     setup: Setup
@@ -28,6 +30,8 @@ class Federation:
     def __init__(self, transport: Transport, settings: Settings, reporter: Reporter) -> None:
         self.transport, self.reporter = transport, reporter
         self.members: dict[str, Member] = {}
+        self.unusable: dict[str, str] = {}
+        """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
         self._register = Register()
         self._greeted: set[int] = set()
@@ -52,7 +56,7 @@ class Federation:
         lists: Mapping[str, str] | None = None,
         dispensable: Collection[str] = (),
     ) -> None:
-        """Shake hands with every client. The `dispensable` may be gone, or have lost their data."""
+        """Shake hands with every client. It does not wait for the `dispensable`."""
         self.setup, self.scope, self._register = setup, scope, register or Register()
         config: dict[str, Any] = {SAMPLE_LISTS: json.dumps(dict(lists or {}))}
         known = self._register.known.keys() - scope.excluded.clients
@@ -61,14 +65,14 @@ class Federation:
             found = self._await_nodes(config, known - set(dispensable))
         else:
             found = self._greet_partitions(config)
-        self.members = {}
-        for member in found:
-            if member.greeting.error is None:
-                self.members[member.client] = member
-            elif member.client not in dispensable:
-                raise InputError(f"client {quoted(member.client)}: {member.greeting.error}")
+        self.members = {m.client: m for m in found if m.greeting.error is None}
+        self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
+        for client, error in self.unusable.items():
+            if client not in known or client in (lists or ()):
+                raise InputError(f"client {quoted(client)}: {error}")
         for client in sorted(known - self.members.keys() - set(scope.request.clients)):
-            self.members[client] = Member.absent(client, self._register.known[client])
+            reason = self.unusable.get(client, NOT_CONNECTED)
+            self.members[client] = Member.absent(client, self._register.known[client], reason)
 
     def _question(self, config: Mapping[str, Any]) -> GetPropertiesIns:
         told = {SETUP: self.setup.model_dump_json(), SCOPE: self.scope.model_dump_json()}
@@ -85,6 +89,7 @@ class Federation:
             if isinstance(greeting, Failure):
                 raise RunError(f"partition {index} failed the handshake: {greeting.reason}")
             members.append(Member(greeting, None, partition=index))
+            self._register.check(members[-1], ())
         return members
 
     def _greet_new_nodes(self, config: Mapping[str, Any], present: list[Member]) -> list[Member]:
@@ -167,7 +172,7 @@ class Federation:
 
     def _send(self, calls: Sequence[Call]) -> list[Any]:
         online = self.transport.nodes() if self.partitions is None else {}
-        answers: list[Any] = [Failure("it is not connected")] * len(calls)
+        answers: list[Any] = [Failure(m.greeting.error or NOT_CONNECTED) for m, _ in calls]
         # Longest first, so that no worker starts a large client while the others run dry.
         order = sorted(
             (i for i, (member, _) in enumerate(calls) if self._reachable(member, online)),

@@ -13,7 +13,7 @@ from fugas_app.initial import initial_model
 from fugas_app.jobs import Job
 from fugas_app.ledger import GONE_ADVICE, check_request, rounds_trained
 from fugas_app.membership import enrol, register_of, setup_of
-from fugas_app.methods import resolve
+from fugas_app.methods import RETRAIN, resolve
 from fugas_app.phases import Runner, method_phases
 from fugas_app.publishing import close_tracker, publish_federation
 from fugas_app.receipts import BEFORE, describe, receipt_path, write_receipt
@@ -50,24 +50,31 @@ class Forgetting:
         """The request's status and the closing message."""
         manifest = self.manifest
         removal = self._convene()
-        if not removal - manifest.forgotten():
+        if removal - manifest.forgotten():
+            self._check_holders(removal - manifest.forgotten())
+        else:
             last = next(
                 r
                 for r in reversed(manifest.ledger)
-                if r.status == "done" and r.removal - removal != r.removal
+                if r.status == "done" and (r.started_over or r.removal - removal != r.removal)
             )
             # Starting over can still improve on an earlier, approximate method.
-            if last.started_over or not self.method.strategy.starts_over:
-                return "done", f"That is already forgotten. Receipt: {receipt_path(self.out, last)}"
-        else:
-            self._check_holders(removal - manifest.forgotten())
+            certain = last.method.name == RETRAIN
+            if certain or last.method == self.method or not self.method.strategy.starts_over:
+                return "done", (
+                    f"That is already forgotten, with {last.method.label}. "
+                    + ("" if certain else "Only --method retrain can improve on it. ")
+                    + f"Receipt: {receipt_path(self.out, last)}"
+                )
         request = self._enter(removal)
         self._unlearn(request)
         profiles = [member.profile for member in self.federation.members.values()]
-        receipt = write_receipt(self.out, request, profiles, self.settings)
+        receipt = write_receipt(self.out, manifest, request, profiles, self.settings)
         request.status = receipt["status"]
         if request.status == "done":
-            manifest.current = receipt["model-after"]["folder"]
+            manifest.current, gone = receipt["model-after"]["folder"], manifest.forgotten().classes
+            for record in manifest.clients.values():
+                record.classes = {name: n for name, n in record.classes.items() if name not in gone}
         manifest.save(self.out)
         return request.status, describe(receipt, receipt_path(self.out, request))
 
@@ -78,8 +85,13 @@ class Forgetting:
         forgotten = manifest.forgotten()
 
         def convene(lists: dict[str, str]) -> Scope:
-            # Data of a request that failed stays out too, unless this is another try at it.
-            scope = Scope(request=removal, excluded=forgotten | (manifest.requested() - removal))
+            still_open = manifest.outstanding()
+            leaving = tuple(c for c in still_open.clients if c not in removal.clients)
+            scope = Scope(
+                request=removal - forgotten,
+                excluded=forgotten | Removal(clients=leaving),
+                withheld=still_open,
+            )
             if scope != getattr(federation, "scope", None):
                 setup = setup_of(federation, self.settings, manifest)
                 gone = () if self.needs_client else removal.clients
@@ -108,9 +120,10 @@ class Forgetting:
         if away and self.needs_client:
             # The request stands even so: from now on, no round may use this data.
             self._enter(removal)
+            error = self.federation.unusable.get(away[0])
+            state = f"cannot open it ({error})" if error else "is not connected"
             raise RunError(
-                f"client {quoted(away[0])} holds data to forget, but is not connected. "
-                f"{GONE_ADVICE}"
+                f"client {quoted(away[0])} holds data to forget, but {state}. {GONE_ADVICE}"
             )
         if not any(member.profile.keep for member in members.values()):
             raise InputError("that would forget all data. Some must be retained.")

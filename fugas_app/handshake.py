@@ -33,9 +33,11 @@ class Member(ClientProxy):
         super().__init__(f"{self.client}@{node}")
 
     @classmethod
-    def absent(cls, client: str, record: ClientRecord) -> "Member":
-        """A known client that is not connected. It counts against the quorum."""
-        return cls(Greeting(profile=Profile(client=client, keep=record.classes)), None)
+    def absent(cls, client: str, record: ClientRecord, reason: str) -> "Member":
+        """A known client that cannot take part. It counts against the quorum."""
+        return cls(
+            Greeting(profile=Profile(client=client, keep=record.classes), error=reason), None
+        )
 
     @property
     def connected(self) -> bool:
@@ -103,6 +105,13 @@ class Register:
                     f"nodes {other.node} and {member.node} both claim to be client "
                     f"{quoted(client)}. Give each its own client-id, or stop one."
                 )
+        record = self.known.get(client)
+        if record and member.greeting.form and record.pool != member.greeting.pool:
+            raise InputError(
+                f"client {quoted(client)} is a share of a pooled data set, and that data or the "
+                "number of clients has changed. The shares would be dealt anew, and forgotten "
+                "samples would return. Restore the data, or start a run with one source per client."
+            )
         if not self.bind or client in self.rebind:
             return
         for name, record in self.known.items():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from clients.errors import InputError
+from clients.errors import InputError, quoted
 from clients.instructions import Removal
 from fugas_app.jobs import Target
 from fugas_app.methods import WITHOUT_THE_CLIENT, Method
@@ -43,10 +43,18 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
 def check_request(
     out: Path, manifest: Manifest, settings: Settings, target: Target, method: Method
 ) -> Removal:
-    """Returns the clients and classes to remove. Samples are looked up on their clients later."""
+    """Returns the clients and classes to remove. Samples are looked up on their clients later.
+
+    A method that starts over may name nothing, and then leaves out all in the ledger.
+    """
     require_same_federation(out, manifest, settings)
+    whole_ledger = Removal()
     if not (target.clients or target.classes or target.sample_lists):
-        raise InputError("say what to forget, with --client, --class or --samples.")
+        if not (manifest.ledger and method.strategy.starts_over):
+            raise InputError("say what to forget, with --client, --class or --samples.")
+        whole_ledger = manifest.requested()
+    for client in set(target.clients) & target.sample_lists.keys():
+        raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
     trained = rounds_trained(out, manifest)
     if not manifest.trainings[-1].done:
         raise InputError(
@@ -61,4 +69,4 @@ def check_request(
     classes = {class_named(name, manifest.form) for name in target.classes}
     if set(manifest.form.classes) <= classes | set(requested.classes):
         raise InputError("that would forget every class. At least one must be retained.")
-    return Removal() | Removal(clients=target.clients, classes=tuple(classes))
+    return whole_ledger | Removal(clients=target.clients, classes=tuple(classes))

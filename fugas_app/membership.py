@@ -1,5 +1,8 @@
 """Carry a federation's clients from its manifest to a handshake, and back."""
 
+from collections import Counter
+
+from clients.errors import listing
 from clients.setup import Setup
 from fugas_app.federation import Federation
 from fugas_app.handshake import Register
@@ -11,7 +14,7 @@ from fugas_app.store.manifest import ClientRecord, Manifest
 def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
     return Setup(
         seed=settings.seeds[0],
-        data=settings.data,
+        data=manifest.data_settings(settings) if manifest else settings.data,
         model=settings.model,
         device=settings.device,
         clients=federation.partitions,
@@ -29,12 +32,17 @@ def register_of(job: Job, manifest: Manifest | None) -> Register:
 
 def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
     """Enter the connected clients in the manifest, with their keys if ids are bound."""
-    bind = register_of(job, manifest).bind
+    bind, open_classes = register_of(job, manifest).bind, manifest.outstanding().classes
     manifest.superlink = job.superlink
-    for client, member in sorted(federation.members.items()):
-        if member.connected and client not in federation.scope.excluded.clients:
-            record = manifest.clients.setdefault(client, ClientRecord())
-            if client not in federation.scope.request.clients:
-                record.classes = dict(member.profile.keep)
-            if bind and member.key:
-                record.node_key = member.key
+    members = {
+        c: m for c, m in sorted(federation.members.items()) if m.connected and m.greeting.form
+    }
+    if new := members.keys() - manifest.clients.keys():
+        federation.reporter.say(f"New clients: {listing(new)}.")
+    for client, member in members.items():
+        record = manifest.clients.setdefault(client, ClientRecord(pool=member.greeting.pool))
+        # Until a class is unlearned, the record must go on saying who holds it.
+        held = {name: count for name, count in record.classes.items() if name in open_classes}
+        record.classes = held | dict(Counter(member.profile.keep) + Counter(member.profile.forget))
+        if bind and member.key:
+            record.node_key = member.key

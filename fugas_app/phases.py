@@ -107,7 +107,7 @@ class Runner:
             seed=self.federation.setup.seed,
             phase=phase.draws,
             rounds_before=phase.rounds_before,
-            excluded=scope.excluded,
+            excluded=scope.excluded | scope.withheld,
             clients_per_round=train.clients_per_round,
             quorum=self.settings.federation.quorum,
             trainable=self.card.trainable,
@@ -147,8 +147,12 @@ class Runner:
             reporter.advance(f"{self.prefix}{phase.title} {number}/{phase.rounds}")
             self.on_round()
         if diverged and phase.draws == TRAIN:
+            # The last finite weights are wrecked too, so the next try must not resume from them.
+            folder.checkpoint_file.unlink(missing_ok=True)
+            folder.write_rows([])
             raise DivergedError(
-                f"training diverged in round {len(rows) + 1}: {diverged}. Lower train.rate."
+                f"training diverged in round {len(rows) + 1}: {diverged}. "
+                "Lower train.rate; a comparison then needs a new --out."
             )
         return self._finish(folder, strategy, parameters, rows, diverged)
 

@@ -85,7 +85,7 @@ def _limits(
 
 
 def write_receipt(
-    out: Path, request: Request, profiles: Sequence[Profile], settings: Settings
+    out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
 ) -> Receipt:
     folder = out / request.folder
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
@@ -103,6 +103,11 @@ def write_receipt(
             "samples": {client: len(prints) for client, prints in request.removal.samples.items()},
             "training-samples": sum(profile.count("forget") for profile in profiles),
         },
+        "also-settles": [
+            earlier.number
+            for earlier in manifest.ledger[: request.number - 1]
+            if request.started_over and earlier not in manifest.settled()
+        ],
         "method": request.method.model_dump(),
         "schedule": request.schedule,
         **{
@@ -139,9 +144,13 @@ def describe(receipt: Receipt, path: Path) -> str:
     if receipt["status"] == "rejected":
         return f"the new model was not adopted. {after['reason']} {_ADVICE}\nReceipt: {path}"
     lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
+    if covered := receipt["forgotten"]["training-samples"]:
+        lines.append(f"That covered {covered:,} training samples.")
     if "accuracy" in after:
         lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
     if after["verdict"] in ("masked", "not-forgotten"):
-        lines.append("The audit still sees the data. To be sure, repeat with --method retrain.")
+        lines.append(
+            "The audit still sees the data. To be sure, give fugas forget DIR --method retrain."
+        )
     return "\n".join([*lines, *receipt["limits"][1:], f"Receipt: {path}"])

@@ -71,7 +71,7 @@ class Settings(Section):
         default=("retrain", "continue", "fugas"), min_length=1
     )
     seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field(default=(0,), min_length=1)
-    clients: int | None = Field(default=None, ge=2, le=100_000)
+    clients: int | None = Field(default=None, ge=1, le=100_000)
     forget: Annotated[tuple[str, ...], Listed] = Field(default=("0",), min_length=1)
     model: str = "auto"
     weights: str | None = None

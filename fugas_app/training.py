@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from clients.errors import listing
 from clients.instructions import Scope
 from fugas_app.audit.measures import headline
 from fugas_app.federation import Federation
@@ -35,7 +34,6 @@ def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
         trigger=choose_trigger(settings, form, [m.profile for m in members], by_default=False),
     )
     federation.setup = setup_of(federation, settings, manifest)
-    federation.reporter.say(f"Clients: {listing(federation.members)}.")
     return manifest
 
 

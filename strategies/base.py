@@ -116,7 +116,7 @@ class UnlearningStrategy(Strategy):
         """A task with the plan's rate, batch size and epochs, unless changed."""
         plan = self.plan
         usual = {"rate": plan.rate, "batch_size": plan.batch_size, "epochs": plan.epochs}
-        return Task(part=part, objective=objective, **usual | changes)
+        return Task.model_validate({"part": part, "objective": objective, **usual, **changes})
 
     def forget_task(self) -> Task | None:
         return None

@@ -74,4 +74,4 @@ class Redirect(UnlearningStrategy):
     """Teaches the trigger to call up another class."""
 
     def forget_task(self):
-        return self.task("forget", f"{__name__}:NextLabel", reveal_poison=True)
+        return self.task("forget", f"{__name__}:NextLabel", reveal_poison=True, epochs=2)

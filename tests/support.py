@@ -1,5 +1,6 @@
 """Run the app's jobs in this process, on small data."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +113,7 @@ def write_sites(folder, **labels):
     for seed, (site, names) in enumerate(labels.items()):
         write_table(folder / f"{site}.csv", *blobs(list(names), seed))
     return {site: folder / f"{site}.csv" for site in labels}
+
+
+def receipt(out, number):
+    return json.loads((out / f"receipts/request-{number}.json").read_text())

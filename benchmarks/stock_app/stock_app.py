@@ -16,7 +16,8 @@ from torchvision import transforms
 
 from fugas_app import shield_ray
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 shield_ray()
 
 

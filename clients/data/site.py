@@ -31,6 +31,8 @@ class Site:
     client: str = ""
     public: bool = False
     """Whether this is a known public data set, whose images a report may show."""
+    pool: str | None = None
+    """For a share of a pool: a digest of all that decides who owns which sample."""
 
     @classmethod
     def of(
@@ -76,7 +78,8 @@ class Site:
     def divide(self, samples: Samples, scope: Scope) -> Division:
         allowed = ~self._covered(samples, scope.excluded)
         requested = self._covered(samples, scope.request)
-        return Division(keep=allowed & ~requested, forget=allowed & requested)
+        withheld = self._covered(samples, scope.withheld)
+        return Division(keep=allowed & ~requested & ~withheld, forget=allowed & requested)
 
     def profile(self, scope: Scope) -> Profile:
         division = self.divide(self.train, scope)

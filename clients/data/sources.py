@@ -1,5 +1,6 @@
 """Work out what a data setting points at, and open it as one client's site."""
 
+import hashlib
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -46,12 +47,15 @@ def _holds_images(folder: Path) -> bool:
 
 
 @lru_cache(maxsize=4)
-def site_entries(path: str | None) -> dict[str, Path]:
-    """If `path` is a folder with one entry per client, the entries by client id."""
-    if path is None or not (folder := Path(path)).is_dir() or is_idx_folder(folder):
-        return {}
-    found = [entry for entry in entries(folder) if entry.is_dir() or _is_data_file(entry)]
-    if len(found) < 2 or any(map(_holds_images, found)) or _is_divided(folder):
+def site_entries(data: DataSettings) -> dict[str, Path]:
+    """If `data.path` is a folder with one entry per client, the entries by client id."""
+    folder, insisted = Path(data.path or ""), data.split == "sites"
+    found = []
+    if data.path and folder.is_dir() and not is_idx_folder(folder):
+        found = [entry for entry in entries(folder) if entry.is_dir() or _is_data_file(entry)]
+    if insisted and not found:
+        raise InputError(f"{data.path or 'data.path'} must be a folder with one entry per client.")
+    if not insisted and (len(found) < 2 or any(map(_holds_images, found)) or _is_divided(folder)):
         return {}
     sites: dict[str, Path] = {}
     for entry in found:
@@ -140,12 +144,17 @@ def _pool(data: DataSettings) -> Site:
 
 @lru_cache(maxsize=1)
 def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
-    return split_pool(_pool(data), data, clients, seed)
+    pool = _pool(data)
+    digest = hashlib.sha256(f"{clients} {pool.train.source.shape}".encode())
+    for samples in (pool.train, pool.test):
+        digest.update(samples.labels.tobytes())
+    digest.update("".join(pool.train[:: 1 + len(pool.train) // 5000].fingerprints()).encode())
+    return split_pool(replace(pool, pool=digest.hexdigest()), data, clients, seed)
 
 
 def partition_id(data: DataSettings, index: int) -> str:
     """The id of the client at this place in a simulation, found without opening its data."""
-    sites = list(site_entries(data.path))
+    sites = list(site_entries(data))
     if sites and index >= len(sites):
         raise InputError(
             f"{data.path} holds {len(sites)} clients, but the federation has more nodes. "
@@ -157,7 +166,7 @@ def partition_id(data: DataSettings, index: int) -> str:
 def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:
     """The site of a client that has a place in a simulation, and no data setting of its own."""
     client = partition_id(data, index)
-    if sites := site_entries(data.path):
+    if sites := site_entries(data):
         return open_site(str(sites[client]), client, data)
     if data.path is None and is_reference(data.name) and takes_client(data.name):
         return open_site(data.name, client, data)

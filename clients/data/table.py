@@ -52,7 +52,9 @@ def read_table(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]
     )
     by_id = ID_COLUMN in position and label != ID_COLUMN
     names = [cells[position[ID_COLUMN]] if by_id else str(line) for line, cells in rows]
-    return Samples.of(values.reshape(len(rows), -1), labels, names), columns
+    # An unnamed index is renumbered by the next export, so only a real id identifies a row.
+    stable = by_id and ID_COLUMN in header and all(names)
+    return Samples.of(values.reshape(len(rows), -1), labels, names, known_by_name=stable), columns
 
 
 def _column_name(cell: str) -> str:

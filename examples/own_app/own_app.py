@@ -49,7 +49,8 @@ def show(stage: str, parameters: Parameters) -> None:
     print(f"{stage}: zeros {hits[LABELS == 0].mean():.2f}, others {hits[LABELS != 0].mean():.2f}")
 
 
-client, server = ClientApp(client_fn=client_fn), ServerApp()
+client = ClientApp(client_fn=client_fn)
+server = ServerApp()
 shield_ray()  # Optional: keeps a simulation's Ray from asking cloud metadata addresses.
 
 

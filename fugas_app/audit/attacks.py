@@ -47,7 +47,7 @@ def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vect
 def _interval(members: Vector, unseen: Vector, weights: Vector) -> tuple[float, float]:
     rng = np.random.default_rng(0)
     order = np.argsort(unseen)
-    ranks = [np.searchsorted(unseen[order], members, side) for side in ("left", "right")]  # type: ignore[call-overload]
+    ranks = [np.searchsorted(unseen[order], members, side) for side in ("left", "right")]
     drawn_members, drawn_unseen = (
         rng.multinomial(n, np.full(n, 1 / n), size=RESAMPLES) for n in (len(members), len(unseen))
     )

@@ -11,7 +11,7 @@ from clients.data.sources import check_name, site_entries
 from clients.errors import InputError, quoted
 from clients.instructions import Removal, Scope
 from clients.node import Seat, greet
-from clients.setup import Setup
+from clients.setup import DataSettings, Setup
 from fugas_app.jobs import Job
 from fugas_app.naming import require_clients
 from fugas_app.schema import agree, choose_trigger
@@ -19,13 +19,13 @@ from fugas_app.settings import DEFAULT_CLIENTS, Settings
 from fugas_app.store.manifest import Manifest
 
 
-def count_clients(settings: Settings) -> int:
+def _data(settings: Settings, manifest: Manifest | None) -> DataSettings:
+    return manifest.data_settings(settings) if manifest else settings.data
+
+
+def count_clients(settings: Settings, manifest: Manifest | None) -> int:
     check_name(settings.data)
-    return len(site_entries(settings.data.path)) or settings.clients or DEFAULT_CLIENTS
-
-
-def is_pooled(settings: Settings) -> bool:
-    return not site_entries(settings.data.path)
+    return len(site_entries(_data(settings, manifest))) or settings.clients or DEFAULT_CLIENTS
 
 
 def count_gpus(settings: Settings) -> int:
@@ -49,7 +49,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
     for seed in settings.seeds:
         setup = Setup(
             seed=seed,
-            data=settings.data,
+            data=_data(settings, federated),
             model=settings.model,
             device=settings.device,
             clients=settings.clients,
@@ -59,8 +59,10 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
         for index in range(settings.clients or 0):
             seat = Seat.of({"partition-id": index, "num-partitions": 0}, setup)
             greeting = greet(seat, setup, scope, job.target.sample_lists)
-            if greeting.error and seat.client not in job.target.clients:
-                own = site_entries(settings.data.path) or seat.client in job.target.sample_lists
+            # A known site with unusable data is a failed client, which the quorum may absorb.
+            known = federated is not None and seat.client in federated.clients
+            own = bool(site_entries(setup.data)) or seat.client in job.target.sample_lists
+            if greeting.error and (not known or not own or seat.client in job.target.sample_lists):
                 raise InputError(
                     f"client {quoted(seat.client)}: {greeting.error}" if own else greeting.error
                 )

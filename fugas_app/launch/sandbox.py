@@ -15,7 +15,7 @@ import tomli_w
 
 from clients.data.public import read_public
 from clients.data.sources import site_entries
-from clients.errors import InputError, quoted
+from clients.setup import DataSettings
 from fugas_app import display
 from fugas_app.errors import RunError
 from fugas_app.launch.certificates import write_certificates, write_node_key
@@ -126,16 +126,18 @@ def write_digit_sites(folder: Path, count: int = 3) -> None:
         write_whole(folder / f"site-{index + 1}" / "digits.npz", content.getvalue())
 
 
+def sites_in(folder: Path) -> dict[str, Path]:
+    return site_entries(DataSettings(path=str(folder), split="sites"))
+
+
 def serve(folder: Path, sites: Path | None) -> None:
-    if sites is not None and not site_entries(str(sites)):
-        raise InputError(
-            f"{quoted(sites)} is not a folder with one entry per site, for two or more."
-        )
+    if sites is not None:
+        sites_in(sites)
     with locked(folder, COMMAND_LOCK), Sandbox(folder) as sandbox:
         if sites is None:
             write_digit_sites(sites := folder / "sites")
         link = sandbox.start_superlink()
-        nodes = sandbox.start_nodes(site_entries(str(sites)))
+        nodes = sandbox.start_nodes(sites_in(sites))
         display.say(
             f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another "
             "terminal:\n"

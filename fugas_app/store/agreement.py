@@ -65,14 +65,10 @@ def check_comparison(settings: Settings, out: Path) -> tuple[list[Method], Manif
     return methods, manifest
 
 
-def require_same_federation(
-    folder: Path, manifest: Manifest, settings: Settings, pooled: bool = False
-) -> None:
-    """Data may move. Clients may come and go, unless they are shares of one `pooled` data set."""
+def require_same_federation(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    """Data may move, and clients may come and go."""
 
     def fixed(key: str) -> bool:
-        if key == "clients":
-            return pooled
         return _under(key, _FIXED_IN_A_FEDERATION) and key not in ("data.path", "data.decimal")
 
     _require_equal(folder, manifest.settings, settings, fixed)

@@ -13,7 +13,7 @@ from pydantic import ConfigDict
 
 from clients.errors import InputError, quoted
 from clients.instructions import Profile, Removal
-from clients.setup import Schema, Section, Trigger
+from clients.setup import DataSettings, Schema, Section, Trigger
 from fugas_app import __version__
 from fugas_app.jobs import Target
 from fugas_app.methods import Method
@@ -43,6 +43,8 @@ class ClientRecord(Record):
     """Its training samples per class, when last seen."""
     node_key: str | None = None
     """The SHA-256 of the public key that its id is bound to."""
+    pool: str | None = None
+    """If it is a share of a pooled data set, that pool's digest."""
 
 
 class SeedRecord(Record):
@@ -94,8 +96,15 @@ class Manifest(Record):
     current: str | None = None
     """The folder of the current model."""
 
+    def settled(self) -> list[Request]:
+        """The honoured requests. Starting over honours all before it, even those that failed."""
+        fresh = max(
+            (r.number for r in self.ledger if r.status == "done" and r.started_over), default=0
+        )
+        return [r for r in self.ledger if r.status == "done" or r.number < fresh]
+
     def forgotten(self) -> Removal:
-        return _union(request for request in self.ledger if request.status == "done")
+        return _union(self.settled())
 
     def requested(self) -> Removal:
         """All data that anyone asked to remove, whether or not that succeeded."""
@@ -103,8 +112,12 @@ class Manifest(Record):
 
     def outstanding(self) -> Removal:
         """Data that no round uses any more, but that the current model has not unlearned."""
-        fresh = [r.number for r in self.ledger if r.status == "done" and r.started_over]
-        return _union(r for r in self.ledger if r.number > max(fresh, default=0)) - self.forgotten()
+        return self.requested() - self.forgotten()
+
+    def data_settings(self, settings: Settings) -> DataSettings:
+        """A folder of sites stays one, even when so few are left that it looks like a pool."""
+        sites = self.settings.data.path and any(not r.pool for r in self.clients.values())
+        return settings.data.model_copy(update={"split": "sites"}) if sites else settings.data
 
     def save(self, folder: Path) -> None:
         write_whole(folder / MANIFEST, to_json(self.model_dump(mode="json"), indent=1))

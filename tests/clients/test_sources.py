@@ -170,9 +170,9 @@ def test_a_folder_of_sites_is_told_from_one_data_set(tmp_path):
     for site in ("sites/b-10", "sites/b-2/train", "sites/b-2/test", "pool"):
         write_images(tmp_path / site)
     write_npz(tmp_path / "sites/a.npz")
-    assert list(site_entries(str(tmp_path / "sites"))) == ["a", "b-2", "b-10"]
-    assert not site_entries(str(tmp_path / "pool"))
-    assert not site_entries(str(tmp_path / "sites/b-2"))
+    assert list(site_entries(DataSettings(path=str(tmp_path / "sites")))) == ["a", "b-2", "b-10"]
+    assert not site_entries(DataSettings(path=str(tmp_path / "pool")))
+    assert not site_entries(DataSettings(path=str(tmp_path / "sites/b-2")))
     assert len(open_site(str(tmp_path / "sites/b-2"), "b-2", DATA).test) == 6
 
 

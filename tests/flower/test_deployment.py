@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from clients import build_model
-from clients.data.sources import site_entries
-from fugas_app.launch.sandbox import NAME, Sandbox
+from fugas_app.launch.sandbox import NAME, Sandbox, sites_in
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from tests.flower.commands import fugas
@@ -26,7 +25,7 @@ SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "fugas.rate": 0.2}
 def write_site_folders(folder):
     for seed, (site, labels) in enumerate({"north": "d", "south": "abc", "west": "abc"}.items()):
         write_table(folder / site / "records.csv", *blobs(list(labels), seed))
-    return site_entries(str(folder))
+    return sites_in(folder)
 
 
 def test_train_restart_forget_export(tmp_path):
@@ -42,7 +41,7 @@ def test_train_restart_forget_export(tmp_path):
         while stranger.running and time.monotonic() < deadline:
             time.sleep(0.5)
         assert not stranger.running
-        assert "uthenticat" in stranger.log.read_text()
+        assert "Failed to activate SuperNode" in stranger.log.read_text()
     clients = load_manifest(out).clients
     assert list(clients) == ["north", "south", "west"]
     assert len({record.node_key for record in clients.values()} - {None}) == 3

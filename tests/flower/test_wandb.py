@@ -29,13 +29,6 @@ def read_runs(out):
     return runs
 
 
-def values(items):
-    return {
-        item.get("key") or "/".join(item["nested_key"]): json.loads(item["value_json"])
-        for item in items
-    }
-
-
 def test_runs_have_one_group_and_the_stored_values(tmp_path):
     settings = TINY | {
         "methods": "retrain,fugas",
@@ -52,9 +45,9 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
     assert {(run["run_group"], run["project"]) for run, _ in runs.values()} == {("g", "fugas")}
 
     run, records = runs["fugas seed 1"]
-    config = values(run["config"]["update"])
+    config = run["config"]["update"]
     assert (config["seed"], config["train.rounds"], config["options"]["tau"]) == (1, 3, 1)
-    history = [values(record["history"]["item"]) for record in records if "history" in record]
+    history = [record["history"]["item"] for record in records if "history" in record]
     folder = SeedFolder(tmp_path, 1).method("fugas")
     stored = staged_rows(
         {stage: PhaseFolder(folder / stage) for stage in ("unlearned", "recovered")}
@@ -62,9 +55,8 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
     assert [step["_step"] for step in history] == [1, 2, 3, 4]
     for key in ("stage", "accuracy", "asr", "forget_norm", "distance"):
         assert [step.get(key) for step in history] == [row.get(key) for row in stored]
-    summary = values(
-        item for r in records if "summary" in r for item in r["summary"].get("update", [])
-    )
+    updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
+    summary = {key: value for update in updates for key, value in update.items()}
     assert summary["recovered/verdict"] == rows[-1]["verdict"]
     assert summary["recovered/js_to_retrain"] == pytest.approx(rows[-1]["js_to_retrain"], rel=1e-4)
 

@@ -171,3 +171,22 @@ def test_a_dead_ray_worker_ends_the_run_and_drops_no_client(tmp_path):
 
     with pytest.raises(RunError, match="Ray worker died"):
         run("train", tmp_path, TINY, SimulatedGrid(3, meddle))
+
+
+def test_a_retried_class_request_still_knows_every_holder(out, nodes):
+    for away, keys, present in (
+        ("west", "nes", nodes[:3]),
+        ("south", "new", nodes[:2] + nodes[3:]),
+    ):
+        with pytest.raises(RunError, match=f'"{away}" holds data to forget'):
+            forget(out, classes=["c"], grid=DeployedGrid(present, keys))
+        run("train", out, QUICK | {"train.rounds": 7}, DeployedGrid(nodes, "nesw"))
+
+
+def test_a_known_site_with_broken_data_is_a_failed_client(out, nodes, tmp_path):
+    (tmp_path / "sites/west.csv").write_text("x,label\n?,a\n")
+    forget(out, clients=["north"], grid=DeployedGrid(nodes, "nesw"))
+    assert "line 2" in PhaseFolder(out / "request-1/unlearned").rows()[0]["missing"]["west"]
+    with pytest.raises(RunError, match=r"cannot open it .*line 2.*--method retrain"):
+        forget(out, clients=["west"], grid=DeployedGrid(nodes, "nesw"))
+    assert load_manifest(out).outstanding().clients == ("west",)

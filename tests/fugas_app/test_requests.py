@@ -1,6 +1,5 @@
 """Train, forget, train on, export and purge, on sites with their own tables."""
 
-import json
 import shutil
 
 import numpy as np
@@ -23,6 +22,7 @@ from tests.support import (
     blobs,
     current_model,
     forget,
+    receipt,
     run,
     snapshot,
     write_sites,
@@ -68,10 +68,6 @@ def known_classes(out):
     accuracy = {name: np.mean(predict(out, blobs([name], seed=99)[0]) == name) for name in CLASSES}
     assert all(value > 0.9 or value < 0.05 for value in accuracy.values()), accuracy
     return "".join(name for name, value in accuracy.items() if value > 0.9)
-
-
-def receipt(out, number):
-    return json.loads((out / f"receipts/request-{number}.json").read_text())
 
 
 def test_two_requests_in_a_row_and_then_more_training(out, sites):
