@@ -29,10 +29,11 @@ _COLOURS = (
     "#332288",
     "#44aa99",
 )
-_MARKERS = "osD^vP<X>hp"
+_MARKERS = "osD^vP<d>hp"
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
+    "axes.titleweight": "bold",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
