@@ -65,6 +65,7 @@ class DataSettings(Section):
     holdout: float = Field(default=0.2, gt=0, lt=1)
     classes: Annotated[tuple[str, ...], Listed] = ()
     label_column: str = "label"
+    ignore_columns: Annotated[tuple[str, ...], Listed] = ()
     decimal: Literal["point", "comma"] | None = None
     image_size: int = Field(default=32, ge=1, le=2048)
     grey: bool = False

@@ -1,5 +1,6 @@
 """The `fugas` command. Heavy imports wait until a command needs them."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -174,6 +175,8 @@ def _interrupt(*_: object) -> None:
 def main() -> None:
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that know only ASCII.
     try:
         app(prog_name="fugas")
     except SystemExit as end:

@@ -49,7 +49,9 @@ def search(source: str | None, overrides: Flat, methods: str | None) -> None:
         raise InputError(f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting.")
     run_comparison(settings, out, superlink=None, report=False)
 
-    rows = [r for r in read_results(out) if r["stage"] == "unlearned" and r["seed"] in settings.seeds]
+    rows = [
+        r for r in read_results(out) if r["stage"] == "unlearned" and r["seed"] in settings.seeds
+    ]
     retrain = {row["seed"]: row for row in rows if row["method"] == "retrain"}
     found: list[Row] = [
         {"method": line.method, "gap": fmean(gap(row, retrain[row["seed"]]) for row in line.rows)}

@@ -39,7 +39,9 @@ def parse_numbers(
         fits = [name for name, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
         if not fits:
             problem = f"{quoted(cell)} is not a number" if cell else "the cell is empty"
-            raise InputError(f"{place(index)}: {problem}. Mend it, or drop the row or column.")
+            raise InputError(
+                f"{place(index)}: {problem}. Mend it, or list the column in data.ignore-columns."
+            )
         if len(fits) == 1:
             if style is None:
                 style, proof = fits[0], f"{quoted(cell)} at {place(index)}"

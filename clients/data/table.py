@@ -35,7 +35,8 @@ def read_table(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]
     if not rows:
         raise InputError(f"{path} has no rows below its header.")
     position = _positions(path, header_line, header, rows)
-    columns = tuple(sorted(position.keys() - {label, ID_COLUMN}, key=natural_order))
+    ignored = {label, ID_COLUMN, *map(_column_name, data.ignore_columns)}
+    columns = tuple(sorted(position.keys() - ignored, key=natural_order))
     if not columns:
         raise InputError(f"{path} has no column besides the label.")
 

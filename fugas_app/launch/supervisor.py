@@ -28,6 +28,8 @@ def supervise(folder: str, command: list[str]) -> int:
         while child.poll() is None and not select.select([sys.stdin], [], [], 1)[0]:
             if sys.platform != "linux":
                 seen.update(me.children(recursive=True))
+            # Adopted orphans that have ended would stay as zombies.
+            psutil.wait_procs([p for p in me.children() if p.pid != child.pid], timeout=0)
     finally:
         if not folder and child.poll() is None:
             # A node that signs off can reconnect at once. One that is killed must be timed out.

@@ -15,6 +15,7 @@ _FREE_IN_A_COMPARISON = (
     *("audit.second-retrain", "audit.max-accuracy-drop", *METHODS),
 )
 _FIXED_IN_A_FEDERATION = ("seeds", "model", "weights", "data", "backdoor")
+_ABOUT_FILES = ("data.path", "data.decimal", "data.ignore-columns")
 
 
 def _under(key: str, prefixes: Sequence[str]) -> bool:
@@ -69,6 +70,6 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
     """Data may move, and clients may come and go."""
 
     def fixed(key: str) -> bool:
-        return _under(key, _FIXED_IN_A_FEDERATION) and key not in ("data.path", "data.decimal")
+        return _under(key, _FIXED_IN_A_FEDERATION) and key not in _ABOUT_FILES
 
     _require_equal(folder, manifest.settings, settings, fixed)

@@ -81,3 +81,8 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(table.MOST_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         table.read_table(tmp_path / "big.csv", DataSettings())
+
+
+def test_a_column_of_remarks_can_be_ignored(tmp_path):
+    samples, columns = read(tmp_path, "x,Remarks,label\n1,checked,a\n", ignore_columns="remarks")
+    assert (samples.inputs().tolist(), columns) == ([[1]], ("x",))

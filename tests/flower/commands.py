@@ -54,9 +54,8 @@ class Command:
         return output
 
     def descendant(self, word):
-        return next(
-            p for p in self.process.children(recursive=True) if word in " ".join(p.cmdline())
-        )
+        children = self.process.children(recursive=True)
+        return next(p for p in children if word in str(p.as_dict(["cmdline"])["cmdline"]))
 
 
 def fugas(*arguments, status=0, **how):
