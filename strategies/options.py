@@ -29,11 +29,11 @@ class FugasPaperOptions(FugasOptions):
 
 
 class FedOsdOptions(Options):
-    rate: float = Field(default=0.005, gt=0)
+    rate: float = Field(default=0.001, gt=0)
 
 
 class FedEraserOptions(Options):
-    interval: int = Field(default=2, ge=1)
+    interval: int = Field(default=1, ge=1)
     calibration: float = Field(default=0.5, gt=0, le=1)
 
 
@@ -41,13 +41,13 @@ class PgdOptions(Options):
     rate: float = Field(default=0.01, gt=0)
     epochs: int = Field(default=5, ge=1)
     clip: float = Field(default=5.0, gt=0)
-    radius_scale: float = Field(default=1.0, gt=0)
+    radius_scale: float = Field(default=0.04, gt=0)
     stop_accuracy: float = Field(default=0.12, ge=0, le=1)
     validation_share: float = Field(default=0.3, gt=0, lt=1)
 
 
 class FedBuOptions(Options):
-    rate: float = Field(default=5e-5, gt=0)
+    rate: float = Field(default=0.001, gt=0)
     steps: int = Field(default=6, ge=1)
     alpha: float = Field(default=1.0, ge=0)
     beta: float = Field(default=1.0, ge=0)
@@ -56,18 +56,18 @@ class FedBuOptions(Options):
 
 
 class GdfaOptions(Options):
-    scale: float = Field(default=1.0, gt=0)
+    scale: float = Field(default=1.5, gt=0)
     copies: int = Field(default=4, ge=2, multiple_of=2)
     rho: float = Field(default=0.5, ge=0)
     epochs: int = Field(default=1, ge=1)
 
 
 class AscentOptions(Options):
-    rate: float = Field(default=0.005, gt=0)
+    rate: float = Field(default=0.0004, gt=0)
 
 
 class FlipOptions(Options):
-    rate: float = Field(default=0.05, gt=0)
+    rate: float = Field(default=0.15, gt=0)
 
 
 METHODS: dict[str, tuple[str, type[Options]]] = {

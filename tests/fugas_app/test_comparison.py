@@ -74,7 +74,7 @@ def test_a_run_stopped_after_every_single_round_ends_with_the_same_weights(every
             break
         except KilledError:
             continue
-    assert stops == 3 + 4 * 7
+    assert stops == 3 + (2 + 3 + 2 + 2) + 4 * 5  # Train, unlearn, and the later phases.
     assert len(models_in(tmp_path)) == 1 + 4 * 4
     assert models_in(tmp_path).items() <= models_in(everything[0]).items()
 
