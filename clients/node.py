@@ -1,7 +1,8 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -186,15 +187,24 @@ class NodeClient(LearnerClient):
         return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        import torch
-
-        try:
+        with _gpu_memory_explained():
             return super().fit(parameters, config)
-        except torch.OutOfMemoryError:
-            raise MemoryError(
-                "the GPU ran out of memory. Lower workers or train.batch-size, "
-                'or set device to "cpu".'
-            ) from None
+
+    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        with _gpu_memory_explained():
+            return super().evaluate(parameters, config)
+
+
+@contextmanager
+def _gpu_memory_explained() -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise MemoryError(
+            'the GPU ran out of memory. Lower workers or train.batch-size, or set device to "cpu".'
+        ) from None
 
 
 def _pictures(site: Site, setup: Setup) -> Config:

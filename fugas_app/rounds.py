@@ -15,9 +15,10 @@ from fugas_app.handshake import Member
 from fugas_app.measuring import measure_calls, tally_in
 from fugas_app.store.phase import Row
 from fugas_app.transport import Failure
-from strategies.base import ClientError, UnlearningStrategy
+from strategies.base import UnlearningStrategy
 from strategies.diagnostics import JSON_METRICS
 from strategies.errors import RoundError
+from strategies.quorum import ClientError
 
 
 @dataclass(frozen=True)

@@ -20,20 +20,16 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
-from clients.errors import quoted
 from clients.instructions import FIT, SCOPE, FitOrder, Part, Removal, Scope, Task, derive_seed
 from strategies import diagnostics
 from strategies.errors import DivergedError, RoundError
 from strategies.layout import Layout
 from strategies.options import Options
 from strategies.plan import Plan
+from strategies.quorum import Asked, sort_out
 from strategies.replies import (
-    NOT_FINITE,
-    RejectedError,
     Reply,
     all_finite,
-    read_reply,
-    report_of,
     views,
 )
 from strategies.roster import Member, Roster
@@ -51,21 +47,6 @@ class Assignment:
     """A second model for the objective."""
     clients: Sequence[str] | None = None
     """If given, only these clients."""
-
-
-@dataclass(frozen=True)
-class _Asked:
-    client: str
-    member: Member
-    part: Part
-
-
-class ClientError(RuntimeError):
-    """An entry of Flower's `failures` that knows its client."""
-
-    def __init__(self, client: str, reason: str) -> None:
-        super().__init__(reason)
-        self.client = client
 
 
 class UnlearningStrategy(Strategy):
@@ -106,7 +87,7 @@ class UnlearningStrategy(Strategy):
         self.layout = Layout(self.plan.trainable)
         self._initial_parameters = initial_parameters
         self._roster = Roster(self.scope, self.plan)
-        self._asked: list[_Asked] = []
+        self._asked: list[Asked] = []
 
     def rounds(self, planned: int) -> int:
         """How many rounds the method runs, when the settings plan this many."""
@@ -158,7 +139,7 @@ class UnlearningStrategy(Strategy):
                     FIT: FitOrder(task=task, seed=seed, slot=len(self._asked)).model_dump_json(),
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
-                self._asked.append(_Asked(client, members[client], task.part))
+                self._asked.append(Asked(client, members[client], task.part))
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
@@ -179,80 +160,36 @@ class UnlearningStrategy(Strategy):
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        replies, missing = self._sort_out(results, failures)
-        forgetting = {s: r for s, r in replies.items() if self._asked[s].part == "forget"}
-        retained = {s: r for s, r in replies.items() if s not in forgetting}
-        updates = RoundUpdates(self._updates(forgetting), self._updates(retained))
+        turnout = sort_out(
+            self._asked, results, failures, self.current, self.layout, self.plan.quorum
+        )
+        self.layout = turnout.layout
+        updates = RoundUpdates(self._updates(turnout.forgetting), self._updates(turnout.retained))
         step = self.step(updates)
+        forgetting, retained = (
+            [r for _, r in side] for side in (turnout.forgetting, turnout.retained)
+        )
         weights = self.layout.with_buffers(
             self.layout.minus(self.current, step),
-            [reply.weights for reply in retained.values()],
-            [reply.count for reply in retained.values()],
+            [reply.weights for reply in retained],
+            [reply.count for reply in retained],
         )
         if not all_finite(weights, self.current):
             raise DivergedError("the new weights hold NaN or infinity")
-        metrics = diagnostics.effort(list(forgetting.values()), list(retained.values()))
+        metrics = diagnostics.effort(forgetting, retained)
         metrics |= diagnostics.geometry(updates, step)
         pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
         metrics["distance"] = math.hypot(*(norm(now - then) for now, then in pairs))
-        if missing:
-            metrics["missing"] = json.dumps(missing)
+        if turnout.missing:
+            metrics["missing"] = json.dumps(turnout.missing)
         return ndarrays_to_parameters(weights), metrics
 
-    def _sort_out(
-        self, results: Sequence[tuple[ClientProxy, FitRes]], failures: Sequence[object]
-    ) -> tuple[dict[int, Reply], dict[str, str]]:
-        """The usable replies by slot, and for each retained client without one, the reason."""
-        reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
-        clients = {asked.member.proxy.cid: asked.client for asked in self._asked}
-        replies = {}
-        for proxy, result in results:
-            try:
-                slot = report_of(result).slot
-                if (
-                    slot not in range(len(self._asked))
-                    or self._asked[slot].client != clients[proxy.cid]
-                ):
-                    raise RejectedError("it answered a task that was not its own")
-                asked = self._asked[slot]
-                replies[slot] = read_reply(
-                    result, self.current, asked.member.profile.count(asked.part)
-                )
-            except RejectedError as rejection:
-                reasons[clients[proxy.cid]] = str(rejection)
-        if replies and not self.layout.flags:
-            flags = [replies[slot].report.trainable for slot in sorted(replies)]
-            self.layout = Layout(max(dict.fromkeys(flags), key=flags.count))
-        for slot in [s for s, r in replies.items() if r.report.trainable != self.layout.flags]:
-            reasons[self._asked[slot].client] = "it trains other layers than the federation does"
-            del replies[slot]
-        absent = [asked for slot, asked in enumerate(self._asked) if slot not in replies]
-        missing = {asked.client: reasons.get(asked.client, "it did not answer") for asked in absent}
-        self._require_quorum(absent, missing)
-        return dict(sorted(replies.items())), missing
-
-    def _require_quorum(self, absent: list[_Asked], missing: dict[str, str]) -> None:
-        retained = sum(asked.part != "forget" for asked in self._asked)
-        needed = max(math.ceil(self.plan.quorum * retained - 1e-9), min(retained, 1))
-        if culprits := [asked.client for asked in absent if asked.part == "forget"]:
-            problem = "a forgetting client failed"
-        elif retained - len(absent) < needed:
-            culprits = list(missing)
-            problem = f"{retained - len(absent)} of {retained} clients answered, and {needed} must"
-        else:
-            return
-        details = "; ".join(
-            f"client {quoted(c)}: {missing[c]}" for c in dict.fromkeys(culprits[:5])
-        )
-        diverged = all(missing[client] == NOT_FINITE for client in culprits)
-        raise (DivergedError if diverged else RoundError)(f"{problem} ({details})")
-
-    def _updates(self, replies: dict[int, Reply]) -> Updates:
+    def _updates(self, replies: list[tuple[str, Reply]]) -> Updates:
         return Updates(
             self.layout.layers(self.current),
-            [self.layout.layers(reply.weights) for reply in replies.values()],
-            [self._asked[slot].client for slot in replies],
-            [reply.count for reply in replies.values()],
+            [self.layout.layers(reply.weights) for _, reply in replies],
+            [client for client, _ in replies],
+            [reply.count for _, reply in replies],
         )
 
     def configure_evaluate(

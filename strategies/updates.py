@@ -109,9 +109,8 @@ class Updates:
         result = np.empty(self.size, self._dtype)
 
         def work(block: Vector, place: slice, layer: int) -> None:
-            total = (weights if weights.ndim == 1 else weights[:, layer]).astype(
-                block.dtype
-            ) @ block
+            column = weights if weights.ndim == 1 else weights[:, layer]
+            total = column.astype(block.dtype) @ block
             result[place] = total if plus is None else total + plus[place]
 
         list(self._walk(work))

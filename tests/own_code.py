@@ -74,4 +74,7 @@ class Redirect(UnlearningStrategy):
     """Teaches the trigger to call up another class."""
 
     def forget_task(self):
-        return self.task("forget", f"{__name__}:NextLabel", reveal_poison=True, epochs=2)
+        return self.task("forget", f"{__name__}:NextLabel", reveal_poison=True)
+
+    def step(self, updates):
+        return (2 * updates.forgetting.mean() + updates.retained.weighted_mean()) / 3

@@ -7,6 +7,8 @@ from fugas_app.audit.probes import Yardstick, probes
 
 CLEARLY = 2
 """A probe vouches for forgetting only if it puts the original this many tolerances off target."""
+FAR = 1 / 3
+"""A probe has fallen far when under this share of the original's excess is left."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ def judge(
     before = {probe.key: probe.excess for probe in probes(yardstick.original, yardstick)}
     seeing = [probe for probe in found if before.get(probe.key, 0) > 1]
     if seeing and seeing[0].excess > 1:
+        left = {probe.key: probe.excess / before[probe.key] for probe in seeing}
+        stuck = [probe for probe in seeing if left[probe.key] > 1 - FAR and probe.alarmed]
+        if left[seeing[0].key] < FAR and stuck:
+            return _said(
+                "masked", f"{seeing[0].name} fell to {seeing[0].value:.2f}, but {stuck[0]}"
+            )
         return _said("not-forgotten", str(seeing[0]))
 
     alarms = [probe for probe in found if probe.alarmed and (seeing or probe.two_sided)]

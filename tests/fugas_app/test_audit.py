@@ -81,6 +81,17 @@ def test_a_relapse_unmasks_and_few_samples_prove_nothing():
     assert judge(with_asr(0, 10), few, 0.05).word == "inconclusive"
 
 
+def test_a_falling_asr_is_masked_only_if_true_labels_do_not_return():
+    def stamped(target, correct):
+        return Evidence(
+            Scores({"c": Tally(stamped=400, stamped_as_target=target, stamped_correct=correct)})
+        )
+
+    yardstick = Yardstick(original=stamped(390, 10), retrain=stamped(4, 380))
+    assert judge(stamped(80, 300), yardstick, 0.05).word == "not-forgotten"
+    assert judge(stamped(80, 40), yardstick, 0.05).word == "masked"
+
+
 def draw(rng, count, mix):
     """Class 0 is easy and the others are hard, so an unmatched class mix would look like a leak."""
     labels = rng.choice(4, count, p=mix)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from clients.errors import InputError
 from fugas_app.errors import RunError
@@ -190,3 +191,12 @@ def test_a_known_site_with_broken_data_is_a_failed_client(out, nodes, tmp_path):
     with pytest.raises(RunError, match=r"cannot open it .*line 2.*--method retrain"):
         forget(out, clients=["west"], grid=DeployedGrid(nodes, "nesw"))
     assert load_manifest(out).outstanding().clients == ("west",)
+
+
+def test_running_out_of_gpu_memory_names_the_way_out(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr("clients.learner.train", exhausted)
+    with pytest.raises(RoundError, match=r"GPU ran out of memory\. Lower workers"):
+        run("train", tmp_path, TINY)
