@@ -26,9 +26,10 @@ class Fugas(UnlearningStrategy):
         forget, retained = updates.forgetting.mean(), updates.retained
         if self.options.projection == "orthogonal":
             forget = with_norm_of(forget, remove_span(forget, retained))
-        step = retained.combine(self.options.floor * retained.shares, plus=forget)
-        if self.options.projection == "cone":
-            step, updates.notes["binding"] = project_onto_cone(step, retained)
+        floor = self.options.floor * retained.shares
+        if self.options.projection != "cone":
+            return retained.combine(floor, plus=forget)
+        step, updates.notes["binding"] = project_onto_cone(forget, retained, plus=floor)
         return step
 
 

@@ -20,24 +20,26 @@ class UnitProblem:
     Updates can be as small as 1e-8, where a solver's absolute tolerance would accept anything.
     """
 
+    vector: Vector
+    """Before scaling."""
+    length: float
     gram: Vector
     cosines: Vector
-    _scales: Vector
+    inverse_lengths: Vector
 
     @classmethod
-    def of(cls, vector: Vector, rows: Updates) -> "UnitProblem":
-        gram, dots = rows.gram(vector)
+    def of(cls, vector: Vector, rows: Updates, plus: Vector | None = None) -> "UnitProblem":
+        vector, dots, gram = rows.moved(vector, np.zeros(len(rows)) if plus is None else plus, True)
         length, lengths = norm(vector), np.sqrt(np.diag(gram))
         if not (np.isfinite(gram).all() and np.isfinite(dots).all() and np.isfinite(length)):
             raise DivergedError("the updates are too large to be projected")
         inverse = np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
-        return cls(
-            gram * np.outer(inverse, inverse), dots * inverse / (length or 1), inverse * length
-        )
+        cosines = dots * inverse / (length or 1)
+        return cls(vector, length, gram * np.outer(inverse, inverse), cosines, inverse)
 
     def weights(self, unit_weights: Vector) -> Vector:
         """Weights of the real rows, from weights of the scaled ones."""
-        return unit_weights * self._scales
+        return unit_weights * (self.inverse_lengths * self.length)
 
 
 def _dual_solutions(problem: UnitProblem) -> Iterator[Vector]:
@@ -71,27 +73,29 @@ def _dual_solutions(problem: UnitProblem) -> Iterator[Vector]:
         return
 
 
-def project_onto_cone(vector: Vector, rows: Updates) -> tuple[Vector, int]:
-    """The nearest vector that opposes no row, and the number of constraints that bind.
+def project_onto_cone(
+    vector: Vector, rows: Updates, plus: Vector | None = None
+) -> tuple[Vector, int]:
+    """The nearest vector to b that opposes no row, and the number of constraints that bind.
 
-    Solves min ½‖g − b‖² subject to Gg ≥ 0 through its dual, and checks the result itself.
+    b is `vector`, plus the rows with the weights `plus`. Solves min ½‖g − b‖² subject to Gg ≥ 0
+    through its dual, and checks the result itself.
     """
-    problem = UnitProblem.of(vector, rows)
+    problem = UnitProblem.of(vector, rows, plus)
     if problem.cosines.min(initial=0) >= 0:
-        return vector, 0
-    length = norm(vector)
+        return problem.vector, 0
     for dual in _dual_solutions(problem):
-        result = rows.combine(problem.weights(dual), plus=vector)
-        share = norm(result) / length
+        result, dots, _ = rows.moved(problem.vector, problem.weights(dual), gram=False)
+        share = norm(result) / problem.length
         binding = dual > TOLERANCE
         if share < TOLERANCE:
             return np.zeros_like(result), int(binding.sum())
-        slack = rows.cosines(result)[0] * share
+        slack = dots * problem.inverse_lengths / problem.length
         if slack.min() >= -TOLERANCE * share and np.abs(slack[binding]).max(initial=0) <= TOLERANCE:
             return result, int(binding.sum())
     if not rows.exact:
         rows.exact = True
-        return project_onto_cone(vector, rows)
+        return project_onto_cone(vector, rows, plus)
     raise RoundError("no solver found a step that shields every retained client; none was taken")
 
 

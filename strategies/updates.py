@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,14 @@ def norm(vector: Vector) -> float:
     return float(np.sqrt(inner(vector, vector)))
 
 
+class Products(NamedTuple):
+    vector: Vector
+    dots: Vector
+    """Its inner product with each row."""
+    gram: Vector
+    """The rows' inner products with each other, if they were asked for."""
+
+
 class Updates:
     """Rows uₖ = θ − θₖ over the trainable parameters, so that a step is θ ← θ − g."""
 
@@ -55,6 +63,7 @@ class Updates:
         """Where each layer starts in a vector, and where the last ends."""
         self.size = int(self.layers[-1])
         self.exact = len(ends) * self.size <= SMALL_VALUES
+        self._squares: Vector | None = None
         self._dtype = np.result_type(np.float32, *{layer.dtype for layer in start})
 
     @classmethod
@@ -123,13 +132,22 @@ class Updates:
         """FedAvg's step, Σ pₖuₖ."""
         return self.combine(self.shares)
 
-    def gram(self, vector: Vector) -> tuple[Vector, Vector]:
-        """The rows' inner products with each other and with a vector, summed in float64."""
-        gram, dots = np.zeros((len(self), len(self))), np.zeros(len(self))
-        for square, dot in self._walk(lambda b, place, _: (b @ b.T, b @ vector[place])):
-            gram += square
+    def moved(self, vector: Vector, weights: Vector, gram: bool) -> "Products":
+        """vector + Σ wₖuₖ with its inner products, in one pass. They are summed in float64."""
+        result = np.empty(self.size, np.result_type(self._dtype, vector))
+        count = len(self) * gram
+
+        def work(block: Vector, place: slice, _: int) -> tuple[Vector, Vector]:
+            result[place] = weights.astype(block.dtype) @ block + vector[place]
+            return block @ result[place], block[:count] @ block[:count].T
+
+        dots, products = np.zeros(len(self)), np.zeros((count, count))
+        for dot, product in self._walk(work):
             dots += dot
-        return gram, dots
+            products += product
+        if gram:
+            self._squares = np.diag(products)
+        return Products(result, dots, products)
 
     def layer_norms(self) -> Vector:
         """A row per update, a column per layer."""
@@ -140,15 +158,17 @@ class Updates:
 
     def cosines(self, *vectors: Vector) -> Vector:
         """A row per vector, with its cosine to each update. It is 0 where either is zero."""
+        known = self._squares
 
         def work(block: Vector, place: slice, _: int) -> Vector:
-            squares = np.einsum("ij,ij->i", block, block)
+            squares = np.einsum("ij,ij->i", block, block) if known is None else np.zeros(len(self))
             return np.array([squares, *(block @ vector[place] for vector in vectors)])
 
         sums = np.zeros((1 + len(vectors), len(self)))
         for part in self._walk(work):
             sums += part
-        lengths = np.outer([norm(vector) for vector in vectors], np.sqrt(sums[0]))
+        self._squares = sums[0] if known is None else known
+        lengths = np.outer([norm(vector) for vector in vectors], np.sqrt(self._squares))
         return np.divide(sums[1:], lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
 
