@@ -19,6 +19,7 @@ SCORES = "fugas.scores"
 
 MOST_SAMPLES = 100_000_000
 """A client that claims more would drown out all others, and is refused."""
+_WIDEST_BLOCK = 128
 
 Part = Literal["keep", "forget", "all"]
 
@@ -27,6 +28,12 @@ def derive_seed(*coordinates: int | str) -> int:
     """A seed that depends on its coordinates alone, not on the process or the order of work."""
     digest = hashlib.sha256(json.dumps(coordinates).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
+
+
+def moment_blocks(width: int) -> tuple[int, int]:
+    """The number and side of the diagonal blocks that stand for a width × width moment."""
+    blocks = -(-width // _WIDEST_BLOCK)
+    return blocks, -(-width // blocks)
 
 
 class Instruction(BaseModel):
@@ -115,6 +122,8 @@ class Task(Instruction):
     """If set, it takes the place of ``epochs``."""
     reveal_poison: bool = False
     """Forget only the poisoned samples and keep the rest. FedBU's source assumes this knowledge."""
+    survey: NonNegativeInt = 0
+    """If set, do not train. Reply with each layer's input moments, on at most this many samples."""
 
 
 class FitOrder(Instruction):

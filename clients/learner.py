@@ -15,6 +15,7 @@ from clients.data.site import Division, Site
 from clients.feed import Feed, Shard
 from clients.instructions import FitOrder, FitReport, Scope, Tally, derive_seed
 from clients.models import get_arrays, set_arrays, trainable_flags
+from clients.moments import input_moments
 from clients.objectives import LocalWork, build_objective
 from clients.setup import Trigger
 from clients.training import train
@@ -85,7 +86,13 @@ class Learner:
             generator=torch.Generator().manual_seed(order.seed),
         )
         torch.manual_seed(order.seed + 1)  # For dropout, and for objectives that draw.
-        loss, processed = train(work, build_objective(task.objective, task.options), task)
+        if task.survey:
+            surveyed = work.samples.shuffled(work.generator)[: task.survey]
+            result, loss = input_moments(self.model, surveyed.in_order(task.batch_size))
+            processed = len(surveyed)
+        else:
+            loss, processed = train(work, build_objective(task.objective, task.options), task)
+            result = get_arrays(self.model)
         report = FitReport(
             slot=order.slot,
             loss=loss,
@@ -93,7 +100,7 @@ class Learner:
             seconds=time.perf_counter() - started,
             trainable=trainable_flags(self.model),
         )
-        return get_arrays(self.model), int(assigned.sum()), report
+        return result, int(assigned.sum()), report
 
     def load(self, arrays: Sequence[Array]) -> None:
         set_arrays(self.model, arrays[: len(self.model.state_dict())])

@@ -99,7 +99,9 @@ def forget(
         list[str] | None,
         typer.Option(metavar="ID=FILE", help="A file on that client that lists samples to forget."),
     ] = None,
-    method: Annotated[str, typer.Option(metavar="NAME", help="The unlearning method.")] = "fugas",
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="The unlearning method.")
+    ] = "fugas-auto",
     sets: Sets = None,
     superlink: SuperLink = None,
 ) -> None:

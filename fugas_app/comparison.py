@@ -135,9 +135,8 @@ class Comparison:
             runner(ORIGINAL).score(ndarrays_to_parameters(initial))
         runner(ORIGINAL).run(self._pretraining(folder), initial)
         original = folder.original.weights()
-        training = Training(
-            initial, self.settings.train.rounds, read_arrays(folder.original.history)[0]
-        )
+        history = read_arrays(folder.original.history)[0]
+        training = Training(initial, self.settings.train.rounds, history, not self.settings.weights)
         for method in self.methods:
             runner(method.label).run_all(self._phases(folder, method, training), original, training)
             tracker.complete(method_track(audit, method.label))

@@ -181,6 +181,7 @@ class Forgetting:
             initial=read_model(out / INITIAL) if stored else initial,
             rounds=rounds_trained(out, manifest),
             history=self._history() if starts_over else {},
+            drawn=not settings.weights,
         )
         folder, draws = out / request.folder, f"{request.folder}-"
         phases = list(method_phases(self.method, folder, settings, training, draws, returns=False))

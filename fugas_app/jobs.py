@@ -18,7 +18,7 @@ class Job(Section):
     command: Literal["compare", "train", "forget"]
     settings: Settings
     target: Target = Target()
-    method: str = "fugas"
+    method: str = "fugas-auto"
     superlink: str | None = None
     tls: bool = False
     """Whether that SuperLink uses TLS, without which Flower authenticates no node."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from strategies.fedosd import FedOsd
     from strategies.flip import Flip
     from strategies.fugas import Fugas, FugasPaper
+    from strategies.fugas_auto import FugasAuto
     from strategies.gdfa import Gdfa
     from strategies.geometry import project_onto_cone, remove_span
     from strategies.options import Options
@@ -33,6 +34,7 @@ _MODULES = {
     "strategies.fedosd": ("FedOsd",),
     "strategies.flip": ("Flip",),
     "strategies.fugas": ("Fugas", "FugasPaper"),
+    "strategies.fugas_auto": ("FugasAuto",),
     "strategies.gdfa": ("Gdfa",),
     "strategies.geometry": ("project_onto_cone", "remove_span"),
     "strategies.options": ("Options",),
@@ -44,9 +46,9 @@ _MODULES = {
 
 __all__ = [
     "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "Flip", "Fugas",
-    "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Removal", "Retrain",
-    "RoundError", "RoundUpdates", "Task", "Train", "Training", "UnlearningStrategy", "Updates",
-    "Vector", "project_onto_cone", "remove_span",
+    "FugasAuto", "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Removal",
+    "Retrain", "RoundError", "RoundUpdates", "Task", "Train", "Training", "UnlearningStrategy",
+    "Updates", "Vector", "project_onto_cone", "remove_span",
 ]  # fmt: skip
 
 

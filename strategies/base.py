@@ -26,12 +26,8 @@ from strategies.errors import DivergedError, RoundError
 from strategies.layout import Layout
 from strategies.options import Options
 from strategies.plan import Plan
-from strategies.quorum import Asked, sort_out
-from strategies.replies import (
-    Reply,
-    all_finite,
-    views,
-)
+from strategies.quorum import Asked, Turnout, sort_out
+from strategies.replies import Reply, all_finite, views
 from strategies.roster import Member, Roster
 from strategies.updates import RoundUpdates, Updates, Vector, Weights, norm
 
@@ -88,6 +84,7 @@ class UnlearningStrategy(Strategy):
         self._initial_parameters = initial_parameters
         self._roster = Roster(self.scope, self.plan)
         self._asked: list[Asked] = []
+        self._retained_samples = 0
 
     def rounds(self, planned: int) -> int:
         """How many rounds the method runs, when the settings plan this many."""
@@ -126,6 +123,7 @@ class UnlearningStrategy(Strategy):
         members = self._roster.members(client_manager)
         if self.needs_forgetting_clients:
             self._roster.require_forgetting(members)
+        self._retained_samples = sum(member.profile.count("keep") for member in members.values())
         self._asked, instructions = [], []
         for number, assignment in enumerate(self.assignments()):
             start, task = assignment.start, assignment.task
@@ -139,7 +137,7 @@ class UnlearningStrategy(Strategy):
                     FIT: FitOrder(task=task, seed=seed, slot=len(self._asked)).model_dump_json(),
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
-                self._asked.append(Asked(client, members[client], task.part))
+                self._asked.append(Asked(client, members[client], task.part, task.survey > 0))
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
@@ -165,7 +163,7 @@ class UnlearningStrategy(Strategy):
         )
         self.layout = turnout.layout
         updates = RoundUpdates(self._updates(turnout.forgetting), self._updates(turnout.retained))
-        step = self.step(updates)
+        step = self._step_after(turnout, updates)
         forgetting, retained = (
             [r for _, r in side] for side in (turnout.forgetting, turnout.retained)
         )
@@ -184,7 +182,11 @@ class UnlearningStrategy(Strategy):
             metrics["missing"] = json.dumps(turnout.missing)
         return ndarrays_to_parameters(weights), metrics
 
+    def _step_after(self, turnout: Turnout, updates: RoundUpdates) -> Vector:
+        return self.step(updates)
+
     def _updates(self, replies: list[tuple[str, Reply]]) -> Updates:
+        replies = [(client, reply) for client, reply in replies if not reply.moments]
         return Updates(
             self.layout.layers(self.current),
             [self.layout.layers(reply.weights) for _, reply in replies],

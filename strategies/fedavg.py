@@ -1,10 +1,13 @@
 """Ordinary training, and the two baselines that are ordinary training without the leaving data."""
 
+from typing import ClassVar
+
 import numpy as np
 from flwr.common import Parameters, ndarrays_to_parameters
 from flwr.server.client_manager import ClientManager
 
 from strategies.base import Assignment, UnlearningStrategy
+from strategies.options import Options, RetrainOptions
 from strategies.plan import Training
 from strategies.updates import RoundUpdates, Vector
 
@@ -34,6 +37,7 @@ class Continue(UnlearningStrategy):
 class Retrain(Continue):
     """FedAvg on the retained data, from the initial weights, for the whole schedule."""
 
+    options_type: ClassVar[type[Options]] = RetrainOptions
     starts_over = True
 
     @property
@@ -43,7 +47,7 @@ class Retrain(Continue):
         return self.plan.training
 
     def rounds(self, planned: int) -> int:
-        return self.training.rounds
+        return self.options.rounds or self.training.rounds
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return ndarrays_to_parameters(self.training.initial)

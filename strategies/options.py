@@ -11,6 +11,10 @@ class Options(Section):
     """A method's settings. Subclass it with typed fields and their defaults."""
 
 
+class RetrainOptions(Options):
+    rounds: int | None = Field(default=None, ge=1)
+
+
 class FugasOptions(Options):
     rate: float = Field(default=0.005, gt=0)
     tau: float = Field(default=1.0, gt=0)
@@ -71,9 +75,10 @@ class FlipOptions(Options):
 
 
 METHODS: dict[str, tuple[str, type[Options]]] = {
-    "retrain": ("Retrain", Options),
+    "retrain": ("Retrain", RetrainOptions),
     "continue": ("Continue", Options),
     "fugas": ("Fugas", FugasOptions),
+    "fugas-auto": ("FugasAuto", Options),
     "fugas-paper": ("FugasPaper", FugasPaperOptions),
     "fedosd": ("FedOsd", FedOsdOptions),
     "federaser": ("FedEraser", FedEraserOptions),

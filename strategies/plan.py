@@ -9,12 +9,14 @@ from strategies.updates import Vector, Weights
 
 @dataclass(frozen=True)
 class Training:
-    """What is left of the original training, for the methods that start over."""
+    """What is left of the original training, for the methods that start over or rewind."""
 
     initial: Weights
     rounds: int
     history: Mapping[str, Vector] = field(default_factory=dict)
     """`Train.memory`: per client, rows of (round, the norm of its update in each layer)."""
+    drawn: bool = True
+    """Whether `initial` was drawn at random. Weights from elsewhere may hold the data to forget."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,7 @@ class Asked:
     client: str
     member: Member
     part: Part
+    survey: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def sort_out(
             if slot not in range(len(asked)) or asked[slot].client != clients[proxy.cid]:
                 raise RejectedError("it answered a task that was not its own")
             count = asked[slot].member.profile.count(asked[slot].part)
-            replies[slot] = read_reply(result, current, count)
+            replies[slot] = read_reply(result, current, count, asked[slot].survey)
         except RejectedError as rejection:
             reasons[clients[proxy.cid]] = str(rejection)
     if replies and not layout.flags:

@@ -1,13 +1,13 @@
 """Read clients' replies without copying them, and reject those that cannot be used."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from flwr.common import FitRes, Parameters
 from pydantic import ValidationError
 
-from clients.instructions import FIT, FitReport
+from clients.instructions import FIT, FitReport, moment_blocks
 from strategies.updates import Vector, Weights
 
 NOT_FINITE = "its update holds NaN or infinity"
@@ -22,6 +22,8 @@ class Reply:
     weights: Weights
     count: int
     report: FitReport
+    moments: Weights = field(default_factory=list)
+    """The answer to a survey, which leaves the weights as they were."""
 
 
 def _view(tensor: bytes) -> Vector:
@@ -59,16 +61,27 @@ def report_of(result: FitRes) -> FitReport:
         raise RejectedError("its reply has no report; is it an UnlearningClient?") from None
 
 
-def read_reply(result: FitRes, current: Weights, count: int) -> Reply:
+def _fits_as_moment(moment: Vector, array: Vector) -> bool:
+    if moment.dtype != np.float32 or not moment.size:
+        return moment.dtype == np.float32
+    if array.ndim < 2 or moment.ndim != 4 or len(array) % len(moment):
+        return False
+    blocks, side = moment_blocks(array[0].size)
+    return moment.shape[1:] == (blocks, side, side) and not (moment.diagonal(0, 2, 3) < 0).any()
+
+
+def read_reply(result: FitRes, current: Weights, count: int, survey: bool) -> Reply:
     report = report_of(result)
     try:
-        weights = views(result.parameters)
+        arrays = views(result.parameters)
     except (ValueError, EOFError):
         raise RejectedError("its update is not made of arrays") from None
-    if not len(weights) == len(current) == len(report.trainable):
-        raise RejectedError(f"its update has {len(weights)} arrays, not {len(current)}")
-    for index, (theirs, ours) in enumerate(zip(weights, current, strict=True)):
-        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+    if not len(arrays) == len(current) == len(report.trainable):
+        raise RejectedError(f"its update has {len(arrays)} arrays, not {len(current)}")
+    for index, (theirs, ours) in enumerate(zip(arrays, current, strict=True)):
+        if survey and not _fits_as_moment(theirs, ours):
+            raise RejectedError(f"array {index} of its reply is not that layer's input moments")
+        if not survey and (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
             raise RejectedError(
                 f"array {index} of its update is {theirs.dtype} {theirs.shape}, "
                 f"not {ours.dtype} {ours.shape}"
@@ -77,6 +90,6 @@ def read_reply(result: FitRes, current: Weights, count: int) -> Reply:
         raise RejectedError(
             f"it claims {result.num_examples:,} samples, after {count:,} in the handshake"
         )
-    if not all_finite(weights, current):
+    if not all_finite(arrays, current):
         raise RejectedError(NOT_FINITE)
-    return Reply(weights, count, report)
+    return Reply(current, count, report, arrays) if survey else Reply(arrays, count, report)

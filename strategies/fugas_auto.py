@@ -1,0 +1,93 @@
+"""Forgetting with nothing to tune: rewind what only the leaving data used, then train on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from clients.errors import quoted
+from clients.instructions import MOST_SAMPLES
+from strategies.base import Assignment, UnlearningStrategy
+from strategies.errors import RoundError
+from strategies.quorum import Turnout
+from strategies.replies import Reply
+from strategies.updates import RoundUpdates, Vector
+
+ROUNDS = 13
+EASING_ROUNDS = 7
+RETAINED_SAMPLES = 512
+"""Per retained client. The data to forget is read whole, since each of its samples counts."""
+RIDGES = np.logspace(-3, 3, 13)
+"""As multiples of the mean power of a layer's inputs."""
+
+
+def rewind(learnt: Vector, forgetting: Vector, retained: Vector) -> Vector:
+    """The part of what a layer has learnt that serves the data to forget: Δ·S_F·(S_F + S_R + λ)⁻¹.
+
+    That is the D with the least ‖D·X_R‖² + ‖(Δ − D)·X_F‖² + λ‖D‖², for inputs X with S = XXᵀ.
+    """
+    groups, blocks, side, _ = forgetting.shape
+    rows = learnt.reshape(groups, len(learnt) // groups, -1)
+    width = rows.shape[2]
+    padded = np.pad(rows, ((0, 0), (0, 0), (0, blocks * side - width)))
+    columns = padded.reshape(groups, -1, blocks, side).transpose(0, 2, 3, 1)
+    total, target = forgetting + retained, forgetting @ columns
+    power = total.diagonal(axis1=2, axis2=3).mean() or 1
+    for ridge in RIDGES:
+        solved = np.linalg.solve(total + ridge * power * np.eye(side), target)
+        # Too small a ridge piles up weight on inputs that hardly occur. The outputs hide it, but
+        # the next rounds of SGD blow up. So a rewind may not lead further from the start.
+        if np.linalg.norm(columns - solved) <= np.linalg.norm(columns):
+            break
+    return solved.transpose(0, 3, 1, 2).reshape(padded.shape)[..., :width].reshape(learnt.shape)
+
+
+def _summed(replies: Sequence[tuple[str, Reply]], index: int, shape: tuple[int, ...]) -> Vector:
+    total = np.zeros(shape)
+    for client, reply in replies:
+        if (moment := reply.moments[index]).size:
+            if moment.shape != shape:
+                raise RoundError(f"client {quoted(client)} groups array {index} unlike the others")
+            total += float(reply.count) * moment
+    return total
+
+
+class FugasAuto(UnlearningStrategy):
+    """Round 1 rewinds each layer along the inputs of F. The rest are FedAvg on R, easing off."""
+
+    def rounds(self, planned: int) -> int:
+        return ROUNDS
+
+    def assignments(self) -> list[Assignment]:
+        if self.round > 1:
+            return [Assignment(self.task("keep"))]
+        return [
+            Assignment(self.task("keep", survey=RETAINED_SAMPLES)),
+            Assignment(self.task("forget", survey=MOST_SAMPLES)),
+        ]
+
+    def _step_after(self, turnout: Turnout, updates: RoundUpdates) -> Vector:
+        return self._rewind(turnout) if self.round == 1 else self.step(updates)
+
+    def step(self, updates: RoundUpdates) -> Vector:
+        # Shrinking steps average out the swing from round to round, which is wide on skewed data.
+        ease = np.clip(ROUNDS + 1 - self.round, 1, EASING_ROUNDS) / EASING_ROUNDS
+        return updates.retained.combine(ease * updates.retained.shares)
+
+    def _rewind(self, turnout: Turnout) -> Vector:
+        forgetting, retained = turnout.forgetting, turnout.retained
+        # Those that answered stand for all retained data.
+        scale = self._retained_samples / max(sum(reply.count for _, reply in retained), 1)
+        training = self.plan.training
+        step = [np.zeros_like(array) for array in self.current]
+        for index, now in enumerate(self.current):
+            shapes = [r.moments[index].shape for _, r in forgetting if r.moments[index].size]
+            if shapes:
+                learnt = now - training.initial[index] if training and training.drawn else now
+                leaving, staying = (_summed(s, index, shapes[0]) for s in (forgetting, retained))
+                step[index][...] = rewind(learnt, leaving, scale * staying)
+        if not any(moment.size for _, reply in forgetting for moment in reply.moments):
+            raise RoundError(
+                "fugas-auto needs a trainable Linear, Conv1d or Conv2d layer, and the model has "
+                "none. Choose another method"
+            )
+        return self.layout.vector(step)
