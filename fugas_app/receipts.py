@@ -22,10 +22,9 @@ Receipt = dict[str, Any]
 
 BEFORE = "before"
 _ADVICE = (
-    "Try more recovery (--set recover.rounds=20), a gentler rate (such as --method "
-    "fugas@rate=0.002) "
-    "or --method retrain; or accept the loss with --set audit.max-accuracy-drop. "
-    "The data already takes no part in training."
+    "Try more recovery (--set recover.rounds=20), another method (such as --method "
+    "fugas@rate=0.002) or --method retrain; or accept the loss with --set "
+    "audit.max-accuracy-drop. The data already takes no part in training."
 )
 
 

@@ -53,7 +53,11 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 
 def read_results(out: Path) -> list[Row]:
-    with (out / RESULTS).open(newline="", encoding="utf-8") as file:
+    return read_csv(out / RESULTS)
+
+
+def read_csv(path: Path) -> list[Row]:
+    with path.open(newline="", encoding="utf-8") as file:
         return [
             {k: v.removeprefix("'") if k in _TEXT else float(v) for k, v in row.items() if v}
             for row in csv.DictReader(file)

@@ -16,6 +16,9 @@ ROUNDS = 13
 EASING_ROUNDS = 7
 RETAINED_SAMPLES = 512
 """Per retained client. The data to forget is read whole, since each of its samples counts."""
+FORGETTING_WEIGHT = 4
+"""A sample to forget counts as this many retained ones. Later rounds make up for rewinding too
+far, but hardly for rewinding too little."""
 RIDGES = np.logspace(-3, 3, 13)
 """As multiples of the mean power of a layer's inputs."""
 
@@ -84,7 +87,7 @@ class FugasAuto(UnlearningStrategy):
             if shapes:
                 learnt = now - training.initial[index] if training and training.drawn else now
                 leaving, staying = (_summed(s, index, shapes[0]) for s in (forgetting, retained))
-                step[index][...] = rewind(learnt, leaving, scale * staying)
+                step[index][...] = rewind(learnt, FORGETTING_WEIGHT * leaving, scale * staying)
         if not any(moment.size for _, reply in forgetting for moment in reply.moments):
             raise RoundError(
                 "fugas-auto needs a trainable Linear, Conv1d or Conv2d layer, and the model has "

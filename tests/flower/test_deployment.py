@@ -49,7 +49,8 @@ def test_train_restart_forget_export(tmp_path):
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
         sandbox.start_nodes(sites)
-        output = fugas("forget", out, "--client", "north", FLWR_HOME=str(sandbox.home))
+        request = ("--client", "north", "--method", "fugas")
+        output = fugas("forget", out, *request, FLWR_HOME=str(sandbox.home))
     assert 'Unlearned client "north"' in output
 
     fugas("export", out, tmp_path / "model.safetensors")

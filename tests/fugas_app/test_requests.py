@@ -106,15 +106,34 @@ def test_a_class_request_reaches_every_client_that_has_the_class(out):
     )
 
 
-def test_a_sample_request_holds_after_the_list_is_gone(tmp_path, sites):
-    # Sixty of the site's rows teach something that no other data does: this region is "e".
+def train_with_odd_rows(out, sites, changes=None):
+    """Sixty of a site's rows teach something that no other data does: this region is "e"."""
     odd, usual = blobs(["f"], seed=5, count=60)[0], blobs(list("abc"), seed=6)
     write_table(sites / "west.csv", np.vstack([odd, usual[0]]), [*"e" * 60, *usual[1]])
-    out = tmp_path / "run"
-    train(out, sites)
+    train(out, sites, changes)
     assert np.mean(predict(out, odd) == "e") > 0.9
     (sites / "gone.txt").write_text("\n".join(f"r{index}" for index in range(60)))
-    forget(out, lists={"west": "gone.txt"})
+    return odd
+
+
+def test_by_default_a_sample_request_ends_near_retrain(tmp_path, sites):
+    shares = []
+    for seed in range(3):
+        default, rebuilt = tmp_path / f"default-{seed}", tmp_path / f"rebuilt-{seed}"
+        odd = train_with_odd_rows(default, sites, {"seeds": seed})
+        shutil.copytree(default, rebuilt)
+        forget(default, lists={"west": "gone.txt"})
+        forget(rebuilt, lists={"west": "gone.txt"}, method="retrain")
+        assert known_classes(default) == "abcde"
+        shares.append([np.mean(predict(out, odd) == "e") for out in (default, rebuilt)])
+    left, target = np.mean(shares, axis=0)
+    assert abs(left - target) < (1 - target) / 3
+
+
+def test_a_sample_request_holds_after_the_list_is_gone(tmp_path, sites):
+    out = tmp_path / "run"
+    odd = train_with_odd_rows(out, sites)
+    forget(out, lists={"west": "gone.txt"}, method="fugas")
     (sites / "gone.txt").unlink()
     assert np.mean(predict(out, odd) == "e") < 0.2
     assert known_classes(out) == "abcde"
@@ -189,7 +208,10 @@ def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
     assert known_classes(out) == "abc"
 
 
-def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(tmp_path):
+@pytest.mark.parametrize(("method", "training_rounds"), [("fugas", 1), ("fugas-auto", 12)])
+def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
+    tmp_path, method, training_rounds
+):
     torch.manual_seed(0)
     start = own_code.partly_frozen_resnet(3).state_dict()
     save_file(start, tmp_path / "start.safetensors")
@@ -211,14 +233,14 @@ def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(tmp_
     }
     for name in ("one", "two"):
         run("train", tmp_path / name, values)
-        forget(tmp_path / name, clients=["0"])
+        forget(tmp_path / name, clients=["0"], method=method)
         upkeep.export(tmp_path / name, tmp_path / f"{name}.safetensors")
     end = load_file(tmp_path / "one.safetensors")
     own_code.partly_frozen_resnet(3).load_state_dict(end)
     assert torch.equal(end["conv1.weight"], start["conv1.weight"])
     assert not torch.equal(end["layer1.0.conv1.weight"], start["layer1.0.conv1.weight"])
     assert not torch.equal(end["bn1.running_mean"], start["bn1.running_mean"])
-    assert torch.equal(end["bn1.num_batches_tracked"], torch.tensor(2))
+    assert torch.equal(end["bn1.num_batches_tracked"], torch.tensor(2 * training_rounds))
     assert sha256_of(tmp_path / "one.safetensors") == sha256_of(tmp_path / "two.safetensors")
 
 

@@ -59,13 +59,14 @@ def test_each_group_and_block_is_rewound_by_its_own_moments():
 @pytest.mark.parametrize("sampled", [None, 1])
 def test_each_input_goes_back_by_the_leaving_clients_share_of_it(sampled):
     weight, bias = bench(training=Training(INITIAL, 9), clients_per_round=sampled).play(survey)
-    assert_allclose(weight, [[1, 4, 5]], atol=0.01)
+    # Of the shared input, 4 × 10 parts in 4 × 10 + 30 go back from 5 to 1.
+    assert_allclose(weight, [[1, 5 - 4 * 4 / 7, 5]], atol=0.01)
     assert bias == 1
 
 
 @pytest.mark.parametrize("training", [None, Training(START, 9, drawn=False)])
 def test_without_clean_initial_weights_it_goes_back_to_zero(training):
-    assert_allclose(bench(training=training).play(survey)[0], [[0, 3.75, 5]], atol=0.01)
+    assert_allclose(bench(training=training).play(survey)[0], [[0, 5 * 3 / 7, 5]], atol=0.01)
 
 
 def test_later_rounds_leave_the_client_out_and_ease_off():
@@ -91,7 +92,7 @@ def test_unusable_moments_are_rejected_by_name(bad):
     auto = bench()
     auto.play(lambda c, *rest: [bad.astype("f4"), NOTHING] if c == "r" else survey(c, *rest))
     assert list(json.loads(auto.metrics["missing"])) == ["r"]
-    assert_allclose(auto.weights[0], [[0, 3.75, 5]], atol=0.01)
+    assert_allclose(auto.weights[0], [[0, 5 * 3 / 7, 5]], atol=0.01)
 
 
 def test_a_model_without_a_layer_to_rewind_is_refused():
