@@ -1,0 +1,1 @@
+"""The published experiments: each one's settings, its results, and the page made from them."""
