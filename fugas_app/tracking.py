@@ -1,10 +1,12 @@
 """Send a run's stored rounds and findings to W&B, on a thread whose failure costs nothing."""
 
+import importlib
 import json
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,7 +51,12 @@ class Tracker:
         self.failure: str | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         if settings.mode != "off":
-            self._thread.start()
+            with self._noting_failure():
+                os.environ["WANDB_ERROR_REPORTING"] = QUIET["WANDB_ERROR_REPORTING"]
+                # Not on the thread: this import parses source code, and Python 3.11's parser
+                # fails when two threads use it at once.
+                importlib.import_module("wandb")
+                self._thread.start()
 
     def follow(self, track: Track) -> None:
         """Log the rounds that are complete."""
@@ -74,15 +81,19 @@ class Tracker:
         if self._thread.is_alive():
             self._work.put(work)
 
-    def _serve(self) -> None:
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            os.environ["WANDB_ERROR_REPORTING"] = QUIET["WANDB_ERROR_REPORTING"]
+            yield
+        except Exception as error:
+            self.failure = " ".join(str(error).split())[:300] or type(error).__name__
+
+    def _serve(self) -> None:
+        with self._noting_failure():
             while work := self._work.get():
                 work()
             for run in self._runs.values():
                 run.finish(exit_code=1)
-        except Exception as error:
-            self.failure = " ".join(str(error).split())[:300] or type(error).__name__
 
     def _start(self, name: str, job_type: str, config: Mapping[str, Any]) -> Any:
         import wandb

@@ -18,8 +18,8 @@ from tests.support import blobs, write_table
 pytestmark = pytest.mark.flower
 
 # Every message starts a new process on its node, so these are few rounds with much work in each.
-SHORT = {"train.rounds": 1, "train.epochs": 20, "train.rate": 0.2, "unlearn.rounds": 1}
-SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "fugas.rate": 0.2}
+SHORT = {"train.rounds": 2, "train.epochs": 20, "train.rate": 0.2, "unlearn.rounds": 1}
+SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "fugas.rate": 0.02}
 
 
 def write_site_folders(folder):

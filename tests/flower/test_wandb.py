@@ -78,6 +78,14 @@ def test_a_missing_login_costs_nothing_and_the_folder_can_be_sent_later(tmp_path
     assert read_runs(out).keys() == {"original seed 0", "fugas seed 0", "summary"}
 
 
+def test_a_broken_installation_costs_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    settings, reporter = TINY | {"methods": "continue", "wandb.mode": "offline"}, Recorder()
+    rows = compare(tmp_path, settings, reporter=reporter)
+    assert rows["continue", "recovered"]["status"] == "finished"
+    assert "W&B failed" in reporter.warnings[-1]
+
+
 def test_wandb_is_off_by_default(tmp_path):
     compare(tmp_path, TINY | {"methods": "continue"})
     assert not list(tmp_path.glob("wandb*"))

@@ -62,14 +62,22 @@ def test_deployment_and_simulation_give_the_same_bits(out, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("silently", "reason"), [(False, "the disk is on fire"), (True, "within 1 s")]
+    ("silently", "reason", "method", "rounds"),
+    [
+        (False, "the disk is on fire", "fugas", 3),
+        (False, "the disk is on fire", "fugas-auto", 14),
+        (True, "within 1 s", "fugas", 3),
+    ],
 )
-def test_a_failed_retained_client_is_named_and_recorded_as_unshielded(out, nodes, silently, reason):
+def test_a_failed_retained_client_is_named_and_recorded_as_unshielded(
+    out, nodes, silently, reason, method, rounds
+):
     grid, reporter = DeployedGrid(nodes, "nesw", failing("west", silently=silently)), Recorder()
-    forget(out, {"federation.timeout": 1}, clients=["north"], grid=grid, reporter=reporter)
+    changes = {"federation.timeout": 1}
+    forget(out, changes, clients=["north"], method=method, grid=grid, reporter=reporter)
     assert 'without client "west"' in reporter.warnings[0]
     gaps = json.loads((out / "receipts/request-1.json").read_text())["unshielded"]
-    assert [(gap["client"], reason in gap["reason"]) for gap in gaps] == [("west", True)] * 3
+    assert [(gap["client"], reason in gap["reason"]) for gap in gaps] == [("west", True)] * rounds
 
 
 def test_a_client_that_is_not_connected_counts_against_the_quorum(out, nodes):
