@@ -28,6 +28,8 @@ _COLOURS = (
     "#999933",
     "#332288",
     "#44aa99",
+    "#8c564b",
+    "#9400d3",
 )
 _MARKERS = "osD^vP<d>hp"
 _STYLE: dict[Any, Any] = {

@@ -53,8 +53,10 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 {% for row in cells[1:] %}{% set first = loop.changed(row[0]) %}
 <tr{% if first %} class="first"{% endif %}>{% for cell in row %}
 <td{% if cell|length < 40 %} class="short"{% endif %}>
-{%- if cells[0][loop.index0] == "Verdict" and cell in meanings -%}
-<span class="verdict {{ cell }}">{{ cell }}</span>
+{%- if cells[0][loop.index0] == "Verdict" -%}
+{% for part in cell.split(", ") %}{% set word = part.split(" ")[0] %}
+<div><span{% if word in meanings %} class="verdict {{ word }}"{% endif %}>{{ part }}</span></div>
+{%- endfor %}
 {%- elif first or not loop.first %}{{ cell }}{% endif %}</td>
 {% endfor %}</tr>
 {% endfor %}</table></div>
