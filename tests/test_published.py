@@ -1,0 +1,38 @@
+"""The manual says what the result files say, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from results import page
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_results_page_is_current():
+    assert page.PAGE.read_text(encoding="utf-8") == page.render(), "run python -m results"
+
+
+def test_the_readme_repeats_rows_of_the_results_page():
+    rows = re.findall(r"^\| (\S+(?: \| [\d.]+ ± [\d.]+){4}) \|", PAGES[0].read_text(), re.M)
+    assert rows
+    assert [row for row in rows if f"| {row} |" not in page.render()] == []
+
+
+def test_a_result_file_that_lacks_a_seed_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "run.toml").write_text('methods = ["fugas"]\nseeds = [0, 1]')
+    (tmp_path / "run.csv").write_text("seed,method,stage\n0,fugas,unlearned\n")
+    monkeypatch.setattr(page, "FOLDER", tmp_path)
+    with pytest.raises(ValueError, match="lacks a seed of fugas"):
+        page.Experiment("run")
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    for source in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
+            target = source.parent / path if path else source
+            assert target.exists(), (source.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
