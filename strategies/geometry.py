@@ -29,7 +29,8 @@ class UnitProblem:
 
     @classmethod
     def of(cls, vector: Vector, rows: Updates, plus: Vector | None = None) -> "UnitProblem":
-        vector, dots, gram = rows.moved(vector, np.zeros(len(rows)) if plus is None else plus, True)
+        weights = np.zeros(len(rows)) if plus is None else plus
+        vector, dots, gram = rows.moved(vector, weights, gram=True)
         length, lengths = norm(vector), np.sqrt(np.diag(gram))
         if not (np.isfinite(gram).all() and np.isfinite(dots).all() and np.isfinite(length)):
             raise DivergedError("the updates are too large to be projected")

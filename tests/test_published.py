@@ -17,7 +17,8 @@ def test_the_results_page_is_current():
 def test_the_readme_repeats_rows_of_the_results_page():
     rows = re.findall(r"^\| (\S+(?: \| [\d.]+ ± [\d.]+){4}) \|", PAGES[0].read_text(), re.M)
     assert rows
-    assert [row for row in rows if f"| {row} |" not in page.render()] == []
+    rendered = page.render()
+    assert [row for row in rows if f"| {row} |" not in rendered] == []
 
 
 def test_a_result_file_that_lacks_a_seed_is_refused(tmp_path, monkeypatch):

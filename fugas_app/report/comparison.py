@@ -55,14 +55,8 @@ def _detail(lines: Sequence[Line], headings: Mapping[str, str]) -> list[list[str
 def _verdicts(lines: Sequence[Line]) -> list[list[str]]:
     """One row per verdict that a stage got, with the reason of the first seed that got it."""
     several = len({row["seed"] for line in lines for row in line.rows}) > 1
-    cells = [
-        [
-            "Method",
-            "Stage",
-            "Verdict",
-            *(["Seeds", "First seed's reason"] if several else ["Reason"]),
-        ]
-    ]
+    why = ["Seeds", "First seed's reason"] if several else ["Reason"]
+    cells = [["Method", "Stage", "Verdict", *why]]
     for line in lines:
         for word in line.verdicts():
             rows = [row for row in line.rows if row.get("verdict") == word]
