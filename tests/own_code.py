@@ -78,3 +78,8 @@ class Redirect(UnlearningStrategy):
 
     def step(self, updates):
         return (2 * updates.forgetting.mean() + updates.retained.weighted_mean()) / 3
+
+
+def small_mlp(input_shape, num_classes):
+    width = int(np.prod(input_shape))
+    return nn.Sequential(nn.Flatten(), nn.Linear(width, 24), nn.ReLU(), nn.Linear(24, num_classes))

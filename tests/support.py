@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import torch
+from safetensors.torch import load_file
 
-from clients import node
+from clients import build_model, node
 from clients.data import sources
 from fugas_app.config import build_settings
 from fugas_app.events import Reporter
@@ -117,3 +119,17 @@ def write_sites(folder, **labels):
 
 def receipt(out, number):
     return json.loads((out / f"receipts/request-{number}.json").read_text())
+
+
+def predict(out, values):
+    """With the plain torch module, on raw values."""
+    model = build_model("mlp", values.shape[1:], len(load_manifest(out).form.classes))
+    model.load_state_dict(load_file(current_model(out)))
+    predicted = model(torch.tensor(values, dtype=torch.float32)).argmax(dim=1)
+    return np.array(load_manifest(out).form.classes)[predicted]
+
+
+def known_classes(out):
+    accuracy = {name: np.mean(predict(out, blobs([name], seed=99)[0]) == name) for name in "abcde"}
+    assert all(value > 0.9 or value < 0.05 for value in accuracy.values()), accuracy
+    return "".join(name for name, value in accuracy.items() if value > 0.9)

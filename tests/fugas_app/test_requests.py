@@ -17,19 +17,18 @@ from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
 from tests import own_code
 from tests.support import (
-    ROOT,
     Recorder,
     blobs,
     current_model,
     forget,
+    known_classes,
+    predict,
     receipt,
     run,
     snapshot,
     write_sites,
     write_table,
 )
-
-CLASSES = "abcde"
 
 
 @pytest.fixture
@@ -54,20 +53,6 @@ def train(out, sites, changes=None, **how):
 def out(tmp_path, sites):
     train(tmp_path / "run", sites)
     return tmp_path / "run"
-
-
-def predict(out, values):
-    """With the plain torch module, on raw values."""
-    model = build_model("mlp", values.shape[1:], len(load_manifest(out).form.classes))
-    model.load_state_dict(load_file(current_model(out)))
-    predicted = model(torch.tensor(values, dtype=torch.float32)).argmax(dim=1)
-    return np.array(load_manifest(out).form.classes)[predicted]
-
-
-def known_classes(out):
-    accuracy = {name: np.mean(predict(out, blobs([name], seed=99)[0]) == name) for name in CLASSES}
-    assert all(value > 0.9 or value < 0.05 for value in accuracy.values()), accuracy
-    return "".join(name for name, value in accuracy.items() if value > 0.9)
 
 
 def test_two_requests_in_a_row_and_then_more_training(out, sites):
@@ -246,27 +231,3 @@ def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
 
 def test_a_torchvision_model_by_name():
     assert build_model("resnet18", (3, 32, 32), 7).fc.out_features == 7
-
-
-def test_a_run_stored_in_format_1_opens_whole_and_goes_on(tmp_path):
-    """The stored folders must never be regenerated: they stand for what users have on disk."""
-    shutil.copytree(ROOT / "tests/format_1", tmp_path, dirs_exist_ok=True)
-    out = tmp_path / "federation"
-    upkeep.export(out, tmp_path / "model.safetensors")
-    assert sha256_of(tmp_path / "model.safetensors") == receipt(out, 2)["model-after"]["sha256"]
-    forget(
-        out,
-        {"data.path": str(tmp_path / "sites")},
-        clients=["east"],
-        method="federaser",
-        report=True,
-    )
-    assert known_classes(out) == "abc"
-    assert receipt(out, 1)["model-before"]["sha256"] in (out / "report.html").read_text()
-    stored = (tmp_path / "comparison/results.csv").read_text()
-    upkeep.report(tmp_path / "comparison")
-    columns = [
-        [line.split(",")[:8] for line in text.splitlines()]
-        for text in (stored, (tmp_path / "comparison/results.csv").read_text())
-    ]
-    assert columns[0] == columns[1]
