@@ -13,10 +13,10 @@ import numpy as np
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.server import SimpleClientManager
 
-from clients.instructions import FIT, FitOrder, FitReport, Profile
-from clients.models import build_model, get_arrays
-from clients.setup import Greeting
-from fugas_app.handshake import Member
+from clients.local.models import build_model, get_arrays
+from clients.protocol.instructions import FIT, FitOrder, FitReport, Profile
+from clients.protocol.setup import Greeting
+from fugas_app.federation.handshake import Member
 from fugas_app.store.tensors import write_arrays
 from strategies import Fugas, RoundUpdates, Train, Updates
 

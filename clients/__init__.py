@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clients.client import UnlearningClient
-    from clients.models import build_model
-    from clients.objectives import Batch, Objective
+    from clients.local.models import build_model
+    from clients.local.objectives import Batch, Objective
 
 __all__ = ["Batch", "Objective", "UnlearningClient", "build_model"]
 
 _MODULES = {
-    "Batch": "objectives",
-    "Objective": "objectives",
+    "Batch": "local.objectives",
+    "Objective": "local.objectives",
     "UnlearningClient": "client",
-    "build_model": "models",
+    "build_model": "local.models",
 }
 
 

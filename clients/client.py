@@ -9,10 +9,10 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
+from clients.common.errors import InputError
 from clients.data.site import Site
 from clients.data.streams import samples_of
-from clients.errors import InputError
-from clients.instructions import (
+from clients.protocol.instructions import (
     FIT,
     MEASURE,
     PROFILE,
@@ -27,7 +27,7 @@ from clients.instructions import (
 if TYPE_CHECKING:
     from torch import nn
 
-    from clients.learner import Learner
+    from clients.local.learner import Learner
 
 Config = dict[str, Scalar]
 
@@ -80,8 +80,8 @@ class UnlearningClient(LearnerClient):
     def __init__(
         self, client_id: str, model: "nn.Module", train: Any, test: Any = None, device: str = "auto"
     ) -> None:
-        from clients.feed import Feed, choose_device
-        from clients.learner import Learner
+        from clients.local.feed import Feed, choose_device
+        from clients.local.learner import Learner
 
         samples = samples_of(train)
         site = Site.of(samples, samples[:0] if test is None else samples_of(test), holdout=0)
@@ -101,6 +101,6 @@ class UnlearningClient(LearnerClient):
         return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}
 
     def get_parameters(self, config: Config) -> NDArrays:
-        from clients.models import get_arrays
+        from clients.local.models import get_arrays
 
         return get_arrays(self._learner.model)

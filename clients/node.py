@@ -13,13 +13,14 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.client import Config, LearnerClient, scope_in
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference
+from clients.common.text import read_sample_list
 from clients.data.backdoor import stamp
 from clients.data.site import Site
 from clients.data.sources import open_partition, open_site, partition_id, site_entries
-from clients.errors import InputError, quoted, suggestion
-from clients.instructions import Profile, Removal, Scope
-from clients.references import is_reference
-from clients.setup import (
+from clients.protocol.instructions import Profile, Removal, Scope
+from clients.protocol.setup import (
     GREETING,
     PARTITION,
     PICTURES,
@@ -30,12 +31,11 @@ from clients.setup import (
     Schema,
     Setup,
 )
-from clients.text import read_sample_list
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from clients.learner import Learner
+    from clients.local.learner import Learner
 
 NODE_KEYS = ("client-id", "data", "partition-id", "num-partitions")
 PICTURE_COUNT = 8
@@ -90,8 +90,8 @@ def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> S
 def _model(name: str, schema: Schema, device: str) -> "nn.Module":
     import torch
 
-    from clients.feed import choose_device
-    from clients.models import build_model
+    from clients.local.feed import choose_device
+    from clients.local.models import build_model
 
     torch.backends.cudnn.deterministic = True
     model = build_model(name, schema.shape, len(schema.classes)).to(choose_device(device))
@@ -111,8 +111,8 @@ def _learners(setup: Setup) -> dict[Seat, "Learner"]:
 
 
 def build_learner(seat: Seat, setup: Setup) -> "Learner":
-    from clients.feed import Feed, choose_device
-    from clients.learner import Learner
+    from clients.local.feed import Feed, choose_device
+    from clients.local.learner import Learner
 
     assert setup.agreed is not None
     feed_of = partial(

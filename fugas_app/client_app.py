@@ -5,7 +5,7 @@ from flwr.client import Client
 from flwr.clientapp import ClientApp
 
 from clients.node import NodeClient
-from fugas_app.launch.offline import restore_home, shield_ray
+from fugas_app.offline import restore_home, shield_ray
 
 
 def client_fn(context: Context) -> Client:

@@ -1,7 +1,7 @@
 """How a command can fail, and the exit status for each way."""
 
-from clients.errors import InputError
-from strategies.errors import RoundError
+from clients.common.errors import InputError
+from strategies.core.errors import RoundError
 
 FAILED, BAD_INPUT = 1, 2
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from clients.errors import InputError
-from fugas_app.config import from_run_config
+from clients.common.errors import InputError
 from fugas_app.errors import FAILED, explain
 from fugas_app.events import Reporter
-from fugas_app.federation import Federation
-from fugas_app.jobs import Job
-from fugas_app.launch.offline import restore_home
+from fugas_app.federation.members import Federation
+from fugas_app.federation.transport import Transport
+from fugas_app.offline import restore_home
+from fugas_app.settings.job import Job
+from fugas_app.settings.sources import from_run_config
 from fugas_app.store.files import WRITER_LOCK, locked
 from fugas_app.store.manifest import find_manifest
-from fugas_app.transport import Transport
 
 app = ServerApp()
 
@@ -48,10 +48,10 @@ def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
         restore_home()
         # Imported late, so that bad settings are refused before torch loads.
         if job.command == "compare":
-            from fugas_app.comparison import compare
+            from fugas_app.jobs.comparison import compare
 
             return compare(federation, job, out)
-        from fugas_app.forgetting import forget
-        from fugas_app.training import train
+        from fugas_app.jobs.forgetting import forget
+        from fugas_app.jobs.training import train
 
         return (train if job.command == "train" else forget)(federation, job, out)

@@ -4,11 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from clients.instructions import Removal, Task
+    from clients.protocol.instructions import Removal, Task
     from strategies.ascent import Ascent
-    from strategies.base import UnlearningStrategy
-    from strategies.errors import DivergedError, RoundError
-    from strategies.fedavg import Continue, Retrain, Train
+    from strategies.core.base import UnlearningStrategy
+    from strategies.core.errors import DivergedError, RoundError
+    from strategies.core.fedavg import Continue, Retrain, Train
+    from strategies.core.geometry import project_onto_cone, remove_span
+    from strategies.core.options import Options
+    from strategies.core.plan import Plan, Training
+    from strategies.core.recovery import GuardedRecovery
+    from strategies.core.updates import RoundUpdates, Updates, Vector
     from strategies.fedbu import FedBu
     from strategies.federaser import FedEraser
     from strategies.fedosd import FedOsd
@@ -16,19 +21,14 @@ if TYPE_CHECKING:
     from strategies.fugas import Fugas, FugasPaper
     from strategies.fugas_auto import FugasAuto
     from strategies.gdfa import Gdfa
-    from strategies.geometry import project_onto_cone, remove_span
-    from strategies.options import Options
     from strategies.pgd import Pgd
-    from strategies.plan import Plan, Training
-    from strategies.recovery import GuardedRecovery
-    from strategies.updates import RoundUpdates, Updates, Vector
 
 _MODULES = {
-    "clients.instructions": ("Removal", "Task"),
+    "clients.protocol.instructions": ("Removal", "Task"),
     "strategies.ascent": ("Ascent",),
-    "strategies.base": ("UnlearningStrategy",),
-    "strategies.errors": ("DivergedError", "RoundError"),
-    "strategies.fedavg": ("Continue", "Retrain", "Train"),
+    "strategies.core.base": ("UnlearningStrategy",),
+    "strategies.core.errors": ("DivergedError", "RoundError"),
+    "strategies.core.fedavg": ("Continue", "Retrain", "Train"),
     "strategies.fedbu": ("FedBu",),
     "strategies.federaser": ("FedEraser",),
     "strategies.fedosd": ("FedOsd",),
@@ -36,12 +36,12 @@ _MODULES = {
     "strategies.fugas": ("Fugas", "FugasPaper"),
     "strategies.fugas_auto": ("FugasAuto",),
     "strategies.gdfa": ("Gdfa",),
-    "strategies.geometry": ("project_onto_cone", "remove_span"),
-    "strategies.options": ("Options",),
+    "strategies.core.geometry": ("project_onto_cone", "remove_span"),
+    "strategies.core.options": ("Options",),
     "strategies.pgd": ("Pgd",),
-    "strategies.plan": ("Plan", "Training"),
-    "strategies.recovery": ("GuardedRecovery",),
-    "strategies.updates": ("RoundUpdates", "Updates", "Vector"),
+    "strategies.core.plan": ("Plan", "Training"),
+    "strategies.core.recovery": ("GuardedRecovery",),
+    "strategies.core.updates": ("RoundUpdates", "Updates", "Vector"),
 }
 
 __all__ = [

@@ -1,8 +1,8 @@
 """Unconstrained gradient ascent."""
 
-from clients.instructions import Task
-from strategies.base import UnlearningStrategy
-from strategies.options import AscentOptions
+from clients.protocol.instructions import Task
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import AscentOptions
 
 
 class Ascent(UnlearningStrategy):

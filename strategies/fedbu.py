@@ -1,8 +1,8 @@
 """FedBU (Alam et al., 2024)."""
 
-from clients.instructions import Task
-from strategies.base import UnlearningStrategy
-from strategies.options import FedBuOptions
+from clients.protocol.instructions import Task
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import FedBuOptions
 
 
 class FedBu(UnlearningStrategy):

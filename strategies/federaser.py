@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from strategies.base import Assignment
-from strategies.fedavg import Retrain
-from strategies.options import FedEraserOptions
-from strategies.updates import RoundUpdates, Vector
+from strategies.core.base import Assignment
+from strategies.core.fedavg import Retrain
+from strategies.core.options import FedEraserOptions
+from strategies.core.updates import RoundUpdates, Vector
 
 
 class FedEraser(Retrain):

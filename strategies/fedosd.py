@@ -1,10 +1,10 @@
 """FedOSD (Pan et al., AAAI 2025)."""
 
-from clients.instructions import Task
-from strategies.base import UnlearningStrategy
-from strategies.geometry import remove_span, with_norm_of
-from strategies.options import FedOsdOptions
-from strategies.updates import RoundUpdates, Vector
+from clients.protocol.instructions import Task
+from strategies.core.base import UnlearningStrategy
+from strategies.core.geometry import remove_span, with_norm_of
+from strategies.core.options import FedOsdOptions
+from strategies.core.updates import RoundUpdates, Vector
 
 
 class FedOsd(UnlearningStrategy):

@@ -1,8 +1,8 @@
 """Label flipping."""
 
-from clients.instructions import Task
-from strategies.base import UnlearningStrategy
-from strategies.options import FlipOptions
+from clients.protocol.instructions import Task
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import FlipOptions
 
 
 class Flip(UnlearningStrategy):

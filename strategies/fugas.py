@@ -1,10 +1,10 @@
 """FUGAS: Federated Unlearning with Gradient Shielding."""
 
-from clients.instructions import Task
-from strategies.base import UnlearningStrategy
-from strategies.geometry import project_onto_cone, remove_span, with_norm_of
-from strategies.options import FugasOptions, FugasPaperOptions
-from strategies.updates import RoundUpdates, Vector, Weights
+from clients.protocol.instructions import Task
+from strategies.core.base import UnlearningStrategy
+from strategies.core.geometry import project_onto_cone, remove_span, with_norm_of
+from strategies.core.options import FugasOptions, FugasPaperOptions
+from strategies.core.updates import RoundUpdates, Vector, Weights
 
 
 class Fugas(UnlearningStrategy):

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clients.errors import quoted
-from clients.instructions import MOST_SAMPLES
-from strategies.base import Assignment, UnlearningStrategy
-from strategies.errors import RoundError
-from strategies.quorum import Turnout
-from strategies.replies import Reply
-from strategies.updates import RoundUpdates, Vector
+from clients.common.errors import quoted
+from clients.protocol.instructions import MOST_SAMPLES
+from strategies.core.base import Assignment, UnlearningStrategy
+from strategies.core.errors import RoundError
+from strategies.core.quorum import Turnout
+from strategies.core.replies import Reply
+from strategies.core.updates import RoundUpdates, Vector
 
 ROUNDS = 13
 EASING_ROUNDS = 7

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from clients.instructions import derive_seed
-from strategies.base import Assignment, UnlearningStrategy
-from strategies.options import GdfaOptions
-from strategies.updates import RoundUpdates, Vector
+from clients.protocol.instructions import derive_seed
+from strategies.core.base import Assignment, UnlearningStrategy
+from strategies.core.options import GdfaOptions
+from strategies.core.updates import RoundUpdates, Vector
 
 _DIRECTION = "direction"
 

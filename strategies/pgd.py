@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from strategies.base import Assignment, UnlearningStrategy
-from strategies.options import PgdOptions
-from strategies.updates import RoundUpdates, Vector
+from strategies.core.base import Assignment, UnlearningStrategy
+from strategies.core.options import PgdOptions
+from strategies.core.updates import RoundUpdates, Vector
 
 _CENTRE, _LOCAL = "centre", "local:"
 

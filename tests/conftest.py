@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from fugas_app.launch.offline import QUIET
+from fugas_app.offline import QUIET
 from tests.support import forget_cached_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

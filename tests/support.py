@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 
 from clients import build_model, node
 from clients.data import sources
-from fugas_app.config import build_settings
 from fugas_app.events import Reporter
-from fugas_app.jobs import Job, Target
-from fugas_app.results import read_results
+from fugas_app.federation.transport import Transport
+from fugas_app.report.results import read_results
 from fugas_app.server_app import run_job
+from fugas_app.settings.job import Job, Target
+from fugas_app.settings.sources import build_settings
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder
-from fugas_app.transport import Transport
 from tests.grids import SimulatedGrid
 
 ROOT = Path(__file__).parents[1]

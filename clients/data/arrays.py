@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from clients.common.errors import InputError, listing
 from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
-from clients.errors import InputError, listing
 
 MOST_BYTES = 16 << 30
 _TOO_LARGE = "Stream larger data from a torch Dataset, named as module:function."

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from clients.data.samples import Array, Samples
-from clients.setup import Trigger
+from clients.protocol.setup import Trigger
 
 
 def stamp(images: Array, size: int) -> Array:

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from clients.common.errors import InputError
 from clients.data.samples import Array, Samples, Stream
 from clients.data.scratch import shared_arrays
-from clients.errors import InputError
-from clients.setup import DataSettings
+from clients.protocol.setup import DataSettings
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from clients.common.errors import InputError, quoted
 from clients.data.samples import Array
-from clients.errors import InputError, quoted
 
 _SPACES = "'’ \u00a0\u202f"
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from clients.common.errors import InputError
 from clients.data.arrays import checked, is_idx_folder, read_idx
 from clients.data.samples import Array
-from clients.errors import InputError
 
 CACHE = "FUGAS_CACHE"
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.errors import InputError, listing, natural_order, quoted
-from clients.setup import MOST_CLASSES
+from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.protocol.setup import MOST_CLASSES
 
 Array = NDArray[Any]
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from clients.common.errors import InputError, listing, natural_order, quoted
 from clients.data.samples import Array, Samples
-from clients.errors import InputError, listing, natural_order, quoted
-from clients.instructions import Part, Profile, Removal, Scope
-from clients.setup import Schema
+from clients.protocol.instructions import Part, Profile, Removal, Scope
+from clients.protocol.setup import Schema
 
 
 @dataclass(frozen=True, eq=False)

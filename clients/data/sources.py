@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from clients.common.errors import InputError, listing, natural_order, quoted, suggestion
+from clients.common.references import is_reference
 from clients.data import table
 from clients.data.arrays import is_idx_folder, read_idx, read_npz, site_of
 from clients.data.images import entries, is_image, read_image_folder
@@ -16,9 +18,7 @@ from clients.data.scratch import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
 from clients.data.streams import read_function, read_hub, takes_client
-from clients.errors import InputError, listing, natural_order, quoted, suggestion
-from clients.references import is_reference
-from clients.setup import DataSettings
+from clients.protocol.setup import DataSettings
 
 _DATA_FILES = (".npz", *table.SUFFIXES)
 

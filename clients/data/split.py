@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from clients.common.errors import InputError
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
-from clients.errors import InputError
-from clients.instructions import derive_seed
-from clients.setup import DataSettings
+from clients.protocol.instructions import derive_seed
+from clients.protocol.setup import DataSettings
 
 MOST_DRAWS = 100
 

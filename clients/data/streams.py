@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import load_reference
 from clients.data.images import pixels_of
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
-from clients.errors import InputError, quoted, suggestion
-from clients.references import load_reference
-from clients.setup import DataSettings
+from clients.protocol.setup import DataSettings
 
 
 def samples_of(dataset: Any) -> Samples:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.common.text import read_text
 from clients.data.numbers import parse_numbers
 from clients.data.samples import Samples, label_text
-from clients.errors import InputError, listing, natural_order, quoted
-from clients.setup import DataSettings
-from clients.text import read_text
+from clients.protocol.setup import DataSettings
 
 SUFFIXES = (".csv", ".tsv")
 MOST_BYTES = 256 << 20

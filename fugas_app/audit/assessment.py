@@ -9,7 +9,7 @@ from fugas_app.audit import measures
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes import Yardstick, probes
 from fugas_app.audit.verdict import CLEARLY, Verdict, judge
-from fugas_app.methods import RETRAIN
+from fugas_app.settings.methods import RETRAIN
 from fugas_app.store.manifest import Manifest, SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
 from fugas_app.store.tensors import read_model

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import auc, roc_curve
 from sklearn.preprocessing import StandardScaler
 
-from strategies.updates import Vector
+from strategies.core.updates import Vector
 
 FEWEST_SAMPLES = 20
 RESAMPLES = 400

@@ -8,7 +8,7 @@ from fugas_app.audit import measures
 from fugas_app.audit.attacks import Attack, classifier_attack, loss_attack, rmia_attack
 from fugas_app.audit.measures import Share
 from fugas_app.store.phase import Scores
-from strategies.updates import Vector
+from strategies.core.updates import Vector
 
 
 @dataclass(frozen=True, eq=False)

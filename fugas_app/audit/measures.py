@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clients.instructions import Profile, Tally
-from strategies.updates import Vector, Weights, inner, norm
+from clients.protocol.instructions import Profile, Tally
+from strategies.core.updates import Vector, Weights, inner, norm
 
 
 @dataclass(frozen=True)

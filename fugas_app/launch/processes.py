@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from clients.references import IMPORT_PATH
+from clients.common.references import IMPORT_PATH
 from fugas_app.errors import RunError
-from fugas_app.launch.offline import QUIET
+from fugas_app.offline import QUIET
 
 STARTUP_SECONDS = 120
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shlex
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -15,12 +14,11 @@ import tomli_w
 
 from clients.data.public import read_public
 from clients.data.sources import site_entries
-from clients.setup import DataSettings
-from fugas_app import display
+from clients.protocol.setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch.certificates import write_certificates, write_node_key
 from fugas_app.launch.processes import STARTUP_SECONDS, Supervised, environment, free_port
-from fugas_app.store.files import COMMAND_LOCK, file_name, locked, write_whole
+from fugas_app.store.files import file_name, write_whole
 
 NAME = "sandbox"
 _LOOPBACK = "127.0.0.1"
@@ -128,24 +126,3 @@ def write_digit_sites(folder: Path, count: int = 3) -> None:
 
 def sites_in(folder: Path) -> dict[str, Path]:
     return site_entries(DataSettings(path=str(folder), split="sites"))
-
-
-def serve(folder: Path, sites: Path | None) -> None:
-    if sites is not None:
-        sites_in(sites)
-    with locked(folder, COMMAND_LOCK), Sandbox(folder) as sandbox:
-        if sites is None:
-            write_digit_sites(sites := folder / "sites")
-        link = sandbox.start_superlink()
-        nodes = sandbox.start_nodes(sites_in(sites))
-        display.say(
-            f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another "
-            "terminal:\n"
-            f"  export FLWR_HOME={shlex.quote(str(sandbox.home))}\n"
-            f"  fugas train --superlink {NAME} --set train.rounds=3 --out runs/sandbox-model"
-        )
-        try:
-            link.process.wait()
-        except KeyboardInterrupt:
-            return
-        raise RunError(f"the SuperLink stopped. Its log is {link.log}.")

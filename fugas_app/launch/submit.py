@@ -15,14 +15,14 @@ from typing import Any
 
 import tomli_w
 
-from clients.errors import InputError, quoted, suggestion
+from clients.common.errors import InputError, quoted, suggestion
 from fugas_app import __version__
 from fugas_app.errors import RunError
 from fugas_app.events import parse_event
-from fugas_app.jobs import Job
-from fugas_app.launch.offline import LOCAL_RAY
 from fugas_app.launch.processes import Supervised, environment, free_port
-from fugas_app.settings import DEFAULT_CLIENTS, Settings
+from fugas_app.offline import LOCAL_RAY
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
 
 Event = dict[str, Any]
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from clients.errors import listing, quoted
+from clients.common.errors import listing, quoted
 from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
-from fugas_app.methods import RETRAIN
 from fugas_app.report import curves, outcomes, tables
 from fugas_app.report.canvas import Drawing, draw_all, method_styles
 from fugas_app.report.data import mix_figure, samples_figure
 from fugas_app.report.page import Section, verdict_key, write_page
-from fugas_app.results import Line, lines_of, summary_table
+from fugas_app.report.results import Line, lines_of, summary_table
+from fugas_app.settings.methods import RETRAIN
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file
 
-from clients.errors import natural_order
+from clients.common.errors import natural_order
 from fugas_app.report.canvas import RED, WIDTH, label
 from fugas_app.store.files import read_stored
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clients.errors import listing
-from fugas_app.ledger import rounds_trained
-from fugas_app.receipts import Receipt, subject
+from clients.common.errors import listing
+from fugas_app.audit.receipts import Receipt, subject
 from fugas_app.report.canvas import Drawing, draw_all
 from fugas_app.report.curves import Course, angles_figure, progress_figure
 from fugas_app.report.data import mix_figure
 from fugas_app.report.page import Section, verdict_key, write_page
-from fugas_app.results import HEADINGS, Line
+from fugas_app.report.results import HEADINGS, Line
+from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
 

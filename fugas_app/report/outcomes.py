@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from fugas_app.audit.assessment import Finding
 from fugas_app.report.canvas import GREY, WIDTH, label, panels, shared_legend
-from fugas_app.results import Line
+from fugas_app.report.results import Line
 
 Styles = Mapping[str, dict[str, Any]]
 

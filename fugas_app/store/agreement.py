@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from clients.errors import InputError, quoted
-from fugas_app.methods import Method, resolve_all
-from fugas_app.settings import Settings
+from clients.common.errors import InputError, quoted
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.methods import Method, resolve_all
 from fugas_app.store.manifest import Manifest, find_manifest
-from strategies.options import METHODS
+from strategies.core.options import METHODS
 
 _FREE_IN_A_COMPARISON = (
     *("preset", "out", "methods", "seeds", "device", "workers", "federation", "wandb"),

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from clients.errors import InputError
+from clients.common.errors import InputError
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from clients.errors import InputError, quoted
-from clients.instructions import Profile, Removal
-from clients.setup import DataSettings, Schema, Section, Trigger
+from clients.common.errors import InputError, quoted
+from clients.protocol.instructions import Profile, Removal
+from clients.protocol.setup import DataSettings, Schema, Section, Trigger
 from fugas_app import __version__
-from fugas_app.jobs import Target
-from fugas_app.methods import Method
-from fugas_app.settings import Settings
+from fugas_app.settings.job import Target
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.methods import Method
 from fugas_app.store.files import (
     COMMAND_LOCK,
     DRAFT,

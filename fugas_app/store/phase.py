@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clients.instructions import Tally
-from clients.setup import Section
+from clients.protocol.instructions import Tally
+from clients.protocol.setup import Section
 from fugas_app.store.files import file_name, read_stored, to_json, write_whole
 from fugas_app.store.tensors import read_arrays, read_model, write_arrays
-from strategies.updates import Vector, Weights
+from strategies.core.updates import Vector, Weights
 
 Row = dict[str, Any]
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from fugas_app.store.files import read_stored, write_whole
-from strategies.updates import Vector, Weights
+from strategies.core.updates import Vector, Weights
 
 # One key only: safetensors writes several in no fixed order, which would change a file's hash.
 _KEY = "fugas"

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from clients.feed import Batch
-from clients.moments import input_moments
+from clients.local.feed import Batch
+from clients.local.moments import input_moments
 
 
 def moments_of(layer, inputs):

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from clients.data.samples import Samples
-from clients.feed import Batch, Feed, Shard
-from clients.instructions import Task
-from clients.objectives import LocalWork, build_objective
-from clients.objectives.pgd import distance
-from clients.objectives.preference import preference_loss
-from clients.training import train
+from clients.local.feed import Batch, Feed, Shard
+from clients.local.objectives import LocalWork, build_objective
+from clients.local.objectives.pgd import distance
+from clients.local.objectives.preference import preference_loss
+from clients.local.training import train
+from clients.protocol.instructions import Task
 
 CPU = torch.device("cpu")
 

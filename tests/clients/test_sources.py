@@ -8,12 +8,12 @@ import torch
 import torchvision
 from PIL import Image
 
+from clients.common.errors import InputError
+from clients.common.text import read_sample_list
 from clients.data import images, public
 from clients.data.samples import Stream
 from clients.data.sources import open_partition, open_site, site_entries
-from clients.errors import InputError
-from clients.setup import DataSettings
-from clients.text import read_sample_list
+from clients.protocol.setup import DataSettings
 from tests import own_code
 
 DATA = DataSettings(image_size=16)

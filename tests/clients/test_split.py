@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
+from clients.common.errors import InputError
 from clients.data.backdoor import poison
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.split import split_pool
-from clients.errors import InputError
-from clients.instructions import Removal, Scope
-from clients.setup import DataSettings, Trigger
+from clients.protocol.instructions import Removal, Scope
+from clients.protocol.setup import DataSettings, Trigger
 
 
 def pool(train=2000, test=1000):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from clients.common.errors import InputError
 from clients.data import table
-from clients.errors import InputError
-from clients.setup import DataSettings
+from clients.protocol.setup import DataSettings
 
 CLEAN = "age,income,label\n31,1234.5,café\n42,-0.25,tea\n"
 

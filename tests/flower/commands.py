@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from fugas_app.launch.offline import QUIET
+from fugas_app.offline import QUIET
 
 
 def user_environment(**extra):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from fugas_app.results import read_results
+from fugas_app.report.results import read_results
 from fugas_app.store.phase import SeedFolder
-from strategies.options import METHODS
+from strategies.core.options import METHODS
 from tests.flower.commands import Command, fugas
 from tests.support import models_in
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fugas_app import upkeep
+from fugas_app.cli import upkeep
 from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
 from tests.support import TINY, Recorder, compare
 

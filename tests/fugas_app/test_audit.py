@@ -6,7 +6,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import log_softmax
 from sklearn.neural_network import MLPClassifier
 
-from clients.instructions import Tally
+from clients.protocol.instructions import Tally
 from fugas_app.audit import attacks, measures
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes import Yardstick

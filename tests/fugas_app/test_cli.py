@@ -1,6 +1,7 @@
 """Bad input is refused before Flower starts: status 2, a short message, and nothing changed."""
 
 import shutil
+import signal
 import sys
 
 import pytest
@@ -33,7 +34,7 @@ def stored(tmp_path_factory):
 
 def fugas(line, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["fugas", *line.split()])
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(submit, "submit", lambda *_: pytest.fail("Flower was started"))
     with pytest.raises(SystemExit) as end:
         cli.main()

@@ -5,12 +5,12 @@ import os
 import numpy as np
 import pytest
 
+from clients.common.errors import InputError
 from clients.data.public import read_public
-from clients.errors import InputError
-from fugas_app.results import COLUMNS
+from fugas_app.report.results import COLUMNS
 from fugas_app.store.phase import PhaseFolder, SeedFolder
 from strategies import DivergedError
-from strategies.options import METHODS
+from strategies.core.options import METHODS
 from tests.grids import SimulatedGrid
 from tests.support import ROOT, TINY, Recorder, compare, models_in, run
 

@@ -5,12 +5,17 @@ import tomllib
 
 import pytest
 
-from clients.errors import InputError
-from fugas_app.config import build_settings, from_run_config, parse_assignments, preset_names
+from clients.common.errors import InputError
+from fugas_app.cli.tuning import GRIDS
 from fugas_app.launch.submit import federation_config
-from fugas_app.methods import resolve, resolve_all
-from fugas_app.settings import Settings, flatten
-from fugas_app.tuning import GRIDS
+from fugas_app.settings.keys import Settings, flatten
+from fugas_app.settings.methods import resolve, resolve_all
+from fugas_app.settings.sources import (
+    build_settings,
+    from_run_config,
+    parse_assignments,
+    preset_names,
+)
 from tests.support import ROOT
 
 RUN_CONFIG = dict(

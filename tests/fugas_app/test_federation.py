@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from clients.errors import InputError
+from clients.common.errors import InputError
 from fugas_app.errors import RunError
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder
@@ -205,6 +205,6 @@ def test_running_out_of_gpu_memory_names_the_way_out(tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr("clients.learner.train", exhausted)
+    monkeypatch.setattr("clients.local.learner.train", exhausted)
     with pytest.raises(RoundError, match=r"GPU ran out of memory\. Lower workers"):
         run("train", tmp_path, TINY)

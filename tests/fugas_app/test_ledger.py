@@ -2,7 +2,7 @@
 
 import pytest
 
-from clients.errors import InputError
+from clients.common.errors import InputError
 from fugas_app.errors import RunError
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder

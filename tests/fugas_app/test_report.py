@@ -7,7 +7,7 @@ import pytest
 
 from fugas_app.events import printable
 from fugas_app.report import tables
-from fugas_app.results import lines_of, summary_table, write_csv
+from fugas_app.report.results import lines_of, summary_table, write_csv
 from fugas_app.store.files import file_name
 from tests.grids import DeployedGrid
 from tests.support import TINY, compare, forget, run, write_sites

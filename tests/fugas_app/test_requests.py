@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from clients import build_model
-from fugas_app import upkeep
+from fugas_app.cli import upkeep
+from fugas_app.cli.purging import purge_folder
 from fugas_app.errors import RunError
-from fugas_app.purging import purge_folder
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder

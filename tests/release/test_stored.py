@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fugas_app import upkeep
+from fugas_app.cli import upkeep
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from tests.support import (

@@ -8,10 +8,10 @@ from importlib import import_module
 import pytest
 import typer
 
-from fugas_app import cli
-from fugas_app.config import build_settings
-from fugas_app.methods import resolve
-from fugas_app.results import COLUMNS
+from fugas_app.cli.app import app
+from fugas_app.report.results import COLUMNS
+from fugas_app.settings.methods import resolve
+from fugas_app.settings.sources import build_settings
 from strategies import Plan, Task
 from tests.support import ROOT
 
@@ -42,7 +42,7 @@ def test_the_training_keywords_keep_their_defaults_and_can_be_read_back():
 
 @pytest.mark.parametrize(("command", "flags"), RELEASED["commands"].items())
 def test_a_command_has_its_flags_and_its_arguments_in_order(command, flags):
-    found = [p.opts[0] for p in typer.main.get_command(cli.app).commands[command].params]
+    found = [p.opts[0] for p in typer.main.get_command(app).commands[command].params]
     assert set(flags) <= set(found)
     arguments = [[flag for flag in side if flag[0] != "-"] for side in (flags, found)]
     assert arguments[1][: len(arguments[0])] == arguments[0]

@@ -6,7 +6,7 @@ import numpy as np
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import SimpleClientManager
 
-from clients.instructions import FIT, PROFILE, FitOrder, FitReport, Profile
+from clients.protocol.instructions import FIT, PROFILE, FitOrder, FitReport, Profile
 
 
 class Bench:

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import nnls
 
-from strategies import DivergedError, RoundError, Updates, geometry, project_onto_cone, remove_span
-from strategies import updates as updates_module
-from strategies.geometry import guarded_mean
+from strategies import DivergedError, RoundError, Updates, project_onto_cone, remove_span
+from strategies.core import geometry
+from strategies.core import updates as updates_module
+from strategies.core.geometry import guarded_mean
 
 
 @st.composite

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, text files, and references to users' code."""

@@ -1,0 +1,1 @@
+"""Training and measuring on one client. Nothing here knows Flower."""

@@ -1,0 +1,112 @@
+"""Turn samples into batches on a device, with no per-image work."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clients.common.errors import InputError
+from clients.data.samples import Samples, Stream
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor
+    labels: Tensor
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError('device is "cuda", but torch finds no GPU. Set device to "auto" or "cpu".')
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+class Feed:
+    """Samples as tensors. A GPU gets its own copy once; a CPU indexes the shared array."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        device: torch.device,
+        mean: Sequence[float] = (0.5,),
+        std: Sequence[float] = (0.25,),
+        channels_last: bool = False,
+    ) -> None:
+        self.device, self.channels_last = device, channels_last
+        self.labels = torch.from_numpy(samples.labels).to(device)
+        rows = samples.rows
+        self._source: Tensor | Stream
+        if isinstance(samples.source, Stream):
+            self._source = samples.source
+        elif device.type == "cpu":
+            with warnings.catch_warnings(action="ignore"):  # Read-only, and only ever read.
+                self._source = torch.from_numpy(samples.source)
+        else:
+            self._source, rows = torch.from_numpy(samples.inputs()).to(device), np.arange(len(rows))
+        self._rows = torch.from_numpy(rows).to("cpu" if self.streams else device)
+        self._scale = 1 / (255 * torch.tensor(std, device=device))
+        self._shift = -255 * torch.tensor(mean, device=device) * self._scale
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self._source, Stream)
+
+    def batch(self, indices: Tensor) -> Batch:
+        rows = self._rows[indices.to(self._rows.device)]
+        if isinstance(self._source, Stream):
+            inputs = torch.from_numpy(self._source[rows.numpy()]).to(self.device)
+        else:
+            inputs = self._source.index_select(0, rows)
+        if inputs.dtype == torch.uint8:
+            inputs = inputs.float().mul_(self._scale).add_(self._shift)
+        if inputs.ndim == 4:
+            inputs = inputs.permute(0, 3, 1, 2)
+            # A user's model may call .view(), which fails on channels-last tensors.
+            inputs = inputs if self.channels_last else inputs.contiguous()
+        return Batch(inputs, self.labels[indices])
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some of a feed's samples."""
+
+    feed: Feed
+    indices: Tensor
+
+    @classmethod
+    def of(cls, feed: Feed, mask: np.ndarray) -> "Shard":
+        return cls(feed, torch.from_numpy(np.flatnonzero(mask)).to(feed.device))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, span: slice) -> "Shard":
+        return Shard(self.feed, self.indices[span])
+
+    def shuffled(self, generator: torch.Generator) -> "Shard":
+        order = torch.randperm(len(self), generator=generator).to(self.indices.device)
+        return Shard(self.feed, self.indices[order])
+
+    def batches_per_epoch(self, size: int) -> int:
+        # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
+        lone = size > 1 and len(self) > size and len(self) % size == 1
+        return -(-len(self) // size) - lone
+
+    def in_order(self, size: int) -> Iterator[Batch]:
+        count = self.batches_per_epoch(size)
+        for index in range(count):
+            end = None if index == count - 1 else (index + 1) * size
+            yield self.feed.batch(self.indices[index * size : end])
+
+    def batches(self, size: int, generator: torch.Generator, steps: int | None) -> Iterator[Batch]:
+        """`steps` batches, or no end of them, shuffled anew for each epoch."""
+
+        def endless() -> Iterator[Batch]:
+            while len(self):
+                yield from self.shuffled(generator).in_order(size)
+
+        return islice(endless(), steps)

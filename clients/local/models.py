@@ -1,0 +1,117 @@
+"""The built-in models, users' own models, and the passage between a model and a list of arrays."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference, load_reference
+
+CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
+
+
+class Standardise(nn.Module):
+    """Centres and scales a table's columns, so that the exported model takes raw values."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs - self.centre) / self.scale
+
+
+def _cnn(name: str, shape: Sequence[int], classes: int) -> nn.Module:
+    sides = [((side - 4) // 2 - 4) // 2 for side in shape[1:]]
+    if len(shape) != 3 or min(sides) < 1:
+        raise InputError(
+            f"the model {quoted(name)} needs images of 16×16 or more, but samples have the "
+            f'shape {tuple(shape)}. Set model to "mlp", or to your own.'
+        )
+    first, second, hidden = CONVOLUTIONAL[name]
+    # Pooling before ReLU gives the same values as after it, for a quarter of the work.
+    layers = OrderedDict(
+        conv1=nn.Conv2d(shape[0], first, 5),
+        pool1=nn.MaxPool2d(2),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(first, second, 5),
+        pool2=nn.MaxPool2d(2),
+        relu2=nn.ReLU(),
+        flatten=nn.Flatten(),
+        hidden=nn.Linear(second * sides[0] * sides[1], hidden),
+        relu3=nn.ReLU(),
+        head=nn.Linear(hidden, classes),
+    )
+    return nn.Sequential(layers)
+
+
+def _mlp(shape: Sequence[int], classes: int) -> nn.Module:
+    width = int(np.prod(shape))
+    layers = OrderedDict(
+        flatten=nn.Flatten(),
+        standardise=Standardise(width),
+        hidden1=nn.Linear(width, 128),
+        relu1=nn.ReLU(),
+        hidden2=nn.Linear(128, 64),
+        relu2=nn.ReLU(),
+        head=nn.Linear(64, classes),
+    )
+    return nn.Sequential(layers)
+
+
+def build_model(name: str, input_shape: Sequence[int], num_classes: int) -> nn.Module:
+    """A built-in model, a torchvision classifier or ``module:function``, with fresh weights."""
+    if name == "auto":
+        name = "cnn-small" if len(input_shape) == 3 else "mlp"
+    if name in CONVOLUTIONAL:
+        return _cnn(name, input_shape, num_classes)
+    if name == "mlp":
+        return _mlp(input_shape, num_classes)
+    if is_reference(name):
+        return _own_model(name, {"input_shape": tuple(input_shape), "num_classes": num_classes})
+    import torchvision
+
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        choices = [*CONVOLUTIONAL, "mlp", *known]
+        raise InputError(f"there is no model {quoted(name)}. {suggestion(name, choices)}")
+    return torchvision.models.get_model(name, num_classes=num_classes)
+
+
+def _own_model(reference: str, offered: dict[str, object]) -> nn.Module:
+    function = load_reference(reference)
+    try:
+        wanted = inspect.signature(function).parameters
+        model = function(**{key: value for key, value in offered.items() if key in wanted})
+    except Exception as error:
+        raise InputError(f"{quoted(reference)} raised {type(error).__name__}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{quoted(reference)} returned {type(model).__name__}, not a torch Module."
+        )
+    return model
+
+
+def get_arrays(model: nn.Module) -> list[np.ndarray]:
+    return [np.array(value.cpu().numpy(), order="C") for value in model.state_dict().values()]
+
+
+def set_arrays(model: nn.Module, arrays: Sequence[np.ndarray]) -> None:
+    state = zip(model.state_dict(), arrays, strict=True)
+    model.load_state_dict(
+        {name: torch.as_tensor(np.require(a, requirements="W")) for name, a in state}
+    )
+
+
+def trainable_flags(model: nn.Module) -> tuple[bool | None, ...]:
+    """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
+    flags = {name: p.requires_grad for name, p in model.named_parameters(remove_duplicate=False)}
+    return tuple(flags.get(name) for name in model.state_dict())

@@ -1,0 +1,49 @@
+"""The interface of a local objective."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.local.feed import Batch, Shard
+
+
+@dataclass
+class LocalWork:
+    """All that an objective may use."""
+
+    model: nn.Module
+    samples: Shard
+    """What the loop trains on. `prepare` may replace it with a part of itself."""
+    kept: Shard
+    """In a forgetting task, the client's other samples."""
+    reference: nn.Module | None
+    """A second model that the strategy sent, frozen and in evaluation mode."""
+    rate: float
+    batch_size: int
+    generator: torch.Generator
+
+
+class Objective:
+    """Cross-entropy. Subclasses change `loss`, and may act before and after each step."""
+
+    work: LocalWork
+
+    def prepare(self, work: LocalWork) -> None:
+        """Called once, before the first step."""
+        self.work = work
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return functional.cross_entropy(model(batch.inputs), batch.labels)
+
+    def before_step(self, model: nn.Module) -> None:
+        """Called when the gradients are ready."""
+
+    def after_step(self, model: nn.Module) -> bool:
+        """Return True to stop early."""
+        return False
+
+
+def trainable(model: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]

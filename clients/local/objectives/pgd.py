@@ -1,0 +1,63 @@
+"""The local half of PGD (Halimi et al., 2022)."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from clients.local.objectives.base import LocalWork, trainable
+from clients.local.objectives.simple import Ascent
+
+RANDOM_MODELS = 10
+
+
+@torch.no_grad()
+def distance(first: nn.Module, second: nn.Module) -> Tensor:
+    pairs = zip(trainable(first), trainable(second), strict=True)
+    return torch.stack([(a - b).square().sum() for a, b in pairs]).sum().sqrt()
+
+
+def ball_radius(centre: nn.Module) -> Tensor:
+    """δ, where δ² is a third of the mean squared distance to freshly initialised models."""
+    other = copy.deepcopy(centre)
+    squares = []
+    for _ in range(RANDOM_MODELS):
+        for module in other.modules():
+            if callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+        squares.append(distance(centre, other).square())
+    return (torch.stack(squares).mean() / 3).sqrt()
+
+
+@dataclass
+class BoundedAscent(Ascent):
+    """Ascend within a ball around the reference, until accuracy on a validation share is low."""
+
+    clip: float = 5.0
+    radius_scale: float = 1.0
+    stop_accuracy: float = 0.12
+    validation_share: float = 0.3
+
+    def prepare(self, work: LocalWork) -> None:
+        super().prepare(work)
+        assert work.reference is not None
+        self._centre = work.reference
+        self.radius = self.radius_scale * ball_radius(self._centre)
+        shuffled = work.samples.shuffled(work.generator)
+        held = int(self.validation_share * len(shuffled))
+        self._validation, work.samples = shuffled[:held] if held else shuffled, shuffled[held:]
+
+    def before_step(self, model: nn.Module) -> None:
+        nn.utils.clip_grad_norm_(trainable(model), self.clip)
+
+    @torch.no_grad()
+    def after_step(self, model: nn.Module) -> bool:
+        share = (self.radius / distance(model, self._centre).clamp(min=1e-30)).clamp(max=1)
+        for parameter, centre in zip(trainable(model), trainable(self._centre), strict=True):
+            parameter.copy_(centre + share * (parameter - centre))
+        correct = sum(
+            (model(batch.inputs).argmax(dim=1) == batch.labels).sum()
+            for batch in self._validation.in_order(128)
+        )
+        return bool(correct < self.stop_accuracy * len(self._validation))

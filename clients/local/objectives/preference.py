@@ -1,0 +1,60 @@
+"""FUGAS's bounded forgetting loss."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.local.feed import Batch
+from clients.local.objectives.base import LocalWork, Objective
+
+
+def preference_loss(
+    output: Tensor, negative: Tensor, positive: Tensor | None, tau: float
+) -> Tensor:
+    """Per sample, softplus(⟨y, y_ref − y₊⟩ / τ). Its gradient in y is at most ‖y_ref − y₊‖ / τ."""
+    direction = negative if positive is None else negative - positive
+    return functional.softplus((output * direction).sum(dim=1) / tau)
+
+
+def augment(inputs: Tensor) -> Tensor:
+    """Mirror an image and shift it by up to four pixels. Other inputs get a little noise."""
+    if inputs.ndim != 4:
+        return inputs + 0.1 * inputs.std(dim=0, correction=0) * torch.randn_like(inputs)
+    top, left = torch.randint(9, (2,)).tolist()
+    padded = functional.pad(inputs.flip(3), (4, 4, 4, 4))
+    return padded[:, :, top : top + inputs.shape[2], left : left + inputs.shape[3]].contiguous()
+
+
+@dataclass
+class NegativePreference(Objective):
+    """Move the model's output away from a reference's output on the same sample."""
+
+    tau: float = 1.0
+    output: str = "probabilities"
+    negative: str = "model"
+    positive: str = "none"
+
+    def prepare(self, work: LocalWork) -> None:
+        super().prepare(work)
+        self._reference = copy.deepcopy(work.model) if work.reference is None else work.reference
+
+    def _output(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        logits = model(inputs)
+        return logits if self.output == "logits" else logits.softmax(dim=1)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        output = self._output(model, batch.inputs)
+        with torch.no_grad():
+            if self.negative == "label":
+                negative = torch.zeros_like(output).scatter_(1, batch.labels[:, None], 1.0)
+            else:
+                negative = self._output(self._reference, batch.inputs)
+            positive = None
+            if self.positive == "uniform":
+                positive = torch.full_like(output, 1 / output.shape[1])
+            elif self.positive == "augmented":
+                positive = self._output(self._reference, augment(batch.inputs))
+        return preference_loss(output, negative, positive, self.tau).mean()

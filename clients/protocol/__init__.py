@@ -1,0 +1,1 @@
+"""What the server and a client say to each other."""

@@ -1,0 +1,155 @@
+"""A request's receipt: what was forgotten, when and how, and what the audit found."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import listing
+from clients.protocol.instructions import Profile
+from fugas_app.audit.assessment import ORIGINAL, cost, relapse_metrics
+from fugas_app.audit.evidence import Evidence
+from fugas_app.audit.measures import class_groups
+from fugas_app.audit.probes import Yardstick
+from fugas_app.audit.verdict import Verdict, judge
+from fugas_app.settings.keys import Settings
+from fugas_app.store.files import read_stored, sha256_of, to_json, write_whole
+from fugas_app.store.manifest import FORMAT_VERSION, Manifest, Request, library_versions, now
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
+
+Receipt = dict[str, Any]
+
+BEFORE = "before"
+_ADVICE = (
+    "Try more recovery (--set recover.rounds=20), another method (such as --method "
+    "fugas@rate=0.002) or --method retrain; or accept the loss with --set "
+    "audit.max-accuracy-drop. The data already takes no part in training."
+)
+
+
+def receipt_path(out: Path, request: Request) -> Path:
+    return out / "receipts" / f"{request.folder}.json"
+
+
+def read_receipts(out: Path, manifest: Manifest) -> list[Receipt]:
+    closed = [request for request in manifest.ledger if request.status in ("done", "rejected")]
+    return [read_stored(receipt_path(out, r), lambda p: json.loads(p.read_bytes())) for r in closed]
+
+
+def _audit(
+    folder: Path, stages: dict[str, PhaseFolder], profiles: Sequence[Profile], settings: Settings
+) -> list[Row]:
+    scores = {ORIGINAL: PhaseFolder(folder / BEFORE).scores()}
+    scores |= {stage: phase.scores() for stage, phase in stages.items()}
+    # Accuracies compare only over the clients that answered every time.
+    common = set.intersection(*(set(s.tallies) for s in scores.values()))
+    groups = class_groups(profiles)
+    evidence = {
+        stage: Evidence(replace(s, tallies={c: s.tallies[c] for c in sorted(common)}), groups)
+        for stage, s in scores.items()
+    }
+    relapse, rows, summaries = PhaseFolder(folder / RELAPSE), [], []
+    for stage, model in evidence.items():
+        probed = relapse.done and stage == list(evidence)[-1]
+        relapsed = Evidence(relapse.scores(), groups) if probed else None
+        verdict = judge(
+            model, Yardstick(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
+        )
+        row = {"stage": stage} | model.metrics() | relapse_metrics(relapsed)
+        if stage in stages:
+            summaries.append(stages[stage].summary())
+            row |= cost(summaries)
+            if summaries[-1].diverged:
+                verdict = Verdict("damaged", f"It diverged after round {summaries[-1].rounds}.")
+        rows.append(row | {"verdict": verdict.word, "reason": verdict.reason})
+    return rows
+
+
+def _limits(
+    request: Request, profiles: Sequence[Profile], settings: Settings, rows: list[Row]
+) -> Iterator[str]:
+    yield (
+        "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
+        "only whether the forgotten data stands out from held-out data of the same clients."
+    )
+    if not any(profile.forget for profile in profiles):
+        yield "No client could score the forgotten data, so forgetting itself was not measured."
+    if "accuracy" not in rows[-1]:
+        yield "The retained clients hold no test data, so accuracy was not checked."
+    if request.started_over and settings.weights:
+        yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
+    elif request.method.name == "retrain":
+        yield "The model was trained anew without this data, so it never saw it."
+
+
+def write_receipt(
+    out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
+) -> Receipt:
+    folder = out / request.folder
+    stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
+    rows = _audit(folder, stages, profiles, settings)
+    last = f"{request.folder}/{rows[-1]['stage']}"
+    receipt = {
+        "format-version": FORMAT_VERSION,
+        "request": request.number,
+        "status": "rejected" if rows[-1]["verdict"] == "damaged" else "done",
+        "requested-at": request.requested_at,
+        "finished-at": now(),
+        "forgotten": {
+            "clients": request.removal.clients,
+            "classes": request.removal.classes,
+            "samples": {client: len(prints) for client, prints in request.removal.samples.items()},
+            "training-samples": sum(profile.count("forget") for profile in profiles),
+        },
+        "also-settles": [
+            earlier.number
+            for earlier in manifest.ledger[: request.number - 1]
+            if request.started_over and earlier not in manifest.settled()
+        ],
+        "method": request.method.model_dump(),
+        "schedule": request.schedule,
+        **{
+            key: {"folder": name, "sha256": sha256_of(PhaseFolder(out / name).model)}
+            for key, name in (("model-before", request.before), ("model-after", last))
+        },
+        "unshielded": [
+            {"stage": stage, "round": row["round"], "client": client, "reason": reason}
+            for stage, phase in stages.items()
+            for row in phase.rows()
+            for client, reason in row.get("missing", {}).items()
+        ],
+        "audit": rows,
+        "limits": list(_limits(request, profiles, settings, rows)),
+        "versions": library_versions(),
+    }
+    write_whole(receipt_path(out, request), to_json(receipt, indent=1))
+    return receipt
+
+
+def subject(receipt: Receipt) -> str:
+    forgotten = receipt["forgotten"]
+    parts = [
+        f"{word} {listing(forgotten[key])}"
+        for key, word in (("clients", "client"), ("classes", "class"))
+        if forgotten[key]
+    ]
+    parts += [f"{n} samples of client {listing([c])}" for c, n in forgotten["samples"].items()]
+    return " and ".join(parts)
+
+
+def describe(receipt: Receipt, path: Path) -> str:
+    before, after = receipt["audit"][0], receipt["audit"][-1]
+    if receipt["status"] == "rejected":
+        return f"the new model was not adopted. {after['reason']} {_ADVICE}\nReceipt: {path}"
+    lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
+    if covered := receipt["forgotten"]["training-samples"]:
+        lines.append(f"That covered {covered:,} training samples.")
+    if "accuracy" in after:
+        lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
+    lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
+    if after["verdict"] in ("masked", "not-forgotten"):
+        lines.append(
+            "The audit still sees the data. To be sure, give fugas forget DIR --method retrain."
+        )
+    return "\n".join([*lines, *receipt["limits"][1:], f"Receipt: {path}"])

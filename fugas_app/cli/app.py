@@ -1,0 +1,195 @@
+"""The commands and their flags. Heavy imports wait until a command needs them."""
+
+import io
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from clients.common.errors import InputError, quoted
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Federated unlearning on Flower: train, forget a client, and audit the result.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[
+    str | None, typer.Argument(metavar="[PRESET|FILE.toml]", help="Where the settings come from.")
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
+]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="The folder to write or resume.")]
+Seeds = Annotated[str | None, typer.Option(metavar="0,1,2", help="The seeds to run.")]
+Methods = Annotated[
+    str | None,
+    typer.Option(metavar="A,B|all", help="Names, name@key=value variants, or module:Class."),
+]
+SuperLink = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A SuperLink from Flower's configuration.")
+]
+
+
+def _overrides(sets: list[str] | None, **flags: str | None) -> dict[str, Any]:
+    from fugas_app.settings.sources import parse_assignments
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    for key in (key for key, value in given.items() if not value.strip()):
+        raise InputError(f"--{key} is empty. Give it a value, or leave it out.")
+    return parse_assignments(sets or ()) | given
+
+
+@app.command()
+def compare(
+    source: Source = None,
+    methods: Methods = None,
+    seeds: Seeds = None,
+    sets: Sets = None,
+    out: Out = None,
+    superlink: SuperLink = None,
+) -> None:
+    """Train once per seed, unlearn with each method, and audit the results."""
+    from fugas_app.cli import commands
+
+    commands.compare(source, _overrides(sets, methods=methods, seeds=seeds, out=out), superlink)
+
+
+@app.command()
+def tune(
+    source: Source = None,
+    methods: Methods = None,
+    seeds: Seeds = "100,101",
+    sets: Sets = None,
+    out: Out = None,
+) -> None:
+    """Give every method the same small search over its main setting."""
+    from fugas_app.cli.tuning import search
+
+    search(source, _overrides(sets, seeds=seeds, out=out), methods)
+
+
+@app.command()
+def train(
+    source: Source = None, sets: Sets = None, out: Out = None, superlink: SuperLink = None
+) -> None:
+    """Train a federation, or train it further."""
+    from fugas_app.cli import commands
+
+    commands.train(source, _overrides(sets, out=out), superlink)
+
+
+@app.command()
+def forget(
+    folder: Folder,
+    clients: Annotated[
+        list[str] | None, typer.Option("--client", metavar="ID", help="A client to forget.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None, typer.Option("--class", metavar="LABEL", help="A class to forget.")
+    ] = None,
+    samples: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID=FILE", help="A file on that client that lists samples to forget."),
+    ] = None,
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="The unlearning method.")
+    ] = "fugas-auto",
+    sets: Sets = None,
+    superlink: SuperLink = None,
+) -> None:
+    """Remove clients, classes or samples from a trained model, and write a receipt."""
+    from fugas_app.cli import commands
+    from fugas_app.settings.job import Target
+
+    lists: dict[str, str] = {}
+    for entry in samples or ():
+        client, _, file = entry.partition("=")
+        if not file or client in lists:
+            raise InputError(f"--samples {quoted(entry)}: give ID=FILE, once per client.")
+        lists[client] = file
+    target = Target(clients=tuple(clients or ()), classes=tuple(classes or ()), sample_lists=lists)
+    commands.forget(folder, target, method, _overrides(sets), superlink)
+
+
+@app.command()
+def report(folder: Folder) -> None:
+    """Write DIR/report.html, with its tables and figures, from what DIR stores."""
+    from fugas_app.cli import upkeep
+
+    upkeep.report(folder)
+
+
+@app.command()
+def upload(folder: Folder, sets: Sets = None) -> None:
+    """Send a stored run to W&B. The wandb.* settings say where."""
+    from fugas_app.cli import upkeep
+
+    upkeep.upload(folder, _overrides(sets))
+
+
+@app.command()
+def export(
+    folder: Folder, file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")]
+) -> None:
+    """Copy the current model to a file that loads into the plain torch module."""
+    from fugas_app.cli import upkeep
+
+    upkeep.export(folder, file)
+
+
+@app.command()
+def purge(
+    folder: Folder,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
+) -> None:
+    """List, and on confirmation delete, what still carries forgotten data."""
+    from fugas_app.cli.purging import purge_folder
+
+    purge_folder(folder, lambda: yes or (sys.stdin.isatty() and typer.confirm("Delete these?")))
+
+
+@app.command()
+def sandbox(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where keys and logs are kept.")],
+    sites: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="One entry per site. By default, three sites of digits."),
+    ] = None,
+) -> None:
+    """Run a real federation on this machine, with TLS and node authentication, until Ctrl-C."""
+    from fugas_app.cli.serving import serve
+
+    serve(folder, sites)
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
+def run() -> None:
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that know only ASCII.
+    try:
+        app(prog_name="fugas")
+    except SystemExit as end:
+        if end.code == INTERRUPTED:
+            print("Interrupted. Give the same command to resume.", file=sys.stderr)
+        raise
+    except Exception as error:
+        from fugas_app.cli.display import complain
+        from fugas_app.errors import explain
+
+        if (explained := explain(error)) is None:
+            raise
+        complain(explained[1])
+        sys.exit(explained[0])

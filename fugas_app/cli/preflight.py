@@ -1,0 +1,81 @@
+"""Try the data and the model of a simulation before Flower starts, so that refusals are quick.
+
+This also downloads and decodes the data once, for all workers.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+from clients.common.errors import InputError, quoted
+from clients.data.sources import check_name, site_entries
+from clients.node import Seat, greet
+from clients.protocol.instructions import Removal, Scope
+from clients.protocol.setup import DataSettings, Setup
+from fugas_app.federation.schema import agree, choose_trigger
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.settings.naming import require_clients
+from fugas_app.store.manifest import Manifest
+
+
+def _data(settings: Settings, manifest: Manifest | None) -> DataSettings:
+    return manifest.data_settings(settings) if manifest else settings.data
+
+
+def count_clients(settings: Settings, manifest: Manifest | None) -> int:
+    check_name(settings.data)
+    return len(site_entries(_data(settings, manifest))) or settings.clients or DEFAULT_CLIENTS
+
+
+def count_gpus(settings: Settings) -> int:
+    # Importing torch takes seconds, which a machine without NVIDIA's driver can be spared.
+    has_driver = (
+        Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") or "torch" in sys.modules
+    )
+    if settings.device == "cpu" or (settings.device == "auto" and not has_driver):
+        return 0
+    import torch
+
+    from clients.local.feed import choose_device
+
+    return torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
+
+
+def try_out(job: Job, manifest: Manifest | None) -> None:
+    settings, comparing = job.settings, job.command == "compare"
+    federated = None if comparing else manifest
+    scope = Scope(excluded=federated.requested() if federated else Removal())
+    for seed in settings.seeds:
+        setup = Setup(
+            seed=seed,
+            data=_data(settings, federated),
+            model=settings.model,
+            device=settings.device,
+            clients=settings.clients,
+            agreed=federated.form if federated else None,
+        )
+        greetings = []
+        for index in range(settings.clients or 0):
+            seat = Seat.of({"partition-id": index, "num-partitions": 0}, setup)
+            greeting = greet(seat, setup, scope, job.target.sample_lists)
+            # A known site with unusable data is a failed client, which the quorum may absorb.
+            known = federated is not None and seat.client in federated.clients
+            own = bool(site_entries(setup.data)) or seat.client in job.target.sample_lists
+            if greeting.error and (not known or not own or seat.client in job.target.sample_lists):
+                raise InputError(
+                    f"client {quoted(seat.client)}: {greeting.error}" if own else greeting.error
+                )
+            greetings.append(greeting)
+        if federated:
+            return
+        profiles = [greeting.profile for greeting in greetings if greeting.profile]
+        if comparing:
+            require_clients(settings.forget, [profile.client for profile in profiles])
+        form = agree(greetings, settings.data)
+        choose_trigger(settings, form, profiles, by_default=comparing)
+    usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
+    if settings.weights or not usual:
+        from fugas_app.rounds.initial import initial_model
+
+        initial_model(settings, form, seed)

@@ -1,0 +1,194 @@
+"""The clients of a run, addressed by stable id, alike in simulation and deployment."""
+
+import json
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flwr.common import FitIns, GetPropertiesIns
+from flwr.server.client_manager import SimpleClientManager
+
+from clients.common.errors import InputError, quoted
+from clients.protocol.instructions import SCOPE, Scope
+from clients.protocol.setup import PARTITION, SAMPLE_LISTS, SETUP, Setup
+from fugas_app.errors import RunError
+from fugas_app.events import Reporter
+from fugas_app.federation.handshake import Member, Register, read_greeting, simulated_nodes
+from fugas_app.federation.transport import Failure, Question, Transport
+from fugas_app.settings.keys import Settings
+
+Call = tuple[Member, Question]
+
+NOT_CONNECTED = "it is not connected"
+
+
+class Federation:
+    setup: Setup
+    scope: Scope
+
+    def __init__(self, transport: Transport, settings: Settings, reporter: Reporter) -> None:
+        self.transport, self.reporter = transport, reporter
+        self.members: dict[str, Member] = {}
+        self.unusable: dict[str, str] = {}
+        """Known clients that answered, but cannot open their data, with the reason."""
+        self._rules, self._expected = settings.federation, settings.clients
+        self._register = Register()
+        self._greeted: set[int] = set()
+        self._pool: list[int] = []
+        self.partitions: int | None = None
+        """The number of simulated clients. Any simulated node can play any of them."""
+        if transport.simulated:
+            self._pool = simulated_nodes(transport, self._rules.wait)
+            self.partitions = settings.clients or len(self._pool)
+
+    def manager(self) -> SimpleClientManager:
+        manager = SimpleClientManager()
+        for member in self.members.values():
+            manager.register(member)
+        return manager
+
+    def convene(
+        self,
+        setup: Setup,
+        scope: Scope,
+        register: Register | None = None,
+        lists: Mapping[str, str] | None = None,
+        dispensable: Collection[str] = (),
+    ) -> None:
+        """Shake hands with every client. It does not wait for the `dispensable`."""
+        self.setup, self.scope, self._register = setup, scope, register or Register()
+        config: dict[str, Any] = {SAMPLE_LISTS: json.dumps(dict(lists or {}))}
+        known = self._register.known.keys() - scope.excluded.clients
+        self._greeted = set()
+        if self.partitions is None:
+            found = self._await_nodes(config, known - set(dispensable))
+        else:
+            found = self._greet_partitions(config)
+        self.members = {m.client: m for m in found if m.greeting.error is None}
+        self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
+        for client, error in self.unusable.items():
+            if client not in known or client in (lists or ()):
+                raise InputError(f"client {quoted(client)}: {error}")
+        for client in sorted(known - self.members.keys() - set(scope.request.clients)):
+            reason = self.unusable.get(client, NOT_CONNECTED)
+            self.members[client] = Member.absent(client, self._register.known[client], reason)
+
+    def _question(self, config: Mapping[str, Any]) -> GetPropertiesIns:
+        told = {SETUP: self.setup.model_dump_json(), SCOPE: self.scope.model_dump_json()}
+        return GetPropertiesIns({**config, **told})
+
+    def _greet_partitions(self, config: Mapping[str, Any]) -> list[Member]:
+        questions = [
+            (self._pool[index % len(self._pool)], self._question({**config, PARTITION: index}))
+            for index in range(self.partitions or 0)
+        ]
+        members = []
+        for index, answer in enumerate(self.transport.exchange(questions, self._rules.timeout)):
+            greeting = read_greeting(answer, f"partition {index}")
+            if isinstance(greeting, Failure):
+                raise RunError(f"partition {index} failed the handshake: {greeting.reason}")
+            members.append(Member(greeting, None, partition=index))
+            self._register.check(members[-1], ())
+        return members
+
+    def _greet_new_nodes(self, config: Mapping[str, Any], present: list[Member]) -> list[Member]:
+        online = self.transport.nodes()
+        new = sorted(online.keys() - self._greeted)
+        self._greeted.update(new)
+        questions = [(node, self._question(config)) for node in new]
+        members: list[Member] = []
+        for node, answer in zip(
+            new, self.transport.exchange(questions, self._rules.timeout), strict=True
+        ):
+            greeting = read_greeting(answer, f"node {node}")
+            if isinstance(greeting, Failure):
+                self.reporter.warn(f"node {node} failed the handshake: {greeting.reason}")
+                continue
+            member = Member(greeting, node, key=online[node])
+            self._register.check(member, [m for m in (*present, *members) if m.node in online])
+            members.append(member)
+        return members
+
+    def _await_nodes(self, config: Mapping[str, Any], awaited: set[str]) -> list[Member]:
+        fewest = 1 if self._register.known else self._expected or 2
+        deadline = time.monotonic() + self._rules.wait
+        members = self._greet_new_nodes(config, [])
+        while len(members) < fewest or awaited - {member.client for member in members}:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(self.transport.pause)
+            members += self._greet_new_nodes(config, members)
+        if len(members) < fewest:
+            raise RunError(
+                f"{len(members)} of the {max(fewest, len(awaited))} clients connected within "
+                f"{self._rules.wait:g} s. Start their SuperNodes, or raise federation.wait."
+            )
+        return members
+
+    def readmit(self) -> None:
+        """Take back known clients whose nodes have come up since the handshake."""
+        if self.partitions is not None:
+            return
+        try:
+            returned = self._greet_new_nodes({}, list(self.members.values()))
+        except InputError as error:
+            self.reporter.warn(f"a node was refused: {error}")
+            return
+        for member in returned:
+            if member.client in self.members and member.greeting.error is None:
+                self.members[member.client] = member
+
+    def ask(self, calls: Sequence[Call]) -> list[Any]:
+        """Each call's result or `Failure`. A failed call is repeated while there is hope."""
+        answers = self._send(calls)
+        for _ in range(self._rules.retries):
+            failed = [i for i, answer in enumerate(answers) if isinstance(answer, Failure)]
+            again = [i for i in failed if self._worth_repeating(calls[i][0], answers[i])]
+            if not again:
+                break
+            repeated = [(self.members[calls[i][0].client], calls[i][1]) for i in again]
+            for index, answer in zip(again, self._send(repeated), strict=True):
+                answers[index] = answer
+        return answers
+
+    def _worth_repeating(self, member: Member, failure: Failure) -> bool:
+        if not member.profile.forget:
+            return not failure.timed_out and self._reachable(member, self.transport.nodes())
+        self.reporter.warn(
+            f"forgetting client {quoted(member.client)} failed ({failure.reason}); trying again"
+        )
+        deadline = time.monotonic() + self._rules.wait
+        while not self._reachable(self.members[member.client], self.transport.nodes()):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(self.transport.pause)
+            self.readmit()
+        return True
+
+    @staticmethod
+    def _reachable(member: Member, online: Collection[int]) -> bool:
+        return member.partition is not None or member.node in online
+
+    def _send(self, calls: Sequence[Call]) -> list[Any]:
+        online = self.transport.nodes() if self.partitions is None else {}
+        answers: list[Any] = [Failure(m.greeting.error or NOT_CONNECTED) for m, _ in calls]
+        # Longest first, so that no worker starts a large client while the others run dry.
+        order = sorted(
+            (i for i, (member, _) in enumerate(calls) if self._reachable(member, online)),
+            key=lambda i: (not isinstance(calls[i][1], FitIns), -calls[i][0].profile.count("all")),
+        )
+        setup = self.setup.model_dump_json()
+        questions = []
+        for place, index in enumerate(order):
+            member, question = calls[index]
+            config = {SCOPE: self.scope.seen_by(member.client).model_dump_json(), SETUP: setup}
+            played = {} if member.partition is None else {PARTITION: member.partition}
+            node = member.node or self._pool[place % len(self._pool)]
+            questions.append(
+                (node, replace(question, config={**question.config, **config, **played}))
+            )
+        replies = self.transport.exchange(questions, self._rules.timeout)
+        for index, reply in zip(order, replies, strict=True):
+            answers[index] = reply
+        return answers

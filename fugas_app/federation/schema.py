@@ -1,0 +1,91 @@
+"""Bring the sites' descriptions of their data to one schema, and choose the backdoor's target."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.protocol.instructions import Profile
+from clients.protocol.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.naming import class_named, require_clients
+
+
+def agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
+    forms = {g.profile.client: g.form for g in greetings if g.profile and g.form}
+    (first, form), *_ = forms.items()
+    for client, other in forms.items():
+        if other.columns != form.columns:
+            raise InputError(
+                f"clients {quoted(first)} and {quoted(client)} differ in the columns "
+                f"{listing(set(other.columns) ^ set(form.columns))}. Give all sites the same."
+            )
+        if other.shape != form.shape:
+            raise InputError(
+                f"samples have the shape {form.shape} at client {quoted(first)}, but "
+                f"{other.shape} at client {quoted(client)}. Give all sites the same kind of data."
+            )
+    for key, values in (("data.mean", data.mean), ("data.std", data.std)):
+        if len(values) not in (1, form.shape[0]):
+            raise InputError(f"{key} needs one value, or one per channel ({form.shape[0]}).")
+    classes = _shared_classes([other.classes for other in forms.values()])
+    if not 2 <= len(classes) <= MOST_CLASSES:
+        raise InputError(
+            f"a classifier needs 2 to {MOST_CLASSES:,} classes, and the data has {len(classes):,}."
+        )
+    return Schema(classes=classes, shape=form.shape, columns=form.columns)
+
+
+def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """The union. "Cat" and "cat" are one class, unless some site tells them apart."""
+    if all(classes == lists[0] for classes in lists):
+        return lists[0]
+    distinct = {
+        folded
+        for classes in lists
+        for folded, count in Counter(name.casefold() for name in classes).items()
+        if count > 1
+    }
+    names = sorted({name for classes in lists for name in classes})
+    spelt = {name if name.casefold() in distinct else name.casefold(): name for name in names}
+    return tuple(sorted(spelt.values(), key=natural_order))
+
+
+def column_scaling(greetings: Sequence[Greeting]) -> list[tuple[float, float]]:
+    """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
+    told = [g for g in greetings if g.moments and g.profile]
+    if not told:
+        return []
+    counts = [g.profile.count("all") for g in told if g.profile]
+    mean, square = np.average([g.moments for g in told], axis=0, weights=counts).T
+    spread = np.sqrt(np.maximum(square - mean**2, 0))
+    scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
+    return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
+
+
+def choose_trigger(
+    settings: Settings, schema: Schema, profiles: Sequence[Profile], by_default: bool
+) -> Trigger | None:
+    """The backdoor probe, aimed at the forgetting clients' rarest class unless one is set."""
+    backdoor, is_image = settings.backdoor, len(schema.shape) == 3
+    if not (backdoor.plant or (backdoor.plant is None and by_default and is_image)):
+        return None
+    if not is_image or backdoor.size > min(schema.shape[1:]):
+        raise InputError(
+            f"a trigger of {backdoor.size}×{backdoor.size} pixels does not fit samples of the "
+            f"shape {schema.shape}. Lower backdoor.size, or set backdoor.plant=false."
+        )
+    require_clients(settings.forget, [profile.client for profile in profiles])
+    held: Counter[str] = Counter()
+    for profile in profiles:
+        if profile.client in settings.forget:
+            held.update(profile.keep)
+            held.update(profile.forget)
+    target = backdoor.target or min(schema.classes, key=lambda name: held[name])
+    return Trigger(
+        clients=settings.forget,
+        target=class_named(target, schema),
+        size=backdoor.size,
+        share=backdoor.share,
+    )

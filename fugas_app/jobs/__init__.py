@@ -1,0 +1,1 @@
+"""What the ServerApp does for a command: compare, train or forget."""

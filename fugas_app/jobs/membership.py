@@ -1,0 +1,48 @@
+"""Carry a federation's clients from its manifest to a handshake, and back."""
+
+from collections import Counter
+
+from clients.common.errors import listing
+from clients.protocol.setup import Setup
+from fugas_app.federation.handshake import Register
+from fugas_app.federation.members import Federation
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import Settings
+from fugas_app.store.manifest import ClientRecord, Manifest
+
+
+def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
+    return Setup(
+        seed=settings.seeds[0],
+        data=manifest.data_settings(settings) if manifest else settings.data,
+        model=settings.model,
+        device=settings.device,
+        clients=federation.partitions,
+        agreed=manifest.form if manifest else None,
+        trigger=manifest.trigger if manifest else None,
+    )
+
+
+def register_of(job: Job, manifest: Manifest | None) -> Register:
+    known, rules = manifest.clients if manifest else {}, job.settings.federation
+    # Keys outlast a restart only with node authentication, which Flower offers only over TLS.
+    by_default = job.tls or any(record.node_key for record in known.values())
+    return Register(known, by_default if rules.bind_ids is None else rules.bind_ids, rules.rebind)
+
+
+def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
+    """Enter the connected clients in the manifest, with their keys if ids are bound."""
+    bind, open_classes = register_of(job, manifest).bind, manifest.outstanding().classes
+    manifest.superlink = job.superlink
+    members = {
+        c: m for c, m in sorted(federation.members.items()) if m.connected and m.greeting.form
+    }
+    if new := members.keys() - manifest.clients.keys():
+        federation.reporter.say(f"New clients: {listing(new)}.")
+    for client, member in members.items():
+        record = manifest.clients.setdefault(client, ClientRecord(pool=member.greeting.pool))
+        # Until a class is unlearned, the record must go on saying who holds it.
+        held = {name: count for name, count in record.classes.items() if name in open_classes}
+        record.classes = held | dict(Counter(member.profile.keep) + Counter(member.profile.forget))
+        if bind and member.key:
+            record.node_key = member.key

@@ -1,0 +1,105 @@
+"""The training job: start a federation's model, or train it further."""
+
+from pathlib import Path
+
+from clients.protocol.instructions import Scope
+from fugas_app.audit.measures import headline
+from fugas_app.federation.members import Federation
+from fugas_app.federation.schema import agree, choose_trigger, column_scaling
+from fugas_app.jobs.membership import enrol, register_of, setup_of
+from fugas_app.report.publishing import close_tracker, publish_federation, training_track
+from fugas_app.report.tracking import Tracker
+from fugas_app.rounds.initial import initial_model
+from fugas_app.rounds.phases import TRAIN, Phase, Runner
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import Settings
+from fugas_app.store.ledger import check_training, rounds_trained
+from fugas_app.store.manifest import Manifest, TrainingRecord, find_manifest, library_versions
+from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.tensors import read_model
+from strategies.core.fedavg import Train
+
+
+def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
+    federation.convene(setup_of(federation, settings, None), Scope(), register_of(job, None))
+    members = [federation.members[client] for client in sorted(federation.members)]
+    greetings = [member.greeting for member in members]
+    form = agree(greetings, settings.data)
+    manifest = Manifest(
+        kind="federation",
+        settings=settings,
+        versions=library_versions(),
+        form=form,
+        scaling=column_scaling(greetings),
+        trigger=choose_trigger(settings, form, [m.profile for m in members], by_default=False),
+    )
+    federation.setup = setup_of(federation, settings, manifest)
+    return manifest
+
+
+def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Manifest:
+    settings = job.settings
+    manifest = find_manifest(out, "federation")
+    check_training(out, manifest, settings)
+    if manifest is None:
+        manifest = _found(federation, job, settings)
+    elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
+        return manifest
+    else:
+        setup, scope = (
+            setup_of(federation, settings, manifest),
+            Scope(excluded=manifest.requested()),
+        )
+        federation.convene(setup, scope, register_of(job, manifest))
+    fresh = manifest.current is None and not (out / INITIAL).exists()
+    card, initial = initial_model(
+        settings, manifest.form, settings.seeds[0], manifest.scaling, fresh
+    )
+    enrol(federation, job, manifest)
+    if not manifest.trainings or manifest.trainings[-1].done:
+        name, before = f"training-{len(manifest.trainings) + 1}", rounds_trained(out, manifest)
+        manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
+    manifest.settings = settings
+    manifest.save(out)
+    if fresh:
+        card.write(out / INITIAL, initial)
+
+    record = manifest.trainings[-1]
+    phase = Phase(
+        title=TRAIN,
+        folder=PhaseFolder(out / record.folder),
+        strategy=Train,
+        rounds=settings.train.rounds - record.rounds_before,
+        measure_every=settings.train.measure_every,
+        draws=TRAIN,
+        rounds_before=record.rounds_before,
+    )
+    start = PhaseFolder(out / manifest.current).model if manifest.current else out / INITIAL
+    track = training_track(out, manifest, record)
+    federation.reporter.expect(phase.remaining())
+    runner = Runner(federation, settings, card, on_round=lambda: tracker.follow(track))
+    runner.run(phase, read_model(start))
+    record.done, manifest.current = True, record.folder
+    manifest.save(out)
+    return manifest
+
+
+def train(federation: Federation, job: Job, out: Path) -> str:
+    tracker = Tracker(job.settings.wandb, out)
+    try:
+        manifest = _train(federation, job, out, tracker)
+        publish_federation(out, manifest, tracker, job.report)
+    finally:
+        close_tracker(tracker, out, federation.reporter.warn)
+    if manifest.outstanding():
+        federation.reporter.warn(
+            "a request to forget is still open. Its data took no part in training, but the model "
+            "has not unlearned it: give fugas forget again."
+        )
+    assert manifest.current is not None
+    current = PhaseFolder(out / manifest.current)
+    text = f"The model in {out} has been trained for {rounds_trained(out, manifest)} rounds."
+    if current.scores_file.exists():
+        metrics = headline(current.scores().tallies.values())
+        text += "".join(f" {name}: {value:.3f}." for name, value in metrics.items())
+    return text

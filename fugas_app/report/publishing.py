@@ -1,0 +1,81 @@
+"""Turn a stored run into results.csv, its report and its W&B runs."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fugas_app.audit.assessment import ORIGINAL, SeedAudit
+from fugas_app.audit.receipts import read_receipts
+from fugas_app.report.results import COLUMNS, RESULTS, write_csv
+from fugas_app.report.tracking import Track, Tracker
+from fugas_app.store.manifest import Manifest, TrainingRecord
+from fugas_app.store.phase import STAGES, PhaseFolder, Row
+
+
+def _staged(rows: Sequence[Row]) -> Row:
+    return {f"{row['stage']}/{key}": row[key] for row in rows for key in COLUMNS[3:] if key in row}
+
+
+def method_track(audit: SeedAudit, label: str) -> Track:
+    seed, manifest = audit.record.seed, audit.manifest
+    options = next((method.options for method in manifest.methods if method.label == label), {})
+    return Track(
+        name=f"{label} seed {seed}",
+        config={**manifest.settings.flat(), "method": label, "seed": seed, "options": options},
+        phases=audit.phases(label),
+        summary=lambda: _staged([finding.row for finding in audit.findings(label)]),
+    )
+
+
+def publish_comparison(
+    out: Path,
+    manifest: Manifest,
+    tracker: Tracker,
+    warn: Callable[[str], None],
+    report: bool = True,
+) -> None:
+    records = sorted(manifest.seeds, key=lambda record: record.seed)
+    audits = [SeedAudit(out, manifest, record) for record in records]
+    findings = [finding for audit in audits for finding in audit.all_findings()]
+    rows = [finding.row for finding in findings]
+    write_csv(out / RESULTS, COLUMNS, rows)
+    warnings = [warning for audit in audits for warning in audit.warnings()]
+    for warning in warnings:
+        warn(warning)
+    figures: list[Path] = []
+    if report and findings:
+        from fugas_app.report.comparison import write_comparison_report
+
+        figures = write_comparison_report(out, manifest, audits, findings, warnings)
+    for audit in audits:
+        for label in (ORIGINAL, *(method.label for method in manifest.methods)):
+            if audit.finished(label):
+                tracker.complete(method_track(audit, label))
+    tracker.summarise(COLUMNS, rows, figures)
+
+
+def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> Track:
+    phases = {"trained": PhaseFolder(out / training.folder)}
+    return Track(training.folder, manifest.settings.flat(), phases, dict)
+
+
+def publish_federation(
+    out: Path, manifest: Manifest, tracker: Tracker, report: bool = True
+) -> None:
+    receipts, config = read_receipts(out, manifest), manifest.settings.flat()
+    if report:
+        from fugas_app.report.federation import write_federation_report
+
+        write_federation_report(out, manifest, receipts)
+    for training in manifest.trainings:
+        if training.done:
+            tracker.complete(training_track(out, manifest, training))
+    for receipt in receipts:
+        request = manifest.ledger[receipt["request"] - 1]
+        phases = {stage: PhaseFolder(out / request.folder / stage) for stage in STAGES}
+        told = config | {"method": request.method.label, "options": request.method.options}
+        tracker.complete(Track(request.folder, told, phases, _staged(receipt["audit"]).copy))
+
+
+def close_tracker(tracker: Tracker, out: Path, warn: Callable[[str], None]) -> None:
+    if failure := tracker.close():
+        warn(f"W&B failed ({failure}). The run is whole; send it later with `fugas upload {out}`.")

@@ -1,0 +1,161 @@
+"""Send a run's stored rounds and findings to W&B, on a thread whose failure costs nothing."""
+
+import importlib
+import json
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fugas_app.offline import QUIET
+from fugas_app.settings.keys import WandbSettings
+from fugas_app.store.files import to_json, write_whole
+from fugas_app.store.phase import PhaseFolder, Row, staged_rows
+
+CONNECT_SECONDS, FINISH_SECONDS = 30, 300
+SENT = "wandb-sent.json"
+
+
+@dataclass(frozen=True)
+class Track:
+    """What becomes one W&B run."""
+
+    name: str
+    config: Mapping[str, Any]
+    phases: Mapping[str, PhaseFolder]
+    summary: Callable[[], Row]
+
+    def steps(self) -> Iterator[Row]:
+        """The rounds of all stages on one axis, which counts from the request."""
+        for number, row in enumerate(staged_rows(self.phases), start=1):
+            step = {key: value for key, value in row.items() if isinstance(value, int | float)}
+            del step["ended"]
+            for key in ("angles_before", "angles_after"):
+                if angles := [a for a in row.get(key, {}).values() if a is not None]:
+                    step |= {f"{key}_mean": fmean(angles), f"{key}_max": max(angles)}
+            yield step | {"round": number, "stage": row["stage"]}
+
+
+class Tracker:
+    def __init__(self, settings: WandbSettings, out: Path) -> None:
+        self._settings, self._out = settings, out
+        self._work: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._runs: dict[str, Any] = {}
+        self._logged: dict[str, int] = {}
+        self.failure: str | None = None
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        if settings.mode != "off":
+            with self._noting_failure():
+                os.environ["WANDB_ERROR_REPORTING"] = QUIET["WANDB_ERROR_REPORTING"]
+                # Not on the thread: this import parses source code, and Python 3.11's parser
+                # fails when two threads use it at once.
+                importlib.import_module("wandb")
+                self._thread.start()
+
+    def follow(self, track: Track) -> None:
+        """Log the rounds that are complete."""
+        self._enqueue(partial(self._log, track, final=False))
+
+    def complete(self, track: Track) -> None:
+        self._enqueue(partial(self._log, track, final=True))
+
+    def summarise(
+        self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
+    ) -> None:
+        self._enqueue(partial(self._summarise, columns, rows, figures))
+
+    def close(self) -> str | None:
+        """Wait for the thread. Returns what went wrong, if anything did."""
+        if self._thread.is_alive():
+            self._work.put(None)
+            self._thread.join(FINISH_SECONDS)
+        return f"no answer within {FINISH_SECONDS} s" if self._thread.is_alive() else self.failure
+
+    def _enqueue(self, work: Callable[[], None]) -> None:
+        if self._thread.is_alive():
+            self._work.put(work)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure = " ".join(str(error).split())[:300] or type(error).__name__
+
+    def _serve(self) -> None:
+        with self._noting_failure():
+            while work := self._work.get():
+                work()
+            for run in self._runs.values():
+                run.finish(exit_code=1)
+
+    def _start(self, name: str, job_type: str, config: Mapping[str, Any]) -> Any:
+        import wandb
+
+        return wandb.init(
+            project=self._settings.project,
+            entity=self._settings.entity,
+            group=self._settings.group or self._out.name,
+            name=name,
+            job_type=job_type,
+            config=dict(config),
+            dir=self._out,
+            mode="online" if self._settings.mode == "online" else "offline",
+            reinit="create_new",
+            settings=wandb.Settings(
+                x_disable_stats=True,  # System statistics would ask a cloud metadata address.
+                x_disable_meta=True,
+                disable_git=True,
+                console="off",
+                silent=True,
+                init_timeout=CONNECT_SECONDS,
+                login_timeout=1,
+            ),
+        )
+
+    def _sent(self) -> list[Any]:
+        file = self._out / SENT
+        return list(json.loads(file.read_bytes())) if file.exists() else []
+
+    def _receipt(self, name: str) -> list[str | None]:
+        return [*self._settings.model_dump().values(), name]
+
+    def _log(self, track: Track, final: bool) -> None:
+        if track.name not in self._runs:
+            if self._receipt(track.name) in self._sent():
+                return
+            run = self._runs[track.name] = self._start(track.name, "method", track.config)
+            if self._settings.mode == "online" and run.offline:
+                raise RuntimeError("you are not logged in. Run `wandb login`")
+        run, steps = self._runs[track.name], list(track.steps())
+        # A round's model is measured during the next round, so the last row is not whole yet.
+        ready = steps if final else steps[:-1]
+        for step in ready[self._logged.get(track.name, 0) :]:
+            run.log(step, step=step["round"])
+            self._logged[track.name] = step["round"]
+        if final:
+            run.summary.update(track.summary())
+            self._runs.pop(track.name).finish()
+            write_whole(self._out / SENT, to_json([*self._sent(), self._receipt(track.name)]))
+
+    def _summarise(
+        self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
+    ) -> None:
+        import wandb
+
+        receipt = self._receipt(f"summary of {len(rows)} rows")
+        if receipt in self._sent():
+            return
+        run = self._start("summary", "summary", {})
+        table = wandb.Table(
+            list(columns), [[row.get(column) for column in columns] for row in rows]
+        )
+        run.log({"results": table} | {f"figures/{f.stem}": wandb.Image(str(f)) for f in figures})
+        run.finish()
+        write_whole(self._out / SENT, to_json([*self._sent(), receipt]))

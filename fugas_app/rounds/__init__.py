@@ -1,0 +1,1 @@
+"""The round loop, and the phases that it drives."""

@@ -1,0 +1,97 @@
+"""The one round loop, which drives every phase of every job."""
+
+import json
+import time
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from flwr.common import FitIns, Parameters
+
+from clients.common.errors import quoted
+from clients.protocol.instructions import MEASURE
+from fugas_app.audit.measures import headline
+from fugas_app.federation.handshake import Member
+from fugas_app.federation.members import Call, Federation
+from fugas_app.federation.transport import Failure
+from fugas_app.rounds.measuring import measure_calls, tally_in
+from fugas_app.store.phase import Row
+from strategies.core.base import UnlearningStrategy
+from strategies.core.diagnostics import JSON_METRICS
+from strategies.core.errors import RoundError
+from strategies.core.quorum import ClientError
+
+
+@dataclass(frozen=True)
+class Round:
+    parameters: Parameters
+    row: Row
+    before: Row
+    """If measured: how the model did that the round started from."""
+
+
+def _size(parameters: Parameters) -> int:
+    return sum(map(len, parameters.tensors))
+
+
+def _with_measuring(
+    federation: Federation, fits: list[tuple[Member, FitIns]], parameters: Parameters, sampled: bool
+) -> list[Call]:
+    """A client that trains from the global model measures it first, which saves a message."""
+    calls: list[Call] = []
+    measured = set()
+    for member, fit in fits:
+        if member.client not in measured and fit.parameters.tensors[0] is parameters.tensors[0]:
+            measured.add(member.client)
+            fit = replace(fit, config={**fit.config, MEASURE: "{}"})
+        calls.append((member, fit))
+    others = [
+        member
+        for member in federation.members.values()
+        if member.client not in measured and (member.profile.forget or not sampled)
+    ]
+    return calls + measure_calls(others, parameters)
+
+
+def play_round(
+    federation: Federation,
+    strategy: UnlearningStrategy,
+    number: int,
+    parameters: Parameters,
+    measure: bool,
+) -> Round:
+    started = time.perf_counter()
+    federation.readmit()
+    planned = strategy.configure_fit(number, parameters, federation.manager())
+    fits = cast(list[tuple[Member, FitIns]], planned)
+    sampled = strategy.plan.clients_per_round is not None
+    calls = _with_measuring(federation, fits, parameters, sampled) if measure else list(fits)
+    answers = federation.ask(calls)
+
+    results, failures = [], list[Any]()
+    for (member, _), answer in zip(planned, answers, strict=False):
+        if isinstance(answer, Failure):
+            failures.append(ClientError(cast(Member, member).client, answer.reason))
+        else:
+            results.append((member, answer))
+    updated, metrics = strategy.aggregate_fit(number, results, failures)
+    if updated is None:
+        raise RoundError("the strategy returned no model")
+
+    row: Row = {"round": number + strategy.plan.rounds_before}
+    row |= {k: json.loads(str(v)) if k in JSON_METRICS else v for k, v in metrics.items()}
+    for client, reason in row.get("missing", {}).items():
+        federation.reporter.warn(
+            f"round {row['round']} went on without client {quoted(client)}: {reason}"
+        )
+    tallies = [tally for tally in map(tally_in, answers) if tally is not None]
+    measuring = sum(tally.seconds for tally in tallies)
+    share = measuring / (measuring + row.get("client_seconds", 0) or 1)
+    elapsed = time.perf_counter() - started
+    sent = sum(_size(fit.parameters) for _, fit in fits)
+    row |= {
+        "ended": time.time(),
+        "seconds": elapsed * (1 - share),
+        "audit_seconds": elapsed * share,
+        "bytes_sent": sent + sum(_size(result.parameters) for _, result in results),
+    }
+    return Round(updated, row, headline(tallies) if measure else {})

@@ -1,0 +1,63 @@
+"""Ask clients how a model does on their data."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.common import EvaluateIns, Parameters
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from clients.common.errors import quoted
+from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally
+from fugas_app.errors import RunError
+from fugas_app.federation.handshake import Member
+from fugas_app.federation.members import Call, Federation
+from fugas_app.federation.transport import Failure
+from fugas_app.store.phase import Scores
+
+
+def measure_calls(members: Iterable[Member], parameters: Parameters, scores: int = 0) -> list[Call]:
+    question = EvaluateIns(parameters, {MEASURE: MeasureOrder(scores=scores).model_dump_json()})
+    return [(member, question) for member in members if member.profile.count("all")]
+
+
+def tally_in(answer: Any) -> Tally | None:
+    try:
+        return (
+            None
+            if isinstance(answer, Failure)
+            else Tally.model_validate_json(answer.metrics[MEASURE])
+        )
+    except (KeyError, ValidationError):
+        return None
+
+
+def collect_scores(
+    federation: Federation, parameters: Parameters, most: int, quorum: float
+) -> Scores:
+    """Counts from every client, and per-sample outputs from those with data to forget."""
+    federation.readmit()
+    members = [federation.members[client] for client in sorted(federation.members)]
+    calls = measure_calls(members, parameters, most)
+    tallies, parts, problems = {}, [], []
+    for (member, _), answer in zip(calls, federation.ask(calls), strict=True):
+        if (tally := tally_in(answer)) is not None:
+            tallies[member.client] = tally
+            try:
+                parts += [load(answer.metrics[SCORES])] if SCORES in answer.metrics else []
+            except (SafetensorError, TypeError):
+                raise RunError(f"client {quoted(member.client)} sent malformed scores") from None
+            continue
+        reason = answer.reason if isinstance(answer, Failure) else "its reply is malformed"
+        problems.append(f"client {quoted(member.client)} could not be measured: {reason}")
+        if member.profile.forget:
+            raise RunError(f"forgetting {problems[-1]}")
+    if len(tallies) < math.ceil(quorum * len(calls) - 1e-9):
+        raise RunError(f"too few clients answered: {'; '.join(problems[:5])}")
+    for problem in problems:
+        federation.reporter.warn(problem)
+    names = parts[0] if parts else ()
+    return Scores(tallies, {name: np.concatenate([part[name] for part in parts]) for name in names})

@@ -1,0 +1,1 @@
+"""What a user can ask for, and where those values come from."""

@@ -1,0 +1,25 @@
+"""What a command asks the ServerApp to do."""
+
+from typing import Literal
+
+from clients.protocol.setup import Section
+from fugas_app.settings.keys import Settings
+
+
+class Target(Section):
+    """What a request names. Samples are named by client id and the list's path on that client."""
+
+    clients: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    sample_lists: dict[str, str] = {}
+
+
+class Job(Section):
+    command: Literal["compare", "train", "forget"]
+    settings: Settings
+    target: Target = Target()
+    method: str = "fugas-auto"
+    superlink: str | None = None
+    tls: bool = False
+    """Whether that SuperLink uses TLS, without which Flower authenticates no node."""
+    report: bool = True

@@ -1,0 +1,27 @@
+"""Check the clients and classes that a user names."""
+
+from collections.abc import Sequence
+
+from clients.common.errors import InputError, listing, quoted, suggestion
+from clients.protocol.setup import Schema
+
+
+def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool = True) -> None:
+    for client in wanted:
+        if client not in known:
+            raise InputError(
+                f"client {quoted(client)} does not take part in this run. "
+                f"Its clients are {listing(known)}."
+            )
+    if keep_one and set(known) <= set(wanted):
+        raise InputError("that would forget every client. At least one must be retained.")
+
+
+def class_named(name: str, schema: Schema) -> str:
+    """A class by its name or, where no class is named by a number, by its place from 0."""
+    if name in schema.classes:
+        return name
+    numbered = name.isdecimal() and not any(map(str.isdecimal, schema.classes))
+    if numbered and int(name) < len(schema.classes):
+        return schema.classes[int(name)]
+    raise InputError(f"there is no class {quoted(name)}. {suggestion(name, schema.classes)}")

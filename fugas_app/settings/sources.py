@@ -1,0 +1,113 @@
+"""Build settings from presets, TOML files, `--set` and Flower's run config."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.text import read_text
+from clients.protocol.setup import Section
+from fugas_app.settings.keys import Settings, flatten
+
+Flat = dict[str, Any]
+S = TypeVar("S", bound=Section)
+
+MOST_BYTES = 1 << 20
+_PATH_KEYS = ("out", "weights", "data.path")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the presets inside the package; a checkout and a Flower bundle, beside it.
+PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def preset_names() -> list[str]:
+    return sorted(file.stem for file in PRESETS.glob("*.toml"))
+
+
+def _anchored(values: Flat, folder: Path) -> Flat:
+    """Make paths absolute, since the server and the clients run in other folders."""
+    return {
+        key: os.path.abspath(folder / os.path.expanduser(value))
+        if key in _PATH_KEYS and isinstance(value, str) and value
+        else value
+        for key, value in values.items()
+    }
+
+
+def read_source(source: str, folder: Path | None = None, depth: int = 0) -> Flat:
+    """A preset's or a file's values, on top of those of the preset that it names."""
+    is_preset = source in preset_names()
+    if not is_preset and not source.lower().endswith(".toml"):
+        raise InputError(
+            f"there is no preset {quoted(source)}. {suggestion(source, preset_names())}"
+        )
+    if depth > 10:
+        raise InputError(f"the preset key of {source} leads in a circle.")
+    file = PRESETS / f"{source}.toml" if is_preset else (folder or Path.cwd()) / source
+    try:
+        values = _anchored(dict(flatten(tomllib.loads(read_text(file, MOST_BYTES)))), file.parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}.") from None
+    base = (
+        read_source(str(values.pop("preset")), file.parent, depth + 1) if "preset" in values else {}
+    )
+    return base | values | ({"preset": source} if is_preset else {})
+
+
+def parse_value(text: str) -> Any:
+    """Unquote a string, or read a TOML list. The setting's own type decides the rest."""
+    text = text.strip()
+    if text[:1] in ("[", '"', "'"):
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            pass
+    return text
+
+
+def parse_assignments(assignments: Iterable[str]) -> Flat:
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"{quoted(assignment)} has no value. Write it as key=value.")
+        values[key.strip()] = parse_value(text)
+    return values
+
+
+def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], of: str = "") -> S:
+    """Check values by dotted key. An empty value means the default."""
+    known = list(known)
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            raise InputError(f"there is no setting {quoted(key)}{of}. {suggestion(key, known)}")
+        section, _, name = key.rpartition(".")
+        if value not in ("", None):
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return model.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        message = problem["msg"].replace("Input should", "It should").split(", unable to")[0]
+        raise InputError(f"{key}{of} cannot be {quoted(values.get(key))}. {message}.") from None
+
+
+def build_settings(source: str | None, overrides: Flat, base: Flat | None = None) -> Settings:
+    """Later wins: `base`, then the preset or file, then the overrides."""
+    overrides = _anchored(overrides, Path.cwd())
+    values = dict(base or {})
+    for name in filter(None, (overrides.pop("preset", None), source)):
+        values |= read_source(str(name))
+    return validated(Settings, values | overrides, Settings().flat())
+
+
+def from_run_config(run_config: Mapping[str, Any]) -> Settings:
+    """Flower needs every key listed in pyproject.toml, where "" marks those left unset."""
+    given = {key: value for key, value in run_config.items() if value != "" and key != "job"}
+    given = {key: parse_value(v) if isinstance(v, str) else v for key, v in given.items()}
+    return build_settings(None, {"clients": None} | given)

@@ -1,0 +1,51 @@
+"""Which of a model's arrays are trainable, and how a step turns into new weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strategies.core.updates import Updates, Vector, Weights
+
+
+@dataclass(frozen=True)
+class Layout:
+    flags: tuple[bool | None, ...]
+    """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
+
+    def layers(self, weights: Weights) -> list[Vector]:
+        return [a.reshape(-1) for a, flag in zip(weights, self.flags, strict=True) if flag]
+
+    def vector(self, weights: Weights) -> Vector:
+        return np.concatenate(self.layers(weights))
+
+    def minus(self, weights: Weights, step: Vector) -> Weights:
+        """θ − g on the trainable parameters. Everything else is left as it is."""
+        result, offset = [], 0
+        for array, flag in zip(weights, self.flags, strict=True):
+            if flag:
+                part = step[offset : offset + array.size].reshape(array.shape)
+                offset += array.size
+                with np.errstate(over="ignore", invalid="ignore"):
+                    array = np.asarray(array - part, dtype=array.dtype)
+            result.append(array)
+        return result
+
+    def with_buffers(
+        self, weights: Weights, retained: Sequence[Weights], counts: Sequence[int]
+    ) -> Weights:
+        """Average float buffers over the retained clients. Integer ones take their maximum."""
+        result = list(weights)
+        for index, (array, flag) in enumerate(zip(weights, self.flags, strict=True)):
+            if flag is not None or not retained:
+                continue
+            local = [client[index] for client in retained]
+            if array.dtype.kind != "f":
+                result[index] = np.asarray(np.max(local, axis=0), dtype=array.dtype)
+                continue
+            # As a mean change, so that a buffer which no client changed keeps its bits.
+            start = np.where(np.isfinite(array), array, 0).reshape(-1)
+            ends = [[np.where(np.isfinite(array), a, 0).reshape(-1)] for a in local]
+            change = Updates([start], ends, counts=counts).weighted_mean().reshape(array.shape)
+            result[index] = np.asarray(array - change, dtype=array.dtype)
+        return result

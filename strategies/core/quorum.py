@@ -1,0 +1,99 @@
+"""Match a round's replies to the tasks that were sent, and decide whether enough came back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flwr.common import FitRes
+from flwr.server.client_proxy import ClientProxy
+
+from clients.common.errors import quoted
+from clients.protocol.instructions import Part
+from strategies.core.errors import DivergedError, RoundError
+from strategies.core.layout import Layout
+from strategies.core.replies import NOT_FINITE, RejectedError, Reply, read_reply, report_of
+from strategies.core.roster import Member
+from strategies.core.updates import Weights
+
+
+class ClientError(RuntimeError):
+    """An entry of Flower's `failures` that knows its client."""
+
+    def __init__(self, client: str, reason: str) -> None:
+        super().__init__(reason)
+        self.client = client
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A task that was sent. Its place in the round's list is its slot."""
+
+    client: str
+    member: Member
+    part: Part
+    survey: bool
+
+
+@dataclass(frozen=True)
+class Turnout:
+    forgetting: list[tuple[str, Reply]]
+    retained: list[tuple[str, Reply]]
+    missing: dict[str, str]
+    """For each retained client without a usable reply, the reason."""
+    layout: Layout
+
+
+def sort_out(
+    asked: Sequence[Asked],
+    results: Sequence[tuple[ClientProxy, FitRes]],
+    failures: Sequence[object],
+    current: Weights,
+    layout: Layout,
+    quorum: float,
+) -> Turnout:
+    """An empty `layout` is learnt from the majority of the replies."""
+    reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
+    clients = {task.member.proxy.cid: task.client for task in asked}
+    replies = {}
+    for proxy, result in results:
+        try:
+            slot = report_of(result).slot
+            if slot not in range(len(asked)) or asked[slot].client != clients[proxy.cid]:
+                raise RejectedError("it answered a task that was not its own")
+            count = asked[slot].member.profile.count(asked[slot].part)
+            replies[slot] = read_reply(result, current, count, asked[slot].survey)
+        except RejectedError as rejection:
+            reasons[clients[proxy.cid]] = str(rejection)
+    if replies and not layout.flags:
+        flags = [replies[slot].report.trainable for slot in sorted(replies)]
+        layout = Layout(max(dict.fromkeys(flags), key=flags.count))
+    for slot in [s for s, reply in replies.items() if reply.report.trainable != layout.flags]:
+        reasons[asked[slot].client] = "it trains other layers than the federation does"
+        del replies[slot]
+    absent = [task for slot, task in enumerate(asked) if slot not in replies]
+    missing = {task.client: reasons.get(task.client, "it did not answer") for task in absent}
+    _require_quorum(asked, absent, missing, quorum)
+    answered = [(asked[slot], replies[slot]) for slot in sorted(replies)]
+    return Turnout(
+        forgetting=[(task.client, reply) for task, reply in answered if task.part == "forget"],
+        retained=[(task.client, reply) for task, reply in answered if task.part != "forget"],
+        missing=missing,
+        layout=layout,
+    )
+
+
+def _require_quorum(
+    asked: Sequence[Asked], absent: Sequence[Asked], missing: dict[str, str], quorum: float
+) -> None:
+    retained = sum(task.part != "forget" for task in asked)
+    needed = max(math.ceil(quorum * retained - 1e-9), min(retained, 1))
+    if culprits := [task.client for task in absent if task.part == "forget"]:
+        problem = "a forgetting client failed"
+    elif retained - len(absent) < needed:
+        culprits = list(missing)
+        problem = f"{retained - len(absent)} of {retained} clients answered, and {needed} must"
+    else:
+        return
+    details = "; ".join(f"client {quoted(c)}: {missing[c]}" for c in dict.fromkeys(culprits[:5]))
+    diverged = all(missing[client] == NOT_FINITE for client in culprits)
+    raise (DivergedError if diverged else RoundError)(f"{problem} ({details})")

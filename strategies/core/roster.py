@@ -1,0 +1,67 @@
+"""Who is in the federation, by stable id. Flower's own node ids change between runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from flwr.common import GetPropertiesIns
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+
+from clients.common.errors import listing, quoted
+from clients.protocol.instructions import MOST_SAMPLES, PROFILE, SCOPE, Profile, Scope
+from strategies.core.errors import RoundError
+from strategies.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class Member:
+    proxy: ClientProxy
+    profile: Profile
+
+
+class Roster:
+    def __init__(self, scope: Scope, plan: Plan) -> None:
+        self._scope, self._plan = scope, plan
+        self._profiles: dict[str, Profile] = {}
+
+    def _greet(self, proxy: ClientProxy) -> Profile:
+        question = GetPropertiesIns({SCOPE: self._scope.model_dump_json()})
+        try:
+            answer = proxy.get_properties(question, timeout=self._plan.wait, group_id=0)
+            profile = Profile.model_validate_json(str(answer.properties[PROFILE]))
+        except (ValueError, KeyError) as error:
+            raise RoundError(
+                f"node {proxy.cid} failed the handshake ({error}); is it an UnlearningClient?"
+            ) from error
+        if profile.count("all") > MOST_SAMPLES:
+            raise RoundError(f"client {quoted(profile.client)} claims an absurd number of samples")
+        return profile
+
+    def members(self, manager: ClientManager) -> dict[str, Member]:
+        """The connected clients, sorted by id. Each is asked for its profile once."""
+        if not manager.wait_for(self._plan.min_clients, timeout=self._plan.wait):
+            raise RoundError(
+                f"only {manager.num_available()} of {self._plan.min_clients} clients connected "
+                f"within {self._plan.wait} s"
+            )
+        proxies = dict(manager.all())
+        new = {cid: proxy for cid, proxy in proxies.items() if cid not in self._profiles}
+        with ThreadPoolExecutor(16) as pool:
+            self._profiles.update(zip(new, pool.map(self._greet, new.values()), strict=True))
+        members: dict[str, Member] = {}
+        for cid, proxy in proxies.items():
+            member = Member(proxy, self._profiles[cid])
+            if members.setdefault(member.profile.client, member) is not member:
+                raise RoundError(f"two nodes claim to be client {quoted(member.profile.client)}")
+        return dict(sorted(members.items()))
+
+    def require_forgetting(self, members: dict[str, Member]) -> None:
+        request = self._scope.request
+        for client in (*request.clients, *request.samples):
+            if client not in members:
+                raise RoundError(
+                    f"client {quoted(client)} is to forget, but is not connected. "
+                    f"The connected clients are {listing(members)}."
+                )
+        if not any(member.profile.forget for member in members.values()):
+            raise RoundError("no connected client holds any of the data to forget")
