@@ -141,19 +141,19 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
             scope = scope.model_copy(update={"request": request})
     except InputError as error:
         return Greeting(profile=Profile(client=seat.client), error=str(error))
-    moments: tuple[tuple[float, float], ...] = ()
+    column_means: tuple[tuple[float, float], ...] = ()
     if setup.agreed is None and setup.model in ("auto", "mlp") and len(site.train.shape) == 1:
-        moments = _moments(site)
+        column_means = _column_means(site)
     return Greeting(
         profile=site.profile(scope),
         form=site.schema,
-        moments=moments,
+        column_means=column_means,
         listed=listed,
         pool=site.pool,
     )
 
 
-def _moments(site: Site) -> tuple[tuple[float, float], ...]:
+def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
     values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
     return tuple(zip(values.mean(axis=0), np.square(values).mean(axis=0), strict=True))
 

@@ -109,7 +109,7 @@ class Greeting(Instruction):
 
     profile: Profile | None = None
     form: Schema | None = None
-    moments: tuple[tuple[float, float], ...] = ()
+    column_means: tuple[tuple[float, float], ...] = ()
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
     listed: tuple[str, ...] = ()
     """Fingerprints of the samples that a sample request names."""

@@ -12,10 +12,9 @@ from clients.data.sources import check_name, site_entries
 from clients.node import Seat, greet
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.setup import DataSettings, Setup
-from fugas_app.federation.schema import agree, choose_trigger
+from fugas_app.federation.schema import settle
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
-from fugas_app.settings.naming import require_clients
 from fugas_app.store.manifest import Manifest
 
 
@@ -69,11 +68,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
             greetings.append(greeting)
         if federated:
             return
-        profiles = [greeting.profile for greeting in greetings if greeting.profile]
-        if comparing:
-            require_clients(settings.forget, [profile.client for profile in profiles])
-        form = agree(greetings, settings.data)
-        choose_trigger(settings, form, profiles, by_default=comparing)
+        form = settle(greetings, settings, comparing).form
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:
         from fugas_app.rounds.initial import initial_model

@@ -90,7 +90,7 @@ def simulated_nodes(transport: Transport, wait: float) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Register:
+class Admission:
     """The clients that a run knows, and the rule that ties their ids to their nodes' keys."""
 
     known: Mapping[str, ClientRecord] = field(default_factory=dict)

@@ -2,19 +2,19 @@
 
 import json
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from flwr.common import FitIns, GetPropertiesIns
+from flwr.common import FitIns
 from flwr.server.client_manager import SimpleClientManager
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import SCOPE, Scope
-from clients.protocol.setup import PARTITION, SAMPLE_LISTS, SETUP, Setup
-from fugas_app.errors import RunError
+from clients.protocol.setup import PARTITION, SAMPLE_LISTS, SETUP, Greeting, Setup
 from fugas_app.events import Reporter
-from fugas_app.federation.handshake import Member, Register, read_greeting, simulated_nodes
+from fugas_app.federation.greeter import Greeter
+from fugas_app.federation.handshake import Admission, Member, simulated_nodes
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
 
@@ -26,6 +26,7 @@ NOT_CONNECTED = "it is not connected"
 class Federation:
     setup: Setup
     scope: Scope
+    _greeter: Greeter
 
     def __init__(self, transport: Transport, settings: Settings, reporter: Reporter) -> None:
         self.transport, self.reporter = transport, reporter
@@ -33,8 +34,6 @@ class Federation:
         self.unusable: dict[str, str] = {}
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
-        self._register = Register()
-        self._greeted: set[int] = set()
         self._pool: list[int] = []
         self.partitions: int | None = None
         """The number of simulated clients. Any simulated node can play any of them."""
@@ -48,23 +47,26 @@ class Federation:
             manager.register(member)
         return manager
 
+    def greetings(self, order: Callable[[str], Any] = str) -> list[Greeting]:
+        return [self.members[client].greeting for client in sorted(self.members, key=order)]
+
     def convene(
         self,
         setup: Setup,
         scope: Scope,
-        register: Register | None = None,
+        admission: Admission | None = None,
         lists: Mapping[str, str] | None = None,
         dispensable: Collection[str] = (),
     ) -> None:
         """Shake hands with every client. It does not wait for the `dispensable`."""
-        self.setup, self.scope, self._register = setup, scope, register or Register()
-        config: dict[str, Any] = {SAMPLE_LISTS: json.dumps(dict(lists or {}))}
-        known = self._register.known.keys() - scope.excluded.clients
-        self._greeted = set()
+        self.setup, self.scope, admission = setup, scope, admission or Admission()
+        self._greeter = Greeter(self.transport, self._rules, admission, self.reporter)
+        known, config = admission.known.keys() - scope.excluded.clients, self._told(lists or {})
         if self.partitions is None:
-            found = self._await_nodes(config, known - set(dispensable))
+            fewest = 1 if admission.known else self._expected or 2
+            found = self._greeter.await_nodes(config, fewest, known - set(dispensable))
         else:
-            found = self._greet_partitions(config)
+            found = self._greeter.greet_partitions(config, self._pool, self.partitions)
         self.members = {m.client: m for m in found if m.greeting.error is None}
         self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
         for client, error in self.unusable.items():
@@ -72,66 +74,21 @@ class Federation:
                 raise InputError(f"client {quoted(client)}: {error}")
         for client in sorted(known - self.members.keys() - set(scope.request.clients)):
             reason = self.unusable.get(client, NOT_CONNECTED)
-            self.members[client] = Member.absent(client, self._register.known[client], reason)
+            self.members[client] = Member.absent(client, admission.known[client], reason)
 
-    def _question(self, config: Mapping[str, Any]) -> GetPropertiesIns:
-        told = {SETUP: self.setup.model_dump_json(), SCOPE: self.scope.model_dump_json()}
-        return GetPropertiesIns({**config, **told})
-
-    def _greet_partitions(self, config: Mapping[str, Any]) -> list[Member]:
-        questions = [
-            (self._pool[index % len(self._pool)], self._question({**config, PARTITION: index}))
-            for index in range(self.partitions or 0)
-        ]
-        members = []
-        for index, answer in enumerate(self.transport.exchange(questions, self._rules.timeout)):
-            greeting = read_greeting(answer, f"partition {index}")
-            if isinstance(greeting, Failure):
-                raise RunError(f"partition {index} failed the handshake: {greeting.reason}")
-            members.append(Member(greeting, None, partition=index))
-            self._register.check(members[-1], ())
-        return members
-
-    def _greet_new_nodes(self, config: Mapping[str, Any], present: list[Member]) -> list[Member]:
-        online = self.transport.nodes()
-        new = sorted(online.keys() - self._greeted)
-        self._greeted.update(new)
-        questions = [(node, self._question(config)) for node in new]
-        members: list[Member] = []
-        for node, answer in zip(
-            new, self.transport.exchange(questions, self._rules.timeout), strict=True
-        ):
-            greeting = read_greeting(answer, f"node {node}")
-            if isinstance(greeting, Failure):
-                self.reporter.warn(f"node {node} failed the handshake: {greeting.reason}")
-                continue
-            member = Member(greeting, node, key=online[node])
-            self._register.check(member, [m for m in (*present, *members) if m.node in online])
-            members.append(member)
-        return members
-
-    def _await_nodes(self, config: Mapping[str, Any], awaited: set[str]) -> list[Member]:
-        fewest = 1 if self._register.known else self._expected or 2
-        deadline = time.monotonic() + self._rules.wait
-        members = self._greet_new_nodes(config, [])
-        while len(members) < fewest or awaited - {member.client for member in members}:
-            if time.monotonic() > deadline:
-                break
-            time.sleep(self.transport.pause)
-            members += self._greet_new_nodes(config, members)
-        if len(members) < fewest:
-            raise RunError(
-                f"{len(members)} of the {max(fewest, len(awaited))} clients connected within "
-                f"{self._rules.wait:g} s. Start their SuperNodes, or raise federation.wait."
-            )
-        return members
+    def _told(self, lists: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            SETUP: self.setup.model_dump_json(),
+            SCOPE: self.scope.model_dump_json(),
+            SAMPLE_LISTS: json.dumps(dict(lists)),
+        }
 
     def readmit(self) -> None:
         """Take back known clients whose nodes have come up since the handshake."""
         if self.partitions is not None:
             return
         try:
-            returned = self._greet_new_nodes({}, list(self.members.values()))
+            returned = self._greeter.greet_new_nodes(self._told({}), list(self.members.values()))
         except InputError as error:
             self.reporter.warn(f"a node was refused: {error}")
             return

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,26 @@ from fugas_app.settings.keys import Settings
 from fugas_app.settings.naming import class_named, require_clients
 
 
-def agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
+@dataclass(frozen=True)
+class Terms:
+    """What a new run fixes once every client has described its data."""
+
+    form: Schema
+    scaling: list[tuple[float, float]]
+    profiles: list[Profile]
+    trigger: Trigger | None
+
+
+def settle(greetings: Sequence[Greeting], settings: Settings, comparing: bool) -> Terms:
+    profiles = [greeting.profile for greeting in greetings if greeting.profile]
+    if comparing:
+        require_clients(settings.forget, [profile.client for profile in profiles])
+    form = _agree(greetings, settings.data)
+    trigger = _choose_trigger(settings, form, profiles, by_default=comparing)
+    return Terms(form, _column_scaling(greetings), profiles, trigger)
+
+
+def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
     forms = {g.profile.client: g.form for g in greetings if g.profile and g.form}
     (first, form), *_ = forms.items()
     for client, other in forms.items():
@@ -52,19 +72,19 @@ def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(sorted(spelt.values(), key=natural_order))
 
 
-def column_scaling(greetings: Sequence[Greeting]) -> list[tuple[float, float]]:
+def _column_scaling(greetings: Sequence[Greeting]) -> list[tuple[float, float]]:
     """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
-    told = [g for g in greetings if g.moments and g.profile]
+    told = [g for g in greetings if g.column_means and g.profile]
     if not told:
         return []
     counts = [g.profile.count("all") for g in told if g.profile]
-    mean, square = np.average([g.moments for g in told], axis=0, weights=counts).T
+    mean, square = np.average([g.column_means for g in told], axis=0, weights=counts).T
     spread = np.sqrt(np.maximum(square - mean**2, 0))
     scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
     return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
 
 
-def choose_trigger(
+def _choose_trigger(
     settings: Settings, schema: Schema, profiles: Sequence[Profile], by_default: bool
 ) -> Trigger | None:
     """The backdoor probe, aimed at the forgetting clients' rarest class unless one is set."""

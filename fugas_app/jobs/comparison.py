@@ -10,7 +10,7 @@ from clients.protocol.instructions import Removal, Scope
 from clients.protocol.setup import PICTURES, Setup
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
 from fugas_app.federation.members import Federation
-from fugas_app.federation.schema import agree, choose_trigger, column_scaling
+from fugas_app.federation.schema import settle
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
 from fugas_app.report.tracking import Tracker
@@ -19,7 +19,6 @@ from fugas_app.rounds.phases import TRAIN, Phase, Runner, method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import RETRAIN, Method
-from fugas_app.settings.naming import require_clients
 from fugas_app.store.agreement import check_comparison
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, SeedRecord, library_versions
@@ -87,19 +86,16 @@ class Comparison:
             clients=federation.partitions,
         )
         federation.convene(setup, Scope(request=Removal(clients=settings.forget)))
-        require_clients(settings.forget, list(federation.members))
-        members = [federation.members[c] for c in sorted(federation.members, key=natural_order)]
-        greetings, profiles = [m.greeting for m in members], [m.profile for m in members]
-        form = agree(greetings, settings.data)
-        trigger = choose_trigger(settings, form, profiles, by_default=True)
+        terms = settle(federation.greetings(natural_order), settings, comparing=True)
+        form, trigger = terms.form, terms.trigger
         federation.setup = setup.model_copy(update={"agreed": form, "trigger": trigger})
-        record = SeedRecord(seed=seed, profiles=profiles, trigger=trigger)
+        record = SeedRecord(seed=seed, profiles=terms.profiles, trigger=trigger)
         manifest = self.manifest or Manifest(
             kind="comparison",
             settings=settings,
             versions=library_versions(),
             form=form,
-            scaling=column_scaling(greetings),
+            scaling=terms.scaling,
         )
         if form != manifest.form or any(r.seed == seed and r != record for r in manifest.seeds):
             raise InputError(

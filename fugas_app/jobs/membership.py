@@ -4,7 +4,7 @@ from collections import Counter
 
 from clients.common.errors import listing
 from clients.protocol.setup import Setup
-from fugas_app.federation.handshake import Register
+from fugas_app.federation.handshake import Admission
 from fugas_app.federation.members import Federation
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
@@ -23,16 +23,16 @@ def setup_of(federation: Federation, settings: Settings, manifest: Manifest | No
     )
 
 
-def register_of(job: Job, manifest: Manifest | None) -> Register:
+def admission_of(job: Job, manifest: Manifest | None) -> Admission:
     known, rules = manifest.clients if manifest else {}, job.settings.federation
     # Keys outlast a restart only with node authentication, which Flower offers only over TLS.
     by_default = job.tls or any(record.node_key for record in known.values())
-    return Register(known, by_default if rules.bind_ids is None else rules.bind_ids, rules.rebind)
+    return Admission(known, by_default if rules.bind_ids is None else rules.bind_ids, rules.rebind)
 
 
 def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
     """Enter the connected clients in the manifest, with their keys if ids are bound."""
-    bind, open_classes = register_of(job, manifest).bind, manifest.outstanding().classes
+    bind, open_classes = admission_of(job, manifest).bind, manifest.outstanding().classes
     manifest.superlink = job.superlink
     members = {
         c: m for c, m in sorted(federation.members.items()) if m.connected and m.greeting.form

@@ -5,8 +5,8 @@ from pathlib import Path
 from clients.protocol.instructions import Scope
 from fugas_app.audit.measures import headline
 from fugas_app.federation.members import Federation
-from fugas_app.federation.schema import agree, choose_trigger, column_scaling
-from fugas_app.jobs.membership import enrol, register_of, setup_of
+from fugas_app.federation.schema import settle
+from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
@@ -21,17 +21,15 @@ from strategies.core.fedavg import Train
 
 
 def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
-    federation.convene(setup_of(federation, settings, None), Scope(), register_of(job, None))
-    members = [federation.members[client] for client in sorted(federation.members)]
-    greetings = [member.greeting for member in members]
-    form = agree(greetings, settings.data)
+    federation.convene(setup_of(federation, settings, None), Scope(), admission_of(job, None))
+    terms = settle(federation.greetings(), settings, comparing=False)
     manifest = Manifest(
         kind="federation",
         settings=settings,
         versions=library_versions(),
-        form=form,
-        scaling=column_scaling(greetings),
-        trigger=choose_trigger(settings, form, [m.profile for m in members], by_default=False),
+        form=terms.form,
+        scaling=terms.scaling,
+        trigger=terms.trigger,
     )
     federation.setup = setup_of(federation, settings, manifest)
     return manifest
@@ -50,7 +48,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
             setup_of(federation, settings, manifest),
             Scope(excluded=manifest.requested()),
         )
-        federation.convene(setup, scope, register_of(job, manifest))
+        federation.convene(setup, scope, admission_of(job, manifest))
     fresh = manifest.current is None and not (out / INITIAL).exists()
     card, initial = initial_model(
         settings, manifest.form, settings.seeds[0], manifest.scaling, fresh

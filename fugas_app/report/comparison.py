@@ -8,7 +8,7 @@ from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
 from fugas_app.report import curves, outcomes, tables
 from fugas_app.report.canvas import Drawing, draw_all, method_styles
 from fugas_app.report.data import mix_figure, samples_figure
-from fugas_app.report.page import Section, verdict_key, write_page
+from fugas_app.report.page import Chapter, verdict_key, write_page
 from fugas_app.report.results import Line, lines_of, summary_table
 from fugas_app.settings.methods import RETRAIN
 from fugas_app.store.files import write_whole
@@ -164,11 +164,11 @@ def write_comparison_report(
             "data. The audit cannot know what a model that never saw it would do."
         )
     spread = ["Mean ± standard deviation over seeds."] if len(audits) > 1 else []
-    sections = [
-        Section("Results", spread, [summary]),
-        Section("Why each verdict was given", caveats, [_verdicts(lines)]),
+    chapters = [
+        Chapter("Results", spread, [summary]),
+        Chapter("Why each verdict was given", caveats, [_verdicts(lines)]),
         verdict_key(),
-        *(Section(title, (), [_detail(lines, d)], folded=True) for title, d in _DETAILS.items()),
+        *(Chapter(title, (), [_detail(lines, d)], folded=True) for title, d in _DETAILS.items()),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
     lead = (
@@ -177,5 +177,5 @@ def write_comparison_report(
         f"{listing(settings.forget)}. "
         f"Seeds: {', '.join(str(audit.record.seed) for audit in audits)}."
     )
-    write_page(out, manifest, lead, warnings, sections, pictures)
+    write_page(out, manifest, lead, warnings, chapters, pictures)
     return [picture.png for picture in pictures]

@@ -8,14 +8,14 @@ from fugas_app.audit.receipts import Receipt, subject
 from fugas_app.report.canvas import Drawing, draw_all
 from fugas_app.report.curves import Course, angles_figure, progress_figure
 from fugas_app.report.data import mix_figure
-from fugas_app.report.page import Section, verdict_key, write_page
+from fugas_app.report.page import Chapter, verdict_key, write_page
 from fugas_app.report.results import HEADINGS, Line
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
 
 
-def _receipt_section(receipt: Receipt) -> Section:
+def _receipt_chapter(receipt: Receipt) -> Chapter:
     rows = receipt["audit"]
     headings = HEADINGS | {"forget_accuracy": "On forgotten data"}
     used = [column for column in headings if any(column in row for row in rows)]
@@ -37,7 +37,7 @@ def _receipt_section(receipt: Receipt) -> Section:
     ]
     heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
     title = f"Request {receipt['request']}: {subject(receipt)}"
-    return Section(title, receipt["limits"], [[heading, *audit], facts])
+    return Chapter(title, receipt["limits"], [[heading, *audit], facts])
 
 
 def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:
@@ -81,6 +81,6 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
         f"{len(counts)} clients, trained for {rounds_trained(out, manifest)} rounds. "
         f"The current model is in {manifest.current or 'no folder yet'}.",
         warnings if manifest.outstanding() else [],
-        [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],
+        [*map(_receipt_chapter, reversed(receipts)), *([verdict_key()] if receipts else [])],
         draw_all(out / "figures", drawings),
     )

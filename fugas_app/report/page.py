@@ -64,12 +64,12 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 <h1>{{ title }}</h1>
 <p class="quiet">{{ lead }}</p>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
-{% for section in sections %}
-{% if section.folded %}<details><summary>{{ section.title }}</summary>
-{% else %}<h2>{{ section.title }}</h2>{% endif %}
-{% for text in section.texts %}<p class="quiet">{{ text }}</p>{% endfor %}
-{% for cells in section.tables %}{{ table(cells) }}{% endfor %}
-{% if section.folded %}</details>{% endif %}
+{% for chapter in chapters %}
+{% if chapter.folded %}<details><summary>{{ chapter.title }}</summary>
+{% else %}<h2>{{ chapter.title }}</h2>{% endif %}
+{% for text in chapter.texts %}<p class="quiet">{{ text }}</p>{% endfor %}
+{% for cells in chapter.tables %}{{ table(cells) }}{% endfor %}
+{% if chapter.folded %}</details>{% endif %}
 {% endfor %}
 {% for picture in pictures %}
 <h2>{{ picture.title }}</h2>
@@ -85,16 +85,16 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 
 
 @dataclass(frozen=True)
-class Section:
+class Chapter:
     title: str
     texts: Sequence[str] = ()
     tables: Sequence[Sequence[Sequence[str]]] = field(default_factory=tuple)
     folded: bool = False
 
 
-def verdict_key() -> Section:
+def verdict_key() -> Chapter:
     rows = [["Verdict", "Meaning"], *map(list, MEANINGS.items())]
-    return Section("What the verdicts mean", tables=[rows], folded=True)
+    return Chapter("What the verdicts mean", tables=[rows], folded=True)
 
 
 def write_page(
@@ -102,7 +102,7 @@ def write_page(
     manifest: Manifest,
     lead: str,
     warnings: Sequence[str],
-    sections: Sequence[Section],
+    chapters: Sequence[Chapter],
     pictures: Sequence[Picture],
 ) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
@@ -111,7 +111,7 @@ def write_page(
         title=f"Unlearning report: {out.resolve().name}",
         lead=lead,
         warnings=warnings,
-        sections=sections,
+        chapters=chapters,
         pictures=pictures,
         meanings=MEANINGS,
         versions=", ".join(f"{name} {version}" for name, version in manifest.versions.items()),

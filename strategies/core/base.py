@@ -37,7 +37,7 @@ from strategies.core.options import Options
 from strategies.core.plan import Plan
 from strategies.core.quorum import Asked, Turnout, sort_out
 from strategies.core.replies import Reply, all_finite, views
-from strategies.core.roster import Member, Roster
+from strategies.core.roster import Participant, Roster
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
 
 
@@ -152,7 +152,7 @@ class UnlearningStrategy(Strategy):
             raise RoundError("no client has data left to train on")
         return instructions
 
-    def _chosen(self, members: dict[str, Member], assignment: Assignment) -> list[str]:
+    def _chosen(self, members: dict[str, Participant], assignment: Assignment) -> list[str]:
         part, most = assignment.task.part, self.plan.clients_per_round
         named = members.keys() if assignment.clients is None else set(assignment.clients)
         able = [c for c, member in members.items() if c in named and member.profile.count(part)]

@@ -12,7 +12,7 @@ from clients.protocol.instructions import Part
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.layout import Layout
 from strategies.core.replies import NOT_FINITE, RejectedError, Reply, read_reply, report_of
-from strategies.core.roster import Member
+from strategies.core.roster import Participant
 from strategies.core.updates import Weights
 
 
@@ -29,7 +29,7 @@ class Asked:
     """A task that was sent. Its place in the round's list is its slot."""
 
     client: str
-    member: Member
+    member: Participant
     part: Part
     survey: bool
 

@@ -14,7 +14,7 @@ from strategies.core.plan import Plan
 
 
 @dataclass(frozen=True)
-class Member:
+class Participant:
     proxy: ClientProxy
     profile: Profile
 
@@ -37,7 +37,7 @@ class Roster:
             raise RoundError(f"client {quoted(profile.client)} claims an absurd number of samples")
         return profile
 
-    def members(self, manager: ClientManager) -> dict[str, Member]:
+    def members(self, manager: ClientManager) -> dict[str, Participant]:
         """The connected clients, sorted by id. Each is asked for its profile once."""
         if not manager.wait_for(self._plan.min_clients, timeout=self._plan.wait):
             raise RoundError(
@@ -48,14 +48,14 @@ class Roster:
         new = {cid: proxy for cid, proxy in proxies.items() if cid not in self._profiles}
         with ThreadPoolExecutor(16) as pool:
             self._profiles.update(zip(new, pool.map(self._greet, new.values()), strict=True))
-        members: dict[str, Member] = {}
+        members: dict[str, Participant] = {}
         for cid, proxy in proxies.items():
-            member = Member(proxy, self._profiles[cid])
+            member = Participant(proxy, self._profiles[cid])
             if members.setdefault(member.profile.client, member) is not member:
                 raise RoundError(f"two nodes claim to be client {quoted(member.profile.client)}")
         return dict(sorted(members.items()))
 
-    def require_forgetting(self, members: dict[str, Member]) -> None:
+    def require_forgetting(self, members: dict[str, Participant]) -> None:
         request = self._scope.request
         for client in (*request.clients, *request.samples):
             if client not in members:
