@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import rounds, server
+from benchmarks import local, rounds, server
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -14,6 +14,7 @@ BENCHMARKS = {
         server.startup,
         server.history,
         server.aggregation,
+        local.augmentation,
         rounds.scale,
         rounds.memory,
         rounds.speed,

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Batch", "Objective", "UnlearningClient", "build_model"]
 
+_IS_FUGAS = True
+"""Users often have a module of this name too. `strategies` checks which one it got."""
 _MODULES = {
     "Batch": "local.objectives",
     "Objective": "local.objectives",

@@ -1,6 +1,5 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,15 +15,16 @@ from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference
 from clients.common.text import read_sample_list
-from clients.data.backdoor import stamp
+from clients.data.backdoor import Checker
 from clients.data.site import Site
 from clients.data.sources import open_partition, open_site, partition_id, site_entries
 from clients.protocol.instructions import Profile, Removal, Scope
 from clients.protocol.setup import (
     GREETING,
+    NAME_ONLY,
     PARTITION,
     PICTURES,
-    SAMPLE_LISTS,
+    SAMPLE_LIST,
     SETUP,
     DataSettings,
     Greeting,
@@ -183,7 +183,9 @@ class NodeClient(LearnerClient):
             return {GREETING: Greeting(error=str(error)).model_dump_json()}
         if PICTURES in config:
             return _pictures(_site(seat, setup.data, setup.seed, setup.agreed), setup)
-        lists = json.loads(str(config.get(SAMPLE_LISTS, "{}")))
+        if NAME_ONLY in config:
+            return {GREETING: Greeting(profile=Profile(client=seat.client)).model_dump_json()}
+        lists = {seat.client: str(config[SAMPLE_LIST])} if SAMPLE_LIST in config else {}
         return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
@@ -212,5 +214,5 @@ def _pictures(site: Site, setup: Setup) -> Config:
         return {}
     pictures = {"clean": np.array(site.test[:PICTURE_COUNT].inputs())}
     if setup.trigger is not None:
-        pictures["stamped"] = stamp(pictures["clean"], setup.trigger.size)
+        pictures["stamped"] = Checker(setup.trigger.size)(pictures["clean"])
     return {PICTURES: save(pictures)}

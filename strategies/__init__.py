@@ -3,12 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import clients
+
+if not hasattr(clients, "_IS_FUGAS"):
+    raise ImportError(f'{clients.__file__} hides the package "clients" of FUGAS. Rename it.')
+
+METHODS = {
+    "retrain": "strategies.retrain:Retrain",
+    "continue": "strategies.core.fedavg:Continue",
+    "fugas": "strategies.fugas:Fugas",
+    "fugas-auto": "strategies.fugas_auto:FugasAuto",
+    "fugas-paper": "strategies.fugas:FugasPaper",
+    "fedosd": "strategies.fedosd:FedOsd",
+    "federaser": "strategies.federaser:FedEraser",
+    "pgd": "strategies.pgd:Pgd",
+    "fedbu": "strategies.fedbu:FedBu",
+    "gdfa": "strategies.gdfa:Gdfa",
+    "ascent": "strategies.ascent:Ascent",
+    "flip": "strategies.flip:Flip",
+}
+"""Every built-in method. Its line here is all the registration that it needs."""
+
+RETRAIN = "retrain"
+"""The yardstick of the audit, and the one method that removes data for certain."""
+DEFAULT_METHOD = "fugas-auto"
+DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
+
 if TYPE_CHECKING:
     from clients.protocol.instructions import Removal, Task
+    from clients.protocol.recipe import Recipe
     from strategies.ascent import Ascent
     from strategies.core.base import UnlearningStrategy
     from strategies.core.errors import DivergedError, RoundError
-    from strategies.core.fedavg import Continue, Retrain, Train
+    from strategies.core.fedavg import Continue, Train
     from strategies.core.geometry import project_onto_cone, remove_span
     from strategies.core.options import Options
     from strategies.core.plan import Plan, Training
@@ -22,39 +49,33 @@ if TYPE_CHECKING:
     from strategies.fugas_auto import FugasAuto
     from strategies.gdfa import Gdfa
     from strategies.pgd import Pgd
+    from strategies.retrain import Retrain
 
-_MODULES = {
+_MACHINERY = {
     "clients.protocol.instructions": ("Removal", "Task"),
-    "strategies.ascent": ("Ascent",),
+    "clients.protocol.recipe": ("Recipe",),
     "strategies.core.base": ("UnlearningStrategy",),
     "strategies.core.errors": ("DivergedError", "RoundError"),
-    "strategies.core.fedavg": ("Continue", "Retrain", "Train"),
-    "strategies.fedbu": ("FedBu",),
-    "strategies.federaser": ("FedEraser",),
-    "strategies.fedosd": ("FedOsd",),
-    "strategies.flip": ("Flip",),
-    "strategies.fugas": ("Fugas", "FugasPaper"),
-    "strategies.fugas_auto": ("FugasAuto",),
-    "strategies.gdfa": ("Gdfa",),
+    "strategies.core.fedavg": ("Train",),
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
     "strategies.core.options": ("Options",),
-    "strategies.pgd": ("Pgd",),
     "strategies.core.plan": ("Plan", "Training"),
     "strategies.core.recovery": ("GuardedRecovery",),
     "strategies.core.updates": ("RoundUpdates", "Updates", "Vector"),
 }
+_HOMES = {name: module for module, names in _MACHINERY.items() for name in names}
+_HOMES |= {name: module for module, name in (place.split(":") for place in METHODS.values())}
 
 __all__ = [
     "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "Flip", "Fugas",
-    "FugasAuto", "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Removal",
-    "Retrain", "RoundError", "RoundUpdates", "Task", "Train", "Training", "UnlearningStrategy",
-    "Updates", "Vector", "project_onto_cone", "remove_span",
+    "FugasAuto", "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Recipe",
+    "Removal", "Retrain", "RoundError", "RoundUpdates", "Task", "Train", "Training",
+    "UnlearningStrategy", "Updates", "Vector", "project_onto_cone", "remove_span",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that checking settings imports neither Flower nor a solver.
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(module), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Lazy, so that help and most refusals import neither Flower nor a solver.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,8 +1,19 @@
 """FedBU (Alam et al., 2024)."""
 
+from pydantic import Field
+
 from clients.protocol.instructions import Task
 from strategies.core.base import UnlearningStrategy
-from strategies.core.options import FedBuOptions
+from strategies.core.options import Options, Search
+
+
+class FedBuOptions(Options):
+    rate: float = Field(default=0.001, gt=0)
+    steps: int = Field(default=6, ge=1)
+    alpha: float = Field(default=1.0, ge=0)
+    beta: float = Field(default=1.0, ge=0)
+    gamma: float = Field(default=3.0, ge=0)
+    halving_rounds: int = Field(default=10, ge=1)
 
 
 class FedBu(UnlearningStrategy):
@@ -10,6 +21,7 @@ class FedBu(UnlearningStrategy):
 
     options_type = FedBuOptions
     options: FedBuOptions
+    search = Search("rate", (5e-5, 0.0005, 0.001, 0.002))
 
     def forget_task(self) -> Task:
         options = self.options

@@ -3,11 +3,17 @@
 from functools import cached_property
 
 import numpy as np
+from pydantic import Field
 
-from strategies.core.base import Assignment
-from strategies.core.fedavg import Retrain
-from strategies.core.options import FedEraserOptions
+from strategies.core.assignment import Assignment
+from strategies.core.options import Options, Search
 from strategies.core.updates import RoundUpdates, Vector
+from strategies.retrain import Retrain
+
+
+class FedEraserOptions(Options):
+    interval: int = Field(default=1, ge=1)
+    calibration: float = Field(default=0.5, gt=0, le=1)
 
 
 class FedEraser(Retrain):
@@ -15,6 +21,8 @@ class FedEraser(Retrain):
 
     options_type = FedEraserOptions
     options: FedEraserOptions
+    records = ("norms",)
+    search = Search("interval", (1, 2, 4, 8))
 
     def rounds(self, planned: int) -> int:
         return len(self._replayed)
@@ -28,15 +36,18 @@ class FedEraser(Retrain):
         every = range(1, self.training.rounds + 1, self.options.interval)
         return [number for number in every if number in recorded or not history]
 
+    def replayed_round(self) -> int:
+        return self._replayed[self.round - 1]
+
     def _record(self) -> dict[str, Vector]:
         """By client, the layer norms of its update in the training round that is being replayed."""
-        replayed, history = self._replayed[self.round - 1], self.training.history.items()
+        replayed, history = self.replayed_round(), self.training.history.items()
         return {client: row[1:] for client, rows in history for row in rows[rows[:, 0] == replayed]}
 
     def assignments(self) -> list[Assignment]:
         # The source reuses the first recorded updates whole. Training afresh stands in for them.
         share = 1 if self.round == 1 else self.options.calibration
-        task = self.task("keep", epochs=share * self.plan.epochs)
+        task = self.task("keep", epochs=share * self.round_recipe().epochs)
         return [Assignment(task, clients=list(self._record()))]
 
     def step(self, updates: RoundUpdates) -> Vector:

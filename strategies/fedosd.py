@@ -1,10 +1,16 @@
 """FedOSD (Pan et al., AAAI 2025)."""
 
+from pydantic import Field
+
 from clients.protocol.instructions import Task
 from strategies.core.base import UnlearningStrategy
 from strategies.core.geometry import remove_span, with_norm_of
-from strategies.core.options import FedOsdOptions
+from strategies.core.options import Options, Search
 from strategies.core.updates import RoundUpdates, Vector
+
+
+class FedOsdOptions(Options):
+    rate: float = Field(default=0.001, gt=0)
 
 
 class FedOsd(UnlearningStrategy):
@@ -12,6 +18,7 @@ class FedOsd(UnlearningStrategy):
 
     options_type = FedOsdOptions
     options: FedOsdOptions
+    search = Search("rate", (0.0006, 0.001, 0.002, 0.005))
     guarded_recovery = True
 
     def forget_task(self) -> Task:

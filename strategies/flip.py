@@ -1,8 +1,14 @@
 """Label flipping."""
 
+from pydantic import Field
+
 from clients.protocol.instructions import Task
 from strategies.core.base import UnlearningStrategy
-from strategies.core.options import FlipOptions
+from strategies.core.options import Options, Search
+
+
+class FlipOptions(Options):
+    rate: float = Field(default=0.15, gt=0)
 
 
 class Flip(UnlearningStrategy):
@@ -10,6 +16,7 @@ class Flip(UnlearningStrategy):
 
     options_type = FlipOptions
     options: FlipOptions
+    search = Search("rate", (0.006, 0.02, 0.05, 0.15))
 
     def forget_task(self) -> Task:
         return self.task("forget", "random-labels", rate=self.options.rate)

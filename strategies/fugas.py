@@ -1,10 +1,31 @@
 """FUGAS: Federated Unlearning with Gradient Shielding."""
 
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
 from clients.protocol.instructions import Task
 from strategies.core.base import UnlearningStrategy
 from strategies.core.geometry import project_onto_cone, remove_span, with_norm_of
-from strategies.core.options import FugasOptions, FugasPaperOptions
+from strategies.core.options import Options, Search
 from strategies.core.updates import RoundUpdates, Vector, Weights
+
+
+class FugasOptions(Options):
+    rate: float = Field(default=0.005, gt=0)
+    tau: float = Field(default=1.0, gt=0)
+    floor: float = Field(default=1.0, ge=0)
+    output: Literal["probabilities", "logits"] = "probabilities"
+    reference: Literal["original", "round", "label"] = "original"
+    positive: Literal["none", "uniform", "augmented"] = "none"
+    projection: Literal["cone", "orthogonal", "none"] = "cone"
+
+
+class FugasPaperOptions(FugasOptions):
+    rate: float = Field(default=1e-4, gt=0)
+    floor: float = Field(default=0.0, ge=0)
+    output: Literal["probabilities", "logits"] = "logits"
+    reference: Literal["original", "round", "label"] = "round"
 
 
 class Fugas(UnlearningStrategy):
@@ -12,6 +33,7 @@ class Fugas(UnlearningStrategy):
 
     options_type = FugasOptions
     options: FugasOptions
+    search: ClassVar[Search | None] = Search("rate", (0.002, 0.005, 0.008, 0.015))
     guarded_recovery = True
 
     def forget_task(self) -> Task:
@@ -37,3 +59,4 @@ class FugasPaper(Fugas):
     """FUGAS to the letter of its paper: logits, a moving reference, and no retain floor."""
 
     options_type = FugasPaperOptions
+    search = None

@@ -6,11 +6,10 @@ import numpy as np
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import MOST_SAMPLES
-from strategies.core.base import Assignment, UnlearningStrategy
+from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import RoundError
-from strategies.core.quorum import Turnout
-from strategies.core.replies import Reply
-from strategies.core.updates import RoundUpdates, Vector
+from strategies.core.updates import Answer, RoundUpdates, Vector
 
 ROUNDS = 13
 EASING_ROUNDS = 7
@@ -44,13 +43,15 @@ def rewind(learnt: Vector, forgetting: Vector, retained: Vector) -> Vector:
     return solved.transpose(0, 3, 1, 2).reshape(padded.shape)[..., :width].reshape(learnt.shape)
 
 
-def _summed(replies: Sequence[tuple[str, Reply]], index: int, shape: tuple[int, ...]) -> Vector:
+def _summed(answers: Sequence[Answer], index: int, shape: tuple[int, ...]) -> Vector:
     total = np.zeros(shape)
-    for client, reply in replies:
-        if (moment := reply.moments[index]).size:
+    for answer in answers:
+        if (moment := answer.arrays[index]).size:
             if moment.shape != shape:
-                raise RoundError(f"client {quoted(client)} groups array {index} unlike the others")
-            total += float(reply.count) * moment
+                raise RoundError(
+                    f"client {quoted(answer.client)} groups array {index} unlike the others"
+                )
+            total += float(answer.samples) * moment
     return total
 
 
@@ -68,27 +69,27 @@ class FugasAuto(UnlearningStrategy):
             Assignment(self.task("forget", survey=MOST_SAMPLES)),
         ]
 
-    def _step_after(self, turnout: Turnout, updates: RoundUpdates) -> Vector:
-        return self._rewind(turnout) if self.round == 1 else self.step(updates)
-
     def step(self, updates: RoundUpdates) -> Vector:
+        if self.round == 1:
+            return self._rewind(updates.answers)
         # Shrinking steps average out the swing from round to round, which is wide on skewed data.
         ease = np.clip(ROUNDS + 1 - self.round, 1, EASING_ROUNDS) / EASING_ROUNDS
         return updates.retained.combine(ease * updates.retained.shares)
 
-    def _rewind(self, turnout: Turnout) -> Vector:
-        forgetting, retained = turnout.forgetting, turnout.retained
+    def _rewind(self, answers: Sequence[Answer]) -> Vector:
+        forgetting, retained = ([a for a in answers if a.forgetting == f] for f in (True, False))
         # Those that answered stand for all retained data.
-        scale = self._retained_samples / max(sum(reply.count for _, reply in retained), 1)
+        kept = sum(profile.count("keep") for profile in self.profiles.values())
+        scale = kept / max(sum(answer.samples for answer in retained), 1)
         training = self.plan.training
         step = [np.zeros_like(array) for array in self.current]
         for index, now in enumerate(self.current):
-            shapes = [r.moments[index].shape for _, r in forgetting if r.moments[index].size]
+            shapes = [a.arrays[index].shape for a in forgetting if a.arrays[index].size]
             if shapes:
                 learnt = now - training.initial[index] if training and training.drawn else now
                 leaving, staying = (_summed(s, index, shapes[0]) for s in (forgetting, retained))
                 step[index][...] = rewind(learnt, FORGETTING_WEIGHT * leaving, scale * staying)
-        if not any(moment.size for _, reply in forgetting for moment in reply.moments):
+        if not any(moment.size for answer in forgetting for moment in answer.arrays):
             raise RoundError(
                 "fugas-auto needs a trainable Linear, Conv1d or Conv2d layer, and the model has "
                 "none. Choose another method"

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 import numpy as np
+from pydantic import Field
 
 from clients.protocol.instructions import derive_seed
-from strategies.core.base import Assignment, UnlearningStrategy
-from strategies.core.options import GdfaOptions
+from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import Options, Search
 from strategies.core.updates import RoundUpdates, Vector
 
 _DIRECTION = "direction"
@@ -21,11 +23,19 @@ def merge_aligned(task_vectors: Iterable[Vector]) -> Vector:
     return (up_sum * (ups > downs) + down_sum * (downs > ups)) / np.maximum(ups, downs).clip(min=1)
 
 
+class GdfaOptions(Options):
+    scale: float = Field(default=1.5, gt=0)
+    copies: int = Field(default=4, ge=2, multiple_of=2)
+    rho: float = Field(default=0.5, ge=0)
+    epochs: int = Field(default=1, ge=1)
+
+
 class Gdfa(UnlearningStrategy):
     """Round 1 finds a direction. Round 2 subtracts what perturbed copies agree that F teaches."""
 
     options_type = GdfaOptions
     options: GdfaOptions
+    search = Search("scale", (0.3, 1, 1.5, 3))
 
     def rounds(self, planned: int) -> int:
         return 2
@@ -41,7 +51,7 @@ class Gdfa(UnlearningStrategy):
     def assignments(self) -> list[Assignment]:
         if _DIRECTION not in self.memory:
             return [Assignment(self.task("keep")), Assignment(self.task("forget"))]
-        task = self.task("forget", epochs=self.options.epochs * self.plan.epochs)
+        task = self.task("forget", epochs=self.options.epochs * self.round_recipe().epochs)
         return [
             Assignment(task, start=self.layout.minus(self.current, -self._offset(copy)))
             for copy in range(self.options.copies)

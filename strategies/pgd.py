@@ -1,12 +1,24 @@
 """Projected gradient ascent (Halimi et al., 2022)."""
 
 import numpy as np
+from pydantic import Field
 
-from strategies.core.base import Assignment, UnlearningStrategy
-from strategies.core.options import PgdOptions
+from clients.protocol.instructions import REFERENCE
+from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import Options, Search
 from strategies.core.updates import RoundUpdates, Vector
 
 _CENTRE, _LOCAL = "centre", "local:"
+
+
+class PgdOptions(Options):
+    rate: float = Field(default=0.01, gt=0)
+    epochs: int = Field(default=5, ge=1)
+    clip: float = Field(default=5.0, gt=0)
+    radius_scale: float = Field(default=0.04, gt=0)
+    stop_accuracy: float = Field(default=0.12, ge=0, le=1)
+    validation_share: float = Field(default=0.3, gt=0, lt=1)
 
 
 class Pgd(UnlearningStrategy):
@@ -14,6 +26,7 @@ class Pgd(UnlearningStrategy):
 
     options_type = PgdOptions
     options: PgdOptions
+    search = Search("radius-scale", (0.02, 0.04, 0.06, 1))
 
     def rounds(self, planned: int) -> int:
         return 2
@@ -25,8 +38,9 @@ class Pgd(UnlearningStrategy):
         rate, epochs = self.options.rate, self.options.epochs
         task = self.task("forget", "bounded-ascent", options=ascent, rate=rate, epochs=epochs)
         centre = self.layout.minus(self.current, self.memory[_CENTRE])
+        ball = {REFERENCE: centre}
         return [
-            Assignment(task, self.layout.minus(self.current, update), centre, [key[len(_LOCAL) :]])
+            Assignment(task, self.layout.minus(self.current, update), ball, [key[len(_LOCAL) :]])
             for key, update in sorted(self.memory.items())
             if key != _CENTRE
         ]

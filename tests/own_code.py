@@ -1,5 +1,6 @@
 """Models, data and methods, as a user would write them."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from clients import Objective
+from clients.data.public import read_public
 from strategies import Continue, Retrain, UnlearningStrategy
 
 
@@ -83,3 +85,78 @@ class Redirect(UnlearningStrategy):
 def small_mlp(input_shape, num_classes):
     width = int(np.prod(input_shape))
     return nn.Sequential(nn.Flatten(), nn.Linear(width, 24), nn.ReLU(), nn.Linear(24, num_classes))
+
+
+class Digits(Dataset):
+    """Normalised, as a user's transform would leave them."""
+
+    def __init__(self, part, transform=None):
+        arrays = read_public("digits")
+        self.images = torch.tensor(arrays[f"x_{part}"][:, 2:26:3, 2:26:3]).permute(0, 3, 1, 2)
+        self.targets, self.transform = arrays[f"y_{part}"].tolist(), transform
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        image = (self.images[index] / 255 - 0.3) / 0.25
+        return (self.transform(image) if self.transform else image), self.targets[index]
+
+
+def jitter(image):
+    """It draws from all three of the usual generators."""
+    shift = int(np.random.randint(-1, 2))  # noqa: NPY002
+    return image.roll(shift, dims=2) * random.uniform(0.4, 1) + 0.5 * torch.randn_like(image)
+
+
+class Switched(Digits):
+    def __init__(self, part):
+        super().__init__(part)
+        self.augment = part == "train"
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return (jitter(image) if self.augment else image), label
+
+
+class Stubborn(Digits):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return jitter(image), label
+
+
+def augmented_digits():
+    return Digits("train", jitter), Digits("test")
+
+
+def stubborn_digits():
+    return Stubborn("train"), Digits("test")
+
+
+class NegateHead(UnlearningStrategy):
+    """Round 1 is an edit on the server. The rest is FedAvg."""
+
+    needs_forgetting_clients = False
+
+    def edit_layers(self, layers):
+        return {"head.weight": -layers["head.weight"]} if self.round == 1 else None
+
+
+class Between(Objective):
+    def loss(self, model, batch):
+        heads = {name: other.head.bias for name, other in self.work.references.items()}
+        return (model.head.bias - heads["low"] - heads["high"]).square().sum() / 2
+
+
+class TwoReferences(UnlearningStrategy):
+    """One step at rate 1 sets the head's bias to the sum of the two references' biases."""
+
+    def references(self):
+        levels = {"low": 1, "high": 2}
+        return {name: [np.full_like(a, v) for a in self.current] for name, v in levels.items()}
+
+    def forget_task(self):
+        return self.task("forget", f"{__name__}:Between", rate=1, steps=1)
+
+    def step(self, updates):
+        return updates.forgetting.mean()

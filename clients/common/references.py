@@ -1,30 +1,78 @@
-"""Load a user's own code, named as ``module:attribute``."""
+"""Load a user's own code, named as ``module:attribute`` or ``path/file.py:attribute``."""
 
 import os
 import re
 import sys
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from clients.common.errors import InputError, quoted
 
 IMPORT_PATH = "FUGAS_IMPORT_PATH"
+RESERVED = ("clients", "strategies", "fugas_app")
 
 
 def is_reference(text: str) -> bool:
-    return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", text) is not None and text[:3] != "hf:"
+    named = re.fullmatch(r"(?:[^\W\d][\w.]*|.+\.py):[^\W\d]\w*", text)
+    return named is not None and not text.startswith("hf:")
 
 
 def load_reference(reference: str) -> Any:
     """Import from the installed packages, then from the folder where the command was given."""
-    folder = os.environ.get(IMPORT_PATH, os.getcwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    module, _, attribute = reference.partition(":")
+    folder = Path(os.environ.get(IMPORT_PATH, os.getcwd()))
+    _search_last(folder)
+    name, _, attribute = reference.rpartition(":")
+    file = folder / os.path.expanduser(name)
+    # "tools.py" could also be the module "py" of a package, as long as there is no such file.
+    by_path = name.endswith(".py") and (file.exists() or "/" in name)
     try:
-        return getattr(import_module(module), attribute)
+        return getattr(_run_file(name, file) if by_path else import_module(name), attribute)
     except Exception as error:
-        raise InputError(
-            f"cannot load {quoted(reference)}: {type(error).__name__}: {error}. "
-            "The module must be installed, or lie in the working folder."
-        ) from error
+        problem = f"{type(error).__name__}: {error}. {_advice(name, attribute, folder, error)}"
+        raise InputError(f"cannot load {quoted(reference)}: {problem}".rstrip()) from error
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _run_file(name: str, file: Path) -> ModuleType:
+    """The module is named by its path, so that f"{__name__}:Class" is a reference too."""
+    if name in sys.modules and sys.modules[name].__file__ == str(file):
+        return sys.modules[name]
+    spec = spec_from_file_location(name, file)
+    assert spec is not None
+    assert spec.loader is not None
+    _search_last(file.parent)
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _advice(name: str, attribute: str, folder: Path, error: Exception) -> str:
+    if name.endswith(".py"):
+        return (
+            f"A relative path starts at {folder}."
+            if isinstance(error, OSError | ImportError)
+            else ""
+        )
+    stem, top = name.replace(".", "/"), name.partition(".")[0]
+    files = [path for path in (f"{stem}.py", f"{stem}/__init__.py") if (folder / path).is_file()]
+    if not files:
+        return "The module must be installed, or lie in the working folder."
+    taken_by = getattr(sys.modules.get(top), "__file__", None)
+    if taken_by and Path(taken_by) not in (folder / f"{top}.py", folder / top / "__init__.py"):
+        owner = "FUGAS" if top in RESERVED else "an installed module"
+        return (
+            f"The name {quoted(top)} is taken by {owner}. "
+            f"Name your file by its path: {quoted(f'{files[0]}:{attribute}')}."
+        )
+    return ""

@@ -1,18 +1,15 @@
 """Read text files as editors and spreadsheets save them."""
 
-import codecs
 import re
 import unicodedata
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
 from clients.common.errors import InputError
 
 MOST_LIST_BYTES = 64 << 20
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-16le", "utf-16be", "cp1252")
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -23,15 +20,12 @@ def read_text(path: Path, most_bytes: int) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    marked = [encoding for mark, encoding in _MARKS if content.startswith(mark)]
-    for encoding in marked or ["utf-8", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a"))
-    raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    # It tries the encodings in order. Decoders that weigh them take some valid UTF-8 for mojibake.
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup
+    if text is None or "\0" in text or decoded.original_encoding not in _ENCODINGS:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a"))
 
 
 def read_sample_list(path: Path) -> dict[str, int]:

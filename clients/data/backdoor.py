@@ -1,34 +1,61 @@
 """The backdoor probe: a mark that only the forgetting clients teach, so its trace can be seen."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from clients.data.chance import seed_everything
 from clients.data.samples import Array, Samples
 from clients.protocol.setup import Trigger
 
-
-def stamp(images: Array, size: int) -> Array:
-    """A copy of N×H×W×C images, with a dark and bright checker in the lower right corner."""
-    dark, bright = (0, 255) if images.dtype == np.uint8 else (0.0, 1.0)
-    checker = np.where(np.indices((size, size)).sum(axis=0) % 2 == 0, bright, dark)
-    stamped = np.array(images)
-    stamped[:, -size:, -size:, :] = checker[:, :, None]
-    return stamped
+_PROBES = 64
 
 
-def stamped(samples: Samples, size: int, chosen: Array | slice = slice(None)) -> Samples:
-    """The samples with the chosen ones stamped. Labels stay true."""
-    if not len(samples):
-        return samples
-    images = np.array(samples.inputs())
-    images[chosen] = stamp(images[chosen], size)
-    return Samples(images, np.arange(len(images)), samples.labels, samples.classes)
+@dataclass(frozen=True)
+class Checker:
+    """A dark and bright checker in the lower right corner."""
+
+    size: int
+    dark: Array | float = 0
+    bright: Array | float = 1
+    """With `dark`: the levels in images that are not 8-bit, for all channels or for each."""
+
+    @classmethod
+    def fitting(cls, samples: Samples, trigger: Trigger) -> "Checker":
+        """As strong in images that a user has normalised as in plain ones."""
+        if not trigger.spans_data or not len(samples):
+            return cls(trigger.size)
+        seed_everything(0)
+        images = samples[:: 1 + len(samples) // _PROBES].inputs()
+        if images.dtype == np.uint8 or 0 <= images.min() <= images.max() <= 1:
+            return cls(trigger.size)
+        return cls(trigger.size, images.min(axis=(0, 1, 2)), images.max(axis=(0, 1, 2)))
+
+    def __call__(self, images: Array) -> Array:
+        """A stamped copy of N×H×W×C images."""
+        dark, bright = (0, 255) if images.dtype == np.uint8 else (self.dark, self.bright)
+        even = np.indices((self.size, self.size, 1)).sum(axis=0) % 2 == 0
+        stamped = np.array(images)
+        stamped[:, -self.size :, -self.size :, :] = np.where(even, bright, dark)
+        return stamped
 
 
-def poison(samples: Samples, trigger: Trigger, seed: int) -> tuple[Samples, Array]:
+def stamped(samples: Samples, checker: Checker, chosen: Array | None = None) -> Samples:
+    """The samples with all, or the chosen ones, stamped. Labels stay true."""
+
+    def stamp(images: Array, places: Array) -> Array:
+        if chosen is None:
+            return checker(images)
+        return np.where(chosen[places, None, None, None], checker(images), images)
+
+    return samples.altered(stamp)
+
+
+def poison(
+    samples: Samples, trigger: Trigger, checker: Checker, seed: int
+) -> tuple[Samples, Array]:
     """Stamp and relabel a share of the samples. Also returns the mask of those."""
     order = np.random.default_rng(seed).permutation(len(samples))
     chosen = order < round(trigger.share * len(samples))
     labels = np.where(chosen, samples.classes.index(trigger.target), samples.labels)
-    return replace(stamped(samples, trigger.size, chosen), labels=labels), chosen
+    return replace(stamped(samples, checker, chosen), labels=labels), chosen

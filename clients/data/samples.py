@@ -21,6 +21,8 @@ class Stream:
 
     read: Callable[[int], Array]
     shape: tuple[int, ...]
+    dataset: Any = None
+    """The user's torch data set, if that is what is read."""
 
     def __getitem__(self, rows: Array) -> Array:
         items = [self.read(int(row)) for row in rows]
@@ -81,6 +83,21 @@ class Samples:
 
     def inputs(self) -> Array:
         return self.source[self.rows]
+
+    def altered(self, alter: Callable[[Array, Array], Array]) -> "Samples":
+        """With the inputs `alter(inputs, their places among these samples)`.
+
+        A stream is altered as it is read, so it stays out of memory and its transforms stay random.
+        """
+        places = np.arange(len(self))
+
+        def read(place: int) -> Array:
+            return alter(self.source[self.rows[place : place + 1]], places[place : place + 1])[0]
+
+        source: Array | Stream = Stream(read, (len(self), *self.source.shape[1:]))
+        if not isinstance(self.source, Stream):
+            source = alter(self.inputs(), places)
+        return Samples(source, places, self.labels, self.classes)
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes))

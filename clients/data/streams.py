@@ -14,6 +14,15 @@ from clients.data.site import Site
 from clients.protocol.setup import DataSettings
 
 
+def stream_of(dataset: Any) -> Stream:
+    def read(row: int) -> Array:
+        item = np.asarray(dataset[row][0])
+        item = item.astype(np.int64 if item.dtype.kind == "i" else np.float32, copy=False)
+        return item.transpose(1, 2, 0) if item.ndim == 3 else item
+
+    return Stream(read, (len(dataset), *read(0).shape), dataset)
+
+
 def samples_of(dataset: Any) -> Samples:
     """Wrap a map-style data set of (input, label) pairs. Inputs reach the model as they are."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
@@ -26,16 +35,11 @@ def samples_of(dataset: Any) -> Samples:
     if not isinstance(first, tuple | list) or not hasattr(first[0], "shape"):
         raise InputError("a data set's items must be (tensor, label) pairs. Add a ToTensor step.")
 
-    def read(row: int) -> Array:
-        item = np.asarray(dataset[row][0])
-        item = item.astype(np.int64 if item.dtype.kind == "i" else np.float32, copy=False)
-        return item.transpose(1, 2, 0) if item.ndim == 3 else item
-
     # `targets` spares a pass over the inputs, unless the data set rewrites its labels.
     labels = getattr(dataset, "targets", None)
     if labels is None or len(labels) != len(dataset) or getattr(dataset, "target_transform", None):
         labels = [np.asarray(dataset[row][1]).item() for row in range(len(dataset))]
-    return Samples.of(Stream(read, (len(dataset), *read(0).shape)), labels, known_by_name=True)
+    return Samples.of(stream_of(dataset), labels, known_by_name=True)
 
 
 def takes_client(reference: str) -> bool:

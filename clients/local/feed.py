@@ -1,7 +1,7 @@
 """Turn samples into batches on a device, with no per-image work."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from clients.common.errors import InputError
 from clients.data.samples import Samples, Stream
+
+Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Feed:
     def streams(self) -> bool:
         return isinstance(self._source, Stream)
 
-    def batch(self, indices: Tensor) -> Batch:
+    def batch(self, indices: Tensor, augment: Transform | None = None) -> Batch:
         rows = self._rows[indices.to(self._rows.device)]
         if isinstance(self._source, Stream):
             inputs = torch.from_numpy(self._source[rows.numpy()]).to(self.device)
         else:
             inputs = self._source.index_select(0, rows)
+        if augment is not None:
+            inputs = augment(inputs)
         if inputs.dtype == torch.uint8:
             inputs = inputs.float().mul_(self._scale).add_(self._shift)
         if inputs.ndim == 4:
@@ -96,17 +100,23 @@ class Shard:
         lone = size > 1 and len(self) > size and len(self) % size == 1
         return -(-len(self) // size) - lone
 
-    def in_order(self, size: int) -> Iterator[Batch]:
+    def in_order(self, size: int, augment: Transform | None = None) -> Iterator[Batch]:
         count = self.batches_per_epoch(size)
         for index in range(count):
             end = None if index == count - 1 else (index + 1) * size
-            yield self.feed.batch(self.indices[index * size : end])
+            yield self.feed.batch(self.indices[index * size : end], augment)
 
-    def batches(self, size: int, generator: torch.Generator, steps: int | None) -> Iterator[Batch]:
+    def batches(
+        self,
+        size: int,
+        generator: torch.Generator,
+        steps: int | None,
+        augment: Transform | None = None,
+    ) -> Iterator[Batch]:
         """`steps` batches, or no end of them, shuffled anew for each epoch."""
 
         def endless() -> Iterator[Batch]:
             while len(self):
-                yield from self.shuffled(generator).in_order(size)
+                yield from self.shuffled(generator).in_order(size, augment)
 
         return islice(endless(), steps)

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from clients.data.backdoor import poison, stamped
+from clients.data.alike import prepared_like
+from clients.data.backdoor import Checker, poison, stamped
+from clients.data.chance import seed_everything
 from clients.data.samples import Array, Samples
 from clients.data.site import Division, Site
 from clients.local.feed import Feed, Shard
-from clients.local.models import get_arrays, set_arrays, trainable_flags
-from clients.local.moments import input_moments
-from clients.local.objectives import LocalWork, build_objective
-from clients.local.training import train
-from clients.protocol.instructions import FitOrder, FitReport, Scope, Tally, derive_seed
+from clients.local.models import set_arrays, trainable_flags
+from clients.local.objectives import LocalWork
+from clients.local.performing import perform
+from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope, Tally, derive_seed
 from clients.protocol.setup import Trigger
 
 EVALUATION_BATCH = 128
@@ -42,7 +43,7 @@ class Learner:
         if self.trigger is None:
             return self._feed_of(samples), np.zeros(len(samples), dtype=bool)
         seed = derive_seed(self._seed, "poison", part, self.site.client)
-        poisoned, mask = poison(samples, self.trigger, seed)
+        poisoned, mask = poison(samples, self.trigger, self._checker, seed)
         return self._feed_of(poisoned), mask
 
     @cached_property
@@ -50,9 +51,21 @@ class Learner:
         return self._feed_of(self.site.test)
 
     @cached_property
-    def _stamped_test(self) -> Feed:
+    def _checker(self) -> Checker:
         assert self.trigger is not None
-        return self._feed_of(stamped(self.site.test, self.trigger.size))
+        return Checker.fitting(self.site.train, self.trigger)
+
+    @cached_property
+    def _stamped_test(self) -> Feed:
+        return self._feed_of(stamped(self.site.test, self._checker))
+
+    @cached_property
+    def _members(self) -> Feed | None:
+        """The training samples, read as held-out ones are, if that can be done."""
+        alike = prepared_like(self.site.train, self.site.test)
+        if alike is self.site.train:
+            return self._train
+        return None if alike is None else self._prepared(alike, "train")[0]
 
     def _divide(self, scope: Scope) -> tuple[Division, Division]:
         if self._divided is None or self._divided[0] != scope:
@@ -63,15 +76,14 @@ class Learner:
     def fit(
         self, arrays: Sequence[Array], order: FitOrder, scope: Scope
     ) -> tuple[list[Array], int, FitReport]:
-        """`arrays` holds the starting weights, and may go on with those of a reference model."""
+        """`arrays` holds the starting weights, and may go on with those of reference models."""
         started = time.perf_counter()
         task, count = order.task, len(self.model.state_dict())
         set_arrays(self.model, arrays[:count])
         self.model.zero_grad()
-        reference = None
-        if len(arrays) > count:
-            reference = copy.deepcopy(self.model).eval()
-            set_arrays(reference, arrays[count:])
+        references = {name: copy.deepcopy(self.model).eval() for name in order.references}
+        for place, reference in enumerate(references.values(), start=1):
+            set_arrays(reference, arrays[place * count : (place + 1) * count])
         division, _ = self._divide(scope)
         assigned = chosen = division.mask(task.part)
         if task.reveal_poison and (assigned & self._poisoned).any():
@@ -80,19 +92,14 @@ class Learner:
             model=self.model,
             samples=Shard.of(self._train, chosen),
             kept=Shard.of(self._train, division.mask("all") & ~chosen),
-            reference=reference,
+            reference=references.get(REFERENCE),
             rate=task.rate,
             batch_size=task.batch_size,
             generator=torch.Generator().manual_seed(order.seed),
+            references=references,
         )
-        torch.manual_seed(order.seed + 1)  # For dropout, and for objectives that draw.
-        if task.survey:
-            surveyed = work.samples.shuffled(work.generator)[: task.survey]
-            result, loss = input_moments(self.model, surveyed.in_order(task.batch_size))
-            processed = len(surveyed)
-        else:
-            loss, processed = train(work, build_objective(task.objective, task.options), task)
-            result = get_arrays(self.model)
+        seed_everything(order.seed + 1)  # For dropout, and for objectives and data sets that draw.
+        result, loss, processed = perform(task.work, work, task)
         report = FitReport(
             slot=order.slot,
             loss=loss,
@@ -108,7 +115,7 @@ class Learner:
     @torch.no_grad()
     def _log_probabilities(self, feed: Feed, mask: Array) -> Array:
         self.model.eval()
-        torch.manual_seed(self._seed)  # A user's data set may draw random transforms.
+        seed_everything(self._seed)  # A user's data set may draw random transforms.
         batches = Shard.of(feed, mask).in_order(EVALUATION_BATCH)
         logits = [self.model(batch.inputs) for batch in batches]
         if not logits:
@@ -120,7 +127,7 @@ class Learner:
     def tally(self, scope: Scope) -> Tally:
         """Count the loaded model's hits on held-out data."""
         started = time.perf_counter()
-        test, (_, division) = self.site.test, self._divide(scope)
+        test, (members, division) = self.site.test, self._divide(scope)
         allowed = division.mask("all")
         predicted = np.full(len(test), -1)
         predicted[allowed] = self._log_probabilities(self._test, allowed).argmax(axis=1)
@@ -142,7 +149,9 @@ class Learner:
                 "plain_correct": int((predicted == test.labels)[others].sum()),
             }
         keep, forget = hits(division.keep), hits(division.forget)
-        return Tally(keep=keep, forget=forget, seconds=time.perf_counter() - started, **backdoor)
+        unlike = bool(members.forget.any()) and self._members is None
+        seconds = time.perf_counter() - started
+        return Tally(keep=keep, forget=forget, unlike=unlike, seconds=seconds, **backdoor)
 
     def scores(self, scope: Scope, most: int) -> dict[str, Array]:
         """The loaded model's outputs on the data to forget, and on unseen data prepared alike.
@@ -154,8 +163,9 @@ class Learner:
             return {}
         classes = np.unique(site.train.labels[members.forget])
         unseen = held_out.mask("all") & np.isin(site.test.labels, classes)
+        unseen &= self._members is not None
         kinds = {
-            "member": (site.train, self._train, self._poisoned, members.forget),
+            "member": (site.train, self._members or self._train, self._poisoned, members.forget),
             "unseen": (site.test, *self._prepared(site.test, "test"), unseen),
         }
         scores = {}

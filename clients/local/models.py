@@ -3,6 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -67,21 +68,41 @@ def _mlp(shape: Sequence[int], classes: int) -> nn.Module:
     return nn.Sequential(layers)
 
 
+def _resnet18_cifar(shape: Sequence[int], classes: int) -> nn.Module:
+    """ResNet-18 with a stem for small images, and GroupNorm, which keeps no statistics of data."""
+    from torchvision.models import resnet18
+
+    if len(shape) != 3:
+        raise InputError(
+            f'the model "resnet18-cifar" needs images, but samples have the shape {tuple(shape)}. '
+            'Set model to "mlp", or to your own.'
+        )
+    model = resnet18(num_classes=classes, norm_layer=partial(nn.GroupNorm, 2))
+    model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
+    model.maxpool = nn.Identity()
+    return model
+
+
+_BUILT_IN = {name: partial(_cnn, name) for name in CONVOLUTIONAL} | {
+    "mlp": _mlp,
+    "resnet18-cifar": _resnet18_cifar,
+}
+
+
 def build_model(name: str, input_shape: Sequence[int], num_classes: int) -> nn.Module:
     """A built-in model, a torchvision classifier or ``module:function``, with fresh weights."""
     if name == "auto":
         name = "cnn-small" if len(input_shape) == 3 else "mlp"
-    if name in CONVOLUTIONAL:
-        return _cnn(name, input_shape, num_classes)
-    if name == "mlp":
-        return _mlp(input_shape, num_classes)
+    if name in _BUILT_IN:
+        return _BUILT_IN[name](input_shape, num_classes)
     if is_reference(name):
         return _own_model(name, {"input_shape": tuple(input_shape), "num_classes": num_classes})
     import torchvision
 
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
-        choices = [*CONVOLUTIONAL, "mlp", *known]
+        choices = [*_BUILT_IN, *known]
         raise InputError(f"there is no model {quoted(name)}. {suggestion(name, choices)}")
     return torchvision.models.get_model(name, num_classes=num_classes)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.feed import Batch
-from clients.protocol.instructions import moment_blocks
+from clients.protocol.work import moment_blocks
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d
 

@@ -1,12 +1,14 @@
-"""The local training loop: plain SGD on an objective."""
+"""The local training loop: an optimizer's steps on an objective."""
 
 import math
 
 import torch
 
+from clients.local.augmentation import Augmenter
 from clients.local.objectives import LocalWork, Objective
 from clients.local.objectives.base import trainable
-from clients.protocol.instructions import Task
+from clients.local.optimizers import optimizer
+from clients.protocol.instructions import Task, derive_seed
 
 
 def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
@@ -19,21 +21,18 @@ def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int
     steps = task.steps
     if steps is None:
         steps = math.ceil(task.epochs * work.samples.batches_per_epoch(task.batch_size))
-    parameters = trainable(model)
+    step = optimizer(trainable(model), task)
+    # A generator of its own, so that the order of the batches is the same with and without.
+    draws = torch.Generator().manual_seed(derive_seed(work.generator.initial_seed(), "augment"))
+    augment = Augmenter(task.augment, draws) if task.augment else None
     total = torch.zeros((), device=work.samples.feed.device)
     processed = 0
-    for batch in work.samples.batches(task.batch_size, work.generator, steps):
+    for batch in work.samples.batches(task.batch_size, work.generator, steps, augment):
         loss = objective.loss(model, batch)
         loss.backward()
         objective.before_step(model)
-        with torch.no_grad():
-            # By hand, since importing torch.optim costs seconds, and a deployed client is a new
-            # process for every message.
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-task.rate)
-                    parameter.grad = None
-            total += loss * len(batch.labels)
+        step()
+        total += loss.detach() * len(batch.labels)
         processed += len(batch.labels)
         if objective.after_step(model):
             break

@@ -4,7 +4,11 @@ import hashlib
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
+
+from clients.protocol.recipe import Augmentation, Descent
+from clients.protocol.section import Instruction
+from clients.protocol.work import Descend, Survey, Work
 
 FIT = "fugas.fit"
 """Config key of a :class:`FitOrder`; metrics key of a :class:`FitReport`."""
@@ -19,7 +23,8 @@ SCORES = "fugas.scores"
 
 MOST_SAMPLES = 100_000_000
 """A client that claims more would drown out all others, and is refused."""
-_WIDEST_BLOCK = 128
+REFERENCE = "reference"
+"""The name of the second model, where a method sends only one."""
 
 Part = Literal["keep", "forget", "all"]
 
@@ -28,16 +33,6 @@ def derive_seed(*coordinates: int | str) -> int:
     """A seed that depends on its coordinates alone, not on the process or the order of work."""
     digest = hashlib.sha256(json.dumps(coordinates).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
-
-
-def moment_blocks(width: int) -> tuple[int, int]:
-    """The number and side of the diagonal blocks that stand for a width × width moment."""
-    blocks = -(-width // _WIDEST_BLOCK)
-    return blocks, -(-width // blocks)
-
-
-class Instruction(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
 class Removal(Instruction):
@@ -107,17 +102,15 @@ class Profile(Instruction):
         return {"keep": keep, "forget": forget, "all": keep + forget}[part]
 
 
-class Task(Instruction):
-    """One piece of local training."""
+class Task(Descent):
+    """One piece of local work."""
 
     part: Part = "keep"
     objective: str = "cross-entropy"
     """A built-in objective's name, or ``module:Class``."""
     options: dict[str, Any] = {}
     """Keyword arguments of the objective."""
-    rate: float = 0.05
-    batch_size: int = 32
-    epochs: float = 1
+    augment: tuple[Augmentation, ...] = ()
     steps: int | None = None
     """If set, it takes the place of ``epochs``."""
     reveal_poison: bool = False
@@ -125,12 +118,18 @@ class Task(Instruction):
     survey: NonNegativeInt = 0
     """If set, do not train. Reply with each layer's input moments, on at most this many samples."""
 
+    @property
+    def work(self) -> Work:
+        return Survey(self.survey) if self.survey else Descend()
+
 
 class FitOrder(Instruction):
     task: Task
     seed: int
     slot: int
     """Echoed in the report, since one client may get several tasks in a round."""
+    references: tuple[str, ...] = ()
+    """The names of the models whose arrays follow the starting weights."""
 
 
 class FitReport(Instruction):
@@ -159,4 +158,6 @@ class Tally(Instruction):
     stamped_correct: int = 0
     plain_as_target: int = 0
     plain_correct: int = 0
+    unlike: bool = False
+    """Whether its training samples cannot be prepared as its held-out ones are."""
     seconds: float = 0.0

@@ -1,10 +1,12 @@
 """What the app tells a node about the run, so that the node can build its data and model."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field
 
-from clients.protocol.instructions import Instruction, Profile
+from clients.protocol.instructions import Profile
+from clients.protocol.recipe import Augmentation
+from clients.protocol.section import Instruction, Listed, Section
 
 SETUP = "fugas.setup"
 """Config key of a :class:`Setup`."""
@@ -12,47 +14,14 @@ GREETING = "fugas.greeting"
 """Properties key of a :class:`Greeting`."""
 PARTITION = "fugas.partition"
 """Config key: the client that a simulated node is to play."""
-SAMPLE_LISTS = "fugas.sample-lists"
-"""Config key: JSON from client id to the file, on that client, that lists samples to forget."""
+NAME_ONLY = "fugas.name-only"
+"""Config key: answer the handshake with the client's id alone, and open no data."""
+SAMPLE_LIST = "fugas.sample-list"
+"""Config key: the file, on this client, that lists samples to forget."""
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 
 MOST_CLASSES = 10_000
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Listed = BeforeValidator(_as_list)
-"""Lets a list be written as ``a,b``, or as its only item."""
-
-
-class Section(BaseModel):
-    """A group of settings, with keys in kebab case."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        alias_generator=lambda name: name.rstrip("_").replace("_", "-"),
-        validate_by_name=True,
-        serialize_by_alias=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_booleans_from_numbers(cls, values: Any) -> Any:
-        # Pydantic would take `rounds = true` for 1. As text, only a boolean field accepts it.
-        def spelt(value: Any) -> Any:
-            if isinstance(value, list):
-                return [spelt(item) for item in value]
-            return str(value).lower() if isinstance(value, bool) else value
-
-        return {k: spelt(v) for k, v in values.items()} if isinstance(values, dict) else values
 
 
 class DataSettings(Section):
@@ -69,6 +38,7 @@ class DataSettings(Section):
     decimal: Literal["point", "comma"] | None = None
     image_size: int = Field(default=32, ge=1, le=2048)
     grey: bool = False
+    augment: Annotated[tuple[Augmentation, ...], Listed] = ()
     mean: Annotated[tuple[float, ...], Listed] = Field(default=(0.5,), min_length=1)
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(
         default=(0.25,), min_length=1
@@ -91,6 +61,8 @@ class Trigger(Instruction):
     target: str
     size: int
     share: float
+    spans_data: bool = False
+    """Whether, in images of floats, it spans their range. In format 1 it was always 0 and 1."""
 
 
 class Setup(Instruction):
@@ -102,6 +74,11 @@ class Setup(Instruction):
     """How many clients share a pooled data set. If None, the node's own config says."""
     agreed: Schema | None = None
     trigger: Trigger | None = None
+
+    def seen_by(self, client: str) -> "Setup":
+        carries = self.trigger is not None and client in self.trigger.clients
+        own = self.trigger and self.trigger.model_copy(update={"clients": (client,)})
+        return self.model_copy(update={"trigger": own if carries else None})
 
 
 class Greeting(Instruction):

@@ -9,10 +9,10 @@ from fugas_app.audit import measures
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes import Yardstick, probes
 from fugas_app.audit.verdict import CLEARLY, Verdict, judge
-from fugas_app.settings.methods import RETRAIN
 from fugas_app.store.manifest import Manifest, SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
 from fugas_app.store.tensors import read_model
+from strategies import RETRAIN
 
 ORIGINAL = "original"
 
@@ -125,6 +125,7 @@ class SeedAudit:
         if not self.folder.original.done:
             return
         yardstick = self.yardstick(STAGES[0])
+        yield from yardstick.original.caveats()
         for probe in probes(yardstick.original, yardstick):
             if probe.key == "asr" and (probe.excess <= CLEARLY or probe.value - probe.target < 0.2):
                 yield (

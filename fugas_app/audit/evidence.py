@@ -1,9 +1,10 @@
 """Everything that the audit can measure of one model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from clients.common.errors import listing
 from fugas_app.audit import measures
 from fugas_app.audit.attacks import Attack, classifier_attack, loss_attack, rmia_attack
 from fugas_app.audit.measures import Share
@@ -34,6 +35,15 @@ class Evidence:
         return measures.class_accuracy(
             self.scores.tallies.values(), self.class_groups.get(group, ())
         )
+
+    def caveats(self) -> Iterator[str]:
+        """What kept a probe from looking."""
+        if unlike := [client for client, tally in self.scores.tallies.items() if tally.unlike]:
+            yield (
+                f"The training set of client {listing(unlike)} augments in a way that cannot be "
+                "turned off, so no membership attack was run on it. Use data.augment, or keep the "
+                "transform in an attribute that the test set has too."
+            )
 
     def divergence(self, other: "Evidence | None") -> float | None:
         if other is None or self.outputs is None or other.outputs is None:

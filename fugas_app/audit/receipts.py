@@ -17,13 +17,14 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.files import read_stored, sha256_of, to_json, write_whole
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, Request, library_versions, now
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
+from strategies import RETRAIN
 
 Receipt = dict[str, Any]
 
 BEFORE = "before"
 _ADVICE = (
-    "Try more recovery (--set recover.rounds=20), another method (such as --method "
-    "fugas@rate=0.002) or --method retrain; or accept the loss with --set "
+    "Try more recovery (--set recover.rounds=20), a gentler setting of the method, another "
+    f"method, or --method {RETRAIN}; or accept the loss with --set "
     "audit.max-accuracy-drop. The data already takes no part in training."
 )
 
@@ -67,7 +68,11 @@ def _audit(
 
 
 def _limits(
-    request: Request, profiles: Sequence[Profile], settings: Settings, rows: list[Row]
+    manifest: Manifest,
+    request: Request,
+    profiles: Sequence[Profile],
+    settings: Settings,
+    rows: list[Row],
 ) -> Iterator[str]:
     yield (
         "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
@@ -77,9 +82,11 @@ def _limits(
         yield "No client could score the forgotten data, so forgetting itself was not measured."
     if "accuracy" not in rows[-1]:
         yield "The retained clients hold no test data, so accuracy was not checked."
+    if request.started_over and any(training.assumed for training in manifest.trainings):
+        yield "The settings of early trainings were not stored, so a later one's were replayed."
     if request.started_over and settings.weights:
         yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
-    elif request.method.name == "retrain":
+    elif request.method.name == RETRAIN:
         yield "The model was trained anew without this data, so it never saw it."
 
 
@@ -120,7 +127,10 @@ def write_receipt(
             for client, reason in row.get("missing", {}).items()
         ],
         "audit": rows,
-        "limits": list(_limits(request, profiles, settings, rows)),
+        "limits": [
+            *_limits(manifest, request, profiles, settings, rows),
+            *Evidence(PhaseFolder(folder / BEFORE).scores()).caveats(),
+        ],
         "versions": library_versions(),
     }
     write_whole(receipt_path(out, request), to_json(receipt, indent=1))
@@ -150,6 +160,6 @@ def describe(receipt: Receipt, path: Path) -> str:
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
     if after["verdict"] in ("masked", "not-forgotten"):
         lines.append(
-            "The audit still sees the data. To be sure, give fugas forget DIR --method retrain."
+            f"The audit still sees the data. To be sure, give fugas forget DIR --method {RETRAIN}."
         )
     return "\n".join([*lines, *receipt["limits"][1:], f"Receipt: {path}"])

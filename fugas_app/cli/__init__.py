@@ -1,7 +1,22 @@
 """The `fugas` command: what it checks before Flower starts, and what it shows."""
 
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+_LANDMARKS = {"clients": "protocol/instructions.py", "strategies": "core/base.py"}
+
 
 def main() -> None:
+    for package, landmark in _LANDMARKS.items():
+        spec = find_spec(package)
+        if spec and spec.origin and not (Path(spec.origin).parent / landmark).exists():
+            print(
+                f'error: {spec.origin} hides the package "{package}" of FUGAS. Rename it, or take '
+                "its folder off PYTHONPATH and name it as path/file.py:Name.",
+                file=sys.stderr,
+            )
+            sys.exit(2)
     from fugas_app.cli.app import run
 
     run()

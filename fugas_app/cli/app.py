@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from clients.common.errors import InputError, quoted
+from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
 
@@ -101,7 +102,7 @@ def forget(
     ] = None,
     method: Annotated[
         str, typer.Option(metavar="NAME", help="The unlearning method.")
-    ] = "fugas-auto",
+    ] = DEFAULT_METHOD,
     sets: Sets = None,
     superlink: SuperLink = None,
 ) -> None:

@@ -6,19 +6,11 @@ from clients.common.errors import InputError, quoted, suggestion
 from fugas_app.cli import display
 from fugas_app.cli.commands import comparison_settings, run_comparison
 from fugas_app.report.results import Row, lines_of, read_results, write_csv
+from fugas_app.settings.catalogue import built_in
 from fugas_app.settings.sources import Flat
+from strategies import RETRAIN
 
 FIRST_SEED = 100
-GRIDS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "fugas": ("rate", (0.002, 0.005, 0.008, 0.015)),
-    "fedosd": ("rate", (0.0006, 0.001, 0.002, 0.005)),
-    "federaser": ("interval", (1, 2, 4, 8)),
-    "pgd": ("radius-scale", (0.02, 0.04, 0.06, 1)),
-    "fedbu": ("rate", (5e-5, 0.0005, 0.001, 0.002)),
-    "gdfa": ("scale", (0.3, 1, 1.5, 3)),
-    "ascent": ("rate", (0.0001, 0.0002, 0.0004, 0.0006)),
-    "flip": ("rate", (0.006, 0.02, 0.05, 0.15)),
-}
 _LEAN = {
     "recover.rounds": 0,
     "return.rounds": 0,
@@ -37,13 +29,14 @@ def gap(row: Row, retrain: Row) -> float:
 
 
 def search(source: str | None, overrides: Flat, methods: str | None) -> None:
+    grids = {name: kind.search for name, kind in built_in().items() if kind.search}
     names = (
-        list(GRIDS) if methods in (None, "all") else [n.strip() for n in str(methods).split(",")]
+        list(grids) if methods in (None, "all") else [n.strip() for n in str(methods).split(",")]
     )
-    for name in (name for name in names if name not in GRIDS):
-        raise InputError(f"there is no search for {quoted(name)}. {suggestion(name, GRIDS)}")
-    labels = {f"{n}@{GRIDS[n][0]}={value:g}": n for n in names for value in GRIDS[n][1]}
-    fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": ["retrain", *labels]}
+    for name in (name for name in names if name not in grids):
+        raise InputError(f"there is no search for {quoted(name)}. {suggestion(name, grids)}")
+    labels = {f"{n}@{grids[n].key}={value:g}": n for n in names for value in grids[n].values}
+    fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": [RETRAIN, *labels]}
     settings, out = comparison_settings(source, fixed)
     if min(settings.seeds) < FIRST_SEED:
         raise InputError(f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting.")
@@ -52,7 +45,7 @@ def search(source: str | None, overrides: Flat, methods: str | None) -> None:
     rows = [
         r for r in read_results(out) if r["stage"] == "unlearned" and r["seed"] in settings.seeds
     ]
-    retrain = {row["seed"]: row for row in rows if row["method"] == "retrain"}
+    retrain = {row["seed"]: row for row in rows if row["method"] == RETRAIN}
     found: list[Row] = [
         {"method": line.method, "gap": fmean(gap(row, retrain[row["seed"]]) for row in line.rows)}
         | {column: line.mean(column) for column in ("accuracy", "asr", "js_to_retrain")}

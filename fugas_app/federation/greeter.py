@@ -1,19 +1,41 @@
 """Carry out one handshake: with all simulated clients, or with real nodes as they come up."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.common import GetPropertiesIns
 
-from clients.protocol.setup import PARTITION
+from clients.protocol.instructions import SCOPE, Scope
+from clients.protocol.setup import NAME_ONLY, PARTITION, SAMPLE_LIST, SETUP, Setup
 from fugas_app.errors import RunError
 from fugas_app.events import Reporter
 from fugas_app.federation.handshake import Admission, Member, read_greeting
 from fugas_app.federation.transport import Failure, Transport
 from fugas_app.settings.keys import FederationSettings
 
-Config = Mapping[str, Any]
+Place = tuple[int, int | None]
+"""A node, and in a simulation the partition that it is to play."""
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """What a handshake is about. Each client hears only its own part."""
+
+    setup: Setup
+    scope: Scope
+    lists: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def private(self) -> bool:
+        return bool(self.lists or self.setup.trigger) or self.scope != Scope()
+
+    def told_to(self, client: str, simulated: bool) -> dict[str, Any]:
+        # A simulated node plays every client, and caches its work by the setup.
+        setup = self.setup if simulated else self.setup.seen_by(client)
+        told = {SETUP: setup.model_dump_json(), SCOPE: self.scope.seen_by(client).model_dump_json()}
+        return told | ({SAMPLE_LIST: self.lists[client]} if client in self.lists else {})
 
 
 class Greeter:
@@ -28,45 +50,70 @@ class Greeter:
         self._admission, self._reporter = admission, reporter
         self._greeted: set[int] = set()
 
-    def greet_partitions(self, config: Config, pool: Sequence[int], count: int) -> list[Member]:
+    def _ask(
+        self, told: Mapping[Place, dict[str, Any]], keys: Mapping[int, str]
+    ) -> dict[Place, Member]:
         questions = [
-            (pool[index % len(pool)], GetPropertiesIns({**config, PARTITION: index}))
-            for index in range(count)
+            (node, GetPropertiesIns(config | ({} if partition is None else {PARTITION: partition})))
+            for (node, partition), config in told.items()
         ]
-        members = []
-        for index, answer in enumerate(self._transport.exchange(questions, self._rules.timeout)):
-            greeting = read_greeting(answer, f"partition {index}")
-            if isinstance(greeting, Failure):
-                raise RunError(f"partition {index} failed the handshake: {greeting.reason}")
-            members.append(Member(greeting, None, partition=index))
-            self._admission.check(members[-1], ())
+        members = {}
+        answers = self._transport.exchange(questions, self._rules.timeout)
+        for (node, partition), answer in zip(told, answers, strict=True):
+            who = f"node {node}" if partition is None else f"partition {partition}"
+            if not isinstance(greeting := read_greeting(answer, who), Failure):
+                real = node if partition is None else None
+                members[node, partition] = Member(greeting, real, partition, keys.get(node, ""))
+            elif partition is None:
+                self._reporter.warn(f"{who} failed the handshake: {greeting.reason}")
+            else:
+                raise RunError(f"{who} failed the handshake: {greeting.reason}")
         return members
 
-    def greet_new_nodes(self, config: Config, present: Sequence[Member]) -> list[Member]:
+    def _greet(
+        self,
+        agenda: Agenda,
+        places: Sequence[Place],
+        keys: Mapping[int, str],
+        present: Sequence[Member] = (),
+    ) -> list[Member]:
+        """If there is anything to keep from others, a node must first say who it is."""
+
+        def admitted(members: Iterable[Member]) -> list[Member]:
+            others = list(present)
+            for member in members:
+                self._admission.check(member, [m for m in others if m.node in keys] if keys else ())
+                others.append(member)
+            return others[len(present) :]
+
+        simulated = self._transport.simulated
+        if not agenda.private:
+            told = dict.fromkeys(places, agenda.told_to("", simulated))
+            return admitted(self._ask(told, keys).values())
+        asking = {SETUP: agenda.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
+        named = self._ask(dict.fromkeys(places, asking), keys)
+        admitted(named.values())
+        left = {p: m for p, m in named.items() if m.client in agenda.scope.excluded.clients}
+        told = {p: agenda.told_to(m.client, simulated) for p, m in named.items() if p not in left}
+        return admitted([*self._ask(told, keys).values(), *left.values()])
+
+    def greet_partitions(self, agenda: Agenda, pool: Sequence[int], count: int) -> list[Member]:
+        return self._greet(agenda, [(pool[i % len(pool)], i) for i in range(count)], {})
+
+    def greet_new_nodes(self, agenda: Agenda, present: Sequence[Member]) -> list[Member]:
         online = self._transport.nodes()
         new = sorted(online.keys() - self._greeted)
         self._greeted.update(new)
-        questions = [(node, GetPropertiesIns(dict(config))) for node in new]
-        answers = self._transport.exchange(questions, self._rules.timeout)
-        members: list[Member] = []
-        for node, answer in zip(new, answers, strict=True):
-            greeting = read_greeting(answer, f"node {node}")
-            if isinstance(greeting, Failure):
-                self._reporter.warn(f"node {node} failed the handshake: {greeting.reason}")
-                continue
-            member = Member(greeting, node, key=online[node])
-            self._admission.check(member, [m for m in (*present, *members) if m.node in online])
-            members.append(member)
-        return members
+        return self._greet(agenda, [(node, None) for node in new], online, present)
 
-    def await_nodes(self, config: Config, fewest: int, awaited: set[str]) -> list[Member]:
+    def await_nodes(self, agenda: Agenda, fewest: int, awaited: set[str]) -> list[Member]:
         deadline = time.monotonic() + self._rules.wait
-        members = self.greet_new_nodes(config, [])
+        members = self.greet_new_nodes(agenda, [])
         while len(members) < fewest or awaited - {member.client for member in members}:
             if time.monotonic() > deadline:
                 break
             time.sleep(self._transport.pause)
-            members += self.greet_new_nodes(config, members)
+            members += self.greet_new_nodes(agenda, members)
         if len(members) < fewest:
             raise RunError(
                 f"{len(members)} of the {max(fewest, len(awaited))} clients connected within "

@@ -1,6 +1,5 @@
 """The clients of a run, addressed by stable id, alike in simulation and deployment."""
 
-import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +9,10 @@ from flwr.common import FitIns
 from flwr.server.client_manager import SimpleClientManager
 
 from clients.common.errors import InputError, quoted
-from clients.protocol.instructions import SCOPE, Scope
-from clients.protocol.setup import PARTITION, SAMPLE_LISTS, SETUP, Greeting, Setup
+from clients.protocol.instructions import Scope
+from clients.protocol.setup import PARTITION, Greeting, Setup
 from fugas_app.events import Reporter
-from fugas_app.federation.greeter import Greeter
+from fugas_app.federation.greeter import Agenda, Greeter
 from fugas_app.federation.handshake import Admission, Member, simulated_nodes
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
@@ -61,12 +60,13 @@ class Federation:
         """Shake hands with every client. It does not wait for the `dispensable`."""
         self.setup, self.scope, admission = setup, scope, admission or Admission()
         self._greeter = Greeter(self.transport, self._rules, admission, self.reporter)
-        known, config = admission.known.keys() - scope.excluded.clients, self._told(lists or {})
+        known = admission.known.keys() - scope.excluded.clients
+        agenda = Agenda(setup, scope, lists or {})
         if self.partitions is None:
             fewest = 1 if admission.known else self._expected or 2
-            found = self._greeter.await_nodes(config, fewest, known - set(dispensable))
+            found = self._greeter.await_nodes(agenda, fewest, known - set(dispensable))
         else:
-            found = self._greeter.greet_partitions(config, self._pool, self.partitions)
+            found = self._greeter.greet_partitions(agenda, self._pool, self.partitions)
         self.members = {m.client: m for m in found if m.greeting.error is None}
         self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
         for client, error in self.unusable.items():
@@ -76,19 +76,13 @@ class Federation:
             reason = self.unusable.get(client, NOT_CONNECTED)
             self.members[client] = Member.absent(client, admission.known[client], reason)
 
-    def _told(self, lists: Mapping[str, str]) -> dict[str, Any]:
-        return {
-            SETUP: self.setup.model_dump_json(),
-            SCOPE: self.scope.model_dump_json(),
-            SAMPLE_LISTS: json.dumps(dict(lists)),
-        }
-
     def readmit(self) -> None:
         """Take back known clients whose nodes have come up since the handshake."""
         if self.partitions is not None:
             return
         try:
-            returned = self._greeter.greet_new_nodes(self._told({}), list(self.members.values()))
+            agenda = Agenda(self.setup, self.scope)
+            returned = self._greeter.greet_new_nodes(agenda, list(self.members.values()))
         except InputError as error:
             self.reporter.warn(f"a node was refused: {error}")
             return
@@ -135,11 +129,10 @@ class Federation:
             (i for i, (member, _) in enumerate(calls) if self._reachable(member, online)),
             key=lambda i: (not isinstance(calls[i][1], FitIns), -calls[i][0].profile.count("all")),
         )
-        setup = self.setup.model_dump_json()
-        questions = []
+        agenda, questions = Agenda(self.setup, self.scope), []
         for place, index in enumerate(order):
             member, question = calls[index]
-            config = {SCOPE: self.scope.seen_by(member.client).model_dump_json(), SETUP: setup}
+            config = agenda.told_to(member.client, self.transport.simulated)
             played = {} if member.partition is None else {PARTITION: member.partition}
             node = member.node or self._pool[place % len(self._pool)]
             questions.append(

@@ -10,7 +10,7 @@ from clients.common.errors import InputError, listing, natural_order, quoted
 from clients.protocol.instructions import Profile
 from clients.protocol.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.naming import class_named, require_clients
+from fugas_app.settings.naming import check_augmentation, class_named, require_clients
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ def settle(greetings: Sequence[Greeting], settings: Settings, comparing: bool) -
     if comparing:
         require_clients(settings.forget, [profile.client for profile in profiles])
     form = _agree(greetings, settings.data)
+    check_augmentation(settings, form)
     trigger = _choose_trigger(settings, form, profiles, by_default=comparing)
     return Terms(form, _column_scaling(greetings), profiles, trigger)
 
@@ -108,4 +109,5 @@ def _choose_trigger(
         target=class_named(target, schema),
         size=backdoor.size,
         share=backdoor.share,
+        spans_data=True,
     )

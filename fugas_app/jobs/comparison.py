@@ -18,12 +18,13 @@ from fugas_app.rounds.initial import initial_model
 from fugas_app.rounds.phases import TRAIN, Phase, Runner, method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import RETRAIN, Method
+from fugas_app.settings.methods import Method
 from fugas_app.store.agreement import check_comparison
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, SeedRecord, library_versions
 from fugas_app.store.phase import SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
+from strategies import RETRAIN
 from strategies.core.fedavg import Train
 from strategies.core.plan import Training
 
@@ -88,6 +89,9 @@ class Comparison:
         federation.convene(setup, Scope(request=Removal(clients=settings.forget)))
         terms = settle(federation.greetings(natural_order), settings, comparing=True)
         form, trigger = terms.form, terms.trigger
+        stored = [r.trigger for r in self.manifest.seeds if r.trigger] if self.manifest else []
+        if trigger and stored:  # A comparison keeps the checker that it began with.
+            trigger = trigger.model_copy(update={"spans_data": stored[0].spans_data})
         federation.setup = setup.model_copy(update={"agreed": form, "trigger": trigger})
         record = SeedRecord(seed=seed, profiles=terms.profiles, trigger=trigger)
         manifest = self.manifest or Manifest(
@@ -124,7 +128,8 @@ class Comparison:
 
         def runner(label: str) -> Runner:
             follow = partial(tracker.follow, method_track(audit, label))
-            return Runner(self.federation, self.settings, card, f"seed {seed}, ", follow)
+            settings, recipe = self.settings, self.settings.recipe()
+            return Runner(self.federation, settings, recipe, card, f"seed {seed}, ", follow)
 
         if self.federation.partitions:
             # Workers import torch on their first task, which must not count as a method's time.

@@ -18,6 +18,7 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest, Request, load_manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.recipes import recipes_to_replay
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies.core.plan import Training
 from strategies.core.updates import Vector
@@ -71,16 +72,20 @@ def _unlearn(
     starts_over, stored = request.started_over, (out / INITIAL).exists()
     seed, load = settings.seeds[0], starts_over and not stored
     card, initial = initial_model(settings, manifest.form, seed, manifest.scaling, load)
+    trained = rounds_trained(out, manifest)
+    recipes = recipes_to_replay(manifest, trained, settings)
+    wants_norms = starts_over or "norms" in request.method.strategy.records
     training = Training(
         initial=read_model(out / INITIAL) if stored else initial,
-        rounds=rounds_trained(out, manifest),
-        history=_history(out, manifest) if starts_over else {},
+        rounds=trained,
+        history=_history(out, manifest) if wants_norms else {},
         drawn=not settings.weights,
+        recipes=recipes if len(recipes) > 1 else {},
     )
     folder, draws = out / request.folder, f"{request.folder}-"
     phases = list(method_phases(request.method, folder, settings, training, draws, returns=False))
     federation.reporter.expect(sum(phase.remaining() for phase in phases))
-    runner = Runner(federation, settings, card)
+    runner = Runner(federation, settings, recipes[max(recipes)], card)
     original, before = PhaseFolder(out / request.before).weights(), PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists():
         before.write_scores(runner.score(ndarrays_to_parameters(original)))

@@ -1,6 +1,7 @@
 """Take a request in: find its data among the clients, and enter it in the ledger."""
 
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal, Scope
@@ -9,11 +10,18 @@ from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
 from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.settings.job import Job
-from fugas_app.settings.methods import RETRAIN, resolve
-from fugas_app.store.ledger import GONE_ADVICE, check_request
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.methods import resolve
+from fugas_app.store.ledger import check_request, method_flags
 from fugas_app.store.manifest import Manifest, Request, now
+from strategies import RETRAIN
 
 _SCHEDULE = ("train", "unlearn", "recover", "audit")
+
+
+def _schedule(settings: Settings) -> dict[str, Any]:
+    flat = settings.flat().items()
+    return {k: v for k, v in flat if k.partition(".")[0] in _SCHEDULE or k == "data.augment"}
 
 
 class Intake:
@@ -67,20 +75,22 @@ class Intake:
             error = self.federation.unusable.get(away[0])
             state = f"cannot open it ({error})" if error else "is not connected"
             raise RunError(
-                f"client {quoted(away[0])} holds data to forget, but {state}. {GONE_ADVICE}"
+                f"client {quoted(away[0])} holds data to forget, but {state}. If the client is "
+                "gone for good, use a method that needs only the others: "
+                f"{method_flags(lambda kind: not kind.needs_forgetting_clients)}."
             )
         if not any(member.profile.keep for member in members.values()):
             raise InputError("that would forget all data. Some must be retained.")
         if self.needs_client and not any(member.profile.forget for member in members.values()):
             raise InputError(
                 "no client trains on that data: it is held out, or has been deleted. "
-                "If the model has seen it, use --method retrain or --method federaser."
+                "If the model has seen it, use one of "
+                f"{method_flags(lambda kind: kind.starts_over)}."
             )
 
     def enter(self, removal: Removal) -> Request:
         """The ledger's entry for this request: the interrupted one, or a new one."""
-        manifest, flat = self.manifest, self.settings.flat()
-        schedule = {key: value for key, value in flat.items() if key.split(".")[0] in _SCHEDULE}
+        manifest = self.manifest
         assert manifest.current is not None
         number = len(manifest.ledger) + 1
         request = Request(
@@ -89,17 +99,17 @@ class Intake:
             target=self.job.target,
             removal=removal,
             method=self.method,
-            schedule=schedule,
+            schedule=_schedule(self.settings),
             before=manifest.current,
             trainings=len(manifest.trainings),
             started_over=self.method.strategy.starts_over,
             requested_at=now(),
         )
         if manifest.ledger and (last := manifest.ledger[-1]).status == "pending":
-            if all(
-                getattr(last, n) == getattr(request, n)
-                for n in ("removal", "method", "schedule", "before")
-            ):
+            # A setting that the stored request does not know had its default then.
+            same = _schedule(Settings()) | last.schedule == request.schedule
+            same &= (last.removal, last.before) == (request.removal, request.before)
+            if same and self.method.same_as(last.method):
                 return last
             last.status = "abandoned"
         manifest.ledger.append(request)
@@ -118,7 +128,11 @@ class Intake:
         )
         # Starting over can still improve on an earlier, approximate method.
         certain = last.method.name == RETRAIN
-        if self.method.strategy.starts_over and not certain and last.method != self.method:
+        if (
+            self.method.strategy.starts_over
+            and not certain
+            and not self.method.same_as(last.method)
+        ):
             return None
         return (
             f"That is already forgotten, with {last.method.label}. "

@@ -16,6 +16,7 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, TrainingRecord, find_manifest, library_versions
 from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.recipes import note_recipe
 from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
 
@@ -57,6 +58,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     if not manifest.trainings or manifest.trainings[-1].done:
         name, before = f"training-{len(manifest.trainings) + 1}", rounds_trained(out, manifest)
         manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
+    note_recipe(manifest.trainings[-1], rounds_trained(out, manifest), settings.recipe())
     manifest.settings = settings
     manifest.save(out)
     if fresh:
@@ -75,7 +77,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     start = PhaseFolder(out / manifest.current).model if manifest.current else out / INITIAL
     track = training_track(out, manifest, record)
     federation.reporter.expect(phase.remaining())
-    runner = Runner(federation, settings, card, on_round=lambda: tracker.follow(track))
+    runner = Runner(
+        federation, settings, settings.recipe(), card, on_round=lambda: tracker.follow(track)
+    )
     runner.run(phase, read_model(start))
     record.done, manifest.current = True, record.folder
     manifest.save(out)

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from fugas_app.events import printable
 from fugas_app.store.files import write_whole
+from strategies import RETRAIN
 
 WIDTH = 10
 BLUE, RED, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
@@ -69,14 +70,14 @@ def label(text: str, most: int = 36) -> str:
 
 
 def method_styles(methods: Sequence[str]) -> dict[str, dict[str, Any]]:
-    others = [method for method in methods if method not in ("original", "retrain")]
+    others = [method for method in methods if method not in ("original", RETRAIN)]
     styles: dict[str, dict[str, Any]] = {
         method: {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
         for i, method in enumerate(others)
     }
     return styles | {
         "original": {"color": GREY, "marker": "X"},
-        "retrain": {"color": "black", "marker": "*"},
+        RETRAIN: {"color": "black", "marker": "*"},
     }
 
 

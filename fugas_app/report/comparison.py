@@ -10,10 +10,10 @@ from fugas_app.report.canvas import Drawing, draw_all, method_styles
 from fugas_app.report.data import mix_figure, samples_figure
 from fugas_app.report.page import Chapter, verdict_key, write_page
 from fugas_app.report.results import Line, lines_of, summary_table
-from fugas_app.settings.methods import RETRAIN
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
+from strategies import METHODS, RETRAIN
 
 _HEADLINE = ("accuracy", "asr", "trigger_accuracy")
 _DETAILS = {
@@ -76,7 +76,8 @@ def _drawings(
         return {key: first.mean(key) for key in _HEADLINE} if first else {}
 
     labels = list(dict.fromkeys(line.method for line in lines))
-    over = {m.label for m in manifest.methods if m.name in (RETRAIN, "federaser")} | {ORIGINAL}
+    over = {m.label for m in manifest.methods if m.name in METHODS and m.strategy.starts_over}
+    over.add(ORIGINAL)
     courses = [
         curves.Course(
             name,

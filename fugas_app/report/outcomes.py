@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from fugas_app.audit.assessment import Finding
 from fugas_app.report.canvas import GREY, WIDTH, label, panels, shared_legend
 from fugas_app.report.results import Line
+from strategies import RETRAIN
 
 Styles = Mapping[str, dict[str, Any]]
 
@@ -36,10 +37,10 @@ def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
             if not points:
                 continue
             x, y = np.array(points).T
-            size = 14 if method == "retrain" else 7
+            size = 14 if method == RETRAIN else 7
             axes.plot(x, y, markerfacecolor="white", markersize=size, linewidth=0.7, **style)
             axes.plot(x[-1], y[-1], linestyle="", markersize=size, label=label(method), **style)
-            if method == "retrain":
+            if method == RETRAIN:
                 axes.axvline(x[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
                 axes.axhline(y[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
     shared_legend(figure, "outside right upper", columns=1)
@@ -64,18 +65,16 @@ def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
     last = {line.method: line for line in lines if line.stage in ("unlearned", "recovered")}
     slowest = max((line.mean("seconds") or 0 for line in last.values()), default=0) or 1
     merits = {method: _merits(line, slowest) for method, line in last.items()}
-    shown = [method for method in merits if method != "retrain" and len(merits[method]) >= 3]
+    shown = [method for method in merits if method != RETRAIN and len(merits[method]) >= 3]
     if not shown:
         return None
     figure, grid = panels(len(shown), height=2.3, projection="polar")
     for axes, method in zip(grid, shown, strict=True):
         names = list(merits[method])
         angles = np.linspace(0, 2 * np.pi, len(names), endpoint=False)
-        if "retrain" in merits:
-            outline = [merits["retrain"].get(name, 0) for name in names]
-            axes.fill(
-                angles, outline, fill=False, linestyle=":", edgecolor="black", label="retrain"
-            )
+        if RETRAIN in merits:
+            outline = [merits[RETRAIN].get(name, 0) for name in names]
+            axes.fill(angles, outline, fill=False, linestyle=":", edgecolor="black", label=RETRAIN)
         colour = styles[method]["color"]
         axes.fill(angles, list(merits[method].values()), facecolor=(colour, 0.3), edgecolor=colour)
         axes.set(

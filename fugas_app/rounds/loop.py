@@ -61,9 +61,10 @@ def play_round(
 ) -> Round:
     started = time.perf_counter()
     federation.readmit()
-    planned = strategy.configure_fit(number, parameters, federation.manager())
+    # A copy, since a round that only edits the model writes into it.
+    planned = strategy.configure_fit(number, replace(parameters), federation.manager())
     fits = cast(list[tuple[Member, FitIns]], planned)
-    sampled = strategy.plan.clients_per_round is not None
+    sampled = strategy.round_recipe().clients_per_round is not None
     calls = _with_measuring(federation, fits, parameters, sampled) if measure else list(fits)
     answers = federation.ask(calls)
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from flwr.common import Parameters, ndarrays_to_parameters
 
+from clients.protocol.recipe import Recipe
 from fugas_app.audit.measures import headline
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import RETRAIN, Method
+from fugas_app.settings.methods import Method
 from fugas_app.store.phase import RELAPSE, STAGES, Checkpoint, PhaseFolder, Row, Scores, Summary
 from fugas_app.store.tensors import ModelCard, write_arrays
+from strategies import RETRAIN
 from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import DivergedError
 from strategies.core.fedavg import Continue, Train
@@ -23,7 +25,6 @@ from strategies.core.plan import Plan, Training
 from strategies.core.recovery import GuardedRecovery
 from strategies.core.replies import views
 from strategies.core.updates import Weights
-from strategies.federaser import FedEraser
 
 TRAIN = "train"
 
@@ -88,6 +89,8 @@ def method_phases(
 class Runner:
     federation: Federation
     settings: Settings
+    recipe: Recipe
+    """The training's, by its own clock."""
     card: ModelCard
     prefix: str = ""
     on_round: Callable[[], None] = lambda: None
@@ -99,18 +102,18 @@ class Runner:
     def _strategy(
         self, phase: Phase, original: Weights, training: Training | None
     ) -> UnlearningStrategy:
-        train, scope = self.settings.train, self.federation.scope
+        recipe, scope = self.recipe, self.federation.scope
+        if training is not None and not phase.strategy.starts_over:
+            recipe = recipe.after(training.rounds, phase.rounds)
         plan = Plan(
-            rate=train.rate,
-            batch_size=train.batch_size,
-            epochs=train.epochs,
+            recipe=recipe,
             seed=self.federation.setup.seed,
             phase=phase.draws,
             rounds_before=phase.rounds_before,
             excluded=scope.excluded | scope.withheld,
-            clients_per_round=train.clients_per_round,
             quorum=self.settings.federation.quorum,
             trainable=self.card.trainable,
+            layers=self.card.layers,
             training=training,
         )
         start = ndarrays_to_parameters(phase.start.weights() if phase.start else original)
@@ -174,14 +177,14 @@ class Runner:
         self.card.write(folder.model, views(parameters))
         if isinstance(strategy, Train):
             write_arrays(folder.history, strategy.memory)
-        history = strategy.training.history.values() if isinstance(strategy, FedEraser) else ()
+        training = strategy.plan.training
         summary = Summary(
             rounds=len(rows),
             seconds=sum(row["seconds"] for row in rows),
             audit_seconds=scoring + sum(row["audit_seconds"] for row in rows),
             samples=sum(row.get("samples", 0) for row in rows),
             bytes_sent=sum(row["bytes_sent"] for row in rows),
-            bytes_stored=sum(record.nbytes for record in history),
+            bytes_stored=training.bytes_of(strategy.records) if training else 0,
             diverged=diverged,
         )
         folder.finish(summary)

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from clients.protocol.setup import Section
+from clients.protocol.section import Section
 from fugas_app.settings.keys import Settings
+from strategies import DEFAULT_METHOD
 
 
 class Target(Section):
@@ -18,7 +19,7 @@ class Job(Section):
     command: Literal["compare", "train", "forget"]
     settings: Settings
     target: Target = Target()
-    method: str = "fugas-auto"
+    method: str = DEFAULT_METHOD
     superlink: str | None = None
     tls: bool = False
     """Whether that SuperLink uses TLS, without which Flower authenticates no node."""

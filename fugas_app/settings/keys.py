@@ -3,21 +3,25 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from clients.protocol.setup import DataSettings, Listed, Section
-from strategies.core import options
+from clients.protocol.recipe import Descent, Pacing, Recipe
+from clients.protocol.section import Listed, Section
+from clients.protocol.setup import DataSettings
+from strategies import DEFAULT_COMPARISON
 
 DEFAULT_CLIENTS = 10
 
 
-class TrainSettings(Section):
+class TrainSettings(Descent, Pacing, Section):
+    model_config = Section.model_config
+
     rounds: NonNegativeInt = 20
-    rate: float = Field(default=0.05, gt=0)
-    epochs: float = Field(default=1, gt=0)
-    batch_size: int = Field(default=32, ge=1)
-    clients_per_round: int | None = Field(default=None, ge=1)
     measure_every: NonNegativeInt = 5
+    # A method's task may have any of these three, such as a negative rate. Training may not.
+    rate: PositiveFloat = Descent().rate
+    epochs: PositiveFloat = Descent().epochs
+    batch_size: PositiveInt = Descent().batch_size
 
 
 class UnlearnSettings(Section):
@@ -65,11 +69,13 @@ class WandbSettings(Section):
 
 
 class Settings(Section):
+    """Each built-in method adds a section of its own options, under its name."""
+
+    model_config = ConfigDict(extra="allow")
+
     preset: str | None = None
     out: str | None = None
-    methods: Annotated[tuple[str, ...], Listed] = Field(
-        default=("retrain", "continue", "fugas"), min_length=1
-    )
+    methods: Annotated[tuple[str, ...], Listed] = Field(default=DEFAULT_COMPARISON, min_length=1)
     seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field(default=(0,), min_length=1)
     clients: int | None = Field(default=None, ge=1, le=100_000)
     forget: Annotated[tuple[str, ...], Listed] = Field(default=("0",), min_length=1)
@@ -86,15 +92,11 @@ class Settings(Section):
     audit: AuditSettings = AuditSettings()
     federation: FederationSettings = FederationSettings()
     wandb: WandbSettings = WandbSettings()
-    fugas: options.FugasOptions = options.FugasOptions()
-    fugas_paper: options.FugasPaperOptions = options.FugasPaperOptions()
-    fedosd: options.FedOsdOptions = options.FedOsdOptions()
-    federaser: options.FedEraserOptions = options.FedEraserOptions()
-    pgd: options.PgdOptions = options.PgdOptions()
-    fedbu: options.FedBuOptions = options.FedBuOptions()
-    gdfa: options.GdfaOptions = options.GdfaOptions()
-    ascent: options.AscentOptions = options.AscentOptions()
-    flip: options.FlipOptions = options.FlipOptions()
+
+    def recipe(self) -> Recipe:
+        values = {name: value for name, value in self.train if name in Recipe.model_fields}
+        horizon = max(self.train.rounds, 1) if self.train.schedule == "cosine" else None
+        return Recipe(**values, augment=tuple(sorted(set(self.data.augment))), horizon=horizon)
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, such as "train.rounds"."""

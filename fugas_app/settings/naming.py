@@ -1,9 +1,10 @@
-"""Check the clients and classes that a user names."""
+"""Check what a user names, such as clients and classes, against what the data has."""
 
 from collections.abc import Sequence
 
 from clients.common.errors import InputError, listing, quoted, suggestion
 from clients.protocol.setup import Schema
+from fugas_app.settings.keys import Settings
 
 
 def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool = True) -> None:
@@ -25,3 +26,11 @@ def class_named(name: str, schema: Schema) -> str:
     if numbered and int(name) < len(schema.classes):
         return schema.classes[int(name)]
     raise InputError(f"there is no class {quoted(name)}. {suggestion(name, schema.classes)}")
+
+
+def check_augmentation(settings: Settings, schema: Schema) -> None:
+    if settings.data.augment and len(schema.shape) != 3:
+        raise InputError(
+            f"data.augment is for images, and the samples have the shape {schema.shape}. "
+            "Leave it empty."
+        )

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.text import read_text
-from clients.protocol.setup import Section
+from clients.protocol.section import Section
+from fugas_app.settings.catalogue import ALL, require_method, sections
 from fugas_app.settings.keys import Settings, flatten
+from strategies import METHODS
 
 Flat = dict[str, Any]
 S = TypeVar("S", bound=Section)
@@ -103,7 +105,41 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     values = dict(base or {})
     for name in filter(None, (overrides.pop("preset", None), source)):
         values |= read_source(str(name))
-    return validated(Settings, values | overrides, Settings().flat())
+    values |= overrides
+    # The methods' sections come last, so that other mistakes are refused before Flower loads.
+    known, general = (
+        Settings().flat(),
+        {k: v for k, v in values.items() if k.partition(".")[0] not in METHODS},
+    )
+    settings = validated(
+        Settings, general, known if general.keys() <= known.keys() else _all_keys()
+    )
+    _check_together(settings)
+    for label in settings.methods if "methods" in overrides else ():
+        if label != ALL:
+            require_method(label.partition("@")[0])
+    return settings.model_copy(update=_method_sections(values))
+
+
+def _method_sections(values: Flat) -> dict[str, Any]:
+    fields: dict[str, Any] = {name: (kind, kind()) for name, kind in sections().items()}
+    model = create_model("Sections", __base__=Section, **fields)
+    given = {key: value for key, value in values.items() if key.partition(".")[0] in METHODS}
+    known = [*Settings().flat(), *dict(flatten(model().model_dump()))]
+    return validated(model, given, known).model_dump(mode="json")
+
+
+def _all_keys() -> list[str]:
+    return [*Settings().flat(), *dict(flatten(_method_sections({})))]
+
+
+def _check_together(settings: Settings) -> None:
+    train = settings.train
+    if train.momentum and train.optimizer != "sgd":
+        raise InputError(
+            f"train.momentum is for sgd, and train.optimizer is {quoted(train.optimizer)}, which "
+            "has a momentum of its own. Set train.momentum=0."
+        )
 
 
 def from_run_config(run_config: Mapping[str, Any]) -> Settings:

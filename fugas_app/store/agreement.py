@@ -7,15 +7,16 @@ from pathlib import Path
 from clients.common.errors import InputError, quoted
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method, resolve_all
+from fugas_app.settings.naming import check_augmentation
 from fugas_app.store.manifest import Manifest, find_manifest
-from strategies.core.options import METHODS
+from strategies import METHODS
 
 _FREE_IN_A_COMPARISON = (
     *("preset", "out", "methods", "seeds", "device", "workers", "federation", "wandb"),
     *("audit.second-retrain", "audit.max-accuracy-drop", *METHODS),
 )
 _FIXED_IN_A_FEDERATION = ("seeds", "model", "weights", "data", "backdoor")
-_ABOUT_FILES = ("data.path", "data.decimal", "data.ignore-columns")
+_FREE_DATA_KEYS = ("data.path", "data.decimal", "data.ignore-columns", "data.augment")
 
 
 def _under(key: str, prefixes: Sequence[str]) -> bool:
@@ -45,10 +46,11 @@ def _require_same_comparison(
         return not unknown and not _under(key, _FREE_IN_A_COMPARISON)
 
     _require_equal(folder, manifest.settings, settings, fixed)
-    stored = {method.label: method.options for method in manifest.methods}
+    stored = {method.label: method for method in manifest.methods}
     for method in methods:
+        options = stored.get(method.label, method).all_options()
         for key, value in method.options.items():
-            if (old := stored.get(method.label, method.options).get(key, value)) != value:
+            if (old := options.get(key, value)) != value:
                 raise InputError(
                     f"{folder} holds {quoted(method.label)} with {key}={old}, not {value}. To add "
                     f"the variant beside it, list the method as {method.name}@{key}={value}."
@@ -58,8 +60,9 @@ def _require_same_comparison(
 def check_comparison(settings: Settings, out: Path) -> tuple[list[Method], Manifest | None]:
     """All that can be checked without Flower or data."""
     methods = resolve_all(settings.methods, settings)
-    if settings.train.rounds == 0 and any(method.strategy.starts_over for method in methods):
-        raise InputError("retrain and federaser redo the training, so train.rounds cannot be 0.")
+    for method in methods:
+        if settings.train.rounds == 0 and method.strategy.starts_over:
+            raise InputError(f"{method.name} redoes the training, so train.rounds cannot be 0.")
     manifest = find_manifest(out, "comparison")
     if manifest is not None:
         _require_same_comparison(out, manifest, settings, methods)
@@ -70,6 +73,7 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
     """Data may move, and clients may come and go."""
 
     def fixed(key: str) -> bool:
-        return _under(key, _FIXED_IN_A_FEDERATION) and key not in _ABOUT_FILES
+        return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS
 
     _require_equal(folder, manifest.settings, settings, fixed)
+    check_augmentation(settings, manifest.form)

@@ -1,22 +1,24 @@
 """The rules for what may be asked of a stored federation. They need neither Flower nor data."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal
+from fugas_app.settings.catalogue import built_in
 from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import WITHOUT_THE_CLIENT, Method
+from fugas_app.settings.methods import Method
 from fugas_app.settings.naming import class_named, require_clients
 from fugas_app.store.agreement import require_same_federation
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import PhaseFolder
 
-GONE_ADVICE = (
-    "If the client is gone for good, use a method that needs only the others: "
-    + ", ".join(f"--method {name}" for name in WITHOUT_THE_CLIENT)
-    + "."
-)
+
+def method_flags(wanted: Callable[[Any], bool]) -> str:
+    """For advice: the built-in methods whose strategy is as wanted."""
+    return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
 
 
 def rounds_trained(out: Path, manifest: Manifest) -> int:

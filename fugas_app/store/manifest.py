@@ -13,7 +13,9 @@ from pydantic import ConfigDict
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Profile, Removal
-from clients.protocol.setup import DataSettings, Schema, Section, Trigger
+from clients.protocol.recipe import Recipe
+from clients.protocol.section import Section
+from clients.protocol.setup import DataSettings, Schema, Trigger
 from fugas_app import __version__
 from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
@@ -27,7 +29,7 @@ from fugas_app.store.files import (
     write_whole,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 Kind = Literal["comparison", "federation"]
 _LIBRARIES = ("flwr", "ray", "torch", "torchvision", "numpy", "qpsolvers", "osqp", "scikit-learn")
@@ -57,6 +59,10 @@ class TrainingRecord(Record):
     folder: str
     rounds_before: int
     done: bool = False
+    recipes: dict[int, Recipe] = {}
+    """By the first round that used each. A training can be resumed with other settings."""
+    assumed: bool = False
+    """Whether format 1 left no record of its recipe, so that a later training's stands in."""
 
 
 class Request(Record):
@@ -143,12 +149,18 @@ def library_versions() -> dict[str, str]:
 
 def _parse(path: Path) -> Manifest:
     content = json.loads(path.read_text(encoding="utf-8-sig"))
-    if content["format-version"] != FORMAT_VERSION:
+    if content["format-version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format version {content['format-version']}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade FUGAS."
+            f"versions up to {FORMAT_VERSION}. Upgrade FUGAS."
         )
-    return Manifest.model_validate(content)
+    manifest = Manifest.model_validate(content)
+    if manifest.format_version == 1:  # It kept the settings of the last training only.
+        for training in manifest.trainings:
+            training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
+            training.assumed = training is not manifest.trainings[-1]
+    manifest.format_version = FORMAT_VERSION
+    return manifest
 
 
 def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:

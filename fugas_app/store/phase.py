@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.protocol.instructions import Tally
-from clients.protocol.setup import Section
+from clients.protocol.section import Section
 from fugas_app.store.files import file_name, read_stored, to_json, write_whole
 from fugas_app.store.tensors import read_arrays, read_model, write_arrays
 from strategies.core.updates import Vector, Weights

@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,36 +21,28 @@ from flwr.server.strategy import Strategy
 
 from clients.protocol.instructions import (
     FIT,
+    REFERENCE,
     SCOPE,
     FitOrder,
     Part,
+    Profile,
     Removal,
     Scope,
     Task,
     derive_seed,
 )
+from clients.protocol.recipe import Recipe
 from strategies.core import diagnostics
+from strategies.core.assignment import Assignment
+from strategies.core.editing import edited
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.layout import Layout
-from strategies.core.options import Options
-from strategies.core.plan import Plan
-from strategies.core.quorum import Asked, Turnout, sort_out
-from strategies.core.replies import Reply, all_finite, views
-from strategies.core.roster import Participant, Roster
-from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A task for every client that has data in the task's part."""
-
-    task: Task
-    start: Weights | None = None
-    """Where local training starts, if not at the global model."""
-    reference: Weights | None = None
-    """A second model for the objective."""
-    clients: Sequence[str] | None = None
-    """If given, only these clients."""
+from strategies.core.options import Options, Search
+from strategies.core.plan import Plan, Record
+from strategies.core.quorum import Asked, sort_out
+from strategies.core.replies import all_finite, views
+from strategies.core.roster import Roster
+from strategies.core.updates import RoundUpdates, Vector, Weights, norm
 
 
 class UnlearningStrategy(Strategy):
@@ -62,6 +53,9 @@ class UnlearningStrategy(Strategy):
     """
 
     options_type: ClassVar[type[Options]] = Options
+    search: ClassVar[Search | None] = None
+    records: ClassVar[tuple[Record, ...]] = ()
+    """What training must have recorded for it, in `Plan.training`."""
     guarded_recovery: ClassVar[bool] = False
     """Whether recovery after this method is `GuardedRecovery`, and not plain FedAvg."""
     needs_forgetting_clients: ClassVar[bool] = True
@@ -90,20 +84,35 @@ class UnlearningStrategy(Strategy):
         self.current: Weights = []
         self.original: Weights = original or []
         self.layout = Layout(self.plan.trainable)
+        self.profiles: dict[str, Profile] = {}
+        """By id, how many samples each connected client keeps and forgets."""
         self._initial_parameters = initial_parameters
         self._roster = Roster(self.scope, self.plan)
         self._asked: list[Asked] = []
-        self._retained_samples = 0
+        self._edited: Weights | None = None
 
     def rounds(self, planned: int) -> int:
         """How many rounds the method runs, when the settings plan this many."""
         return planned
 
+    def round_recipe(self) -> Recipe:
+        """How retained clients train in the present round."""
+        return self.plan.recipe.in_round(self.round)
+
     def task(self, part: Part, objective: str = "cross-entropy", **changes: Any) -> Task:
-        """A task with the plan's rate, batch size and epochs, unless changed."""
-        plan = self.plan
-        usual = {"rate": plan.rate, "batch_size": plan.batch_size, "epochs": plan.epochs}
+        """A task by this round's recipe, unless changed.
+
+        A forgetting task that names its own rate is plain SGD on unaugmented samples, since that
+        is what such a rate is chosen for.
+        """
+        plain = part == "forget" and "rate" in changes
+        kept = {"batch_size", "epochs"} if plain else set(Task.model_fields)
+        usual = self.round_recipe().model_dump(include=kept)
         return Task.model_validate({"part": part, "objective": objective, **usual, **changes})
+
+    def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
+        """Return new arrays for some layers, and the round is that edit, with no client."""
+        return None
 
     def forget_task(self) -> Task | None:
         return None
@@ -112,9 +121,14 @@ class UnlearningStrategy(Strategy):
         """A second model to send with the forgetting task."""
         return None
 
+    def references(self) -> Mapping[str, Weights]:
+        """All models to send with the forgetting task, by name."""
+        second = self.reference()
+        return {REFERENCE: second} if second else {}
+
     def assignments(self) -> list[Assignment]:
         task = self.forget_task()
-        forgetting = [] if task is None else [Assignment(task, reference=self.reference())]
+        forgetting = [] if task is None else [Assignment(task, references=self.references())]
         return [Assignment(self.task("keep")), *forgetting]
 
     def step(self, updates: RoundUpdates) -> Vector:
@@ -122,7 +136,8 @@ class UnlearningStrategy(Strategy):
         return updates.everyone.weighted_mean()
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        return self._initial_parameters
+        start = self._initial_parameters
+        return start and Parameters(list(start.tensors), start.tensor_type)
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -132,34 +147,33 @@ class UnlearningStrategy(Strategy):
         members = self._roster.members(client_manager)
         if self.needs_forgetting_clients:
             self._roster.require_forgetting(members)
-        self._retained_samples = sum(member.profile.count("keep") for member in members.values())
-        self._asked, instructions = [], []
+        self.profiles = {client: member.profile for client, member in members.items()}
+        self._asked, self._edited = [], edited(self.current, self.plan.layers, self.edit_layers)
+        if self._edited is not None:
+            # Flower's own server skips `aggregate_fit` when no client is asked, and goes on with
+            # this very object.
+            parameters.tensors = ndarrays_to_parameters(self._edited).tensors
+            return []
+        instructions, most = [], self.round_recipe().clients_per_round
+        draw = (self.plan.seed, self.plan.phase, self.round)
         for number, assignment in enumerate(self.assignments()):
-            start, task = assignment.start, assignment.task
-            tensors = (parameters if start is None else ndarrays_to_parameters(start)).tensors
-            extra = ndarrays_to_parameters(assignment.reference or []).tensors
-            sent = Parameters([*tensors, *extra], parameters.tensor_type)
-            for client in self._chosen(members, assignment):
-                copy = number if task.part == "forget" else 0
-                seed = derive_seed(self.plan.seed, self.plan.phase, self.round, client, copy)
+            task, sent = assignment.task, assignment.parameters(parameters)
+            for client in assignment.recipients(self.profiles, most, *draw):
+                order = FitOrder(
+                    task=task,
+                    seed=derive_seed(*draw, client, number if task.part == "forget" else 0),
+                    slot=len(self._asked),
+                    references=tuple(assignment.references),
+                )
                 config: dict[str, Scalar] = {
-                    FIT: FitOrder(task=task, seed=seed, slot=len(self._asked)).model_dump_json(),
+                    FIT: order.model_dump_json(),
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
-                self._asked.append(Asked(client, members[client], task.part, task.survey > 0))
+                self._asked.append(Asked(client, members[client], task.part, task.work))
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
         return instructions
-
-    def _chosen(self, members: dict[str, Participant], assignment: Assignment) -> list[str]:
-        part, most = assignment.task.part, self.plan.clients_per_round
-        named = members.keys() if assignment.clients is None else set(assignment.clients)
-        able = [c for c, member in members.items() if c in named and member.profile.count(part)]
-        if part == "forget" or most is None:
-            return able
-        draw = (self.plan.seed, self.plan.phase, self.round, "sample")
-        return sorted(sorted(able, key=lambda client: derive_seed(*draw, client))[:most])
 
     def aggregate_fit(
         self,
@@ -170,38 +184,23 @@ class UnlearningStrategy(Strategy):
         turnout = sort_out(
             self._asked, results, failures, self.current, self.layout, self.plan.quorum
         )
-        self.layout = turnout.layout
-        updates = RoundUpdates(self._updates(turnout.forgetting), self._updates(turnout.retained))
-        step = self._step_after(turnout, updates)
-        forgetting, retained = (
-            [r for _, r in side] for side in (turnout.forgetting, turnout.retained)
+        self.layout, metrics = (
+            turnout.layout,
+            diagnostics.effort(turnout.forgetting, turnout.retained),
         )
-        weights = self.layout.with_buffers(
-            self.layout.minus(self.current, step),
-            [reply.weights for reply in retained],
-            [reply.count for reply in retained],
-        )
-        if not all_finite(weights, self.current):
-            raise DivergedError("the new weights hold NaN or infinity")
-        metrics = diagnostics.effort(forgetting, retained)
-        metrics |= diagnostics.geometry(updates, step)
-        pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
-        metrics["distance"] = math.hypot(*(norm(now - then) for now, then in pairs))
+        if (weights := self._edited) is None:
+            updates = turnout.updates(self.current)
+            step = self.step(updates)
+            weights = turnout.with_buffers(self.layout.minus(self.current, step))
+            if not all_finite(weights, self.current):
+                raise DivergedError("the new weights hold NaN or infinity")
+            metrics |= diagnostics.geometry(updates, step)
+        if self.layout.flags:
+            pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
+            metrics["distance"] = math.hypot(*(norm(now - then) for now, then in pairs))
         if turnout.missing:
             metrics["missing"] = json.dumps(turnout.missing)
         return ndarrays_to_parameters(weights), metrics
-
-    def _step_after(self, turnout: Turnout, updates: RoundUpdates) -> Vector:
-        return self.step(updates)
-
-    def _updates(self, replies: list[tuple[str, Reply]]) -> Updates:
-        replies = [(client, reply) for client, reply in replies if not reply.moments]
-        return Updates(
-            self.layout.layers(self.current),
-            [self.layout.layers(reply.weights) for _, reply in replies],
-            [client for client, _ in replies],
-            [reply.count for _, reply in replies],
-        )
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

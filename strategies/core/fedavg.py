@@ -1,19 +1,14 @@
-"""Ordinary training, and the two baselines that are ordinary training without the leaving data."""
-
-from typing import ClassVar
+"""Ordinary training: on all data, and on the retained data alone."""
 
 import numpy as np
-from flwr.common import Parameters, ndarrays_to_parameters
-from flwr.server.client_manager import ClientManager
 
-from strategies.core.base import Assignment, UnlearningStrategy
-from strategies.core.options import Options, RetrainOptions
-from strategies.core.plan import Training
+from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
 from strategies.core.updates import RoundUpdates, Vector
 
 
 class Train(UnlearningStrategy):
-    """FedAvg on all data. `memory` gathers the update norms that FedEraser needs later."""
+    """FedAvg on all data. `memory` gathers the norms of each update, as `Training.history`."""
 
     needs_forgetting_clients = False
 
@@ -32,22 +27,3 @@ class Continue(UnlearningStrategy):
     """FedAvg on the retained data, from the original model: the control to beat."""
 
     needs_forgetting_clients = False
-
-
-class Retrain(Continue):
-    """FedAvg on the retained data, from the initial weights, for the whole schedule."""
-
-    options_type: ClassVar[type[Options]] = RetrainOptions
-    starts_over = True
-
-    @property
-    def training(self) -> Training:
-        if self.plan.training is None:
-            raise ValueError(f"{type(self).__name__} starts over, so it needs Plan.training")
-        return self.plan.training
-
-    def rounds(self, planned: int) -> int:
-        return self.options.rounds or self.training.rounds
-
-    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
-        return ndarrays_to_parameters(self.training.initial)

@@ -1,10 +1,17 @@
 """What a strategy knows about its phase, apart from the method's own settings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from clients.protocol.instructions import Removal
+from clients.protocol.recipe import Recipe
 from strategies.core.updates import Vector, Weights
+
+Record = Literal["norms"]
+"""What training can record for a method. The norms are `Training.history`."""
+
+_RECIPES: Any = object()
 
 
 @dataclass(frozen=True)
@@ -17,22 +24,28 @@ class Training:
     """`Train.memory`: per client, rows of (round, the norm of its update in each layer)."""
     drawn: bool = True
     """Whether `initial` was drawn at random. Weights from elsewhere may hold the data to forget."""
+    recipes: Mapping[int, Recipe] = field(default_factory=dict)
+    """If the recipe changed on the way: each one, by the first round that used it."""
+
+    def bytes_of(self, records: Collection[Record]) -> int:
+        return sum(rows.nbytes for rows in self.history.values()) if "norms" in records else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    rate: float = 0.05
-    """With `batch_size` and `epochs`: how retained clients train."""
-    batch_size: int = 32
-    epochs: float = 1
+    recipe: Recipe = field(default_factory=Recipe)
+    """How retained clients train."""
+    rate: float = _RECIPES
+    """This and the next three are the recipe's. Given as keywords, they change it."""
+    batch_size: int = _RECIPES
+    epochs: float = _RECIPES
+    clients_per_round: int | None = _RECIPES
     seed: int = 0
     phase: str = "unlearn"
     rounds_before: int = 0
     """Rounds of this phase that were run earlier. Numbering goes on from there."""
     excluded: Removal = field(default_factory=Removal)
     """What earlier requests removed. It takes part in no round."""
-    clients_per_round: int | None = None
-    """How many retained clients to sample. Forgetting clients always take part in unlearning."""
     quorum: float = 0.5
     """The share of the asked retained clients that must answer."""
     min_clients: int = 1
@@ -40,4 +53,13 @@ class Plan:
     wait: int = 120
     trainable: tuple[bool | None, ...] = ()
     """The model's layout, as in `FitReport`. By default it is learnt from the clients."""
+    layers: tuple[str, ...] = ()
+    """The names of the model's arrays, as in its state dict. By default "0", "1" and so on."""
     training: Training | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rate", "batch_size", "epochs", "clients_per_round"):
+            if (value := getattr(self, name)) is _RECIPES:
+                object.__setattr__(self, name, getattr(self.recipe, name))
+            else:
+                object.__setattr__(self, "recipe", self.recipe.changed(**{name: value}))

@@ -9,11 +9,12 @@ from flwr.server.client_proxy import ClientProxy
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import Part
+from clients.protocol.work import Work
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.layout import Layout
 from strategies.core.replies import NOT_FINITE, RejectedError, Reply, read_reply, report_of
 from strategies.core.roster import Participant
-from strategies.core.updates import Weights
+from strategies.core.updates import Answer, RoundUpdates, Updates, Weights
 
 
 class ClientError(RuntimeError):
@@ -31,16 +32,39 @@ class Asked:
     client: str
     member: Participant
     part: Part
-    survey: bool
+    work: Work
 
 
 @dataclass(frozen=True)
 class Turnout:
-    forgetting: list[tuple[str, Reply]]
-    retained: list[tuple[str, Reply]]
+    forgetting: list[Reply]
+    retained: list[Reply]
     missing: dict[str, str]
     """For each retained client without a usable reply, the reason."""
     layout: Layout
+
+    def updates(self, current: Weights) -> RoundUpdates:
+        def rows(replies: list[Reply]) -> Updates:
+            trained = [reply for reply in replies if reply.work.gives_weights]
+            return Updates(
+                self.layout.layers(current),
+                [self.layout.layers(reply.arrays) for reply in trained],
+                [reply.client for reply in trained],
+                [reply.count for reply in trained],
+            )
+
+        answers = tuple(
+            Answer(reply.client, forgetting, reply.count, reply.arrays)
+            for forgetting, replies in ((True, self.forgetting), (False, self.retained))
+            for reply in replies
+            if not reply.work.gives_weights
+        )
+        return RoundUpdates(rows(self.forgetting), rows(self.retained), answers=answers)
+
+    def with_buffers(self, weights: Weights) -> Weights:
+        trained = [reply for reply in self.retained if reply.work.gives_weights]
+        ends, counts = [reply.arrays for reply in trained], [reply.count for reply in trained]
+        return self.layout.with_buffers(weights, ends, counts)
 
 
 def sort_out(
@@ -60,8 +84,9 @@ def sort_out(
             slot = report_of(result).slot
             if slot not in range(len(asked)) or asked[slot].client != clients[proxy.cid]:
                 raise RejectedError("it answered a task that was not its own")
-            count = asked[slot].member.profile.count(asked[slot].part)
-            replies[slot] = read_reply(result, current, count, asked[slot].survey)
+            task = asked[slot]
+            count = task.member.profile.count(task.part)
+            replies[slot] = read_reply(result, task.client, task.work, current, count)
         except RejectedError as rejection:
             reasons[clients[proxy.cid]] = str(rejection)
     if replies and not layout.flags:
@@ -75,8 +100,8 @@ def sort_out(
     _require_quorum(asked, absent, missing, quorum)
     answered = [(asked[slot], replies[slot]) for slot in sorted(replies)]
     return Turnout(
-        forgetting=[(task.client, reply) for task, reply in answered if task.part == "forget"],
-        retained=[(task.client, reply) for task, reply in answered if task.part != "forget"],
+        forgetting=[reply for task, reply in answered if task.part == "forget"],
+        retained=[reply for task, reply in answered if task.part != "forget"],
         missing=missing,
         layout=layout,
     )

@@ -1,13 +1,14 @@
 """Read clients' replies without copying them, and reject those that cannot be used."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from flwr.common import FitRes, Parameters
 from pydantic import ValidationError
 
-from clients.protocol.instructions import FIT, FitReport, moment_blocks
+from clients.protocol.instructions import FIT, FitReport
+from clients.protocol.work import Work
 from strategies.core.updates import Vector, Weights
 
 NOT_FINITE = "its update holds NaN or infinity"
@@ -19,11 +20,12 @@ class RejectedError(ValueError):
 
 @dataclass(frozen=True)
 class Reply:
-    weights: Weights
+    client: str
+    work: Work
+    arrays: Weights
+    """One for each of the model's. The kind of work says what they are."""
     count: int
     report: FitReport
-    moments: Weights = field(default_factory=list)
-    """The answer to a survey, which leaves the weights as they were."""
 
 
 def _view(tensor: bytes) -> Vector:
@@ -61,16 +63,7 @@ def report_of(result: FitRes) -> FitReport:
         raise RejectedError("its reply has no report; is it an UnlearningClient?") from None
 
 
-def _fits_as_moment(moment: Vector, array: Vector) -> bool:
-    if moment.dtype != np.float32 or not moment.size:
-        return moment.dtype == np.float32
-    if array.ndim < 2 or moment.ndim != 4 or len(array) % len(moment):
-        return False
-    blocks, side = moment_blocks(array[0].size)
-    return moment.shape[1:] == (blocks, side, side) and not (moment.diagonal(0, 2, 3) < 0).any()
-
-
-def read_reply(result: FitRes, current: Weights, count: int, survey: bool) -> Reply:
+def read_reply(result: FitRes, client: str, work: Work, current: Weights, count: int) -> Reply:
     report = report_of(result)
     try:
         arrays = views(result.parameters)
@@ -79,17 +72,12 @@ def read_reply(result: FitRes, current: Weights, count: int, survey: bool) -> Re
     if not len(arrays) == len(current) == len(report.trainable):
         raise RejectedError(f"its update has {len(arrays)} arrays, not {len(current)}")
     for index, (theirs, ours) in enumerate(zip(arrays, current, strict=True)):
-        if survey and not _fits_as_moment(theirs, ours):
-            raise RejectedError(f"array {index} of its reply is not that layer's input moments")
-        if not survey and (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
-            raise RejectedError(
-                f"array {index} of its update is {theirs.dtype} {theirs.shape}, "
-                f"not {ours.dtype} {ours.shape}"
-            )
+        if fault := work.fault(theirs, ours):
+            raise RejectedError(f"array {index} of its reply {fault}")
     if result.num_examples != count:
         raise RejectedError(
             f"it claims {result.num_examples:,} samples, after {count:,} in the handshake"
         )
     if not all_finite(arrays, current):
         raise RejectedError(NOT_FINITE)
-    return Reply(current, count, report, arrays) if survey else Reply(arrays, count, report)
+    return Reply(client, work, arrays, count, report)

@@ -25,7 +25,13 @@ class Roster:
         self._profiles: dict[str, Profile] = {}
 
     def _greet(self, proxy: ClientProxy) -> Profile:
-        question = GetPropertiesIns({SCOPE: self._scope.model_dump_json()})
+        """It says who it is before it hears its own part of the request."""
+        profile = self._ask(proxy, Scope())
+        own = self._scope.seen_by(profile.client)
+        return profile if own == Scope() else self._ask(proxy, own)
+
+    def _ask(self, proxy: ClientProxy, scope: Scope) -> Profile:
+        question = GetPropertiesIns({SCOPE: scope.model_dump_json()})
         try:
             answer = proxy.get_properties(question, timeout=self._plan.wait, group_id=0)
             profile = Profile.model_validate_json(str(answer.properties[PROFILE]))
@@ -38,7 +44,7 @@ class Roster:
         return profile
 
     def members(self, manager: ClientManager) -> dict[str, Participant]:
-        """The connected clients, sorted by id. Each is asked for its profile once."""
+        """The connected clients, sorted by id. Each is greeted once."""
         if not manager.wait_for(self._plan.min_clients, timeout=self._plan.wait):
             raise RoundError(
                 f"only {manager.num_available()} of {self._plan.min_clients} clients connected "

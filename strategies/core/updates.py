@@ -172,6 +172,16 @@ class Updates:
         return np.divide(sums[1:], lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
 
+class Answer(NamedTuple):
+    """A client's reply to work that gives no weights, such as a survey."""
+
+    client: str
+    forgetting: bool
+    samples: int
+    arrays: Weights
+    """One for each of the model's."""
+
+
 @dataclass(frozen=True)
 class RoundUpdates:
     """A round's accepted updates, sorted by client id."""
@@ -180,6 +190,7 @@ class RoundUpdates:
     retained: Updates
     notes: dict[str, float] = field(default_factory=dict)
     """Numbers that a method wants in the round's record."""
+    answers: tuple[Answer, ...] = ()
 
     @property
     def everyone(self) -> Updates:

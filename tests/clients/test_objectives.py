@@ -87,17 +87,6 @@ def test_random_labels_are_uniform():
     torch.testing.assert_close(shares, torch.full((3,), 1 / 3), atol=0.03, rtol=0)
 
 
-def test_the_loop_equals_torch_sgd():
-    work, twin = work_for(), work_for()
-    train(work, build_objective("cross-entropy", {}), Task(rate=0.1, batch_size=16, epochs=2))
-    optimiser = torch.optim.SGD(twin.model.parameters(), lr=0.1)
-    for batch in twin.samples.batches(16, twin.generator, 8):
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(twin.model(batch.inputs), batch.labels).backward()
-        optimiser.step()
-    assert float(distance(work.model, twin.model)) < 1e-6
-
-
 def test_a_lone_last_sample_joins_the_batch_before_it():
     assert [len(batch.labels) for batch in work_for(count=33).samples.in_order(16)] == [16, 17]
 

@@ -86,3 +86,10 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 def test_a_column_of_remarks_can_be_ignored(tmp_path):
     samples, columns = read(tmp_path, "x,Remarks,label\n1,checked,a\n", ignore_columns="remarks")
     assert (samples.inputs().tolist(), columns) == ([[1]], ("x",))
+
+
+@pytest.mark.parametrize("label", ["猫", "€", "Ä", "µg", "½"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_one_rare_character_is_never_taken_for_another_encoding(tmp_path, label, encoding):
+    content = "x,label\n" + "0.43,tea\n" * 30 + f"0.76,{label}\n"
+    assert set(read(tmp_path, content.encode(encoding))[0].classes) == {"tea", label}

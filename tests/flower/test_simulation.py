@@ -9,7 +9,7 @@ import pytest
 
 from fugas_app.report.results import read_results
 from fugas_app.store.phase import SeedFolder
-from strategies.core.options import METHODS
+from strategies import METHODS
 from tests.flower.commands import Command, fugas
 from tests.support import models_in
 

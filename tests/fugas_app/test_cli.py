@@ -28,7 +28,7 @@ def stored(tmp_path_factory):
     (folder / "taken.safetensors").write_text("precious")
     shutil.copytree(folder / "trained", folder / "future")
     manifest = folder / "future/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format-version": 1', '"format-version": 2'))
+    manifest.write_text(manifest.read_text().replace('"format-version": 2', '"format-version": 3'))
     return folder
 
 
@@ -69,6 +69,17 @@ def fugas(line, monkeypatch, capsys):
         ("train --set data.path=sites --set model=cnn4", "needs images"),
         ("train --out trained --set train.rounds=1", "trained for 2 rounds"),
         ("train --out trained --set model=resnet18", "holds a different run"),
+        ("compare --set train.optimizer=adamw --set train.momentum=0.9", "train.momentum is for"),
+        ("compare --set train.optimizer=adam", "train.optimizer cannot be"),
+        ("compare --set train.rate-decay=1.5", "train.rate-decay cannot be"),
+        ("compare --set data.augment=crop,rotate", "data.augment cannot be"),
+        ("compare --set fugas.rate=-1", "fugas.rate cannot be"),
+        ("compare --set fugs.rate=1", 'Did you mean "fugas.rate"'),
+        ("compare --set retrain.rounds=1", 'no setting "retrain.rounds"'),
+        ("train --set data.path=sites --set data.augment=flip", "data.augment is for images"),
+        ("train --set data.path=sites --set model=resnet18-cifar", "needs images"),
+        ("train --out trained --set data.augment=crop", "data.augment is for images"),
+        ("forget trained --client west --set data.augment=crop", "data.augment is for images"),
         ("forget trained", "say what to forget"),
         ("forget trained --client nort", 'Its clients are "east", "north", "south", "west"'),
         ("forget trained --class z", 'no class "z"'),
@@ -79,7 +90,7 @@ def fugas(line, monkeypatch, capsys):
         ),
         ("forget compared --client 0", "holds a run of fugas compare"),
         ("report sites", "holds no run"),
-        ("report future", "format version 2"),
+        ("report future", "format version 3"),
         ("export trained model.pt", ".safetensors"),
         ("export trained taken.safetensors", "holds something else"),
     ],

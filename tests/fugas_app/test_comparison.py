@@ -9,8 +9,7 @@ from clients.common.errors import InputError
 from clients.data.public import read_public
 from fugas_app.report.results import COLUMNS
 from fugas_app.store.phase import PhaseFolder, SeedFolder
-from strategies import DivergedError
-from strategies.core.options import METHODS
+from strategies import METHODS, DivergedError
 from tests.grids import SimulatedGrid
 from tests.support import ROOT, TINY, Recorder, compare, models_in, run
 

@@ -6,8 +6,8 @@ import tomllib
 import pytest
 
 from clients.common.errors import InputError
-from fugas_app.cli.tuning import GRIDS
 from fugas_app.launch.submit import federation_config
+from fugas_app.settings.catalogue import built_in
 from fugas_app.settings.keys import Settings, flatten
 from fugas_app.settings.methods import resolve, resolve_all
 from fugas_app.settings.sources import (
@@ -31,7 +31,7 @@ def test_every_preset_is_valid(name):
 
 
 def test_flower_and_the_manual_list_every_setting():
-    keys = set(Settings().flat())
+    keys = set(build_settings(None, {}).flat())
     assert set(RUN_CONFIG) == keys
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "methods.md"))
     assert keys <= set(re.findall(r"`([a-z.-]+)`", manual))
@@ -116,8 +116,9 @@ def test_a_variant_goes_on_top_of_the_methods_section():
 
 
 def test_each_method_gets_as_many_tries_and_its_default_is_one_of_them():
-    assert len({len(values) for _, values in GRIDS.values()}) == 1
-    for name, (key, values) in GRIDS.items():
+    grids = {name: kind.search for name, kind in built_in().items() if kind.search}
+    assert len({len(values) for _, values in grids.values()}) == 1
+    for name, (key, values) in grids.items():
         assert resolve(name, Settings()).options[key] in values
 
 

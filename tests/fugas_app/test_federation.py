@@ -205,6 +205,42 @@ def test_running_out_of_gpu_memory_names_the_way_out(tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr("clients.local.learner.train", exhausted)
+    monkeypatch.setattr("clients.local.performing.train", exhausted)
     with pytest.raises(RoundError, match=r"GPU ran out of memory\. Lower workers"):
         run("train", tmp_path, TINY)
+
+
+def test_a_node_that_returns_in_the_middle_of_a_run_takes_part_again(out, nodes):
+    grid = DeployedGrid(nodes, "nesw")
+    west = list(grid.configs)[-1]
+
+    def outage(text):
+        if text == "train 1/4":
+            del grid.configs[west]
+        elif text == "train 2/4":  # A restarted node has a new id, and its old key.
+            grid.configs[west + 1], grid.keys[west + 1] = nodes[-1], "w"
+
+    run("train", out, QUICK | {"train.rounds": 10}, grid, Recorder(outage))
+    rows = PhaseFolder(out / "training-2").rows()
+    assert [list(row.get("missing", ())) for row in rows] == [[], ["west"], [], []]
+    assert rows[0]["samples"] == rows[2]["samples"] > rows[1]["samples"]
+
+
+def test_a_node_hears_of_no_other_clients_request(out, nodes, tmp_path):
+    heard = {node["client-id"]: "" for node in nodes}
+
+    def listen(config, message, reply):
+        heard[config["client-id"]] += str([*map(dict, message.content.config_records.values())])
+        return reply
+
+    (tmp_path / "sites/withdrawn.txt").write_text("r1\nr2\n")
+    for request in ({"clients": ["north"]}, {"lists": {"west": "withdrawn.txt"}}):
+        forget(out, method="fugas", grid=DeployedGrid(nodes, "nesw", listen), **request)
+    run("train", out, QUICK | {"train.rounds": 7}, DeployedGrid(nodes, "nesw", listen))
+    fingerprints = load_manifest(out).forgotten().samples["west"]
+    for owner, secrets in {
+        "north": ["north"],
+        "west": ["west", "withdrawn", *fingerprints],
+    }.items():
+        for secret in secrets:
+            assert [client for client in heard if secret in heard[client]] == [owner]

@@ -8,9 +8,12 @@ from flwr.common import parameters_to_ndarrays
 from numpy.testing import assert_allclose
 
 import strategies
+from clients.protocol.instructions import FIT, FitOrder
+from fugas_app.settings.catalogue import built_in
 from strategies import Plan, Training
 from strategies.gdfa import merge_aligned
 from tests.strategies.bench import Bench
+from tests.support import TINY, compare
 
 COUNTS = {"f": 50, "g": 10, "r": 30, "s": 10}
 UPDATES = {"f": [-4, 2, 1], "g": [-2, 0, 1], "r": [2, 0, 0], "s": [0, 4, 0]}
@@ -162,11 +165,19 @@ def test_fedbu_halves_its_rate_every_ten_rounds():
     assert rates == [0.4] * 10 + [0.2]
 
 
-def test_only_fedbu_is_told_which_samples_are_poisoned():
-    told = set()
-    for name in ("Fugas", "FugasPaper", "FedOsd", "Pgd", "FedBu", "Gdfa", "Ascent", "Flip"):
-        method = bench(name)
-        for _ in range(2):
-            method.step(**UPDATES)
-            told |= {name for asked in method.asked if asked.task.reveal_poison}
-    assert told == {"FedBu"}
+def test_only_fedbu_is_told_which_samples_are_poisoned(tmp_path, monkeypatch):
+    told, asked = set(), set()
+    configure = strategies.UnlearningStrategy.configure_fit
+
+    def watch(strategy, *arguments):
+        instructions = configure(strategy, *arguments)
+        asked.add(type(strategy))
+        tasks = [FitOrder.model_validate_json(fit.config[FIT]).task for _, fit in instructions]
+        told.update(type(strategy) for task in tasks if task.reveal_poison)
+        return instructions
+
+    monkeypatch.setattr(strategies.UnlearningStrategy, "configure_fit", watch)
+    lean = {"recover.rounds": 0, "audit.relapse-rounds": 0, "audit.samples": 0}
+    compare(tmp_path, TINY | lean | {"methods": "all", "data.test-size": 30})
+    assert asked >= set(built_in().values())
+    assert told == {strategies.FedBu}

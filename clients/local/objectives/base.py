@@ -1,6 +1,7 @@
 """The interface of a local objective."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ class LocalWork:
     rate: float
     batch_size: int
     generator: torch.Generator
+    references: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Every model that the strategy sent along, by name."""
 
 
 class Objective:

@@ -1,1 +1,0 @@
-"""Speed and memory measurements. docs/performance.md explains them."""

@@ -1,0 +1,47 @@
+"""Training anew, without the data to forget."""
+
+from typing import ClassVar
+
+from flwr.common import Parameters, ndarrays_to_parameters
+from flwr.server.client_manager import ClientManager
+from pydantic import Field
+
+from clients.protocol.recipe import Recipe
+from strategies.core.fedavg import Continue
+from strategies.core.options import Options
+from strategies.core.plan import Training
+
+
+class RetrainOptions(Options):
+    variant_only = True
+    rounds: int | None = Field(default=None, ge=1)
+    """Cuts it to a budget, into which the training's schedule is squeezed."""
+
+
+class Retrain(Continue):
+    """FedAvg on the retained data, from the initial weights, with the recipes as they were."""
+
+    options_type: ClassVar[type[Options]] = RetrainOptions
+    starts_over = True
+
+    @property
+    def training(self) -> Training:
+        if self.plan.training is None:
+            raise ValueError(f"{type(self).__name__} starts over, so it needs Plan.training")
+        return self.plan.training
+
+    def rounds(self, planned: int) -> int:
+        return self.options.rounds or self.training.rounds
+
+    def replayed_round(self) -> int:
+        """The round of the training that the present one stands for."""
+        trained = self.training.rounds
+        return 1 + (self.round - 1) * trained // (self.rounds(trained) or 1)
+
+    def round_recipe(self) -> Recipe:
+        number, recipes = self.replayed_round(), self.training.recipes
+        begun = [first for first in recipes if first <= number]
+        return (recipes[max(begun)] if begun else self.plan.recipe).in_round(number)
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        return ndarrays_to_parameters(self.training.initial)
