@@ -7,9 +7,10 @@ from statistics import median
 import torch
 
 from clients.local.models import get_arrays
-from clients.node import Seat, build_learner, greet
+from clients.node import build_learner, greet
 from clients.protocol.instructions import FitOrder, Scope, Task
 from clients.protocol.setup import DataSettings, Setup
+from clients.seat import Seat
 
 PAIRS = 25
 STEPS = 20

@@ -47,7 +47,7 @@ class LearnerClient(NumPyClient):
         metrics: Config = {}
         if MEASURE in config:
             learner.load(parameters)
-            metrics[MEASURE] = learner.tally(scope).model_dump_json()
+            metrics[MEASURE] = learner.examiner.tally(scope, MeasureOrder()).model_dump_json()
         order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
         arrays, count, report = learner.fit(parameters, order, scope)
         return arrays, count, metrics | {FIT: report.model_dump_json()}
@@ -61,10 +61,11 @@ class LearnerClient(NumPyClient):
         learner, scope = self.learner(config), scope_in(config)
         order = MeasureOrder.model_validate_json(str(config.get(MEASURE, "{}")))
         learner.load(parameters)
-        tally = learner.tally(scope)
-        metrics: Config = {MEASURE: tally.model_dump_json()}
-        if order.scores and (scores := learner.scores(scope, order.scores)):
+        metrics: Config = {}
+        if order.scores and (scores := learner.examiner.scores(scope, order.scores)):
             metrics[SCORES] = save(scores)
+        tally = learner.examiner.tally(scope, order)  # Last, since it may run a user's metric.
+        metrics[MEASURE] = tally.model_dump_json()
         correct, total = (sum(pair[i] for pair in tally.keep.values()) for i in (0, 1))
         accuracy = correct / max(total, 1)
         return 1 - accuracy, total, metrics | {"accuracy": accuracy}

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,12 +10,13 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.client import Config, LearnerClient, scope_in
-from clients.common.errors import InputError, quoted, suggestion
+from clients.common.errors import InputError
 from clients.common.references import is_reference
 from clients.common.text import read_sample_list
 from clients.data.backdoor import Checker
 from clients.data.site import Site
-from clients.data.sources import open_partition, open_site, partition_id, site_entries
+from clients.data.sources import open_partition, open_site
+from clients.data.tracer import Pattern
 from clients.protocol.instructions import Profile, Removal, Scope
 from clients.protocol.setup import (
     GREETING,
@@ -31,47 +30,15 @@ from clients.protocol.setup import (
     Schema,
     Setup,
 )
+from clients.seat import Seat
 
 if TYPE_CHECKING:
     from torch import nn
 
     from clients.local.learner import Learner
+    from clients.local.probes.base import SiteProbe
 
-NODE_KEYS = ("client-id", "data", "partition-id", "num-partitions")
 PICTURE_COUNT = 8
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Which client a node is, and where its data comes from."""
-
-    client: str
-    source: str | None = None
-    partition: int = 0
-    partitions: int = 1
-
-    @classmethod
-    def of(cls, node_config: Mapping[str, Scalar], setup: Setup) -> "Seat":
-        if "data" in node_config and "client-id" in node_config:
-            return cls(str(node_config["client-id"]).strip(), str(node_config["data"]))
-        if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
-            hints = [
-                f" {quoted(key)} is not a known key. {suggestion(key, NODE_KEYS)}"
-                for key in node_config
-                if key not in NODE_KEYS
-            ]
-            raise InputError(
-                "--node-config needs client-id and data, or partition-id and num-partitions."
-                + "".join(hints[:1])
-            )
-        index = int(node_config["partition-id"])
-        partitions = setup.clients or int(node_config["num-partitions"])
-        return cls(partition_id(setup.data, index), None, index, partitions)
-
-    def locate(self, file: str, data: DataSettings) -> Path:
-        """A relative path starts at the client's data folder, or beside its data file."""
-        source = Path(self.source or site_entries(data).get(self.client, ".")).expanduser()
-        return (source if source.is_dir() else source.parent) / Path(file).expanduser()
 
 
 # A Ray worker serves many clients in turn, so the caches are keyed by seat.
@@ -124,7 +91,21 @@ def build_learner(seat: Seat, setup: Setup) -> "Learner":
     )
     site = _site(seat, setup.data, setup.seed, setup.agreed)
     model = _model(setup.model, setup.agreed, setup.device)
-    return Learner(site, model, feed_of, setup.trigger, setup.seed)
+    return Learner(site, model, feed_of, _probes(seat, site, setup), setup.seed)
+
+
+def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
+    from clients.local.probes.backdoor import Backdoor
+    from clients.local.probes.metrics import OwnMetrics
+    from clients.local.probes.tracer import Tracer
+
+    probes: list[SiteProbe] = []
+    if setup.trigger and site.client in setup.trigger.clients:
+        probes.append(Backdoor(site, setup.trigger, setup.seed))
+    if setup.tracer.strength:
+        key = seat.tracer_key(setup.seed)
+        probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
+    return [*probes, OwnMetrics(site, setup.metrics)]
 
 
 def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> Greeting:
@@ -133,6 +114,10 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
         return Greeting(profile=Profile(client=seat.client))
     try:
         site = _site(seat, setup.data, setup.seed, setup.agreed)
+        seal = None
+        if setup.tracer.strength:
+            Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
+            seal = seat.tracer_key(setup.seed).seal(site.train.fingerprints())
         listed: tuple[str, ...] = ()
         if seat.client in lists:
             file = seat.locate(lists[seat.client], setup.data)
@@ -150,6 +135,7 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
         column_means=column_means,
         listed=listed,
         pool=site.pool,
+        seal=seal,
     )
 
 
@@ -165,7 +151,7 @@ class NodeClient(LearnerClient):
     def _seat(self, config: Config) -> tuple[Seat, Setup]:
         setup = Setup.model_validate_json(str(config[SETUP]))
         played = {"partition-id": config[PARTITION]} if PARTITION in config else {}
-        return Seat.of({**self._node_config, **played}, setup), setup
+        return Seat.of({**self._node_config, **played}, setup, bool(played)), setup
 
     def learner(self, config: Config) -> "Learner":
         seat, setup = self._seat(config)

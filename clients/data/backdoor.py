@@ -51,11 +51,11 @@ def stamped(samples: Samples, checker: Checker, chosen: Array | None = None) -> 
     return samples.altered(stamp)
 
 
-def poison(
-    samples: Samples, trigger: Trigger, checker: Checker, seed: int
-) -> tuple[Samples, Array]:
-    """Stamp and relabel a share of the samples. Also returns the mask of those."""
-    order = np.random.default_rng(seed).permutation(len(samples))
-    chosen = order < round(trigger.share * len(samples))
+def chosen_for_poison(count: int, trigger: Trigger, seed: int) -> Array:
+    return np.random.default_rng(seed).permutation(count) < round(trigger.share * count)
+
+
+def poison(samples: Samples, trigger: Trigger, checker: Checker, chosen: Array) -> Samples:
+    """Stamp and relabel the chosen samples."""
     labels = np.where(chosen, samples.classes.index(trigger.target), samples.labels)
-    return replace(stamped(samples, checker, chosen), labels=labels), chosen
+    return replace(stamped(samples, checker, chosen), labels=labels)

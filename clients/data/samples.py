@@ -14,6 +14,8 @@ from clients.protocol.setup import MOST_CLASSES
 
 Array = NDArray[Any]
 
+_CHUNK = 1024
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -96,7 +98,11 @@ class Samples:
 
         source: Array | Stream = Stream(read, (len(self), *self.source.shape[1:]))
         if not isinstance(self.source, Stream):
-            source = alter(self.inputs(), places)
+            source = self.inputs()
+            for low in range(0, len(self), _CHUNK):
+                source[low : low + _CHUNK] = alter(
+                    source[low : low + _CHUNK], places[low:][:_CHUNK]
+                )
         return Samples(source, places, self.labels, self.classes)
 
     def counts(self) -> dict[str, int]:

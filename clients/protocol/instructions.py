@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
 
 from clients.protocol.recipe import Augmentation, Descent
 from clients.protocol.section import Instruction
@@ -144,6 +144,24 @@ class FitReport(Instruction):
 class MeasureOrder(Instruction):
     scores: int = 0
     """Most samples of each kind whose outputs may be sent, for the audit. 0 sends counts only."""
+    final: bool = False
+    """Whether this is the end of a phase, and not a round on the way."""
+    forecast: bool = False
+    """Also read the trace of the data that stays, which tells what a request could show."""
+
+
+class Trace(Instruction):
+    """The tracer's reading of some samples. Both sums add across clients."""
+
+    score: FiniteFloat = 0
+    """Σ ⟨h, ξ⟩."""
+    variance: FiniteFloat = Field(default=0, ge=0)
+    """Σ ‖h‖²: the score's variance in a model that never saw the noise."""
+    samples: NonNegativeInt = 0
+    basis: str = ""
+    """A keyed digest of the samples. Two readings compare only if it is the same."""
+    problem: str | None = None
+    """If set, there is no reading, and this is why."""
 
 
 class Tally(Instruction):
@@ -160,4 +178,9 @@ class Tally(Instruction):
     plain_correct: int = 0
     unlike: bool = False
     """Whether its training samples cannot be prepared as its held-out ones are."""
+    trace: Trace | None = None
+    """Of the data to forget."""
+    kept_trace: Trace | None = None
+    own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
+    """The user's own metrics, each with its weight."""
     seconds: float = 0.0

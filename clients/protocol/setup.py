@@ -65,6 +65,21 @@ class Trigger(Instruction):
     """Whether, in images of floats, it spans their range. In format 1 it was always 0 and 1."""
 
 
+class TracerSettings(Section):
+    strength: float = Field(default=0, ge=0, le=2)
+    """The noise's standard deviation, as a share of the data's. 0 is off."""
+    block: int = Field(default=4, ge=1)
+    """In an image, the side of the squares of pixels that share one draw."""
+
+
+class Seal(Instruction):
+    """What lets a site recognise its tracer key and its data later. Only the key can test it."""
+
+    key: str = Field(max_length=32)
+    witnesses: tuple[Annotated[str, Field(max_length=16)], ...] = Field(max_length=16)
+    """Keyed digests of a few of its samples."""
+
+
 class Setup(Instruction):
     seed: int
     data: DataSettings
@@ -74,6 +89,8 @@ class Setup(Instruction):
     """How many clients share a pooled data set. If None, the node's own config says."""
     agreed: Schema | None = None
     trigger: Trigger | None = None
+    tracer: TracerSettings = TracerSettings()
+    metrics: tuple[str, ...] = ()
 
     def seen_by(self, client: str) -> "Setup":
         carries = self.trigger is not None and client in self.trigger.clients
@@ -92,4 +109,5 @@ class Greeting(Instruction):
     """Fingerprints of the samples that a sample request names."""
     pool: str | None = None
     """As `Site.pool`."""
+    seal: Seal | None = None
     error: str | None = None

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fugas_app.audit import measures
-from fugas_app.audit.evidence import Evidence
-from fugas_app.audit.probes import Yardstick, probes
-from fugas_app.audit.verdict import CLEARLY, Verdict, judge
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes import caveats, figures
+from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.store.manifest import Manifest, SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
 from fugas_app.store.tensors import read_model
@@ -22,11 +22,6 @@ def cost(summaries: list[Summary]) -> Row:
     columns = {"samples_processed": "samples"}
     columns |= {name: name for name in ("seconds", "rounds", "bytes_sent", "bytes_stored")}
     return {c: sum(getattr(summary, name) for summary in summaries) for c, name in columns.items()}
-
-
-def relapse_metrics(relapsed: Evidence | None) -> Row:
-    metrics = relapsed.metrics() if relapsed else {}
-    return {f"relapse_{name}": metrics[name] for name in ("asr", "mia_auc") if name in metrics}
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ class SeedAudit:
             probed = stage == STAGES[bool(self.manifest.settings.recover.rounds)]
             relapsed = self._evidence(relapse, like) if probed else None
             row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
-            row |= evidence.metrics() | relapse_metrics(relapsed) | cost(summaries)
+            row |= figures(evidence, yardstick.original, relapsed) | cost(summaries)
             row |= self._likeness(phase, evidence, yardstick, like)
             row["audit_seconds"] = summaries[-1].audit_seconds
             if relapsed:
@@ -124,12 +119,5 @@ class SeedAudit:
     def warnings(self) -> Iterator[str]:
         if not self.folder.original.done:
             return
-        yardstick = self.yardstick(STAGES[0])
-        yield from yardstick.original.caveats()
-        for probe in probes(yardstick.original, yardstick):
-            if probe.key == "asr" and (probe.excess <= CLEARLY or probe.value - probe.target < 0.2):
-                yield (
-                    f"THE BACKDOOR DID NOT TAKE in seed {self.record.seed}: the original's ASR is "
-                    f"{probe.value:.2f}, against {probe.target:.2f} without it. A low ASR proves "
-                    "nothing here. Train longer, or raise backdoor.size."
-                )
+        for caveat in caveats(self.yardstick(STAGES[0])):
+            yield f"Seed {self.record.seed}: {caveat}"

@@ -1,10 +1,9 @@
 """Everything that the audit can measure of one model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from clients.common.errors import listing
 from fugas_app.audit import measures
 from fugas_app.audit.attacks import Attack, classifier_attack, loss_attack, rmia_attack
 from fugas_app.audit.measures import Share
@@ -36,15 +35,6 @@ class Evidence:
             self.scores.tallies.values(), self.class_groups.get(group, ())
         )
 
-    def caveats(self) -> Iterator[str]:
-        """What kept a probe from looking."""
-        if unlike := [client for client, tally in self.scores.tallies.items() if tally.unlike]:
-            yield (
-                f"The training set of client {listing(unlike)} augments in a way that cannot be "
-                "turned off, so no membership attack was run on it. Use data.augment, or keep the "
-                "transform in an attribute that the test set has too."
-            )
-
     def divergence(self, other: "Evidence | None") -> float | None:
         if other is None or self.outputs is None or other.outputs is None:
             return None
@@ -62,19 +52,11 @@ class Evidence:
         }
         return {name: attack for name, attack in found.items() if attack}
 
-    def metrics(self) -> dict[str, float]:
-        tallies, arrays = self.scores.tallies.values(), self.scores.arrays
-        values: dict[str, float | None] = {
-            **measures.headline(tallies),
-            **measures.client_spread(tallies),
-        }
-        if self.class_groups.get("f_acc") or self.class_groups.get("c_acc"):
-            values |= {group: self.classes(group).value for group in self.class_groups}
-        if self.outputs is not None:
-            hits = self.outputs.argmax(axis=1) == arrays["member_labels"]
-            values["forget_accuracy"] = float(hits.mean())
-        for name, attack in self.attacks.items():
-            figures = {"auc": attack.auc, "auc_low": attack.low, "auc_high": attack.high}
-            figures |= {"tpr_at_1pct": attack.tpr, **attack.decisions}
-            values |= {f"{name}_{figure}": value for figure, value in figures.items()}
-        return {name: value for name, value in values.items() if value is not None}
+
+@dataclass(frozen=True)
+class Yardstick:
+    """The models that another is judged by."""
+
+    original: Evidence
+    retrain: Evidence | None = None
+    second: Evidence | None = None

@@ -44,17 +44,6 @@ def class_accuracy(tallies: Iterable[Tally], classes: Collection[str]) -> Share:
     return _pooled(pair for table in tables for name, pair in table.items() if name in classes)
 
 
-def headline(tallies: Iterable[Tally]) -> dict[str, float]:
-    """The metrics that are followed round by round."""
-    listed = list(tallies)
-    shares = {
-        "accuracy": accuracy(listed),
-        "asr": of_stamped(listed, "stamped_as_target"),
-        "trigger_accuracy": of_stamped(listed, "stamped_correct"),
-    }
-    return {name: share.value for name, share in shares.items() if share.value is not None}
-
-
 def client_spread(tallies: Iterable[Tally]) -> dict[str, float]:
     values = [v for tally in tallies if (v := accuracy([tally]).value) is not None]
     return {"accuracy_std": float(np.std(values)), "worst_accuracy": min(values)} if values else {}

@@ -8,10 +8,10 @@ from typing import Any
 
 from clients.common.errors import listing
 from clients.protocol.instructions import Profile
-from fugas_app.audit.assessment import ORIGINAL, cost, relapse_metrics
-from fugas_app.audit.evidence import Evidence
+from fugas_app.audit.assessment import ORIGINAL, cost
+from fugas_app.audit.evidence import Evidence, Yardstick
 from fugas_app.audit.measures import class_groups
-from fugas_app.audit.probes import Yardstick
+from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import read_stored, sha256_of, to_json, write_whole
@@ -57,7 +57,7 @@ def _audit(
         verdict = judge(
             model, Yardstick(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
         )
-        row = {"stage": stage} | model.metrics() | relapse_metrics(relapsed)
+        row = {"stage": stage} | figures(model, evidence[ORIGINAL], relapsed)
         if stage in stages:
             summaries.append(stages[stage].summary())
             row |= cost(summaries)
@@ -76,8 +76,11 @@ def _limits(
 ) -> Iterator[str]:
     yield (
         "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
-        "only whether the forgotten data stands out from held-out data of the same clients."
+        "only whether the forgotten data stands out from held-out data of the same clients"
+        + (", and whether the model has learnt its tracer." if "tracer_z" in rows[-1] else ".")
     )
+    if not settings.tracer.strength:
+        yield "There is no tracer, so much of what the model memorised could go unseen."
     if not any(profile.forget for profile in profiles):
         yield "No client could score the forgotten data, so forgetting itself was not measured."
     if "accuracy" not in rows[-1]:
@@ -129,7 +132,7 @@ def write_receipt(
         "audit": rows,
         "limits": [
             *_limits(manifest, request, profiles, settings, rows),
-            *Evidence(PhaseFolder(folder / BEFORE).scores()).caveats(),
+            *caveats(Yardstick(Evidence(PhaseFolder(folder / BEFORE).scores()))),
         ],
         "versions": library_versions(),
     }
@@ -157,8 +160,15 @@ def describe(receipt: Receipt, path: Path) -> str:
         lines.append(f"That covered {covered:,} training samples.")
     if "accuracy" in after:
         lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
+    if "tracer_z" in after:
+        bound = after.get("tracer_share_bound")
+        lines.append(
+            f"Tracer z: {before['tracer_z']:.2f} → {after['tracer_z']:.2f} "
+            f"(p = {after['tracer_p']:.2g})."
+            + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
+        )
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
-    if after["verdict"] in ("masked", "not-forgotten"):
+    if after["verdict"] in ("masked", "not-forgotten") and receipt["method"]["name"] != RETRAIN:
         lines.append(
             f"The audit still sees the data. To be sure, give fugas forget DIR --method {RETRAIN}."
         )

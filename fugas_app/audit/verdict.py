@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from fugas_app.audit.evidence import Evidence
-from fugas_app.audit.probes import Yardstick, probes
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes import checks, doubts
+from fugas_app.audit.probes.base import CLEARLY, MOST_LEFT
 
-CLEARLY = 2
-"""A probe vouches for forgetting only if it puts the original this many tolerances off target."""
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
 
@@ -31,32 +30,41 @@ def judge(
     if accuracy is not None and accuracy < usual - most_drop:
         return _said("damaged", f"accuracy is {accuracy:.2f} where {usual:.2f} is expected")
 
-    found = list(probes(model, yardstick))
+    found, doubted = checks(model, yardstick), doubts(model, yardstick)
     if not found:
-        return _said("inconclusive", "there are too few samples of the data to forget to test")
-    before = {probe.key: probe.excess for probe in probes(yardstick.original, yardstick)}
-    seeing = [probe for probe in found if before.get(probe.key, 0) > 1]
+        few = "there are too few samples of the data to forget to test"
+        return _said("inconclusive", doubted[0] if doubted else few)
+    before = {check.key: check for check in checks(yardstick.original, yardstick)}
+    seeing = [check for check in found if check.key in before and before[check.key].excess > 1]
     if seeing and seeing[0].excess > 1:
-        left = {probe.key: probe.excess / before[probe.key] for probe in seeing}
-        stuck = [probe for probe in seeing if left[probe.key] > 1 - FAR and probe.alarmed]
+        left = {check.key: check.excess / before[check.key].excess for check in seeing}
+        stuck = [check for check in seeing if left[check.key] > 1 - FAR and check.alarmed]
         if left[seeing[0].key] < FAR and stuck:
             return _said(
                 "masked", f"{seeing[0].name} fell to {seeing[0].value:.2f}, but {stuck[0]}"
             )
         return _said("not-forgotten", str(seeing[0]))
 
-    alarms = [probe for probe in found if probe.alarmed and (seeing or probe.two_sided)]
+    alarms = [check for check in found if check.alarmed and (seeing or check.two_sided)]
     if alarms:
         lead = f"{seeing[0].name} fell to {seeing[0].value:.2f}, but " if seeing else ""
         return _said("masked", f"{lead if alarms[0] not in seeing[:1] else ''}{alarms[0]}")
-    for probe in probes(relapsed, yardstick) if relapsed else ():
-        if probe.key in ("asr", "mia") and before.get(probe.key, 0) > 1 and probe.excess > 1:
-            return _said("masked", f"after a few rounds of ordinary training, {probe}")
+    for check in checks(relapsed, yardstick) if relapsed else ():
+        if check.relapses and check.alarmed and any(check.key == seen.key for seen in seeing):
+            return _said("masked", f"after a few rounds of ordinary training, {check}")
 
+    if doubted:
+        return _said("inconclusive", doubted[0])
     other = "Retrain" if yardstick.retrain else "one that never saw the data"
-    vouching = [probe for probe in seeing if before[probe.key] > CLEARLY]
-    if not vouching:
+    clear = [check for check in seeing if before[check.key].excess > CLEARLY]
+    if not clear:
         return _said(
             "inconclusive", f"no probe can clearly tell even the original model from {other}"
         )
+    bounds = {check: check.bound(before[check.key]) for check in clear}
+    vouching = [
+        check for check, bound in bounds.items() if bound is not None and bound <= MOST_LEFT
+    ]
+    if not vouching:
+        return _said("inconclusive", f"{clear[0]}, which leaves room for much of the data's effect")
     return _said("forgotten", f"{vouching[0]}, and no probe tells this model from {other}")

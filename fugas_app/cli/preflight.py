@@ -9,9 +9,10 @@ from pathlib import Path
 
 from clients.common.errors import InputError, quoted
 from clients.data.sources import check_name, site_entries
-from clients.node import Seat, greet
+from clients.node import greet
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.setup import DataSettings, Setup
+from clients.protocol.setup import DataSettings
+from clients.seat import Seat
 from fugas_app.federation.schema import settle
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
@@ -43,20 +44,19 @@ def count_gpus(settings: Settings) -> int:
 
 def try_out(job: Job, manifest: Manifest | None) -> None:
     settings, comparing = job.settings, job.command == "compare"
+    for metric in settings.audit.metrics:
+        from clients.local.probes.metrics import parameters_of
+
+        parameters_of(metric)
     federated = None if comparing else manifest
     scope = Scope(excluded=federated.requested() if federated else Removal())
     for seed in settings.seeds:
-        setup = Setup(
-            seed=seed,
-            data=_data(settings, federated),
-            model=settings.model,
-            device=settings.device,
-            clients=settings.clients,
-            agreed=federated.form if federated else None,
-        )
+        setup = settings.setup(seed, settings.clients)
+        if federated:
+            setup = federated.setup(settings, settings.clients)
         greetings = []
         for index in range(settings.clients or 0):
-            seat = Seat.of({"partition-id": index, "num-partitions": 0}, setup)
+            seat = Seat.of({"partition-id": index, "num-partitions": 0}, setup, simulated=True)
             greeting = greet(seat, setup, scope, job.target.sample_lists)
             # A known site with unusable data is a failed client, which the quorum may absorb.
             known = federated is not None and seat.client in federated.clients

@@ -10,7 +10,7 @@ from flwr.server.client_manager import SimpleClientManager
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Scope
-from clients.protocol.setup import PARTITION, Greeting, Setup
+from clients.protocol.setup import PARTITION, Greeting, Seal, Setup
 from fugas_app.events import Reporter
 from fugas_app.federation.greeter import Agenda, Greeter
 from fugas_app.federation.handshake import Admission, Member, simulated_nodes
@@ -20,6 +20,7 @@ from fugas_app.settings.keys import Settings
 Call = tuple[Member, Question]
 
 NOT_CONNECTED = "it is not connected"
+KEY_CHANGED = "its tracer key is not the one that it trained with"
 
 
 class Federation:
@@ -33,6 +34,7 @@ class Federation:
         self.unusable: dict[str, str] = {}
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
+        self._seals: dict[str, Seal] = {}
         self._pool: list[int] = []
         self.partitions: int | None = None
         """The number of simulated clients. Any simulated node can play any of them."""
@@ -75,6 +77,26 @@ class Federation:
         for client in sorted(known - self.members.keys() - set(scope.request.clients)):
             reason = self.unusable.get(client, NOT_CONNECTED)
             self.members[client] = Member.absent(client, admission.known[client], reason)
+        self._check_keys(admission)
+
+    def _check_keys(self, admission: Admission) -> None:
+        self._seals = {c: record.seal for c, record in admission.known.items() if record.seal}
+        owners: dict[str, str] = {}
+        for client, member in sorted(self.members.items()):
+            if self.key_changed(client):
+                self.reporter.warn(
+                    f"client {quoted(client)}: {KEY_CHANGED}, so its trace cannot be read. "
+                    "Restore the file that its tracer-key names."
+                )
+            if (seal := member.greeting.seal) and owners.setdefault(seal.key, client) != client:
+                raise InputError(
+                    f"clients {quoted(owners[seal.key])} and {quoted(client)} have the same tracer "
+                    "key, so their traces would mix. Give each a tracer-key file of its own."
+                )
+
+    def key_changed(self, client: str) -> bool:
+        now, then = self.members[client].greeting.seal, self._seals.get(client)
+        return bool(now and then and now.key != then.key)
 
     def readmit(self) -> None:
         """Take back known clients whose nodes have come up since the handshake."""

@@ -29,7 +29,8 @@ def settle(greetings: Sequence[Greeting], settings: Settings, comparing: bool) -
         require_clients(settings.forget, [profile.client for profile in profiles])
     form = _agree(greetings, settings.data)
     check_augmentation(settings, form)
-    trigger = _choose_trigger(settings, form, profiles, by_default=comparing)
+    by_default = comparing and not settings.tracer.strength  # A backdoor drowns the tracer.
+    trigger = _choose_trigger(settings, form, profiles, by_default)
     return Terms(form, _column_scaling(greetings), profiles, trigger)
 
 

@@ -1,5 +1,6 @@
 """The comparison job: per seed, one pretraining and then every method."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from flwr.common import GetPropertiesIns, ndarrays_to_parameters
 
 from clients.common.errors import InputError, natural_order
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.setup import PICTURES, Setup
+from clients.protocol.setup import PICTURES
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import settle
@@ -15,7 +16,8 @@ from fugas_app.report.publishing import close_tracker, method_track, publish_com
 from fugas_app.report.results import RESULTS
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.phases import TRAIN, Phase, Runner, method_phases
+from fugas_app.rounds.phases import TRAIN, Phase, method_phases
+from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
@@ -49,7 +51,8 @@ class Comparison:
 
     def _pretraining(self, folder: SeedFolder) -> Phase:
         train = self.settings.train
-        return Phase("train", folder.original, Train, train.rounds, train.measure_every, TRAIN)
+        rounds, every = train.rounds, train.measure_every
+        return Phase(TRAIN, folder.original, Train, rounds, every, TRAIN, recorded=True)
 
     def _phases(self, folder: SeedFolder, method: Method, training: Training) -> list[Phase]:
         phases = list(method_phases(method, folder.method(method.label), self.settings, training))
@@ -79,13 +82,7 @@ class Comparison:
     def _convene(self, seed: int) -> tuple[Manifest, SeedRecord]:
         """Shake hands, and enter the seed and the methods in the manifest."""
         settings, federation = self.settings, self.federation
-        setup = Setup(
-            seed=seed,
-            data=settings.data,
-            model=settings.model,
-            device=settings.device,
-            clients=federation.partitions,
-        )
+        setup = settings.setup(seed, federation.partitions)
         federation.convene(setup, Scope(request=Removal(clients=settings.forget)))
         terms = settle(federation.greetings(natural_order), settings, comparing=True)
         form, trigger = terms.form, terms.trigger
@@ -138,6 +135,7 @@ class Comparison:
         original = folder.original.weights()
         history = read_arrays(folder.original.history)[0]
         training = Training(initial, self.settings.train.rounds, history, not self.settings.weights)
+        training = replace(training, sums=folder.original.sums() or {})
         for method in self.methods:
             runner(method.label).run_all(self._phases(folder, method, training), original, training)
             tracker.complete(method_track(audit, method.label))

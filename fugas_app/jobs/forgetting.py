@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from flwr.common import ndarrays_to_parameters
 
+from fugas_app.audit.evidence import Evidence
+from fugas_app.audit.probes.tracer import forecast
 from fugas_app.audit.receipts import BEFORE, describe, receipt_path, write_receipt
 from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
@@ -12,7 +14,8 @@ from fugas_app.jobs.intake import Intake
 from fugas_app.report.publishing import close_tracker, publish_federation
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.phases import Runner, method_phases
+from fugas_app.rounds.phases import method_phases
+from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.ledger import rounds_trained
@@ -71,7 +74,10 @@ def _unlearn(
 ) -> None:
     starts_over, stored = request.started_over, (out / INITIAL).exists()
     seed, load = settings.seeds[0], starts_over and not stored
-    card, initial = initial_model(settings, manifest.form, seed, manifest.scaling, load)
+    card, initial = initial_model(
+        settings, manifest.form, seed, manifest.scaling, load, manifest.seals()
+    )
+    current = PhaseFolder(out / request.before)
     trained = rounds_trained(out, manifest)
     recipes = recipes_to_replay(manifest, trained, settings)
     wants_norms = starts_over or "norms" in request.method.strategy.records
@@ -83,10 +89,12 @@ def _unlearn(
         recipes=recipes if len(recipes) > 1 else {},
     )
     folder, draws = out / request.folder, f"{request.folder}-"
-    phases = list(method_phases(request.method, folder, settings, training, draws, returns=False))
+    phases = list(method_phases(request.method, folder, settings, training, draws, current))
     federation.reporter.expect(sum(phase.remaining() for phase in phases))
     runner = Runner(federation, settings, recipes[max(recipes)], card)
-    original, before = PhaseFolder(out / request.before).weights(), PhaseFolder(folder / BEFORE)
+    original, before = current.weights(), PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists():
         before.write_scores(runner.score(ndarrays_to_parameters(original)))
+    for sentence in forecast(Evidence(before.scores())):
+        federation.reporter.say(sentence)
     runner.run_all(phases, original, training)

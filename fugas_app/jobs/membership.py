@@ -12,15 +12,9 @@ from fugas_app.store.manifest import ClientRecord, Manifest
 
 
 def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
-    return Setup(
-        seed=settings.seeds[0],
-        data=manifest.data_settings(settings) if manifest else settings.data,
-        model=settings.model,
-        device=settings.device,
-        clients=federation.partitions,
-        agreed=manifest.form if manifest else None,
-        trigger=manifest.trigger if manifest else None,
-    )
+    if manifest is None:
+        return settings.setup(settings.seeds[0], federation.partitions)
+    return manifest.setup(settings, federation.partitions)
 
 
 def admission_of(job: Job, manifest: Manifest | None) -> Admission:
@@ -46,3 +40,4 @@ def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
         record.classes = held | dict(Counter(member.profile.keep) + Counter(member.profile.forget))
         if bind and member.key:
             record.node_key = member.key
+        record.seal = record.seal or member.greeting.seal

@@ -3,14 +3,16 @@
 from pathlib import Path
 
 from clients.protocol.instructions import Scope
-from fugas_app.audit.measures import headline
+from fugas_app.audit.probes import headline
+from fugas_app.audit.probes.tracer import outlook
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import settle
 from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.phases import TRAIN, Phase, Runner
+from fugas_app.rounds.phases import TRAIN, Phase
+from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.ledger import check_training, rounds_trained
@@ -42,6 +44,11 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     check_training(out, manifest, settings)
     if manifest is None:
         manifest = _found(federation, job, settings)
+        if not settings.tracer.strength:
+            federation.reporter.say(
+                "No tracer: a later request will usually end inconclusive, and sites cannot check "
+                "the model. Only a new run can have one: --set tracer.strength=0.25."
+            )
     elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
         return manifest
     else:
@@ -51,10 +58,10 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         )
         federation.convene(setup, scope, admission_of(job, manifest))
     fresh = manifest.current is None and not (out / INITIAL).exists()
-    card, initial = initial_model(
-        settings, manifest.form, settings.seeds[0], manifest.scaling, fresh
-    )
     enrol(federation, job, manifest)
+    card, initial = initial_model(
+        settings, manifest.form, settings.seeds[0], manifest.scaling, fresh, manifest.seals()
+    )
     if not manifest.trainings or manifest.trainings[-1].done:
         name, before = f"training-{len(manifest.trainings) + 1}", rounds_trained(out, manifest)
         manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
@@ -73,6 +80,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         measure_every=settings.train.measure_every,
         draws=TRAIN,
         rounds_before=record.rounds_before,
+        forecast=True,
+        recorded=True,
+        heir_of=PhaseFolder(out / manifest.current) if manifest.current else None,
     )
     start = PhaseFolder(out / manifest.current).model if manifest.current else out / INITIAL
     track = training_track(out, manifest, record)
@@ -102,6 +112,7 @@ def train(federation: Federation, job: Job, out: Path) -> str:
     current = PhaseFolder(out / manifest.current)
     text = f"The model in {out} has been trained for {rounds_trained(out, manifest)} rounds."
     if current.scores_file.exists():
-        metrics = headline(current.scores().tallies.values())
-        text += "".join(f" {name}: {value:.3f}." for name, value in metrics.items())
+        tallies = current.scores().tallies
+        text += "".join(f" {name}: {v:.3f}." for name, v in headline(tallies.values()).items())
+        text += "".join(f"\n{sentence}" for sentence in outlook(tallies))
     return text

@@ -87,7 +87,8 @@ class Sandbox(ExitStack):
         key = key or self.key(client)
         # As a file, since Flower's key=value syntax cannot hold every id and path.
         config = key.with_name(f"{key.name}.toml")
-        write_whole(config, tomli_w.dumps({"client-id": client, "data": str(data.resolve())}))
+        own = {"client-id": client, "data": str(data.resolve()), "tracer-key": f"{key}.tracer"}
+        write_whole(config, tomli_w.dumps(own))
         command = [
             *(*prefix, "flower-supernode", "--superlink", f"{self.host}:{self.port}"),
             *("--root-certificates", str(self._keys / "ca.crt"), "--port", str(free_port())),

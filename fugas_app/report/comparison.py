@@ -15,8 +15,15 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
 from strategies import METHODS, RETRAIN
 
-_HEADLINE = ("accuracy", "asr", "trigger_accuracy")
+_HEADLINE = ("accuracy", "asr", "trigger_accuracy", "tracer_z")
 _DETAILS = {
+    "The tracer": {
+        "tracer_z": "z",
+        "tracer_p": "p",
+        "tracer_share": "Share of the trace left",
+        "tracer_share_bound": "At most (95%)",
+        "relapse_tracer_z": "z after relapse",
+    },
     "Membership attacks and relapse": {
         "mia_auc": "Loss AUC",
         "mia_auc_low": "95% from",
@@ -29,6 +36,7 @@ _DETAILS = {
     "Utility and likeness to Retrain": {
         "worst_accuracy": "Worst client",
         "forget_accuracy": "On forgotten data",
+        "unseen_accuracy": "On unseen data like it",
         "f_acc": "F-Acc",
         "c_acc": "C-Acc",
         "r_acc": "R-Acc",
@@ -95,6 +103,12 @@ def _drawings(
         "backdoor "
         "if ASR falls while trigger accuracy stays below its dotted line.",
         lambda: curves.progress_figure(courses, means(RETRAIN)),
+    )
+    yield (
+        "tracer",
+        "The tracer by round",
+        curves.TRACER_CAPTION,
+        lambda: curves.tracer_figure(courses),
     )
     yield (
         "tradeoff",
@@ -164,12 +178,18 @@ def write_comparison_report(
             "held-out "
             "data. The audit cannot know what a model that never saw it would do."
         )
+    if not settings.tracer.strength:
+        caveats.append(
+            "There is no tracer. A backdoor can be gone while much of what the model memorised of "
+            "ordinary samples remains, and the membership attacks see only a part of that."
+        )
+    details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
     spread = ["Mean ± standard deviation over seeds."] if len(audits) > 1 else []
     chapters = [
         Chapter("Results", spread, [summary]),
         Chapter("Why each verdict was given", caveats, [_verdicts(lines)]),
         verdict_key(),
-        *(Chapter(title, (), [_detail(lines, d)], folded=True) for title, d in _DETAILS.items()),
+        *(Chapter(title, (), [d], folded=True) for title, d in details.items() if d[0][2:]),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
     lead = (

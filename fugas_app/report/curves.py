@@ -8,9 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from fugas_app.audit.probes.tracer import ALARM
 from fugas_app.report.canvas import BLUE, GREEN, GREY, RED, WIDTH, label, panels, shared_legend
 from fugas_app.store.phase import Row
 
+TRACER_CAPTION = (
+    "How strongly the model shows the noise on the data to forget. For a model that never saw it, "
+    "z is N(0, 1), and lies in the band. Far below the band is a trace too."
+)
 _PHASES = {
     "unlearned": ("unlearn", "#fdf0e3"),
     "recovered": ("recover", "#e6f1f9"),
@@ -42,7 +47,9 @@ class Course:
         return sorted(values), [fmean(values[number]) for number in sorted(values)]
 
     def metric(self, key: str) -> tuple[list[int], list[float]]:
-        return self.series(lambda row: row.get(key))
+        rounds, values = self.series(lambda row: row.get(key))
+        first = self.start.get(key)
+        return (rounds, values) if first is None else ([0, *rounds], [first, *values])
 
     def angles(
         self, key: str, pick: Callable[[list[float]], float]
@@ -56,6 +63,30 @@ def _by_round(axes: Any, course: Course) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
+def _shade_stages(axes: Any, course: Course) -> None:
+    stages = [row["stage"] for row in max(course.runs, key=len)]
+    for stage, (name, shade) in _PHASES.items():
+        if stage in stages:
+            begin = stages.index(stage)
+            axes.axvspan(begin, begin + stages.count(stage), color=shade, zorder=0, label=name)
+    axes.set(xlim=(0, len(stages)))
+
+
+def tracer_figure(courses: Sequence[Course]) -> Figure | None:
+    if not (courses := [c for c in courses if any(c.runs) and c.metric("tracer_z")[1]]):
+        return None
+    every = [-ALARM, ALARM, *(z for course in courses for z in course.metric("tracer_z")[1])]
+    figure, grid = panels(len(courses))
+    for axes, course in zip(grid, courses, strict=True):
+        axes.axhspan(-ALARM, ALARM, color=GREEN, alpha=0.15, linewidth=0, label="no trace seen")
+        axes.plot(*course.metric("tracer_z"), color=RED, marker="o", markersize=2, clip_on=False)
+        axes.set(ylim=(min(every) - 1, max(every) + 1), ylabel="z")
+        _shade_stages(axes, course)
+        _by_round(axes, course)
+    shared_legend(figure)
+    return figure
+
+
 def progress_figure(
     courses: Sequence[Course], targets: Mapping[str, float | None]
 ) -> Figure | None:
@@ -63,20 +94,14 @@ def progress_figure(
         return None
     figure, grid = panels(len(courses))
     for axes, course in zip(grid, courses, strict=True):
-        stages = [row["stage"] for row in max(course.runs, key=len)]
         for key, name, colour in _METRICS:
             rounds, values = course.metric(key)
-            if (first := course.start.get(key)) is not None:
-                rounds, values = [0, *rounds], [first, *values]
             if values:
                 axes.plot(rounds, values, color=colour, label=name, marker="o", markersize=2)
             if (target := targets.get(key)) is not None:
                 axes.axhline(target, color=colour, linestyle=":", linewidth=0.9)
-        for stage, (name, shade) in _PHASES.items():
-            if stage in stages:
-                begin = stages.index(stage)
-                axes.axvspan(begin, begin + stages.count(stage), color=shade, zorder=0, label=name)
-        axes.set(ylim=(-0.03, 1.03), xlim=(0, len(stages)))
+        axes.set(ylim=(-0.03, 1.03))
+        _shade_stages(axes, course)
         _by_round(axes, course)
     shared_legend(figure)
     return figure

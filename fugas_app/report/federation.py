@@ -6,10 +6,16 @@ from pathlib import Path
 from clients.common.errors import listing
 from fugas_app.audit.receipts import Receipt, subject
 from fugas_app.report.canvas import Drawing, draw_all
-from fugas_app.report.curves import Course, angles_figure, progress_figure
+from fugas_app.report.curves import (
+    TRACER_CAPTION,
+    Course,
+    angles_figure,
+    progress_figure,
+    tracer_figure,
+)
 from fugas_app.report.data import mix_figure
 from fugas_app.report.page import Chapter, verdict_key, write_page
-from fugas_app.report.results import HEADINGS, Line
+from fugas_app.report.results import HEADINGS, Line, own_headings
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
@@ -17,7 +23,8 @@ from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
 
 def _receipt_chapter(receipt: Receipt) -> Chapter:
     rows = receipt["audit"]
-    headings = HEADINGS | {"forget_accuracy": "On forgotten data"}
+    headings = HEADINGS | {"tracer_p": "p", "tracer_share_bound": "Trace left, at most"}
+    headings |= {"forget_accuracy": "On forgotten data"} | own_headings(rows)
     used = [column for column in headings if any(column in row for row in rows)]
     audit = [
         [row["stage"], *map(Line("", "", [row]).cell, used), row["verdict"], row["reason"]]
@@ -61,6 +68,7 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             "On the retained clients' held-out data.",
             lambda: progress_figure(courses, {}),
         ),
+        ("tracer", "The tracer by round", TRACER_CAPTION, lambda: tracer_figure(courses)),
         (
             "angles",
             "Conflict with the retained clients",

@@ -14,7 +14,12 @@ from strategies import RETRAIN
 
 Styles = Mapping[str, dict[str, Any]]
 
-_FORGETTING = {"asr": "ASR", "js_to_retrain": "JS divergence to Retrain", "mia_auc": "MIA AUC"}
+_FORGETTING = {
+    "tracer_z": "tracer z",
+    "asr": "ASR",
+    "js_to_retrain": "JS divergence to Retrain",
+    "mia_auc": "MIA AUC",
+}
 _ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier"}
 
 

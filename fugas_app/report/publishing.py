@@ -5,14 +5,15 @@ from pathlib import Path
 
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
 from fugas_app.audit.receipts import read_receipts
-from fugas_app.report.results import COLUMNS, RESULTS, write_csv
+from fugas_app.report.results import COLUMNS, RESULTS, own_headings, write_csv
 from fugas_app.report.tracking import Track, Tracker
 from fugas_app.store.manifest import Manifest, TrainingRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, Row
 
 
 def _staged(rows: Sequence[Row]) -> Row:
-    return {f"{row['stage']}/{key}": row[key] for row in rows for key in COLUMNS[3:] if key in row}
+    keys = (*COLUMNS[3:], *own_headings(rows))
+    return {f"{row['stage']}/{key}": row[key] for row in rows for key in keys if key in row}
 
 
 def method_track(audit: SeedAudit, label: str) -> Track:
@@ -37,7 +38,8 @@ def publish_comparison(
     audits = [SeedAudit(out, manifest, record) for record in records]
     findings = [finding for audit in audits for finding in audit.all_findings()]
     rows = [finding.row for finding in findings]
-    write_csv(out / RESULTS, COLUMNS, rows)
+    columns = (*COLUMNS, *own_headings(rows))
+    write_csv(out / RESULTS, columns, rows)
     warnings = [warning for audit in audits for warning in audit.warnings()]
     for warning in warnings:
         warn(warning)
@@ -50,7 +52,7 @@ def publish_comparison(
         for label in (ORIGINAL, *(method.label for method in manifest.methods)):
             if audit.finished(label):
                 tracker.complete(method_track(audit, label))
-    tracker.summarise(COLUMNS, rows, figures)
+    tracker.summarise(columns, rows, figures)
 
 
 def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> Track:

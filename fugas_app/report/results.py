@@ -9,13 +9,15 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from fugas_app.audit import probes
+from fugas_app.audit.probes.metrics import PREFIX
 from fugas_app.store.files import write_whole
 
 Row = dict[str, Any]
 
 RESULTS = "results.csv"
 _ATTACK = ("auc", "auc_low", "auc_high", "tpr_at_1pct")
-COLUMNS = (
+_FIRST = (
     *("seed", "method", "stage", "accuracy", "asr", "trigger_accuracy", "forget_accuracy"),
     *("seconds", "js_to_retrain", "js_noise_floor", "weight_cosine", "output_cosine"),
     *(f"{attack}_{figure}" for attack in ("mia", "rmia", "classifier") for figure in _ATTACK),
@@ -24,9 +26,12 @@ COLUMNS = (
     *("rounds", "samples_processed", "bytes_sent", "bytes_stored", "audit_seconds"),
     *("status", "last_finite_round", "verdict", "reason"),
 )
+"""Programs read these by their places, so every later column follows them."""
+COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS]))
 _TEXT = ("method", "stage", "status", "verdict", "reason")
 HEADINGS = {
     "accuracy": "Accuracy",
+    "tracer_z": "Tracer z",
     "asr": "ASR",
     "trigger_accuracy": "Trigger acc.",
     "f_acc": "F-Acc",
@@ -36,6 +41,11 @@ HEADINGS = {
     "mia_auc": "MIA AUC",
     "seconds": "Seconds",
 }
+
+
+def own_headings(rows: Iterable[Row]) -> dict[str, str]:
+    """The columns of the user's own metrics."""
+    return {c: c.removeprefix(PREFIX) for row in rows for c in row if c.startswith(PREFIX)}
 
 
 def csv_cell(value: object) -> str:
@@ -107,10 +117,11 @@ def lines_of(rows: Iterable[Row]) -> list[Line]:
 
 def summary_table(lines: Sequence[Line]) -> list[list[str]]:
     """The heading row, then a row per line. Columns that are empty throughout are left out."""
-    used = [column for column in HEADINGS if any(line.values(column) for line in lines)]
+    headings = HEADINGS | own_headings(row for line in lines for row in line.rows)
+    used = [column for column in headings if any(line.values(column) for line in lines)]
     if "asr" in used:  # With a backdoor, these say little and make the table too wide.
-        used = [column for column in used if not column.endswith("_acc")]
+        used = [column for column in used if column not in ("f_acc", "c_acc", "r_acc")]
     return [
-        ["Method", "Stage", *(HEADINGS[column] for column in used), "Verdict"],
+        ["Method", "Stage", *(headings[column] for column in used), "Verdict"],
         *([line.method, line.stage, *map(line.cell, used), line.verdict()] for line in lines),
     ]

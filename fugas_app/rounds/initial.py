@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -11,7 +12,7 @@ from torch import nn
 from clients.common.errors import InputError, listing, quoted
 from clients.local.models import Standardise, build_model, get_arrays, trainable_flags
 from clients.protocol.instructions import derive_seed
-from clients.protocol.setup import Schema
+from clients.protocol.setup import Schema, Seal
 from fugas_app.settings.keys import Settings
 from fugas_app.store.tensors import ModelCard
 from strategies.core.updates import Weights
@@ -23,6 +24,7 @@ def initial_model(
     seed: int,
     scaling: Sequence[tuple[float, float]] = (),
     load: bool = True,
+    seals: Sequence[Seal] = (),
 ) -> tuple[ModelCard, Weights]:
     torch.manual_seed(derive_seed(seed, "initial"))
     model = build_model(settings.model, schema.shape, len(schema.classes))
@@ -32,12 +34,20 @@ def initial_model(
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()
     if settings.weights and load:
         _load(model, Path(settings.weights))
-    facts = {
+    facts: dict[str, Any] = {
         "model": settings.model,
         **schema.model_dump(),
         "mean": settings.data.mean,
         "std": settings.data.std,
     }
+    if settings.tracer.strength:  # What a site needs to check the file, with no server.
+        reading = settings.data.model_dump(mode="json", exclude={"name", "path"})
+        marks = [seal.model_dump() for seal in seals]
+        facts["tracer"] = {
+            "settings": settings.tracer.model_dump(),
+            "data": reading,
+            "seals": marks,
+        }
     return ModelCard(tuple(model.state_dict()), trainable_flags(model), facts), get_arrays(model)
 
 

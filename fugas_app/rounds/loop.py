@@ -8,8 +8,8 @@ from typing import Any, cast
 from flwr.common import FitIns, Parameters
 
 from clients.common.errors import quoted
-from clients.protocol.instructions import MEASURE
-from fugas_app.audit.measures import headline
+from clients.protocol.instructions import MEASURE, MeasureOrder
+from fugas_app.audit.probes import headline
 from fugas_app.federation.handshake import Member
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure
@@ -49,7 +49,7 @@ def _with_measuring(
         for member in federation.members.values()
         if member.client not in measured and (member.profile.forget or not sampled)
     ]
-    return calls + measure_calls(others, parameters)
+    return calls + measure_calls(others, parameters, MeasureOrder())
 
 
 def play_round(
@@ -84,7 +84,8 @@ def play_round(
         federation.reporter.warn(
             f"round {row['round']} went on without client {quoted(client)}: {reason}"
         )
-    tallies = [tally for tally in map(tally_in, answers) if tally is not None]
+    read = (tally_in(federation, call[0], a) for call, a in zip(calls, answers, strict=True))
+    tallies = [tally for tally in read if tally is not None]
     measuring = sum(tally.seconds for tally in tallies)
     share = measuring / (measuring + row.get("client_seconds", 0) or 1)
     elapsed = time.perf_counter() - started

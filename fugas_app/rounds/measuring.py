@@ -11,40 +11,45 @@ from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from clients.common.errors import quoted
-from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally
+from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally, Trace
 from fugas_app.errors import RunError
 from fugas_app.federation.handshake import Member
-from fugas_app.federation.members import Call, Federation
+from fugas_app.federation.members import KEY_CHANGED, Call, Federation
 from fugas_app.federation.transport import Failure
 from fugas_app.store.phase import Scores
 
 
-def measure_calls(members: Iterable[Member], parameters: Parameters, scores: int = 0) -> list[Call]:
-    question = EvaluateIns(parameters, {MEASURE: MeasureOrder(scores=scores).model_dump_json()})
+def measure_calls(
+    members: Iterable[Member], parameters: Parameters, order: MeasureOrder
+) -> list[Call]:
+    question = EvaluateIns(parameters, {MEASURE: order.model_dump_json()})
     return [(member, question) for member in members if member.profile.count("all")]
 
 
-def tally_in(answer: Any) -> Tally | None:
+def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | None:
+    if isinstance(answer, Failure):
+        return None
     try:
-        return (
-            None
-            if isinstance(answer, Failure)
-            else Tally.model_validate_json(answer.metrics[MEASURE])
-        )
+        tally = Tally.model_validate_json(answer.metrics[MEASURE])
     except (KeyError, ValidationError):
         return None
+    if not federation.key_changed(member.client):
+        return tally
+    # Another key gives other noise, which reads as no trace in any model.
+    void = Trace(problem=KEY_CHANGED)
+    return tally.model_copy(update={n: void for n in ("trace", "kept_trace") if getattr(tally, n)})
 
 
 def collect_scores(
-    federation: Federation, parameters: Parameters, most: int, quorum: float
+    federation: Federation, parameters: Parameters, order: MeasureOrder, quorum: float
 ) -> Scores:
     """Counts from every client, and per-sample outputs from those with data to forget."""
     federation.readmit()
     members = [federation.members[client] for client in sorted(federation.members)]
-    calls = measure_calls(members, parameters, most)
+    calls = measure_calls(members, parameters, order)
     tallies, parts, problems = {}, [], []
     for (member, _), answer in zip(calls, federation.ask(calls), strict=True):
-        if (tally := tally_in(answer)) is not None:
+        if (tally := tally_in(federation, member, answer)) is not None:
             tallies[member.client] = tally
             try:
                 parts += [load(answer.metrics[SCORES])] if SCORES in answer.metrics else []

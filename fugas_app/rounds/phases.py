@@ -1,30 +1,17 @@
 """Phases, each a strategy and a number of rounds, and the order in which a method runs them."""
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from flwr.common import Parameters, ndarrays_to_parameters
-
-from clients.protocol.recipe import Recipe
-from fugas_app.audit.measures import headline
-from fugas_app.federation.members import Federation
-from fugas_app.rounds.loop import play_round
-from fugas_app.rounds.measuring import collect_scores
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
-from fugas_app.store.phase import RELAPSE, STAGES, Checkpoint, PhaseFolder, Row, Scores, Summary
-from fugas_app.store.tensors import ModelCard, write_arrays
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder
 from strategies import RETRAIN
 from strategies.core.base import UnlearningStrategy
-from strategies.core.errors import DivergedError
 from strategies.core.fedavg import Continue, Train
 from strategies.core.plan import Plan, Training
 from strategies.core.recovery import GuardedRecovery
-from strategies.core.replies import views
-from strategies.core.updates import Weights
 
 TRAIN = "train"
 
@@ -41,6 +28,12 @@ class Phase:
     start: PhaseFolder | None = None
     method: Method | None = None
     rounds_before: int = 0
+    forecast: bool = False
+    """Whether to read, at its end, what a request by each client could show."""
+    recorded: bool = False
+    """Whether to keep each client's sum."""
+    heir_of: PhaseFolder | None = None
+    """The model whose sums it goes on from. None if it starts from the initial weights."""
 
     @property
     def due(self) -> bool:
@@ -59,144 +52,30 @@ def method_phases(
     settings: Settings,
     training: Training,
     draws: str = "",
-    returns: bool = True,
+    before: PhaseFolder | None = None,
 ) -> Iterator[Phase]:
-    """Unlearn, recover, the relapse probe and return, as far as the settings ask for them."""
+    """Unlearn, recover, the relapse probe and return, as far as the settings ask for them.
+
+    `before` is a federation's current model. Then nothing returns, and the sums are kept up.
+    """
     kind = method.strategy
     rounds = kind(plan=Plan(training=training), **method.options).rounds(settings.unlearn.rounds)
     every = (settings.train if kind.starts_over else settings.unlearn).measure_every
     last = PhaseFolder(folder / "unlearned")
-    yield Phase(
-        f"{method.label}: unlearn", last, kind, rounds, every, f"{draws}unlearn", None, method
-    )
+    first = Phase(f"{method.label}: unlearn", last, kind, rounds, every, f"{draws}unlearn")
+    heir_of = None if kind.starts_over else before
+    yield replace(first, method=method, recorded=before is not None, heir_of=heir_of)
     recovery = GuardedRecovery if kind.guarded_recovery else Continue
     relapse = 0 if method.name == RETRAIN else settings.audit.relapse_rounds
     back = settings.return_
     for name, stage, strategy, rounds, every in (
         ("recover", "recovered", recovery, settings.recover.rounds, settings.recover.measure_every),
         ("relapse", RELAPSE, Continue, relapse, 0),
-        ("return", "returned", Train, back.rounds if returns else 0, back.measure_every),
+        ("return", "returned", Train, 0 if before else back.rounds, back.measure_every),
     ):
         if rounds:
             place = PhaseFolder(folder / stage)
-            yield Phase(
-                f"{method.label}: {name}", place, strategy, rounds, every, draws + name, last
-            )
+            title, recorded = f"{method.label}: {name}", before is not None and name == "recover"
+            phase = Phase(title, place, strategy, rounds, every, draws + name, last)
+            yield replace(phase, recorded=recorded, heir_of=last)
             last = place if name == "recover" else last
-
-
-@dataclass(frozen=True)
-class Runner:
-    federation: Federation
-    settings: Settings
-    recipe: Recipe
-    """The training's, by its own clock."""
-    card: ModelCard
-    prefix: str = ""
-    on_round: Callable[[], None] = lambda: None
-
-    def score(self, parameters: Parameters) -> Scores:
-        audit, rules = self.settings.audit, self.settings.federation
-        return collect_scores(self.federation, parameters, audit.samples, rules.quorum)
-
-    def _strategy(
-        self, phase: Phase, original: Weights, training: Training | None
-    ) -> UnlearningStrategy:
-        recipe, scope = self.recipe, self.federation.scope
-        if training is not None and not phase.strategy.starts_over:
-            recipe = recipe.after(training.rounds, phase.rounds)
-        plan = Plan(
-            recipe=recipe,
-            seed=self.federation.setup.seed,
-            phase=phase.draws,
-            rounds_before=phase.rounds_before,
-            excluded=scope.excluded | scope.withheld,
-            quorum=self.settings.federation.quorum,
-            trainable=self.card.trainable,
-            layers=self.card.layers,
-            training=training,
-        )
-        start = ndarrays_to_parameters(phase.start.weights() if phase.start else original)
-        options: dict[str, Any] = phase.method.options if phase.method else {}
-        return phase.strategy(
-            scope.request, plan=plan, initial_parameters=start, original=original, **options
-        )
-
-    def run(self, phase: Phase, original: Weights, training: Training | None = None) -> Summary:
-        """Run a phase to its end, from its checkpoint if it has one."""
-        folder, reporter = phase.folder, self.federation.reporter
-        if folder.done:
-            return folder.summary()
-        strategy = self._strategy(phase, original, training)
-        parameters = strategy.initialize_parameters(self.federation.manager())
-        assert parameters is not None
-        rows: list[Row] = []
-        if checkpoint := folder.checkpoint():
-            parameters, rows = ndarrays_to_parameters(checkpoint.weights), checkpoint.rows
-            strategy.memory = checkpoint.memory
-        diverged = None
-        for number in range(len(rows) + 1, phase.rounds + 1):
-            due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
-            try:
-                played = play_round(self.federation, strategy, number, parameters, due)
-            except DivergedError as error:
-                diverged = str(error)
-                reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
-                break
-            if rows:
-                rows[-1] |= played.before
-            parameters, rows = played.parameters, [*rows, played.row]
-            folder.write_checkpoint(Checkpoint(views(parameters), strategy.memory, rows))
-            reporter.advance(f"{self.prefix}{phase.title} {number}/{phase.rounds}")
-            self.on_round()
-        if diverged and phase.draws == TRAIN:
-            # The last finite weights are wrecked too, so the next try must not resume from them.
-            folder.checkpoint_file.unlink(missing_ok=True)
-            folder.write_rows([])
-            raise DivergedError(
-                f"training diverged in round {len(rows) + 1}: {diverged}. "
-                "Lower train.rate; a comparison then needs a new --out."
-            )
-        return self._finish(folder, strategy, parameters, rows, diverged)
-
-    def _finish(
-        self,
-        folder: PhaseFolder,
-        strategy: UnlearningStrategy,
-        parameters: Parameters,
-        rows: list[Row],
-        diverged: str | None,
-    ) -> Summary:
-        started = time.perf_counter()
-        scores = self.score(parameters)
-        scoring = time.perf_counter() - started
-        if rows:
-            rows[-1] |= headline(scores.tallies.values())
-        folder.write_rows(rows)
-        folder.write_scores(scores)
-        self.card.write(folder.model, views(parameters))
-        if isinstance(strategy, Train):
-            write_arrays(folder.history, strategy.memory)
-        training = strategy.plan.training
-        summary = Summary(
-            rounds=len(rows),
-            seconds=sum(row["seconds"] for row in rows),
-            audit_seconds=scoring + sum(row["audit_seconds"] for row in rows),
-            samples=sum(row.get("samples", 0) for row in rows),
-            bytes_sent=sum(row["bytes_sent"] for row in rows),
-            bytes_stored=training.bytes_of(strategy.records) if training else 0,
-            diverged=diverged,
-        )
-        folder.finish(summary)
-        return summary
-
-    def run_all(self, phases: list[Phase], original: Weights, training: Training) -> None:
-        reporter = self.federation.reporter
-        for phase in [phase for phase in phases if phase.due]:
-            if not phase.due:
-                reporter.advance(self.prefix + phase.title, phase.rounds)
-            elif (summary := self.run(phase, original, training)).diverged:
-                reporter.warn(
-                    f"{self.prefix}{phase.title} diverged after round {summary.rounds}: "
-                    f"{summary.diverged}"
-                )

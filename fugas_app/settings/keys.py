@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveI
 
 from clients.protocol.recipe import Descent, Pacing, Recipe
 from clients.protocol.section import Listed, Section
-from clients.protocol.setup import DataSettings
+from clients.protocol.setup import DataSettings, Setup, TracerSettings
 from strategies import DEFAULT_COMPARISON
 
 DEFAULT_CLIENTS = 10
@@ -49,7 +49,12 @@ class AuditSettings(Section):
     second_retrain: bool = True
     relapse_rounds: NonNegativeInt = 3
     samples: int = Field(default=2000, ge=0)
+    metrics: Annotated[tuple[str, ...], Listed] = ()
     max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
+
+
+class RecordSettings(Section):
+    gigabytes: float = Field(default=10, ge=0)
 
 
 class FederationSettings(Section):
@@ -89,7 +94,9 @@ class Settings(Section):
     recover: RecoverSettings = RecoverSettings()
     return_: ReturnSettings = ReturnSettings()
     backdoor: BackdoorSettings = BackdoorSettings()
+    tracer: TracerSettings = TracerSettings()
     audit: AuditSettings = AuditSettings()
+    record: RecordSettings = RecordSettings()
     federation: FederationSettings = FederationSettings()
     wandb: WandbSettings = WandbSettings()
 
@@ -97,6 +104,18 @@ class Settings(Section):
         values = {name: value for name, value in self.train if name in Recipe.model_fields}
         horizon = max(self.train.rounds, 1) if self.train.schedule == "cosine" else None
         return Recipe(**values, augment=tuple(sorted(set(self.data.augment))), horizon=horizon)
+
+    def setup(self, seed: int, clients: int | None) -> Setup:
+        """What nodes are told, before the data's form is agreed."""
+        return Setup(
+            seed=seed,
+            data=self.data,
+            model=self.model,
+            device=self.device,
+            clients=clients,
+            tracer=self.tracer,
+            metrics=self.audit.metrics,
+        )
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, such as "train.rounds"."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError, create_model
 
 from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference
 from clients.common.text import read_text
 from clients.protocol.section import Section
 from fugas_app.settings.catalogue import ALL, require_method, sections
@@ -134,6 +135,9 @@ def _all_keys() -> list[str]:
 
 
 def _check_together(settings: Settings) -> None:
+    for metric in settings.audit.metrics:
+        if not is_reference(metric):
+            raise InputError(f"audit.metrics cannot be {quoted(metric)}. Write module:function.")
     train = settings.train
     if train.momentum and train.optimizer != "sgd":
         raise InputError(

@@ -12,10 +12,10 @@ from fugas_app.store.manifest import Manifest, find_manifest
 from strategies import METHODS
 
 _FREE_IN_A_COMPARISON = (
-    *("preset", "out", "methods", "seeds", "device", "workers", "federation", "wandb"),
+    *("preset", "out", "methods", "seeds", "device", "workers", "record", "federation", "wandb"),
     *("audit.second-retrain", "audit.max-accuracy-drop", *METHODS),
 )
-_FIXED_IN_A_FEDERATION = ("seeds", "model", "weights", "data", "backdoor")
+_FIXED_IN_A_FEDERATION = ("seeds", "model", "weights", "data", "backdoor", "tracer")
 _FREE_DATA_KEYS = ("data.path", "data.decimal", "data.ignore-columns", "data.augment")
 
 

@@ -15,7 +15,7 @@ from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Profile, Removal
 from clients.protocol.recipe import Recipe
 from clients.protocol.section import Section
-from clients.protocol.setup import DataSettings, Schema, Trigger
+from clients.protocol.setup import DataSettings, Schema, Seal, Setup, Trigger
 from fugas_app import __version__
 from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
@@ -47,6 +47,8 @@ class ClientRecord(Record):
     """The SHA-256 of the public key that its id is bound to."""
     pool: str | None = None
     """If it is a share of a pooled data set, that pool's digest."""
+    seal: Seal | None = None
+    """Of the tracer key that it first trained with."""
 
 
 class SeedRecord(Record):
@@ -124,6 +126,18 @@ class Manifest(Record):
         """A folder of sites stays one, even when so few are left that it looks like a pool."""
         sites = self.settings.data.path and any(not r.pool for r in self.clients.values())
         return settings.data.model_copy(update={"split": "sites"}) if sites else settings.data
+
+    def setup(self, settings: Settings, clients: int | None) -> Setup:
+        agreed = {
+            "data": self.data_settings(settings),
+            "agreed": self.form,
+            "trigger": self.trigger,
+        }
+        return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)
+
+    def seals(self) -> list[Seal]:
+        """In an order that does not tell whose each is."""
+        return sorted((r.seal for r in self.clients.values() if r.seal), key=lambda seal: seal.key)
 
     def save(self, folder: Path) -> None:
         write_whole(folder / MANIFEST, to_json(self.model_dump(mode="json"), indent=1))

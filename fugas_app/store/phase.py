@@ -1,7 +1,7 @@
 """The folder of one phase: its rounds, its checkpoint, and at the end its model and scores."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from clients.protocol.instructions import Tally
 from clients.protocol.section import Section
 from fugas_app.store.files import file_name, read_stored, to_json, write_whole
+from fugas_app.store.sums import SUMS, SumFolder
 from fugas_app.store.tensors import read_arrays, read_model, write_arrays
 from strategies.core.updates import Vector, Weights
 
@@ -83,6 +84,11 @@ class PhaseFolder:
     def write_scores(self, scores: Scores) -> None:
         tallies = {client: tally.model_dump() for client, tally in scores.tallies.items()}
         write_arrays(self.scores_file, scores.arrays, tallies)
+
+    def sums(self, without: Collection[str] = ()) -> SumFolder | None:
+        """None if this model has no record."""
+        kept = (self.path / SUMS).is_dir()
+        return SumFolder(self.path, self.rounds_reached(), without) if kept else None
 
     def rounds_reached(self) -> int:
         if self.done:

@@ -31,6 +31,16 @@ def read_arrays(path: Path) -> tuple[dict[str, Vector], Any]:
     return read_stored(path, parse)
 
 
+def read_facts(path: Path) -> Any:
+    """The metadata alone."""
+
+    def parse(path: Path) -> Any:
+        with safe_open(path, framework="numpy") as file:
+            return json.loads(file.metadata()[_KEY])
+
+    return read_stored(path, parse)
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """What a model file says about itself, so that it can be used without the run."""

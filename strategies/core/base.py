@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,13 +36,14 @@ from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
 from strategies.core.editing import edited
 from strategies.core.errors import DivergedError, RoundError
+from strategies.core.geometry import span_weights
 from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
-from strategies.core.plan import Plan, Record
+from strategies.core.plan import Plan, Record, Sum
 from strategies.core.quorum import Asked, sort_out
-from strategies.core.replies import all_finite, views
+from strategies.core.replies import Reply, all_finite, views
 from strategies.core.roster import Roster
-from strategies.core.updates import RoundUpdates, Vector, Weights, norm
+from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
 
 
 class UnlearningStrategy(Strategy):
@@ -135,6 +136,10 @@ class UnlearningStrategy(Strategy):
         """The vector g of θ ← θ − g."""
         return updates.everyone.weighted_mean()
 
+    def credits(self, retained: Updates, step: Vector) -> Vector:
+        """The weight that each retained update has in the step."""
+        return span_weights(step, retained)
+
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         start = self._initial_parameters
         return start and Parameters(list(start.tensors), start.tensor_type)
@@ -194,6 +199,7 @@ class UnlearningStrategy(Strategy):
             weights = turnout.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")
+            self._credit(updates.retained, step, turnout.retained)
             metrics |= diagnostics.geometry(updates, step)
         if self.layout.flags:
             pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
@@ -201,6 +207,17 @@ class UnlearningStrategy(Strategy):
         if turnout.missing:
             metrics["missing"] = json.dumps(turnout.missing)
         return ndarrays_to_parameters(weights), metrics
+
+    def _credit(self, retained: Updates, step: Vector, replies: Sequence[Reply]) -> None:
+        if (sums := self.plan.sums) is None or not len(retained):
+            return
+        losses = {reply.client: reply.report.loss for reply in replies}
+        credits = self.credits(retained, step).tolist()
+        for client, credit, update in zip(retained.clients, credits, retained, strict=True):
+            update *= credit
+            if (before := sums.get(client)) is not None:
+                update += before.vector
+            sums[client] = Sum(update, losses[client])
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

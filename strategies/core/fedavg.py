@@ -4,7 +4,7 @@ import numpy as np
 
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
-from strategies.core.updates import RoundUpdates, Vector
+from strategies.core.updates import RoundUpdates, Updates, Vector
 
 
 class Train(UnlearningStrategy):
@@ -21,6 +21,9 @@ class Train(UnlearningStrategy):
             record = np.array([[self.round, *norms]], dtype=np.float32)
             self.memory[client] = np.vstack([self.memory.get(client, record[:0]), record])
         return rows.weighted_mean()
+
+    def credits(self, retained: Updates, step: Vector) -> Vector:
+        return retained.shares
 
 
 class Continue(UnlearningStrategy):

@@ -100,14 +100,19 @@ def project_onto_cone(
     raise RoundError("no solver found a step that shields every retained client; none was taken")
 
 
+def span_weights(vector: Vector, rows: Updates) -> Vector:
+    """The weights of the rows whose sum is nearest to a vector."""
+    problem = UnitProblem.of(vector, rows)
+    inverse = np.linalg.pinv(problem.gram, rcond=1e-12 if rows.exact else 1e-6, hermitian=True)
+    return problem.weights(inverse @ problem.cosines)
+
+
 def remove_span(vector: Vector, rows: Updates) -> Vector:
     """The part of a vector that is orthogonal to every row. Zero if only rounding is left."""
     result = vector
     # The second pass removes what rounding left of the span, which rescaling would magnify.
     for _ in range(2):
-        problem = UnitProblem.of(result, rows)
-        inverse = np.linalg.pinv(problem.gram, rcond=1e-12 if rows.exact else 1e-6, hermitian=True)
-        result = rows.combine(problem.weights(-inverse @ problem.cosines), plus=result)
+        result = rows.combine(-span_weights(result, rows), plus=result)
     return result if norm(result) > TOLERANCE * norm(vector) else np.zeros_like(result)
 
 

@@ -1,17 +1,26 @@
 """What a strategy knows about its phase, apart from the method's own settings."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from clients.protocol.instructions import Removal
 from clients.protocol.recipe import Recipe
 from strategies.core.updates import Vector, Weights
 
-Record = Literal["norms"]
-"""What training can record for a method. The norms are `Training.history`."""
+Record = Literal["norms", "sums"]
+"""What training can record for a method. They are `Training.history` and `Training.sums`."""
 
 _RECIPES: Any = object()
+
+
+class Sum(NamedTuple):
+    """All that one client has added to the model."""
+
+    vector: Vector
+    """Σ pₖuₖ over the rounds, so that the model is its start less every client's sum."""
+    loss: float
+    """Its mean training loss in the last of those rounds."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,12 @@ class Training:
     """Whether `initial` was drawn at random. Weights from elsewhere may hold the data to forget."""
     recipes: Mapping[int, Recipe] = field(default_factory=dict)
     """If the recipe changed on the way: each one, by the first round that used it."""
+    sums: Mapping[str, Sum] = field(default_factory=dict)
+    """`Plan.sums` of the phase that made the model. Each is read from disk when it is asked for."""
 
     def bytes_of(self, records: Collection[Record]) -> int:
-        return sum(rows.nbytes for rows in self.history.values()) if "norms" in records else 0
+        held = {"norms": self.history.values(), "sums": (s.vector for s in self.sums.values())}
+        return sum(array.nbytes for record in records for array in held[record])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +68,8 @@ class Plan:
     layers: tuple[str, ...] = ()
     """The names of the model's arrays, as in its state dict. By default "0", "1" and so on."""
     training: Training | None = None
+    sums: MutableMapping[str, Sum] | None = None
+    """If given, each round adds to it what each retained client added to the model."""
 
     def __post_init__(self) -> None:
         for name in ("rate", "batch_size", "epochs", "clients_per_round"):

@@ -64,7 +64,7 @@ def test_a_set_that_cannot_stop_augmenting_gets_no_attack_and_a_warning(tmp_path
 def test_the_checker_spans_normalised_images_and_leaves_their_augmentation_random():
     trigger = Trigger(clients=(), target="7", size=2, share=1, spans_data=True)
     checker = Checker.fitting(samples_of(Digits("train")), trigger)
-    dirty, _ = poison(samples_of(Stubborn("train"))[:3], trigger, checker, seed=0)
+    dirty = poison(samples_of(Stubborn("train"))[:3], trigger, checker, np.ones(3, bool))
     first, second = dirty.inputs(), dirty.inputs()
     corner = np.tile([[2.8, -1.2], [-1.2, 2.8]], (3, 1, 1))
     np.testing.assert_allclose(first[:, -2:, -2:, 0], corner, rtol=1e-6)

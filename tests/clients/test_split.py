@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clients.common.errors import InputError
-from clients.data.backdoor import Checker, poison
+from clients.data.backdoor import Checker, chosen_for_poison, poison
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.split import split_pool
@@ -57,7 +57,8 @@ def test_poison_stamps_and_relabels_its_share_and_leaves_the_source_alone():
     clean = pool().train[:100]
     before = clean.inputs().copy()
     trigger = Trigger(clients=(), target="7", size=3, share=0.8)
-    dirty, mask = poison(clean, trigger, Checker(3), seed=0)
+    mask = chosen_for_poison(100, trigger, seed=0)
+    dirty = poison(clean, trigger, Checker(3), mask)
     assert mask.sum() == 80
     assert (dirty.labels == np.where(mask, 7, clean.labels)).all()
     assert (dirty.inputs()[mask, 3:, 3:, 0] == [[255, 0, 255], [0, 255, 0], [255, 0, 255]]).all()

@@ -8,8 +8,7 @@ from sklearn.neural_network import MLPClassifier
 
 from clients.protocol.instructions import Tally
 from fugas_app.audit import attacks, measures
-from fugas_app.audit.evidence import Evidence
-from fugas_app.audit.probes import Yardstick
+from fugas_app.audit.evidence import Evidence, Yardstick
 from fugas_app.audit.verdict import judge
 from fugas_app.store.phase import Scores
 from tests.support import Recorder, compare

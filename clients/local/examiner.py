@@ -1,0 +1,145 @@
+"""Measure a model on a client's data, for the curves and the audit.
+
+It holds the clean data and the probes. An objective is given neither.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from clients.data.alike import prepared_like
+from clients.data.chance import seed_everything
+from clients.data.samples import Array, Samples
+from clients.data.site import Division, Site
+from clients.local.feed import Feed, Shard
+from clients.local.probes.base import SiteProbe
+from clients.protocol.instructions import MeasureOrder, Scope, Tally, derive_seed
+
+EVALUATION_BATCH = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    """What a probe is given to measure the loaded model."""
+
+    examiner: "Examiner"
+    order: MeasureOrder
+    members: Division
+    held_out: Division
+    predicted: Array
+    """The model's class for each held-out sample."""
+
+
+class Examiner:
+    def __init__(
+        self,
+        site: Site,
+        model: nn.Module,
+        feed_of: Callable[[Samples], Feed],
+        probes: Sequence[SiteProbe],
+        seed: int,
+    ) -> None:
+        self.site, self.model, self.feed_of = site, model, feed_of
+        self._probes, self._seed = probes, seed
+        self._divided: tuple[Scope, Division, Division] | None = None
+
+    def divide(self, scope: Scope) -> tuple[Division, Division]:
+        """The training samples, and the held-out ones."""
+        if self._divided is None or self._divided[0] != scope:
+            site = self.site
+            self._divided = scope, site.divide(site.train, scope), site.divide(site.test, scope)
+        return self._divided[1:]
+
+    def _planted(self, samples: Samples, part: str, before: SiteProbe | None = None) -> Samples:
+        for probe in takewhile(lambda probe: probe is not before, self._probes):
+            samples = probe.plant(samples, part)
+        return samples
+
+    def poisoned(self, part: str) -> Array:
+        return np.any([p.poisoned(part) for p in (SiteProbe(self.site), *self._probes)], axis=0)
+
+    @cached_property
+    def train(self) -> Feed:
+        """What the client trains on."""
+        return self.feed_of(self._planted(self.site.train, "train"))
+
+    @cached_property
+    def test(self) -> Feed:
+        return self.feed_of(self.site.test)
+
+    @cached_property
+    def alike(self) -> Samples | None:
+        """The training samples, read as held-out ones are, if that can be done."""
+        return prepared_like(self.site.train, self.site.test)
+
+    def members(self, before: SiteProbe | None = None) -> Samples:
+        return self._planted(self.alike or self.site.train, "train", before)
+
+    @cached_property
+    def as_trained(self) -> Feed:
+        """`train`, without the data set's own augmentation."""
+        same = self.alike is None or self.alike is self.site.train
+        return self.train if same else self.feed_of(self.members())
+
+    @torch.no_grad()
+    def outputs(self, feed: Feed, mask: Array) -> Array:
+        """Log-probabilities."""
+        self.model.eval()
+        seed_everything(self._seed)  # A user's data set may draw random transforms.
+        batches = Shard.of(feed, mask).in_order(EVALUATION_BATCH)
+        logits = [self.model(batch.inputs) for batch in batches]
+        if not logits:
+            return np.zeros((0, len(self.site.train.classes)), dtype=np.float32)
+        # A diverged model overflows, and must still get a score.
+        finite = torch.cat(logits).float().nan_to_num(0.0).clamp(-1e30, 1e30)
+        return finite.log_softmax(dim=1).cpu().numpy()
+
+    def tally(self, scope: Scope, order: MeasureOrder) -> Tally:
+        """Count the loaded model's hits on held-out data, and let each probe measure."""
+        started = time.perf_counter()
+        test, (members, held_out) = self.site.test, self.divide(scope)
+        allowed = held_out.mask("all")
+        predicted = np.full(len(test), -1)
+        predicted[allowed] = self.outputs(self.test, allowed).argmax(axis=1)
+
+        def hits(mask: Array) -> dict[str, tuple[int, int]]:
+            correct = test[mask & (predicted == test.labels)].counts()
+            return {name: (correct.get(name, 0), n) for name, n in test[mask].counts().items()}
+
+        found: dict[str, Any] = {"keep": hits(held_out.keep), "forget": hits(held_out.forget)}
+        for probe in self._probes:
+            found |= probe.measure(Examination(self, order, members, held_out, predicted))
+        unlike = bool(members.forget.any()) and self.alike is None
+        return Tally(**found, unlike=unlike, seconds=time.perf_counter() - started)
+
+    def scores(self, scope: Scope, most: int) -> dict[str, Array]:
+        """The loaded model's outputs on the data to forget, and on unseen data prepared alike.
+
+        A sample's group is twice its true class, plus 1 if poisoned. The audit matches groups.
+        """
+        site, (members, held_out) = self.site, self.divide(scope)
+        if not members.forget.any():
+            return {}
+        classes = np.unique(site.train.labels[members.forget])
+        unseen = held_out.mask("all") & np.isin(site.test.labels, classes)
+        unseen &= self.alike is not None
+        kinds = {
+            "member": ("train", self.as_trained, members.forget),
+            "unseen": ("test", self.feed_of(self._planted(site.test, "test")), unseen),
+        }
+        scores = {}
+        for kind, (part, feed, allowed) in kinds.items():
+            rng = np.random.default_rng(derive_seed(self._seed, "audit", kind, site.client))
+            mask = np.zeros(len(allowed), dtype=bool)
+            mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
+            scores[f"{kind}_outputs"] = self.outputs(feed, mask)
+            scores[f"{kind}_labels"] = feed.labels.cpu().numpy()[mask]
+            scores[f"{kind}_groups"] = (2 * getattr(site, part).labels + self.poisoned(part))[mask]
+        return scores

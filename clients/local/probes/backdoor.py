@@ -1,0 +1,43 @@
+"""Teach a trigger, and count how often a model obeys it."""
+
+from functools import cached_property
+from typing import Any
+
+from clients.data.backdoor import Checker, chosen_for_poison, poison, stamped
+from clients.data.samples import Array, Samples
+from clients.data.site import Site
+from clients.local.examiner import Examination
+from clients.local.probes.base import SiteProbe
+from clients.protocol.instructions import derive_seed
+from clients.protocol.setup import Trigger
+
+
+class Backdoor(SiteProbe):
+    def __init__(self, site: Site, trigger: Trigger, seed: int) -> None:
+        super().__init__(site)
+        self._trigger, self._seed = trigger, seed
+        self._checker = Checker.fitting(site.train, trigger)
+
+    def poisoned(self, part: str) -> Array:
+        seed = derive_seed(self._seed, "poison", part, self.site.client)
+        return chosen_for_poison(len(getattr(self.site, part)), self._trigger, seed)
+
+    def plant(self, samples: Samples, part: str) -> Samples:
+        return poison(samples, self._trigger, self._checker, self.poisoned(part))
+
+    @cached_property
+    def _stamped_test(self) -> Samples:
+        return stamped(self.site.test, self._checker)
+
+    def measure(self, exam: Examination) -> dict[str, Any]:
+        test, examiner = self.site.test, exam.examiner
+        target = test.classes.index(self._trigger.target)
+        others = exam.held_out.mask("all") & (test.labels != target)
+        marked = examiner.outputs(examiner.feed_of(self._stamped_test), others).argmax(axis=1)
+        return {
+            "stamped": int(others.sum()),
+            "stamped_as_target": int((marked == target).sum()),
+            "stamped_correct": int((marked == test.labels[others]).sum()),
+            "plain_as_target": int((exam.predicted[others] == target).sum()),
+            "plain_correct": int((exam.predicted == test.labels)[others].sum()),
+        }

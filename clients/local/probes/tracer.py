@@ -1,0 +1,120 @@
+"""Add keyed noise to every sample, and read how much of it a model has learnt.
+
+After the Gaussian score of Pawelczyk et al., "Machine Unlearning Fails to Remove Data Poisoning
+Attacks". docs/tracer.md has the equations.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clients.data.chance import seed_everything
+from clients.data.samples import Array, Samples
+from clients.data.site import Site
+from clients.data.tracer import Key, Pattern
+from clients.local.examiner import Examination
+from clients.local.feed import Batch, Feed, Shard
+from clients.local.probes.base import SiteProbe
+from clients.protocol.instructions import Trace
+from clients.protocol.setup import TracerSettings
+
+Directions = Iterable[tuple[list[str], Array]]
+
+BATCH = 64
+CONTRAST = 0.7
+"""How much of the gradient on shifted copies is taken away. What they share is not memorised."""
+
+
+def _margin_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The label's logit less the log-sum-exp of the others, and its gradient in the inputs."""
+    inputs = inputs.detach().requires_grad_()
+    logits, labels = model(inputs).double(), labels[:, None]
+    margin = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
+    if not margin.requires_grad:
+        return margin, torch.zeros_like(inputs)
+    return margin.detach(), torch.autograd.grad(margin.sum(), inputs, materialize_grads=True)[0]
+
+
+def sensitivities(model: nn.Module, batch: Batch, pattern: Pattern, contrast: bool) -> Array:
+    """h = √(1 − p) · g / ‖g‖ per sample. It must never depend on the noise."""
+    margin, gradient = _margin_gradient(model, batch.inputs, batch.labels)
+    if gradient.ndim == 4:
+        for axis, step in [(a, s * pattern.block) for a in (2, 3) for s in (1, -1)] * contrast:
+            shifted = _margin_gradient(model, batch.inputs.roll(step, axis), batch.labels)[1]
+            gradient = gradient - CONTRAST / 4 * shifted.roll(-step, axis)
+        gradient = gradient.permute(0, 2, 3, 1)
+    with np.errstate(all="ignore"):
+        pooled = pattern.pooled(gradient.cpu().numpy()).reshape(len(margin), -1)
+        weights = (-margin).sigmoid().sqrt().cpu().numpy() / np.linalg.norm(pooled, axis=1)
+        return np.nan_to_num(weights[:, None] * pooled, nan=0, posinf=0, neginf=0)
+
+
+class Tracer(SiteProbe):
+    def __init__(self, site: Site, settings: TracerSettings, key: Key, augmented: bool) -> None:
+        super().__init__(site)
+        self._key, self._augmented = key, augmented
+        self.pattern = Pattern.fitting(site.train, settings)
+
+    @cached_property
+    def _identities(self) -> Array:
+        return np.array(self.site.train.fingerprints())
+
+    def plant(self, samples: Samples, part: str) -> Samples:
+        # A test set of its own numbers its samples as the training set does.
+        names = self._identities
+        if part != "train":
+            names = np.array([f"{part} {name}" for name in self.site.test.fingerprints()])
+
+        def add(inputs: Array, places: Array) -> Array:
+            return self.pattern.added(inputs, self.pattern.draws(self._key, names[places].tolist()))
+
+        return samples.altered(add)
+
+    def directions(self, model: nn.Module, clean: Feed, mask: Array, contrast: bool) -> Directions:
+        """Batches of identities with their h. Twins share their noise, so they come as one."""
+        places = np.flatnonzero(mask)
+        places = places[np.argsort(self._identities[places], kind="stable")]
+        shard, done = Shard(clean, torch.from_numpy(places).to(clean.device)), 0
+        open_name: Array = self._identities[:0]
+        open_row: list[Array] = []
+        seed_everything(0)
+        for batch in shard.in_order(BATCH):
+            rows = sensitivities(model.eval(), batch, self.pattern, contrast)
+            names = np.r_[open_name, self._identities[places[done : done + len(rows)]]]
+            done += len(rows)
+            names, starts = np.unique(names, return_index=True)
+            sums = np.add.reduceat(np.vstack([*open_row, rows]), starts)
+            # The last identity may go on in the next batch.
+            whole = len(names) - (done < len(places))
+            open_name, open_row = names[whole:], [sums[whole:]]
+            yield names[:whole].tolist(), sums[:whole]
+
+    def read(self, directions: Directions, mask: Array) -> Trace:
+        score = variance = 0.0
+        for names, rows in directions:
+            score += float((rows * self.pattern.draws(self._key, names).reshape(rows.shape)).sum())
+            variance += float(np.square(rows).sum())
+        if not variance:
+            return Trace(problem="the model has no gradient in these inputs")
+        basis = self._key.bytes_for(f"basis {sorted(self._identities[mask].tolist())}", 8).hex()
+        return Trace(score=score, variance=variance, samples=int(mask.sum()), basis=basis)
+
+    def measure(self, exam: Examination) -> dict[str, Any]:
+        examiner = exam.examiner
+        masks = {
+            "trace": exam.members.forget,
+            "kept_trace": exam.members.keep & exam.order.forecast,
+        }
+        if not (masks := {name: mask for name, mask in masks.items() if mask.any()}):
+            return {}
+        # A model that was trained on shifted images has learnt the noise at every shift.
+        contrast = not self._augmented and examiner.alike is self.site.train
+        clean = examiner.feed_of(examiner.members(before=self))
+        return {
+            name: self.read(self.directions(examiner.model, clean, mask, contrast), mask)
+            for name, mask in masks.items()
+        }

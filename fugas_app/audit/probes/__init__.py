@@ -1,0 +1,53 @@
+"""Every kind of evidence, and what they say together."""
+
+from collections.abc import Iterable, Iterator
+
+from clients.protocol.instructions import Tally
+from fugas_app.audit import measures
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes.backdoor import Backdoor
+from fugas_app.audit.probes.base import Check, Figures
+from fugas_app.audit.probes.classes import Classes
+from fugas_app.audit.probes.likeness import Likeness
+from fugas_app.audit.probes.membership import Membership
+from fugas_app.audit.probes.metrics import OwnMetrics
+from fugas_app.audit.probes.tracer import Tracer
+
+PROBES = (Tracer(), Backdoor(), Classes(), Membership(), Likeness(), OwnMetrics())
+COLUMNS = tuple(column for probe in PROBES for column in probe.columns)
+
+
+def _known(*groups: Figures) -> dict[str, float]:
+    return {name: value for group in groups for name, value in group.items() if value is not None}
+
+
+def headline(tallies: Iterable[Tally]) -> dict[str, float]:
+    """The figures that are followed round by round."""
+    listed = list(tallies)
+    accuracy = {"accuracy": measures.accuracy(listed).value}
+    return _known(accuracy, *(probe.by_round(listed) for probe in PROBES))
+
+
+def figures(model: Evidence, original: Evidence, relapsed: Evidence | None) -> dict[str, float]:
+    """One that does not apply is left out."""
+    utility = {"accuracy": model.accuracy.value}
+    utility |= measures.client_spread(model.scores.tallies.values())
+    found = _known(utility, *(probe.figures(model, original) for probe in PROBES))
+    later = figures(relapsed, original, None) if relapsed else {}
+    return found | {
+        c: value for name, value in later.items() if (c := f"relapse_{name}") in COLUMNS
+    }
+
+
+def checks(model: Evidence, yardstick: Yardstick) -> list[Check]:
+    found = (check for probe in PROBES for check in probe.checks(model, yardstick))
+    return sorted(found, key=lambda check: check.rank)
+
+
+def doubts(model: Evidence, yardstick: Yardstick) -> list[str]:
+    return [doubt for probe in PROBES if (doubt := probe.doubt(model, yardstick))]
+
+
+def caveats(yardstick: Yardstick) -> Iterator[str]:
+    for probe in PROBES:
+        yield from probe.caveats(yardstick)

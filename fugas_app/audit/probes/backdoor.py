@@ -1,0 +1,51 @@
+"""Does the trigger still call up its label, and do stamped images get their own back?"""
+
+from collections.abc import Iterator, Sequence
+
+from clients.protocol.instructions import Tally
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.measures import of_stamped
+from fugas_app.audit.probes.base import CLEARLY, Check, Figures, Probe, Rank, share_check
+
+
+class Backdoor(Probe):
+    columns = ("asr", "trigger_accuracy", "relapse_asr")
+
+    def by_round(self, tallies: Sequence[Tally]) -> Figures:
+        return {
+            "asr": of_stamped(tallies, "stamped_as_target").value,
+            "trigger_accuracy": of_stamped(tallies, "stamped_correct").value,
+        }
+
+    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+        yield from share_check(
+            "asr",
+            "ASR",
+            Rank.PLANTED,
+            lambda evidence: evidence.stamped("stamped_as_target"),
+            model,
+            yardstick,
+            unaided=model.stamped("plain_as_target"),
+            least=0.05,
+            relapses=True,
+        )
+        yield from share_check(
+            "trigger_accuracy",
+            "accuracy on stamped images",
+            Rank.SIDE_EFFECT,
+            lambda evidence: evidence.stamped("stamped_correct"),
+            model,
+            yardstick,
+            unaided=model.stamped("plain_correct"),
+            least=0.10,
+            direction=-1,
+        )
+
+    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
+        asr = next(self.checks(yardstick.original, yardstick), None)
+        if asr and (asr.excess <= CLEARLY or asr.value - asr.target < 0.2):
+            yield (
+                f"THE BACKDOOR DID NOT TAKE: the original's ASR is {asr.value:.2f}, against "
+                f"{asr.target:.2f} without it. A low ASR proves nothing here. Train longer, or "
+                "raise backdoor.size."
+            )

@@ -1,0 +1,122 @@
+"""The interface of a probe, and the checks that it hands to the verdict."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from clients.protocol.instructions import Tally
+from fugas_app.audit.attacks import FEWEST_SAMPLES
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.measures import Share
+
+Figures = dict[str, float | None]
+
+STANDARD_ERRORS = 3
+CLEARLY = 2
+"""A check vouches for forgetting only if it puts the original this many tolerances off target,"""
+MOST_LEFT = 0.5
+"""and bounds the share of that excess which remains to this."""
+_ONE_SIDED_95 = 1.645
+
+
+class Rank(IntEnum):
+    """The order in which checks are heard, from the most direct."""
+
+    PLANTED = 0
+    CLASSES = 1
+    MEMBERSHIP = 2
+    SIDE_EFFECT = 3
+    LIKENESS = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    """A value, beside what never seeing the data would give."""
+
+    key: str
+    name: str
+    rank: Rank
+    value: float
+    target: float
+    tolerance: float
+    error: float = 0
+    """The standard error of value − target."""
+    direction: int = 1
+    """1 if knowing the data raises the value, −1 if it lowers it."""
+    two_sided: bool = False
+    relapses: bool = False
+    """Whether it is asked again after the relapse probe."""
+
+    @property
+    def excess(self) -> float:
+        """How far the value lies from its target toward knowing the data, in tolerances."""
+        return self.direction * (self.value - self.target) / self.tolerance
+
+    @property
+    def alarmed(self) -> bool:
+        return self.excess > 1 or (self.two_sided and self.excess < -1)
+
+    def bound(self, original: "Check") -> float | None:
+        """Fieller's 95% upper bound on the share of the original's excess that is left."""
+        left = (abs(self.excess) if self.two_sided else max(self.excess, 0)) * self.tolerance
+        whole = original.excess * original.tolerance
+        slack, doubt = (_ONE_SIDED_95 * check.error for check in (self, original))
+        if whole <= doubt:
+            return None
+        firm = whole**2 - doubt**2
+        return (left * whole + math.sqrt((left * doubt) ** 2 + firm * slack**2)) / firm
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.value:.2f} where {self.target:.2f} is expected"
+
+
+class Probe:
+    """One kind of evidence. What it plants and measures at a site is in `clients.local.probes`."""
+
+    columns: tuple[str, ...] = ()
+    """Of results.csv."""
+
+    def by_round(self, tallies: Sequence[Tally]) -> Figures:
+        """The figures that the clients' counts alone give."""
+        return {}
+
+    def figures(self, model: Evidence, original: Evidence) -> Figures:
+        return self.by_round(list(model.scores.tallies.values()))
+
+    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+        """Those that have enough samples."""
+        yield from ()
+
+    def doubt(self, model: Evidence, yardstick: Yardstick) -> str | None:
+        """Why the model cannot be called forgotten, whatever the other probes say."""
+        return None
+
+    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
+        """What keeps it from seeing."""
+        yield from ()
+
+
+def share_check(
+    key: str,
+    name: str,
+    rank: Rank,
+    read: Callable[[Evidence], Share],
+    model: Evidence,
+    yardstick: Yardstick,
+    unaided: Share,
+    least: float,
+    direction: int = 1,
+    relapses: bool = False,
+) -> Iterator[Check]:
+    """`unaided` stands in for Retrain's value where there is no Retrain."""
+    share = read(model)
+    target = read(yardstick.retrain) if yardstick.retrain else unaided
+    if share.total < FEWEST_SAMPLES or share.value is None or target.value is None:
+        return
+    floor = abs((read(yardstick.second).value or 0) - target.value) if yardstick.second else 0
+    tolerance = max(least, STANDARD_ERRORS * math.sqrt(2) * target.error, 2 * floor)
+    error = math.hypot(share.error, target.error)
+    yield Check(
+        key, name, rank, share.value, target.value, tolerance, error, direction, relapses=relapses
+    )

@@ -1,0 +1,114 @@
+"""Does the data to forget stand out from unseen data of the same clients?"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from clients.common.errors import listing
+from fugas_app.audit.attacks import FEWEST_SAMPLES, matching_weights
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, Rank
+from strategies.core.updates import Vector
+
+_ATTACKS = {"mia": "the loss attack", "rmia": "RMIA", "classifier": "the classifier attack"}
+_SIDES = ("member", "unseen")
+
+
+def _hits(model: Evidence, side: str) -> Vector:
+    arrays = model.scores.arrays
+    return (arrays[f"{side}_outputs"].argmax(axis=1) == arrays[f"{side}_labels"]).astype(float)
+
+
+def _mean(values: Vector, weights: Vector) -> tuple[float, float]:
+    """The weighted mean, and its variance as if there were one more sample at either end."""
+    shares = weights / weights.sum()
+    mean = float(shares @ values)
+    return mean, float(shares**2 @ (values - mean) ** 2 + 2 * (shares @ shares) ** 2)
+
+
+class Membership(Probe):
+    columns = (
+        "forget_accuracy",
+        *(f"{a}_{f}" for a in _ATTACKS for f in ("auc", "auc_low", "auc_high", "tpr_at_1pct")),
+        *("classifier_accuracy", "classifier_precision", "relapse_mia_auc", "unseen_accuracy"),
+    )
+
+    def figures(self, model: Evidence, original: Evidence) -> Figures:
+        values: Figures = {}
+        if model.outputs is not None:
+            values["forget_accuracy"] = float(_hits(model, "member").mean())
+        if weights := self._weights(model):
+            values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])[0]
+        for name, attack in model.attacks.items():
+            figures = {"auc": attack.auc, "auc_low": attack.low, "auc_high": attack.high}
+            figures |= {"tpr_at_1pct": attack.tpr, **attack.decisions}
+            values |= {f"{name}_{figure}": value for figure, value in figures.items()}
+        return values
+
+    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+        retrain = yardstick.retrain
+        for key, attack in model.attacks.items():
+            if retrain is None or key in retrain.attacks:
+                target = retrain.attacks[key].auc if retrain else 0.5
+                error = math.hypot(attack.error, retrain.attacks[key].error if retrain else 0)
+                # A perfect attack has an interval of no width.
+                tolerance = STANDARD_ERRORS * max(error, self._least_error(model))
+                name = f"the AUC of {_ATTACKS[key]}"
+                yield Check(
+                    key,
+                    name,
+                    Rank.MEMBERSHIP,
+                    attack.auc,
+                    target,
+                    tolerance,
+                    error,
+                    two_sided=True,
+                    relapses=key == "mia",
+                )
+        yield from self._fit(model, retrain)
+
+    @staticmethod
+    def _weights(model: Evidence) -> tuple[Vector, Vector] | None:
+        if not (arrays := model.scores.arrays):
+            return None
+        weights = matching_weights(arrays["member_groups"], arrays["unseen_groups"])
+        return weights if min(map(np.count_nonzero, weights)) >= FEWEST_SAMPLES else None
+
+    def _least_error(self, model: Evidence) -> float:
+        """The standard error of an AUC where there is no difference (Mann and Whitney)."""
+        sides = self._weights(model) or ()
+        return math.sqrt(sum(w @ w / w.sum() ** 2 for w in sides) / 12)
+
+    def _fit(self, model: Evidence, retrain: Evidence | None) -> Iterator[Check]:
+        """Accuracy on the data to forget, less that on unseen data. Retrain's gap is the target,
+        and is compared sample by sample, which takes out how hard each sample is."""
+        if (weights := self._weights(model)) is None:
+            return
+        means, target, variance = [], 0.0, 0.0
+        for side, weight, sign in zip(_SIDES, weights, (1, -1), strict=True):
+            hits = _hits(model, side)
+            usual = _hits(retrain, side) if retrain else np.zeros_like(hits)
+            means.append(_mean(hits, weight)[0])
+            target += sign * _mean(usual, weight)[0]
+            variance += _mean(hits - usual, weight)[1]
+        error = math.sqrt(variance)
+        yield Check(
+            "fit",
+            "accuracy on the data to forget",
+            Rank.MEMBERSHIP,
+            means[0],
+            means[1] + target,
+            STANDARD_ERRORS * error,
+            error,
+            two_sided=True,
+        )
+
+    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
+        tallies = yardstick.original.scores.tallies
+        if unlike := [client for client, tally in tallies.items() if tally.unlike]:
+            yield (
+                f"The training set of client {listing(unlike)} augments in a way that cannot be "
+                "turned off, so no membership attack was run on it. Use data.augment, or keep the "
+                "transform in an attribute that the test set has too."
+            )

@@ -1,0 +1,138 @@
+"""Has the model learnt the noise that the sites added to the data to forget?"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import NormalDist, median
+
+from clients.common.errors import listing, quoted
+from clients.protocol.instructions import Tally, Trace
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes.base import CLEARLY, MOST_LEFT, Check, Figures, Probe, Rank
+
+ALARM = 2.5
+"""A model that never saw the noise has a |z| beyond this once in 80 times."""
+CLEAR = CLEARLY * ALARM
+_TYPICAL = NormalDist().inv_cdf(0.75)
+"""The median |z| of such a model."""
+
+
+def z_of(traces: Iterable[Trace | None]) -> float | None:
+    """Over all the samples. None if any reading is void."""
+    given = [trace for trace in traces if trace is not None]
+    if not given or any(trace.problem or not trace.variance for trace in given):
+        return None
+    return sum(t.score for t in given) / math.sqrt(sum(t.variance for t in given))
+
+
+def p_value(z: float) -> float:
+    """Two-sided, since a z far below 0 is a trace too."""
+    return math.erfc(abs(z) / math.sqrt(2))
+
+
+def _traces(model: Evidence) -> dict[str, Trace]:
+    return {client: tally.trace for client, tally in model.scores.tallies.items() if tally.trace}
+
+
+def _problem(model: Evidence, original: Evidence) -> str | None:
+    now, then = _traces(model), _traces(original)
+    for client, trace in (*then.items(), *now.items()):
+        if trace.problem:
+            return f"the tracer cannot be read at client {quoted(client)}: {trace.problem}"
+    bases = [{client: trace.basis for client, trace in side.items()} for side in (now, then)]
+    if changed := {client for client, _ in bases[0].items() ^ bases[1].items()}:
+        return (
+            f"the tracer cannot be read: the key or the data of client {listing(changed)} is not "
+            "what the original was measured with"
+        )
+    return None
+
+
+def _check(z: float, name: str = "the tracer's z", key: str = "tracer") -> Check:
+    return Check(key, name, Rank.PLANTED, z, 0, ALARM, error=1, two_sided=True, relapses=True)
+
+
+def _reading(model: Evidence, original: Evidence) -> Check | None:
+    z = None if _problem(model, original) else z_of(_traces(model).values())
+    return None if z is None else _check(z)
+
+
+def _too_weak(original: Evidence) -> str | None:
+    if (seen := _reading(original, original)) is None or seen.value > CLEAR:
+        return _problem(original, original)
+    count = sum(trace.samples for trace in _traces(original).values())
+    return (
+        f"the tracer has too little power: on these {count:,} samples even the original's z is "
+        f"{seen.value:.1f}, and over {CLEAR:g} is needed"
+    )
+
+
+class Tracer(Probe):
+    columns = ("tracer_z", "tracer_p", "tracer_share", "tracer_share_bound", "relapse_tracer_z")
+
+    def by_round(self, tallies: Sequence[Tally]) -> Figures:
+        return {"tracer_z": z_of(tally.trace for tally in tallies)}
+
+    def figures(self, model: Evidence, original: Evidence) -> Figures:
+        now, then = _reading(model, original), _reading(original, original)
+        if now is None or then is None:
+            return {}
+        figures: Figures = {"tracer_z": now.value, "tracer_p": p_value(now.value)}
+        if then.excess > 1:  # A share of what was never seen means nothing.
+            figures |= {
+                "tracer_share": now.value / then.value,
+                "tracer_share_bound": now.bound(then),
+            }
+        return figures
+
+    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+        if (pooled := _reading(model, yardstick.original)) is None:
+            return
+        yield pooled
+        # One client's trace must not hide among the others', or cancel against it.
+        if len(traces := _traces(model)) > 1:
+            alarm = NormalDist().inv_cdf(1 - p_value(ALARM) / 2 / len(traces))
+            for client, trace in traces.items():
+                name = f"the tracer's z at client {quoted(client)}"
+                own = _check(z_of([trace]) or 0, name, f"tracer {client}")
+                yield replace(own, tolerance=alarm, rank=Rank.SIDE_EFFECT)
+
+    def doubt(self, model: Evidence, yardstick: Yardstick) -> str | None:
+        original = yardstick.original
+        now, then = _reading(model, original), _reading(original, original)
+        if now is None or then is None or then.value <= CLEAR:
+            return _problem(model, original) or _too_weak(original)
+        if (bound := now.bound(then) or 0) <= MOST_LEFT:
+            return None
+        return (
+            f"the tracer's z fell from {then.value:.1f} to {now.value:.1f}, which leaves room for "
+            f"{bound:.0%} of the trace"
+        )
+
+    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
+        if weakness := _too_weak(yardstick.original):
+            yield f"T{weakness[1:]}."
+
+
+def forecast(original: Evidence) -> Iterator[str]:
+    """What the audit of a request will be able to show, before anything is unlearned."""
+    if weakness := _too_weak(original):
+        yield f"T{weakness[1:]}. The verdict cannot be forgotten."
+    elif seen := _reading(original, original):
+        yield (
+            f"The tracer sees this data with z = {seen.value:.1f}. If it is removed, the audit can "
+            f"expect to show that at most {_check(_TYPICAL).bound(seen):.0%} of the trace remains."
+        )
+
+
+def outlook(tallies: Mapping[str, Tally]) -> Iterator[str]:
+    """After training: which requests the tracer could decide."""
+    seen = {c: z for c, tally in tallies.items() if (z := z_of([tally.kept_trace])) is not None}
+    if not seen:
+        return
+    typical = median(seen.values())
+    yield f"The tracer's z is {min(seen.values()):.1f} to {max(seen.values()):.1f} by client."
+    if weak := [client for client, z in seen.items() if z <= CLEAR]:
+        yield f"A verdict needs over {CLEAR:g}, so it is too weak at client {listing(weak)}."
+    if typical > CLEAR:
+        yield f"A sample request must cover over {(CLEAR / typical) ** 2:.0%} of a typical client."

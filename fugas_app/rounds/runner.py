@@ -1,0 +1,172 @@
+"""Run a phase: round by round from its checkpoint, and then score and store its model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.common import Parameters, ndarrays_to_parameters
+
+from clients.protocol.instructions import MeasureOrder
+from clients.protocol.recipe import Recipe
+from fugas_app.audit.probes import headline
+from fugas_app.federation.members import Federation
+from fugas_app.rounds.loop import play_round
+from fugas_app.rounds.measuring import collect_scores
+from fugas_app.rounds.phases import TRAIN, Phase
+from fugas_app.settings.keys import Settings
+from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
+from fugas_app.store.sums import SumFolder, drop_sums
+from fugas_app.store.tensors import ModelCard, write_arrays
+from strategies.core.base import UnlearningStrategy
+from strategies.core.errors import DivergedError
+from strategies.core.fedavg import Train
+from strategies.core.layout import Layout
+from strategies.core.plan import Plan, Training
+from strategies.core.replies import views
+from strategies.core.updates import Weights
+
+
+@dataclass(frozen=True)
+class Runner:
+    federation: Federation
+    settings: Settings
+    recipe: Recipe
+    """The training's, by its own clock."""
+    card: ModelCard
+    prefix: str = ""
+    on_round: Callable[[], None] = lambda: None
+
+    def score(self, parameters: Parameters, forecast: bool = False) -> Scores:
+        audit, rules = self.settings.audit, self.settings.federation
+        order = MeasureOrder(scores=audit.samples, final=True, forecast=forecast)
+        return collect_scores(self.federation, parameters, order, rules.quorum)
+
+    def _strategy(
+        self, phase: Phase, original: Weights, training: Training | None, sums: SumFolder | None
+    ) -> UnlearningStrategy:
+        recipe, scope = self.recipe, self.federation.scope
+        if training is not None and not phase.strategy.starts_over:
+            recipe = recipe.after(training.rounds, phase.rounds)
+        plan = Plan(
+            recipe=recipe,
+            seed=self.federation.setup.seed,
+            phase=phase.draws,
+            rounds_before=phase.rounds_before,
+            excluded=scope.excluded | scope.withheld,
+            quorum=self.settings.federation.quorum,
+            trainable=self.card.trainable,
+            layers=self.card.layers,
+            training=training,
+            sums=sums,
+        )
+        start = ndarrays_to_parameters(phase.start.weights() if phase.start else original)
+        options: dict[str, Any] = phase.method.options if phase.method else {}
+        return phase.strategy(
+            scope.request, plan=plan, initial_parameters=start, original=original, **options
+        )
+
+    def _sums(self, phase: Phase, weights: Weights) -> SumFolder | None:
+        """A record is whole or absent, so it cannot begin in the middle of a model's life."""
+        folder, parent, budget = phase.folder, phase.heir_of, self.settings.record.gigabytes
+        if not phase.recorded:
+            return None
+        if folder.checkpoint_file.exists():
+            if (sums := folder.sums()) is not None:
+                sums.commit(folder.rounds_reached())
+            return sums
+        inherited = parent.sums(without=self.federation.scope.request.clients) if parent else None
+        clients = len({*self.federation.members, *(inherited or ())})
+        needed = clients * sum(a.nbytes for a in Layout(self.card.trainable).layers(weights)) / 1e9
+        if parent is None or inherited is not None:
+            if needed <= budget:
+                return SumFolder.begin(folder.path, inherited)
+            if budget:
+                self.federation.reporter.warn(
+                    f"what each client adds is not recorded: it needs {needed:.3g} GB, and "
+                    f"record.gigabytes is {budget:g}. Forgetting will have to do without."
+                )
+        drop_sums(folder.path)
+        return None
+
+    def run(self, phase: Phase, original: Weights, training: Training | None = None) -> Summary:
+        """Run a phase to its end, from its checkpoint if it has one."""
+        folder, reporter = phase.folder, self.federation.reporter
+        if folder.done:
+            return folder.summary()
+        sums = self._sums(phase, original)
+        strategy = self._strategy(phase, original, training, sums)
+        parameters = strategy.initialize_parameters(self.federation.manager())
+        assert parameters is not None
+        rows: list[Row] = []
+        if checkpoint := folder.checkpoint():
+            parameters, rows = ndarrays_to_parameters(checkpoint.weights), checkpoint.rows
+            strategy.memory = checkpoint.memory
+        diverged = None
+        for number in range(len(rows) + 1, phase.rounds + 1):
+            due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
+            try:
+                played = play_round(self.federation, strategy, number, parameters, due)
+            except DivergedError as error:
+                diverged = str(error)
+                reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
+                break
+            if rows:
+                rows[-1] |= played.before
+            parameters, rows = played.parameters, [*rows, played.row]
+            folder.write_checkpoint(Checkpoint(views(parameters), strategy.memory, rows))
+            if sums is not None:
+                sums.commit(len(rows))
+            reporter.advance(f"{self.prefix}{phase.title} {number}/{phase.rounds}")
+            self.on_round()
+        if diverged and phase.draws == TRAIN:
+            # The last finite weights are wrecked too, so the next try must not resume from them.
+            folder.checkpoint_file.unlink(missing_ok=True)
+            folder.write_rows([])
+            raise DivergedError(
+                f"training diverged in round {len(rows) + 1}: {diverged}. "
+                "Lower train.rate; a comparison then needs a new --out."
+            )
+        return self._finish(phase, strategy, parameters, rows, diverged)
+
+    def _finish(
+        self,
+        phase: Phase,
+        strategy: UnlearningStrategy,
+        parameters: Parameters,
+        rows: list[Row],
+        diverged: str | None,
+    ) -> Summary:
+        folder, started = phase.folder, time.perf_counter()
+        scores = self.score(parameters, phase.forecast)
+        scoring = time.perf_counter() - started
+        if rows:
+            rows[-1] |= headline(scores.tallies.values())
+        folder.write_rows(rows)
+        folder.write_scores(scores)
+        self.card.write(folder.model, views(parameters))
+        if isinstance(strategy, Train):
+            write_arrays(folder.history, strategy.memory)
+        training = strategy.plan.training
+        summary = Summary(
+            rounds=len(rows),
+            seconds=sum(row["seconds"] for row in rows),
+            audit_seconds=scoring + sum(row["audit_seconds"] for row in rows),
+            samples=sum(row.get("samples", 0) for row in rows),
+            bytes_sent=sum(row["bytes_sent"] for row in rows),
+            bytes_stored=training.bytes_of(strategy.records) if training else 0,
+            diverged=diverged,
+        )
+        folder.finish(summary)
+        return summary
+
+    def run_all(self, phases: list[Phase], original: Weights, training: Training) -> None:
+        reporter = self.federation.reporter
+        for phase in [phase for phase in phases if phase.due]:
+            if not phase.due:
+                reporter.advance(self.prefix + phase.title, phase.rounds)
+            elif (summary := self.run(phase, original, training)).diverged:
+                reporter.warn(
+                    f"{self.prefix}{phase.title} diverged after round {summary.rounds}: "
+                    f"{summary.diverged}"
+                )

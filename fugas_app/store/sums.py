@@ -1,0 +1,77 @@
+"""What each client has added to a phase's model: a file per client, beside the checkpoint.
+
+A round writes new files for its own clients, named by that round. They count once the checkpoint
+of the round is written, and only then do their forerunners go. So a run that is killed at any
+moment finds the sums that belong to its checkpoint.
+"""
+
+import shutil
+from collections.abc import Collection, Iterator, MutableMapping
+from pathlib import Path
+
+from fugas_app.store.files import file_name, write_whole
+from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
+from strategies.core.plan import Sum
+
+SUMS = "sums"
+
+
+def _round_of(file: Path) -> int:
+    return int(file.name.partition("-")[0])
+
+
+class SumFolder(MutableMapping[str, Sum]):
+    def __init__(self, phase: Path, reached: int, without: Collection[str] = ()) -> None:
+        self.path, self._reached = phase / SUMS, reached
+        found = sorted(self.path.glob("[0-9]*-*.safetensors"), key=_round_of)
+        files = {read_facts(file)["client"]: file for file in found if _round_of(file) <= reached}
+        self.files = {c: file for c, file in sorted(files.items()) if c not in without}
+
+    @classmethod
+    def begin(cls, phase: Path, inherited: "SumFolder | None") -> "SumFolder":
+        drop_sums(phase)
+        sums = cls(phase, 0)
+        sums.path.mkdir(parents=True)
+        for client, file in inherited.files.items() if inherited else ():
+            sums.files[client] = sums._file(client, 0)
+            write_whole(sums.files[client], file.read_bytes())
+        return sums
+
+    def _file(self, client: str, number: int) -> Path:
+        return self.path / f"{number}-{file_name(client)}.safetensors"
+
+    def commit(self, reached: int) -> None:
+        """Call it when the checkpoint of this round stands."""
+        self._reached = reached
+        for file in set(self.path.iterdir()) - set(self.files.values()):
+            file.unlink()
+
+    def __getitem__(self, client: str) -> Sum:
+        arrays, facts = read_arrays(self.files[client])
+        return Sum(arrays["sum"], facts["loss"])
+
+    def __setitem__(self, client: str, value: Sum) -> None:
+        file = self._file(client, self._reached + 1)
+        write_arrays(file, {"sum": value.vector}, {"client": client, "loss": value.loss})
+        self.files[client] = file
+
+    def __delitem__(self, client: str) -> None:
+        raise TypeError("a sum cannot be deleted within a round. Set it to zero")
+
+    def __contains__(self, client: object) -> bool:
+        return client in self.files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.files))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+
+def drop_sums(phase: Path) -> None:
+    if (phase / SUMS).exists():
+        # Half a record would pass for a whole one, so it first loses its name.
+        shutil.rmtree(phase / f".{SUMS}", ignore_errors=True)
+        (phase / SUMS).rename(phase / f".{SUMS}")
+    if (phase / f".{SUMS}").exists():
+        shutil.rmtree(phase / f".{SUMS}")
