@@ -12,6 +12,7 @@ METHODS = {
     "retrain": "strategies.retrain:Retrain",
     "continue": "strategies.core.fedavg:Continue",
     "fugas": "strategies.fugas:Fugas",
+    "fugas-undo": "strategies.fugas_undo:FugasUndo",
     "fugas-auto": "strategies.fugas_auto:FugasAuto",
     "fugas-paper": "strategies.fugas:FugasPaper",
     "fedosd": "strategies.fedosd:FedOsd",
@@ -21,12 +22,15 @@ METHODS = {
     "gdfa": "strategies.gdfa:Gdfa",
     "ascent": "strategies.ascent:Ascent",
     "flip": "strategies.flip:Flip",
+    "puf": "strategies.puf:Puf",
+    "not": "strategies.negation:Not",
+    "fedquit": "strategies.fedquit:FedQuit",
 }
 """Every built-in method. Its line here is all the registration that it needs."""
 
 RETRAIN = "retrain"
 """The yardstick of the audit, and the one method that removes data for certain."""
-DEFAULT_METHOD = "fugas-auto"
+DEFAULT_METHOD = "fugas-undo"
 DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
 
 if TYPE_CHECKING:
@@ -44,11 +48,15 @@ if TYPE_CHECKING:
     from strategies.fedbu import FedBu
     from strategies.federaser import FedEraser
     from strategies.fedosd import FedOsd
+    from strategies.fedquit import FedQuit
     from strategies.flip import Flip
     from strategies.fugas import Fugas, FugasPaper
     from strategies.fugas_auto import FugasAuto
+    from strategies.fugas_undo import FugasUndo
     from strategies.gdfa import Gdfa
+    from strategies.negation import Not
     from strategies.pgd import Pgd
+    from strategies.puf import Puf
     from strategies.retrain import Retrain
 
 _MACHINERY = {
@@ -67,10 +75,11 @@ _HOMES = {name: module for module, names in _MACHINERY.items() for name in names
 _HOMES |= {name: module for module, name in (place.split(":") for place in METHODS.values())}
 
 __all__ = [
-    "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "Flip", "Fugas",
-    "FugasAuto", "FugasPaper", "Gdfa", "GuardedRecovery", "Options", "Pgd", "Plan", "Recipe",
-    "Removal", "Retrain", "RoundError", "RoundUpdates", "Task", "Train", "Training",
-    "UnlearningStrategy", "Updates", "Vector", "project_onto_cone", "remove_span",
+    "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "FedQuit", "Flip",
+    "Fugas", "FugasAuto", "FugasPaper", "FugasUndo", "Gdfa", "GuardedRecovery", "Not", "Options",
+    "Pgd", "Plan", "Puf", "Recipe", "Removal", "Retrain", "RoundError", "RoundUpdates", "Task",
+    "Train", "Training", "UnlearningStrategy", "Updates", "Vector", "project_onto_cone",
+    "remove_span",
 ]  # fmt: skip
 
 

@@ -1,10 +1,12 @@
 """FUGAS: Federated Unlearning with Gradient Shielding."""
 
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from clients.protocol.instructions import Task
+from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
 from strategies.core.geometry import project_onto_cone, remove_span, with_norm_of
 from strategies.core.options import Options, Search
@@ -13,8 +15,12 @@ from strategies.core.updates import RoundUpdates, Vector, Weights
 
 class FugasOptions(Options):
     rate: float = Field(default=0.005, gt=0)
+    """F's learning rate."""
+    stride: float | None = Field(default=None, gt=0)
+    """If set, F's rate is this over its steps in a round, so that its size does not matter."""
     tau: float = Field(default=1.0, gt=0)
     floor: float = Field(default=1.0, ge=0)
+    """How much of R's own step is added before the projection."""
     output: Literal["probabilities", "logits"] = "probabilities"
     reference: Literal["original", "round", "label"] = "original"
     positive: Literal["none", "uniform", "augmented"] = "none"
@@ -40,6 +46,21 @@ class Fugas(UnlearningStrategy):
         loss = self.options.model_dump(include={"tau", "output", "positive"})
         loss["negative"] = "label" if self.options.reference == "label" else "model"
         return self.task("forget", "negative-preference", options=loss, rate=self.options.rate)
+
+    def assignments(self) -> list[Assignment]:
+        retained, forgetting = super().assignments()
+        task, stride = forgetting.task, self.options.stride
+        if stride is None:
+            return [retained, forgetting]
+        counts = {client: n for client, p in self.profiles.items() if (n := p.count("forget"))}
+        return [retained] + [
+            replace(
+                forgetting,
+                task=task.model_copy(update={"rate": stride / task.steps_on(count)}),
+                clients=[client],
+            )
+            for client, count in counts.items()
+        ]
 
     def reference(self) -> Weights | None:
         return None if self.options.reference == "round" else self.original

@@ -62,8 +62,9 @@ class FugasAuto(UnlearningStrategy):
         return ROUNDS
 
     def assignments(self) -> list[Assignment]:
-        if self.round > 1:
-            return [Assignment(self.task("keep"))]
+        return self.surveys() if self.round == 1 else [Assignment(self.task("keep"))]
+
+    def surveys(self) -> list[Assignment]:
         return [
             Assignment(self.task("keep", survey=RETAINED_SAMPLES)),
             Assignment(self.task("forget", survey=MOST_SAMPLES)),
@@ -71,12 +72,12 @@ class FugasAuto(UnlearningStrategy):
 
     def step(self, updates: RoundUpdates) -> Vector:
         if self.round == 1:
-            return self._rewind(updates.answers)
+            return self.rewinding(updates.answers)
         # Shrinking steps average out the swing from round to round, which is wide on skewed data.
         ease = np.clip(ROUNDS + 1 - self.round, 1, EASING_ROUNDS) / EASING_ROUNDS
         return updates.retained.combine(ease * updates.retained.shares)
 
-    def _rewind(self, answers: Sequence[Answer]) -> Vector:
+    def rewinding(self, answers: Sequence[Answer]) -> Vector:
         forgetting, retained = ([a for a in answers if a.forgetting == f] for f in (True, False))
         # Those that answered stand for all retained data.
         kept = sum(profile.count("keep") for profile in self.profiles.values())
@@ -91,7 +92,7 @@ class FugasAuto(UnlearningStrategy):
                 step[index][...] = rewind(learnt, FORGETTING_WEIGHT * leaving, scale * staying)
         if not any(moment.size for answer in forgetting for moment in answer.arrays):
             raise RoundError(
-                "fugas-auto needs a trainable Linear, Conv1d or Conv2d layer, and the model has "
+                "rewinding needs a trainable Linear, Conv1d or Conv2d layer, and the model has "
                 "none. Choose another method"
             )
         return self.layout.vector(step)

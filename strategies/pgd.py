@@ -1,5 +1,7 @@
 """Projected gradient ascent (Halimi et al., 2022)."""
 
+from typing import Literal
+
 import numpy as np
 from pydantic import Field
 
@@ -7,9 +9,10 @@ from clients.protocol.instructions import REFERENCE
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
 from strategies.core.options import Options, Search
-from strategies.core.updates import RoundUpdates, Vector
+from strategies.core.updates import RoundUpdates, Vector, Weights
 
 _CENTRE, _LOCAL = "centre", "local:"
+_AUTHORS = "clients.local.objectives.pgd:AscentToDistance"
 
 
 class PgdOptions(Options):
@@ -17,8 +20,13 @@ class PgdOptions(Options):
     epochs: int = Field(default=5, ge=1)
     clip: float = Field(default=5.0, gt=0)
     radius_scale: float = Field(default=0.04, gt=0)
+    """The ball's radius, as a share of the source's δ."""
     stop_accuracy: float = Field(default=0.12, ge=0, le=1)
     validation_share: float = Field(default=0.3, gt=0, lt=1)
+    procedure: Literal["validation", "authors"] = "validation"
+    """The authors' own ignores the three settings above, and stops by the one below."""
+    stop_distance: float = Field(default=2.2, gt=0)
+    """Squared, from the leaving client's local model."""
 
 
 class Pgd(UnlearningStrategy):
@@ -34,16 +42,26 @@ class Pgd(UnlearningStrategy):
     def assignments(self) -> list[Assignment]:
         if _CENTRE not in self.memory:
             return [Assignment(self.task("keep")), Assignment(self.task("forget"))]
-        ascent = self.options.model_dump(exclude={"rate", "epochs"}, by_alias=False)
-        rate, epochs = self.options.rate, self.options.epochs
-        task = self.task("forget", "bounded-ascent", options=ascent, rate=rate, epochs=epochs)
         centre = self.layout.minus(self.current, self.memory[_CENTRE])
-        ball = {REFERENCE: centre}
         return [
-            Assignment(task, self.layout.minus(self.current, update), ball, [key[len(_LOCAL) :]])
+            self._ascent(key.removeprefix(_LOCAL), self.layout.minus(self.current, update), centre)
             for key, update in sorted(self.memory.items())
             if key != _CENTRE
         ]
+
+    def _ascent(self, client: str, own: Weights, centre: Weights) -> Assignment:
+        options = self.options
+        usual = options.model_dump(include={"rate", "epochs"})
+        if options.procedure == "authors":
+            stop = {"stop_distance": options.stop_distance}
+            task = self.task(
+                "forget", _AUTHORS, options=stop, momentum=0.9, clip=options.clip, **usual
+            )
+            return Assignment(task, centre, {"centre": centre, "own": own}, [client])
+        ascent = {"clip", "radius_scale", "stop_accuracy", "validation_share"}
+        limits = options.model_dump(include=ascent, by_alias=False)
+        task = self.task("forget", "bounded-ascent", options=limits, **usual)
+        return Assignment(task, own, {REFERENCE: centre}, [client])
 
     def step(self, updates: RoundUpdates) -> Vector:
         forgetting = updates.forgetting

@@ -87,6 +87,13 @@ def small_mlp(input_shape, num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(width, 24), nn.ReLU(), nn.Linear(24, num_classes))
 
 
+def normalised_mlp(input_shape, num_classes):
+    first = nn.Linear(int(np.prod(input_shape)), 128)
+    return nn.Sequential(
+        nn.Flatten(), first, nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, num_classes)
+    )
+
+
 class Digits(Dataset):
     """Normalised, as a user's transform would leave them."""
 
@@ -160,3 +167,12 @@ class TwoReferences(UnlearningStrategy):
 
     def step(self, updates):
         return updates.forgetting.mean()
+
+
+def counts(forgotten, retained, test):
+    sizes = {"forgotten": forgotten, "retained": retained, "<test>": test}
+    return {name: sum(len(batch.labels) for batch in part) for name, part in sizes.items()}
+
+
+def broken_metric(model):
+    return 1 / 0

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from clients.common.errors import InputError
 from clients.data.samples import Samples, Stream
+from clients.protocol.instructions import batches_per_epoch
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -95,13 +96,8 @@ class Shard:
         order = torch.randperm(len(self), generator=generator).to(self.indices.device)
         return Shard(self.feed, self.indices[order])
 
-    def batches_per_epoch(self, size: int) -> int:
-        # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
-        lone = size > 1 and len(self) > size and len(self) % size == 1
-        return -(-len(self) // size) - lone
-
     def in_order(self, size: int, augment: Transform | None = None) -> Iterator[Batch]:
-        count = self.batches_per_epoch(size)
+        count = batches_per_epoch(len(self), size)
         for index in range(count):
             end = None if index == count - 1 else (index + 1) * size
             yield self.feed.batch(self.indices[index * size : end], augment)

@@ -1,7 +1,5 @@
 """The local training loop: an optimizer's steps on an objective."""
 
-import math
-
 import torch
 
 from clients.local.augmentation import Augmenter
@@ -18,9 +16,7 @@ def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int
     # away the very features to unlearn, and dropout would blur the comparison with a reference.
     model.train(task.part != "forget" and min(len(work.samples), task.batch_size) > 1)
     objective.prepare(work)
-    steps = task.steps
-    if steps is None:
-        steps = math.ceil(task.epochs * work.samples.batches_per_epoch(task.batch_size))
+    steps = task.steps_on(len(work.samples))
     step = optimizer(trainable(model), task)
     # A generator of its own, so that the order of the batches is the same with and without.
     draws = torch.Generator().manual_seed(derive_seed(work.generator.initial_seed(), "augment"))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from typing import Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
@@ -33,6 +34,12 @@ def derive_seed(*coordinates: int | str) -> int:
     """A seed that depends on its coordinates alone, not on the process or the order of work."""
     digest = hashlib.sha256(json.dumps(coordinates).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
+
+
+def batches_per_epoch(samples: int, size: int) -> int:
+    # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
+    lone = size > 1 and samples > size and samples % size == 1
+    return -(-samples // size) - lone
 
 
 class Removal(Instruction):
@@ -117,6 +124,11 @@ class Task(Descent):
     """Forget only the poisoned samples and keep the rest. FedBU's source assumes this knowledge."""
     survey: NonNegativeInt = 0
     """If set, do not train. Reply with each layer's input moments, on at most this many samples."""
+
+    def steps_on(self, samples: int) -> int:
+        if self.steps is not None:
+            return self.steps
+        return math.ceil(self.epochs * batches_per_epoch(samples, self.batch_size))
 
     @property
     def work(self) -> Work:

@@ -1,6 +1,6 @@
 """The rows of a comparison's results, worked out from what its folder stores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from fugas_app.store.tensors import read_model
 from strategies import RETRAIN
 
 ORIGINAL = "original"
+NEARLY = 0.01
 
 
 def cost(summaries: list[Summary]) -> Row:
@@ -22,6 +23,15 @@ def cost(summaries: list[Summary]) -> Row:
     columns = {"samples_processed": "samples"}
     columns |= {name: name for name in ("seconds", "rounds", "bytes_sent", "bytes_stored")}
     return {c: sum(getattr(summary, name) for summary in summaries) for c, name in columns.items()}
+
+
+def rounds_to_regain(rows: Sequence[Row], aim: float | None) -> Row:
+    """The first measured round from which accuracy stays at Retrain's, or just short of it."""
+    regained = None
+    for number, row in enumerate(rows if aim is not None else (), start=1):
+        if "accuracy" in row:
+            regained = (regained or number) if row["accuracy"] + NEARLY >= aim else None
+    return {"rounds_to_regain": regained} if regained else {}
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class SeedAudit:
 
     def findings(self, label: str) -> Iterator[Finding]:
         """One per finished stage."""
-        summaries = []
+        summaries, course = [], list[Row]()
         for stage, phase in self.phases(label).items():
             like = STAGES[0] if stage == ORIGINAL else stage
             if (evidence := self._evidence(phase, like)) is None:
@@ -84,6 +94,10 @@ class SeedAudit:
             row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
             row |= figures(evidence, yardstick.original, relapsed) | cost(summaries)
             row |= self._likeness(phase, evidence, yardstick, like)
+            if yardstick.retrain and stage != ORIGINAL:
+                course += phase.rows()
+                aim = self.yardstick(STAGES[0]).retrain
+                row |= rounds_to_regain(course, aim.accuracy.value if aim else None)
             row["audit_seconds"] = summaries[-1].audit_seconds
             if relapsed:
                 row["audit_seconds"] += relapse.summary().seconds + relapse.summary().audit_seconds

@@ -39,7 +39,11 @@ def read_receipts(out: Path, manifest: Manifest) -> list[Receipt]:
 
 
 def _audit(
-    folder: Path, stages: dict[str, PhaseFolder], profiles: Sequence[Profile], settings: Settings
+    folder: Path,
+    stages: dict[str, PhaseFolder],
+    profiles: Sequence[Profile],
+    settings: Settings,
+    holders: set[str],
 ) -> list[Row]:
     scores = {ORIGINAL: PhaseFolder(folder / BEFORE).scores()}
     scores |= {stage: phase.scores() for stage, phase in stages.items()}
@@ -57,6 +61,10 @@ def _audit(
         verdict = judge(
             model, Yardstick(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
         )
+        if verdict.word == "forgotten" and (unmeasured := holders - common):
+            verdict = Verdict(
+                "inconclusive", f"Client {listing(unmeasured)} could not be measured."
+            )
         row = {"stage": stage} | figures(model, evidence[ORIGINAL], relapsed)
         if stage in stages:
             summaries.append(stages[stage].summary())
@@ -98,7 +106,7 @@ def write_receipt(
 ) -> Receipt:
     folder = out / request.folder
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
-    rows = _audit(folder, stages, profiles, settings)
+    rows = _audit(folder, stages, profiles, settings, manifest.holders(request.removal))
     last = f"{request.folder}/{rows[-1]['stage']}"
     receipt = {
         "format-version": FORMAT_VERSION,
@@ -118,6 +126,7 @@ def write_receipt(
             if request.started_over and earlier not in manifest.settled()
         ],
         "method": request.method.model_dump(),
+        "account": stages[STAGES[0]].summary().account,
         "schedule": request.schedule,
         **{
             key: {"folder": name, "sha256": sha256_of(PhaseFolder(out / name).model)}
@@ -156,6 +165,7 @@ def describe(receipt: Receipt, path: Path) -> str:
     if receipt["status"] == "rejected":
         return f"the new model was not adopted. {after['reason']} {_ADVICE}\nReceipt: {path}"
     lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
+    lines += receipt["account"]
     if covered := receipt["forgotten"]["training-samples"]:
         lines.append(f"That covered {covered:,} training samples.")
     if "accuracy" in after:
@@ -168,8 +178,12 @@ def describe(receipt: Receipt, path: Path) -> str:
             + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
         )
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
-    if after["verdict"] in ("masked", "not-forgotten") and receipt["method"]["name"] != RETRAIN:
+    if after["verdict"] in ("masked", "not-forgotten"):
         lines.append(
-            f"The audit still sees the data. To be sure, give fugas forget DIR --method {RETRAIN}."
+            "After a rebuild, that comes from its starting weights, from held-out data that is "
+            "unlike the training data, or from chance."
+            if receipt["method"]["name"] == RETRAIN
+            else "The audit still sees the data. To be sure, give fugas forget DIR --method "
+            f"{RETRAIN}."
         )
     return "\n".join([*lines, *receipt["limits"][1:], f"Receipt: {path}"])

@@ -34,6 +34,7 @@ Methods = Annotated[
     str | None,
     typer.Option(metavar="A,B|all", help="Names, name@key=value variants, or module:Class."),
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SuperLink = Annotated[
     str | None, typer.Option(metavar="NAME", help="A SuperLink from Flower's configuration.")
 ]
@@ -101,8 +102,8 @@ def forget(
         typer.Option(metavar="ID=FILE", help="A file on that client that lists samples to forget."),
     ] = None,
     method: Annotated[
-        str, typer.Option(metavar="NAME", help="The unlearning method.")
-    ] = DEFAULT_METHOD,
+        str | None, typer.Option(metavar="NAME", help=f"By default {DEFAULT_METHOD}.")
+    ] = None,
     sets: Sets = None,
     superlink: SuperLink = None,
 ) -> None:
@@ -144,6 +145,37 @@ def export(
     from fugas_app.cli import upkeep
 
     upkeep.export(folder, file)
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="MODEL.safetensors")],
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="The site's data, as its node names it.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its tracer key.")] = None,
+    classes: Annotated[
+        list[str] | None, typer.Option("--class", metavar="LABEL", help="Only this class.")
+    ] = None,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Only the samples that it lists.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed if the model is your own code.")
+    ] = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="ID", help="For --run, or for a data function.")
+    ] = None,
+    run: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A simulation, in place of data and key.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """At a site: does this model still carry my data?"""
+    from fugas_app.cli import checking
+
+    subject = checking.Subject(data, key, client, run, tuple(classes or ()), samples)
+    checking.check(file, subject, model, as_json)
 
 
 @app.command()

@@ -9,11 +9,10 @@ from fugas_app.errors import BAD_INPUT, RunError
 from fugas_app.report.results import lines_of, read_results, summary_table
 from fugas_app.settings.job import Job, Target
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import resolve
 from fugas_app.settings.sources import Flat, build_settings
 from fugas_app.store.agreement import check_comparison
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
-from fugas_app.store.ledger import check_request, check_training
+from fugas_app.store.ledger import check_request, check_training, method_for
 from fugas_app.store.manifest import Kind, Manifest, find_manifest, load_manifest
 
 
@@ -95,11 +94,13 @@ def train(source: str | None, overrides: Flat, superlink: str | None) -> None:
     display.say(_run(Job(command="train", settings=settings, superlink=superlink), out, manifest))
 
 
-def forget(out: Path, target: Target, method: str, overrides: Flat, superlink: str | None) -> None:
+def forget(
+    out: Path, target: Target, method: str | None, overrides: Flat, superlink: str | None
+) -> None:
     out = Path(os.path.abspath(out))
     manifest = load_manifest(out, "federation")
     settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
-    check_request(out, manifest, settings, target, resolve(method, settings))
+    check_request(out, manifest, settings, target, method_for(manifest, target, method, settings))
     job = Job(
         command="forget",
         settings=settings,

@@ -8,6 +8,8 @@ from fugas_app.cli import display
 from fugas_app.store.files import DRAFT, exclusive
 from fugas_app.store.manifest import Manifest, load_manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.record import carrying_sums
+from fugas_app.store.sums import SUMS, drop_sums
 from fugas_app.store.tensors import read_arrays, write_arrays
 
 OUT_OF_REACH = """\
@@ -43,13 +45,13 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         if manifest.ledger and manifest.ledger[-1].status == "pending":
             raise InputError("a request is unfinished. Give that fugas forget command again first.")
         left = set(manifest.forgotten().clients)
-        files = carrying_files(out, manifest)
+        files, recorded = carrying_files(out, manifest), carrying_sums(out, manifest)
         histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
         histories = [file for file in histories if left & read_arrays(file)[0].keys()]
         counted = [c for c in sorted(left) if c in manifest.clients and manifest.clients[c].classes]
         if manifest.outstanding():
             display.warn("a request is still open, so the current model carries its data.")
-        if not (files or histories or counted):
+        if not (files or recorded or histories or counted):
             display.say(f"Nothing in {out} is left to purge.\n{OUT_OF_REACH}")
             return
         display.say("These still carry forgotten data:")
@@ -57,6 +59,9 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
             display.say(f"  {file}")
         for file in histories:
             display.say(f"  {file} (only the forgotten clients' update norms)")
+        for phase in recorded:
+            loss = " (later requests will have no record)" * (phase == out / str(manifest.current))
+            display.say(f"  {phase / SUMS}{loss}")
         if counted:
             display.say(f"  {out / 'manifest.json'} (only the forgotten clients' class counts)")
         display.say(OUT_OF_REACH)
@@ -69,6 +74,8 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
             write_arrays(
                 file, {c: rows for c, rows in read_arrays(file)[0].items() if c not in left}
             )
+        for phase in recorded:
+            drop_sums(phase)
         for client in counted:
             manifest.clients[client].classes = {}
         manifest.save(out)

@@ -20,8 +20,9 @@ from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest, Request, load_manifest
-from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.phase import INITIAL, STAGES, PhaseFolder
 from fugas_app.store.recipes import recipes_to_replay
+from fugas_app.store.record import drop_stale_sums, note_request
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies.core.plan import Training
 from strategies.core.updates import Vector
@@ -51,12 +52,16 @@ def _honour(federation: Federation, job: Job, out: Path, manifest: Manifest) -> 
     _unlearn(federation, job.settings, out, manifest, request)
     profiles = [member.profile for member in federation.members.values()]
     receipt = write_receipt(out, manifest, request, profiles, job.settings)
+    if receipt["status"] == "done":
+        undone = PhaseFolder(out / request.folder / STAGES[0]).summary().undone
+        note_request(manifest, request, undone)
     request.status = receipt["status"]
     if request.status == "done":
         manifest.current, gone = receipt["model-after"]["folder"], manifest.forgotten().classes
         for record in manifest.clients.values():
             record.classes = {name: n for name, n in record.classes.items() if name not in gone}
     manifest.save(out)
+    drop_stale_sums(out, manifest)
     return request.status, describe(receipt, receipt_path(out, request))
 
 
@@ -80,12 +85,14 @@ def _unlearn(
     current = PhaseFolder(out / request.before)
     trained = rounds_trained(out, manifest)
     recipes = recipes_to_replay(manifest, trained, settings)
-    wants_norms = starts_over or "norms" in request.method.strategy.records
+    records = request.method.strategy.records
     training = Training(
         initial=read_model(out / INITIAL) if stored else initial,
         rounds=trained,
-        history=_history(out, manifest) if wants_norms else {},
+        history=_history(out, manifest) if starts_over or "norms" in records else {},
         drawn=not settings.weights,
+        sums=(current.sums() if "sums" in records else None) or {},
+        holders=manifest.holders(request.removal),
         recipes=recipes if len(recipes) > 1 else {},
     )
     folder, draws = out / request.folder, f"{request.folder}-"

@@ -11,8 +11,7 @@ from fugas_app.federation.members import Federation
 from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import resolve
-from fugas_app.store.ledger import check_request, method_flags
+from fugas_app.store.ledger import check_request, method_flags, method_for
 from fugas_app.store.manifest import Manifest, Request, now
 from strategies import RETRAIN
 
@@ -27,7 +26,8 @@ def _schedule(settings: Settings) -> dict[str, Any]:
 class Intake:
     def __init__(self, federation: Federation, job: Job, out: Path, manifest: Manifest) -> None:
         self.federation, self.job, self.out, self.settings = federation, job, out, job.settings
-        self.manifest, self.method = manifest, resolve(job.method, job.settings)
+        self.manifest = manifest
+        self.method = method_for(manifest, job.target, job.method, job.settings)
         self.needs_client = self.method.strategy.needs_forgetting_clients
 
     def convene(self) -> Removal:

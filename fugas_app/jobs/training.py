@@ -19,6 +19,7 @@ from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, TrainingRecord, find_manifest, library_versions
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
+from fugas_app.store.record import drop_stale_sums
 from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
 
@@ -93,6 +94,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     runner.run(phase, read_model(start))
     record.done, manifest.current = True, record.folder
     manifest.save(out)
+    drop_stale_sums(out, manifest)
     return manifest
 
 

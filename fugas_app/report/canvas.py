@@ -31,6 +31,9 @@ _COLOURS = (
     "#44aa99",
     "#8c564b",
     "#9400d3",
+    "#6b8e23",
+    "#ff69b4",
+    "#2f4f4f",
 )
 _MARKERS = "osD^vP<d>hp"
 _STYLE: dict[Any, Any] = {

@@ -47,6 +47,7 @@ _DETAILS = {
     "Cost, counted from the request": {
         "seconds": "Seconds",
         "rounds": "Rounds",
+        "rounds_to_regain": "To regain Retrain's accuracy",
         "samples_processed": "Samples",
         "bytes_sent": "Bytes sent",
         "bytes_stored": "Bytes of history",

@@ -44,7 +44,9 @@ def _receipt_chapter(receipt: Receipt) -> Chapter:
     ]
     heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
     title = f"Request {receipt['request']}: {subject(receipt)}"
-    return Chapter(title, receipt["limits"], [[heading, *audit], facts])
+    return Chapter(
+        title, [*receipt.get("account", ()), *receipt["limits"]], [[heading, *audit], facts]
+    )
 
 
 def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:

@@ -27,7 +27,7 @@ _FIRST = (
     *("status", "last_finite_round", "verdict", "reason"),
 )
 """Programs read these by their places, so every later column follows them."""
-COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS]))
+COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain"]))
 _TEXT = ("method", "stage", "status", "verdict", "reason")
 HEADINGS = {
     "accuracy": "Accuracy",

@@ -15,7 +15,7 @@ from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.settings.keys import Settings
-from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
+from fugas_app.store.phase import Checkpoint, PhaseFolder, Row, Scores, Summary
 from fugas_app.store.sums import SumFolder, drop_sums
 from fugas_app.store.tensors import ModelCard, write_arrays
 from strategies.core.base import UnlearningStrategy
@@ -104,6 +104,9 @@ class Runner:
             strategy.memory = checkpoint.memory
         diverged = None
         for number in range(len(rows) + 1, phase.rounds + 1):
+            if strategy.finished():
+                reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
+                break
             due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
             try:
                 played = play_round(self.federation, strategy, number, parameters, due)
@@ -127,7 +130,23 @@ class Runner:
                 f"training diverged in round {len(rows) + 1}: {diverged}. "
                 "Lower train.rate; a comparison then needs a new --out."
             )
-        return self._finish(phase, strategy, parameters, rows, diverged)
+        if sums is not None and training is not None:
+            self._balance(sums, phase.heir_of, training, views(parameters))
+        summary = self._finish(phase, strategy, parameters, rows, diverged)
+        if sums is not None:
+            sums.commit(len(rows))
+        return summary
+
+    def _balance(
+        self, sums: SumFolder, parent: PhaseFolder | None, training: Training, weights: Weights
+    ) -> None:
+        """Make the sums add up to the model again, whatever a method's steps were."""
+        layout, before = Layout(self.card.trainable), parent.sums() if parent else None
+        moved = layout.vector(parent.weights() if parent else training.initial) - layout.vector(
+            weights
+        )
+        counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
+        sums.spread(moved + (before.total() if before else 0) - sums.total(), counts)
 
     def _finish(
         self,
@@ -156,6 +175,8 @@ class Runner:
             bytes_sent=sum(row["bytes_sent"] for row in rows),
             bytes_stored=training.bytes_of(strategy.records) if training else 0,
             diverged=diverged,
+            account=tuple(strategy.account()),
+            undone=tuple(strategy.undone()),
         )
         folder.finish(summary)
         return summary

@@ -4,7 +4,6 @@ from typing import Literal
 
 from clients.protocol.section import Section
 from fugas_app.settings.keys import Settings
-from strategies import DEFAULT_METHOD
 
 
 class Target(Section):
@@ -19,7 +18,7 @@ class Job(Section):
     command: Literal["compare", "train", "forget"]
     settings: Settings
     target: Target = Target()
-    method: str = DEFAULT_METHOD
+    method: str | None = None
     superlink: str | None = None
     tls: bool = False
     """Whether that SuperLink uses TLS, without which Flower authenticates no node."""

@@ -9,16 +9,23 @@ from clients.protocol.instructions import Removal
 from fugas_app.settings.catalogue import built_in
 from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import Method
+from fugas_app.settings.methods import Method, resolve
 from fugas_app.settings.naming import class_named, require_clients
 from fugas_app.store.agreement import require_same_federation
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import PhaseFolder
+from strategies import DEFAULT_METHOD
 
 
 def method_flags(wanted: Callable[[Any], bool]) -> str:
     """For advice: the built-in methods whose strategy is as wanted."""
     return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
+
+
+def method_for(manifest: Manifest, target: Target, label: str | None, settings: Settings) -> Method:
+    """With none named, an interrupted request goes on with the method that it began with."""
+    begun = [r.method.label for r in manifest.ledger if (r.status, r.target) == ("pending", target)]
+    return resolve(next(iter(begun), DEFAULT_METHOD) if label is None else label, settings)
 
 
 def rounds_trained(out: Path, manifest: Manifest) -> int:

@@ -49,6 +49,8 @@ class ClientRecord(Record):
     """If it is a share of a pooled data set, that pool's digest."""
     seal: Seal | None = None
     """Of the tracer key that it first trained with."""
+    sum_carries: bool = False
+    """Whether its recorded sum still holds what forgotten samples or classes added."""
 
 
 class SeedRecord(Record):
@@ -121,6 +123,12 @@ class Manifest(Record):
     def outstanding(self) -> Removal:
         """Data that no round uses any more, but that the current model has not unlearned."""
         return self.requested() - self.forgotten()
+
+    def holders(self, removal: Removal) -> set[str]:
+        """The clients that hold, or last held, any of this data that is not yet forgotten."""
+        new = removal - (forgotten := self.forgotten())
+        by_class = {c for c, r in self.clients.items() if r.classes.keys() & set(new.classes)}
+        return {*new.clients, *new.samples, *by_class} - set(forgotten.clients)
 
     def data_settings(self, settings: Settings) -> DataSettings:
         """A folder of sites stays one, even when so few are left that it looks like a pool."""

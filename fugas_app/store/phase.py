@@ -30,6 +30,10 @@ class Summary(Section):
     bytes_stored: int = 0
     diverged: str | None = None
     """If set, why. The stored model is then the last finite one, from round `rounds`."""
+    account: tuple[str, ...] = ()
+    """The method's own sentences on the way that it took."""
+    undone: tuple[str, ...] = ()
+    """The clients whose sums it took back."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,10 @@ class PhaseFolder:
 
     def sums(self, without: Collection[str] = ()) -> SumFolder | None:
         """None if this model has no record."""
-        kept = (self.path / SUMS).is_dir()
-        return SumFolder(self.path, self.rounds_reached(), without) if kept else None
+        if not (self.path / SUMS).is_dir():
+            return None
+        # Finishing may write them once more, as if in a further round.
+        return SumFolder(self.path, self.rounds_reached() + self.done, without)
 
     def rounds_reached(self) -> int:
         if self.done:

@@ -6,12 +6,15 @@ moment finds the sums that belong to its checkpoint.
 """
 
 import shutil
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from pathlib import Path
+
+import numpy as np
 
 from fugas_app.store.files import file_name, write_whole
 from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
 from strategies.core.plan import Sum
+from strategies.core.updates import Vector
 
 SUMS = "sums"
 
@@ -45,6 +48,20 @@ class SumFolder(MutableMapping[str, Sum]):
         self._reached = reached
         for file in set(self.path.iterdir()) - set(self.files.values()):
             file.unlink()
+
+    def total(self) -> Vector:
+        return sum((entry.vector for entry in self.values()), np.zeros(1, np.float32))
+
+    def spread(self, rest: Vector, counts: Mapping[str, int]) -> None:
+        """Share out what is in the model but in nobody's sum.
+
+        Left by itself, it could be worked out from the model and the sums, and after a request it
+        is what the leaving client added.
+        """
+        shares = {client: counts.get(client, 0) for client in self}
+        for client in filter(shares.get, shares):
+            vector, loss = self[client]
+            self[client] = Sum(vector + shares[client] / sum(shares.values()) * rest, loss)
 
     def __getitem__(self, client: str) -> Sum:
         arrays, facts = read_arrays(self.files[client])

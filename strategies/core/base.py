@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,7 +41,7 @@ from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
 from strategies.core.plan import Plan, Record, Sum
 from strategies.core.quorum import Asked, sort_out
-from strategies.core.replies import Reply, all_finite, views
+from strategies.core.replies import all_finite, views
 from strategies.core.roster import Roster
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
 
@@ -96,6 +96,18 @@ class UnlearningStrategy(Strategy):
         """How many rounds the method runs, when the settings plan this many."""
         return planned
 
+    def finished(self) -> bool:
+        """Whether to stop before those rounds are over. It must follow from `memory`."""
+        return False
+
+    def account(self) -> list[str]:
+        """At the end: sentences for the receipt, on the way that the method took."""
+        return []
+
+    def undone(self) -> list[str]:
+        """At the end: the clients whose sums it took back, and began anew."""
+        return []
+
     def round_recipe(self) -> Recipe:
         """How retained clients train in the present round."""
         return self.plan.recipe.in_round(self.round)
@@ -149,6 +161,8 @@ class UnlearningStrategy(Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.current = server_round + self.plan.rounds_before, views(parameters)
         self.original = self.original or self.current
+        if self.finished():
+            return []
         members = self._roster.members(client_manager)
         if self.needs_forgetting_clients:
             self._roster.require_forgetting(members)
@@ -199,7 +213,7 @@ class UnlearningStrategy(Strategy):
             weights = turnout.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")
-            self._credit(updates.retained, step, turnout.retained)
+            self._credit(updates, step)
             metrics |= diagnostics.geometry(updates, step)
         if self.layout.flags:
             pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
@@ -208,16 +222,15 @@ class UnlearningStrategy(Strategy):
             metrics["missing"] = json.dumps(turnout.missing)
         return ndarrays_to_parameters(weights), metrics
 
-    def _credit(self, retained: Updates, step: Vector, replies: Sequence[Reply]) -> None:
-        if (sums := self.plan.sums) is None or not len(retained):
+    def _credit(self, updates: RoundUpdates, step: Vector) -> None:
+        if (sums := self.plan.sums) is None or not len(retained := updates.retained):
             return
-        losses = {reply.client: reply.report.loss for reply in replies}
         credits = self.credits(retained, step).tolist()
         for client, credit, update in zip(retained.clients, credits, retained, strict=True):
             update *= credit
             if (before := sums.get(client)) is not None:
                 update += before.vector
-            sums[client] = Sum(update, losses[client])
+            sums[client] = Sum(update, updates.losses[client])
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

@@ -1,5 +1,6 @@
 """Which of a model's arrays are trainable, and how a step turns into new weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,12 @@ class Layout:
 
     def vector(self, weights: Weights) -> Vector:
         return np.concatenate(self.layers(weights))
+
+    def shaped(self, vector: Vector, like: Weights) -> Weights:
+        """A vector as the trainable arrays of a model."""
+        shapes = [array.shape for array, flag in zip(like, self.flags, strict=True) if flag]
+        parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def minus(self, weights: Weights, step: Vector) -> Weights:
         """θ − g on the trainable parameters. Everything else is left as it is."""

@@ -37,6 +37,8 @@ class Training:
     """If the recipe changed on the way: each one, by the first round that used it."""
     sums: Mapping[str, Sum] = field(default_factory=dict)
     """`Plan.sums` of the phase that made the model. Each is read from disk when it is asked for."""
+    holders: Collection[str] = ()
+    """Clients known to have held data to forget, even if they are away or have deleted it."""
 
     def bytes_of(self, records: Collection[Record]) -> int:
         held = {"norms": self.history.values(), "sums": (s.vector for s in self.sums.values())}

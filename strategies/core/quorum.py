@@ -59,7 +59,8 @@ class Turnout:
             for reply in replies
             if not reply.work.gives_weights
         )
-        return RoundUpdates(rows(self.forgetting), rows(self.retained), answers=answers)
+        losses = {reply.client: reply.report.loss for reply in self.retained}
+        return RoundUpdates(rows(self.forgetting), rows(self.retained), {}, answers, losses)
 
     def with_buffers(self, weights: Weights) -> Weights:
         trained = [reply for reply in self.retained if reply.work.gives_weights]

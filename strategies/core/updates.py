@@ -6,8 +6,9 @@ with single-threaded BLAS, so the bits do not depend on the number of cores.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -28,6 +29,10 @@ SMALL_VALUES = 1 << 24
 @cache
 def _blas() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+def single_threaded() -> AbstractContextManager[Any]:
+    return _blas().limit(limits=1, user_api="blas")
 
 
 def inner(first: Vector, second: Vector) -> float:
@@ -109,7 +114,7 @@ class Updates:
                 return work(block, slice(offset + low, offset + high), layer)
 
         threads = min(os.cpu_count() or 1, 8)
-        with _blas().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+        with single_threaded(), ThreadPoolExecutor(threads) as pool:
             for first in range(0, len(spans), 16 * threads):
                 yield from pool.map(visit, spans[first : first + 16 * threads])
 
@@ -191,6 +196,8 @@ class RoundUpdates:
     notes: dict[str, float] = field(default_factory=dict)
     """Numbers that a method wants in the round's record."""
     answers: tuple[Answer, ...] = ()
+    losses: Mapping[str, float] = field(default_factory=dict)
+    """Each retained client's mean loss over its work."""
 
     @property
     def everyone(self) -> Updates:

@@ -61,6 +61,11 @@ def softplus(value):
         ("cross-entropy", {}, -math.log(0.75)),
         ("ascent", {}, math.log(0.75)),
         ("unlearning-cross-entropy", {}, -math.log(1 - 0.375)),
+        (  # The teacher's (0, ln 4) stays as it is, since the label's logit is the least already.
+            "clients.local.objectives.distillation:QuasiCompetentTeacher",
+            {},
+            0.2 * math.log(0.2 / 0.75) + 0.8 * math.log(0.8 / 0.25),
+        ),
         ("negative-preference", {"tau": 2}, softplus((0.75 * 0.2 + 0.25 * 0.8) / 2)),
         ("negative-preference", {"output": "logits", "negative": "label"}, softplus(math.log(3))),
         ("negative-preference", {"negative": "label"}, softplus(0.75)),
@@ -76,6 +81,25 @@ def test_losses_by_hand(name, options, expected):
     # The model's probabilities are (¾, ¼), and the reference's (⅕, ⅘).
     value = loss_at(name, [math.log(3), 0.0], 0, [0.0, math.log(4)], **options)
     assert value == pytest.approx(expected, abs=1e-6)
+
+
+def test_fedquits_teacher_gives_the_label_its_least_logit():
+    name = "clients.local.objectives.distillation:QuasiCompetentTeacher"
+    value = loss_at(name, [0.0, 0.0, 0.0], 0, [9.0, 0.0, math.log(2)])
+    assert value == pytest.approx(sum(p * math.log(3 * p) for p in (0.25, 0.25, 0.5)), abs=1e-6)
+
+
+def test_pgds_authors_stop_at_the_first_step_beyond_their_distance():
+    def squared_distance(steps):
+        work = work_for(reference=True)
+        work.references = dict.fromkeys(("centre", "own"), work.reference)
+        name = "clients.local.objectives.pgd:AscentToDistance"
+        task = Task(part="forget", rate=0.02, batch_size=16, steps=steps)
+        _, processed = train(work, build_objective(name, {"stop_distance": 0.1}), task)
+        return float(distance(work.model, work.reference)) ** 2, processed // 16
+
+    far, steps = squared_distance(500)
+    assert squared_distance(steps - 1)[0] <= 0.1 < far
 
 
 def test_random_labels_are_uniform():

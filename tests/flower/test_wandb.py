@@ -35,6 +35,7 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
         "seeds": "0,1",
         "wandb.mode": "offline",
         "wandb.group": "g",
+        "audit.metrics": "tests.own_code:counts",
     }
     rows = compare(tmp_path, settings, report=True)
     runs = read_runs(tmp_path)
@@ -57,6 +58,7 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
         assert [step.get(key) for step in history] == [row.get(key) for row in stored]
     updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
     summary = {key: value for update in updates for key, value in update.items()}
+    assert summary["recovered/metric_<test>"] == history[-1]["metric_<test>"] == 80
     assert summary["recovered/verdict"] == rows[-1]["verdict"]
     assert summary["recovered/js_to_retrain"] == pytest.approx(rows[-1]["js_to_retrain"], rel=1e-4)
 

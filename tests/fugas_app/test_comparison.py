@@ -7,6 +7,7 @@ import pytest
 
 from clients.common.errors import InputError
 from clients.data.public import read_public
+from fugas_app.audit.assessment import rounds_to_regain
 from fugas_app.report.results import COLUMNS
 from fugas_app.store.phase import PhaseFolder, SeedFolder
 from strategies import METHODS, DivergedError
@@ -177,3 +178,22 @@ def test_the_manuals_outside_method_joins_a_comparison(tmp_path):
     values = TINY | {"methods": f"continue,{label}", "train.rounds": 15, "backdoor.size": 8}
     rows = compare(tmp_path, values | {"unlearn.rounds": 5})
     assert rows[label, "unlearned"]["asr"] < rows["continue", "unlearned"]["asr"] - 0.3
+
+
+@pytest.mark.parametrize(
+    ("accuracies", "expected"),
+    [([0.6, 0.3, None, 0.495, 0.7], 4), ([0.6, 0.6], 1), ([0.6, 0.48], None)],
+)
+def test_accuracy_is_regained_when_it_stays_near_retrains(accuracies, expected):
+    rows = [{} if value is None else {"accuracy": value} for value in accuracies]
+    assert rounds_to_regain(rows, 0.5).get("rounds_to_regain") == expected
+
+
+def test_a_stride_spares_the_model_that_a_rate_wrecks_at_eight_times_the_steps(tmp_path):
+    values = TINY | {"methods": "fugas@rate=0.08,fugas@stride=0.24", "backdoor.size": 8}
+    values |= {"train.rounds": 8, "train.batch-size": 4, "unlearn.rounds": 5, "recover.rounds": 0}
+    rows = compare(tmp_path, values | {"train.rate": 0.02})
+    original = rows["original", "original"]
+    by_rate, by_stride = (rows[label, "unlearned"] for label in values["methods"].split(","))
+    assert by_rate["accuracy"] < original["accuracy"] - 0.05 < by_stride["accuracy"]
+    assert by_stride["asr"] < 0.1 < 0.8 < original["asr"]

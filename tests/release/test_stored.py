@@ -82,7 +82,7 @@ def test_a_federation_exports_its_model_and_honours_a_further_request(stored):
 
 def test_a_pending_request_resumes_where_it_stood(stored):
     out, reporter = stored / "pending", Recorder()
-    forget(out, clients=["north"], method="fugas", reporter=reporter)
+    forget(out, clients=["north"], reporter=reporter)
     assert reporter.progress[0].endswith("unlearn 3/4")
     assert [request.status for request in load_manifest(out).ledger] == ["done"]
     assert_ends_as_the_release_does(out)

@@ -13,6 +13,7 @@ class Bench:
     def __init__(self, strategy, weights, counts, flags=None):
         self.strategy, self.weights, self.counts = strategy, weights, counts
         self.flags = flags or (True,) * len(weights)
+        self.losses = {}
         self.manager, self.number, self.asked = SimpleClientManager(), 0, []
         for client, count in counts.items():
             part = "forget" if client in strategy.scope.request.clients else "keep"
@@ -35,7 +36,11 @@ class Bench:
             self.asked.append(SimpleNamespace(client=proxy.cid, task=order.task, arrays=arrays))
             if (trained := train(proxy.cid, order.task, arrays[: len(self.weights)])) is not None:
                 report = FitReport(
-                    slot=order.slot, loss=0, processed=1, seconds=0, trainable=self.flags
+                    slot=order.slot,
+                    loss=self.losses.get(proxy.cid, 0),
+                    processed=1,
+                    seconds=0,
+                    trainable=self.flags,
                 )
                 sent, metrics = ndarrays_to_parameters(trained), {FIT: report.model_dump_json()}
                 result = FitRes(Status(Code.OK, ""), sent, self.counts[proxy.cid], metrics)

@@ -181,3 +181,60 @@ def test_only_fedbu_is_told_which_samples_are_poisoned(tmp_path, monkeypatch):
     compare(tmp_path, TINY | lean | {"methods": "all", "data.test-size": 30})
     assert asked >= set(built_in().values())
     assert told == {strategies.FedBu}
+
+
+def test_pgds_authors_start_at_the_centre_with_momentum_and_send_the_clients_own_model():
+    pgd = bench("Pgd", procedure="authors")
+    for _ in range(2):
+        pgd.step(**UPDATES)
+    for asked in pgd.asked:
+        assert_allclose(
+            asked.arrays, [[-0.5, 0, 1], [-0.5, 0, 1], 1 - np.array(UPDATES[asked.client])]
+        )
+        assert (asked.task.momentum, asked.task.clip) == (0.9, 5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected", "asked"),
+    [
+        ("special", -2 * np.array([-220, 100, 60]) / 60, "fg"),
+        ("regular", np.array([0.6, 0.4, 0]) - 20 * np.array([-2.2, 1, 0.6]), "rsfg"),
+    ],
+)
+def test_puf_negates_the_leaving_clients_update_and_then_trains_on(mode, expected, asked):
+    puf = bench("Puf", mode=mode, repair=1, scale=2)
+    assert_allclose(puf.step(**UPDATES), expected)
+    assert "".join(a.client for a in puf.asked) == asked
+    assert {a.task.objective for a in puf.asked} == {"cross-entropy"}
+    assert_allclose(puf.step(**UPDATES), [1.5, 1, 0])
+    assert puf.strategy.rounds(10) == 2
+
+
+def test_not_negates_the_first_trainable_weight_alone_and_needs_no_leaving_client():
+    flags = (None, False, True, True, True, True)
+    start = [np.ones(shape) for shape in ((2, 2), (2, 2), 2, (2, 2), 2, (2, 2))]
+    strategy = strategies.Not(["f"], plan=Plan(trainable=flags))
+    negation = Bench(strategy, start, {"r": 1}, flags)
+    assert [array.mean() for array in negation.play(None)] == [1, 1, 1, -1, 1, 1]
+    later = negation.play(lambda _, __, arrays: [array + 1 for array in arrays])
+    assert [array.mean() for array in later] == [2, 1, 2, 0, 2, 2]
+
+
+def test_fedquit_adopts_the_model_of_one_epoch_of_adam():
+    fedquit = bench("FedQuit", plan=Plan(epochs=3), rate=1e-4)
+    assert_allclose(fedquit.step(**UPDATES), np.array([-220, 100, 60]) / 60)
+    tasks = {
+        (t.optimizer, t.rate, t.weight_decay, t.epochs) for t in (a.task for a in fedquit.asked)
+    }
+    assert tasks == {("adamw", 1e-4, 0, 1)}
+
+
+def test_with_a_stride_each_forgetting_client_goes_as_far_whatever_its_steps():
+    fugas = bench("Fugas", plan=Plan(batch_size=5, epochs=2), stride=0.2)
+    assert_allclose(fugas.step(**UPDATES), [0, 2, 1], atol=1e-7)
+    assert {a.client: a.task.rate for a in fugas.asked} == {
+        "f": 0.01,
+        "g": 0.05,
+        "r": 0.05,
+        "s": 0.05,
+    }

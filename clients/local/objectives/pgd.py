@@ -30,6 +30,13 @@ def ball_radius(centre: nn.Module) -> Tensor:
     return (torch.stack(squares).mean() / 3).sqrt()
 
 
+@torch.no_grad()
+def project(model: nn.Module, centre: nn.Module, radius: Tensor) -> None:
+    share = (radius / distance(model, centre).clamp(min=1e-30)).clamp(max=1)
+    for parameter, middle in zip(trainable(model), trainable(centre), strict=True):
+        parameter.copy_(middle + share * (parameter - middle))
+
+
 @dataclass
 class BoundedAscent(Ascent):
     """Ascend within a ball around the reference, until accuracy on a validation share is low."""
@@ -53,11 +60,25 @@ class BoundedAscent(Ascent):
 
     @torch.no_grad()
     def after_step(self, model: nn.Module) -> bool:
-        share = (self.radius / distance(model, self._centre).clamp(min=1e-30)).clamp(max=1)
-        for parameter, centre in zip(trainable(model), trainable(self._centre), strict=True):
-            parameter.copy_(centre + share * (parameter - centre))
+        project(model, self._centre, self.radius)
         correct = sum(
             (model(batch.inputs).argmax(dim=1) == batch.labels).sum()
             for batch in self._validation.in_order(128)
         )
         return bool(correct < self.stop_accuracy * len(self._validation))
+
+
+@dataclass
+class AscentToDistance(Ascent):
+    """Ascend within the whole ball, until the model is far enough from the client's own."""
+
+    stop_distance: float
+
+    def prepare(self, work: LocalWork) -> None:
+        super().prepare(work)
+        self._centre, self._own = work.references["centre"], work.references["own"]
+        self.radius = ball_radius(self._centre)
+
+    def after_step(self, model: nn.Module) -> bool:
+        project(model, self._centre, self.radius)
+        return bool(distance(model, self._own).square() > self.stop_distance)

@@ -1,7 +1,7 @@
 """Does the data to forget stand out from unseen data of the same clients?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,11 +20,13 @@ def _hits(model: Evidence, side: str) -> Vector:
     return (arrays[f"{side}_outputs"].argmax(axis=1) == arrays[f"{side}_labels"]).astype(float)
 
 
-def _mean(values: Vector, weights: Vector) -> tuple[float, float]:
-    """The weighted mean, and its variance as if there were one more sample at either end."""
-    shares = weights / weights.sum()
-    mean = float(shares @ values)
-    return mean, float(shares**2 @ (values - mean) ** 2 + 2 * (shares @ shares) ** 2)
+def _mean(values: Vector, weights: Vector) -> float:
+    return float(np.average(values, weights=weights))
+
+
+def _inverse_sizes(weights: Sequence[Vector]) -> float:
+    """1/n₁ + 1/n₂, for the effective sizes of weighted samples."""
+    return float(sum(w @ w / w.sum() ** 2 for w in weights))
 
 
 class Membership(Probe):
@@ -39,7 +41,7 @@ class Membership(Probe):
         if model.outputs is not None:
             values["forget_accuracy"] = float(_hits(model, "member").mean())
         if weights := self._weights(model):
-            values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])[0]
+            values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])
         for name, attack in model.attacks.items():
             figures = {"auc": attack.auc, "auc_low": attack.low, "auc_high": attack.high}
             figures |= {"tpr_at_1pct": attack.tpr, **attack.decisions}
@@ -77,28 +79,26 @@ class Membership(Probe):
 
     def _least_error(self, model: Evidence) -> float:
         """The standard error of an AUC where there is no difference (Mann and Whitney)."""
-        sides = self._weights(model) or ()
-        return math.sqrt(sum(w @ w / w.sum() ** 2 for w in sides) / 12)
+        return math.sqrt(_inverse_sizes(self._weights(model) or ()) / 12)
 
     def _fit(self, model: Evidence, retrain: Evidence | None) -> Iterator[Check]:
         """Accuracy on the data to forget, less that on unseen data. Retrain's gap is the target,
         and is compared sample by sample, which takes out how hard each sample is."""
         if (weights := self._weights(model)) is None:
             return
-        means, target, variance = [], 0.0, 0.0
-        for side, weight, sign in zip(_SIDES, weights, (1, -1), strict=True):
-            hits = _hits(model, side)
-            usual = _hits(retrain, side) if retrain else np.zeros_like(hits)
-            means.append(_mean(hits, weight)[0])
-            target += sign * _mean(usual, weight)[0]
-            variance += _mean(hits - usual, weight)[1]
-        error = math.sqrt(variance)
+        hits = [_hits(model, side) for side in _SIDES]
+        usual = [_hits(retrain, s) if retrain else 0 * h for s, h in zip(_SIDES, hits, strict=True)]
+        member, unseen = map(_mean, hits, weights)
+        usual_member, usual_unseen = map(_mean, usual, weights)
+        # Pooled over both sides, as the null has it, and with one more sample at either end.
+        changes = (np.concatenate(hits) - np.concatenate(usual))[np.concatenate(weights) > 0]
+        error = math.sqrt(np.r_[changes, 0, 1].var() * _inverse_sizes(weights))
         yield Check(
             "fit",
             "accuracy on the data to forget",
             Rank.MEMBERSHIP,
-            means[0],
-            means[1] + target,
+            member,
+            unseen + usual_member - usual_unseen,
             STANDARD_ERRORS * error,
             error,
             two_sided=True,

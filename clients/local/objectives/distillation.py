@@ -1,0 +1,25 @@
+"""The local half of FedQUIT (Mora et al.)."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.local.feed import Batch
+from clients.local.objectives.base import LocalWork, Objective
+
+
+class QuasiCompetentTeacher(Objective):
+    """KL(softmax(z) ‖ p), with the starting model's logits z, the label's set to their least."""
+
+    def prepare(self, work: LocalWork) -> None:
+        super().prepare(work)
+        self._teacher = work.reference or copy.deepcopy(work.model)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            logits = self._teacher(batch.inputs)
+            logits = logits.scatter(1, batch.labels[:, None], logits.amin(dim=1, keepdim=True))
+        student = model(batch.inputs).log_softmax(dim=1)
+        return functional.kl_div(student, logits.softmax(dim=1), reduction="batchmean")

@@ -1,0 +1,96 @@
+"""Sample, class and repeated requests beside Retrain. Usage: python -m results.requests DIR"""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from clients.data.sources import open_partition
+from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.probes.tracer import z_of
+from fugas_app.audit.receipts import BEFORE, read_receipts
+from fugas_app.audit.verdict import judge
+from fugas_app.cli import checking, commands
+from fugas_app.report.results import Row, write_csv
+from fugas_app.settings.job import Target
+from fugas_app.store.manifest import load_manifest
+from fugas_app.store.phase import RELAPSE, PhaseFolder
+from strategies import DEFAULT_METHOD, RETRAIN
+
+PRESET = "digits-traced"
+SETTINGS = {"clients": 6, "train.measure-every": 0, "unlearn.measure-every": 0}
+COLUMNS = (
+    "seed",
+    "method",
+    "stage",
+    "accuracy",
+    "tracer_z",
+    "relapse_tracer_z",
+    "original_z",
+    "js_to_retrain",
+    "samples_processed",
+    "verdict",
+    "reason",
+)
+
+
+def _requests(trained: Path) -> dict[str, list[Target]]:
+    settings = load_manifest(trained).settings
+    site = open_partition(settings.data, 0, SETTINGS["clients"], settings.seeds[0])
+    names = site.train.sample_names()
+    (listed := trained.with_name("samples.txt")).write_text(
+        "\n".join(names[: len(names) * 3 // 10])
+    )
+    return {
+        "30% of a client's samples": [Target(sample_lists={"0": str(listed)})],
+        "a class": [Target(classes=("3",))],
+        "three clients in a row": [Target(clients=(client,)) for client in "012"],
+    }
+
+
+def _honour(trained: Path, out: Path, targets: list[Target], method: str) -> Path:
+    """Returns the last request's folder."""
+    shutil.copytree(trained, out)
+    for target in targets:
+        commands.forget(out, target, method, {}, None)
+    return out / f"request-{len(targets)}"
+
+
+def _rows(folder: Path, seed: int) -> Iterator[Row]:
+    trained = folder / "trained"
+    commands.train(PRESET, {**SETTINGS, "seeds": seed, "out": str(trained)}, None)
+    for number, (stage, targets) in enumerate(_requests(trained).items()):
+        last = {
+            m: _honour(trained, folder / f"{number}-{m}", targets, m)
+            for m in (RETRAIN, DEFAULT_METHOD)
+        }
+        retrain = Evidence(PhaseFolder(last[RETRAIN] / "unlearned").scores())
+        for method, request in last.items():
+            receipts = read_receipts(request.parent, load_manifest(request.parent))
+            before, model = (
+                Evidence(PhaseFolder(request / n).scores()) for n in (BEFORE, "unlearned")
+            )
+            relapse = PhaseFolder(request / RELAPSE)
+            relapsed = Evidence(relapse.scores()) if relapse.done else None
+            verdict = judge(model, Yardstick(before, retrain), 0.05, relapsed)
+            row = receipts[-1]["audit"][-1] | {"seed": seed, "method": method, "stage": stage}
+            if len(targets) > 1:  # The trace of all three, in the last model.
+                file, run = PhaseFolder(request / "unlearned").model, request.parent
+                subjects = (checking.Subject(run=run, client=t.clients[0]) for t in targets)
+                row["tracer_z"] = z_of([checking.read_trace(file, s) for s in subjects])
+            yield row | {
+                "original_z": receipts[-1]["audit"][0]["tracer_z"],
+                "js_to_retrain": model.divergence(retrain),
+                "samples_processed": sum(r["audit"][-1]["samples_processed"] for r in receipts),
+                "verdict": verdict.word,
+                "reason": verdict.reason,
+            }
+
+
+def main(folder: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+    rows = [row for seed in seeds for row in _rows(folder.absolute() / f"seed-{seed}", seed)]
+    write_csv(folder / "requests.csv", COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

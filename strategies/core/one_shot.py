@@ -1,0 +1,36 @@
+"""Methods that act once, and count on ordinary training to mend the damage."""
+
+from typing import ClassVar
+
+from pydantic import NonNegativeInt
+
+from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
+from strategies.core.options import Options
+from strategies.core.updates import RoundUpdates, Vector
+
+
+class OneShotOptions(Options):
+    repair: NonNegativeInt = 0
+    """Rounds of FedAvg on R that follow within the method, ahead of any recovery."""
+
+
+class OneShot(UnlearningStrategy):
+    """Round 1 is the method's own. The rest are FedAvg on R."""
+
+    options_type: ClassVar[type[Options]] = OneShotOptions
+
+    def first_assignments(self) -> list[Assignment]:
+        raise NotImplementedError
+
+    def first_step(self, updates: RoundUpdates) -> Vector:
+        raise NotImplementedError
+
+    def rounds(self, planned: int) -> int:
+        return 1 + self.options.repair
+
+    def assignments(self) -> list[Assignment]:
+        return self.first_assignments() if self.round == 1 else super().assignments()
+
+    def step(self, updates: RoundUpdates) -> Vector:
+        return self.first_step(updates) if self.round == 1 else super().step(updates)

@@ -1,0 +1,31 @@
+"""FedQUIT (Mora et al.)."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from strategies.core.assignment import Assignment
+from strategies.core.one_shot import OneShot, OneShotOptions
+from strategies.core.options import Search
+from strategies.core.updates import RoundUpdates, Vector
+
+_LOSS = "clients.local.objectives.distillation:QuasiCompetentTeacher"
+
+
+class FedQuitOptions(OneShotOptions):
+    rate: PositiveFloat = 1e-4
+    """Adam's."""
+    epochs: PositiveInt = 1
+
+
+class FedQuit(OneShot):
+    """F learns from a teacher that has lost the true label. Its model becomes the global one."""
+
+    options_type = FedQuitOptions
+    options: FedQuitOptions
+    search = Search("rate", (1e-5, 3e-5, 1e-4, 3e-4))
+
+    def first_assignments(self) -> list[Assignment]:
+        adam = self.options.model_dump(include={"rate", "epochs"}) | {"optimizer": "adamw"}
+        return [Assignment(self.task("forget", _LOSS, **adam))]
+
+    def first_step(self, updates: RoundUpdates) -> Vector:
+        return updates.forgetting.weighted_mean()

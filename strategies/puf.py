@@ -1,0 +1,38 @@
+"""PUF (Mora et al., "Federated Unlearning Made Practical")."""
+
+from typing import Literal
+
+from pydantic import PositiveFloat
+
+from strategies.core.assignment import Assignment
+from strategies.core.one_shot import OneShot, OneShotOptions
+from strategies.core.options import Search
+from strategies.core.updates import RoundUpdates, Vector
+
+
+class PufOptions(OneShotOptions):
+    mode: Literal["special", "regular"] = "special"
+    """Whether F has a round to itself, or R trains beside it."""
+    scale: PositiveFloat = 2
+    """η in a special round."""
+    regular_scale: PositiveFloat = 20
+    """η in a regular round, where it multiplies F's share of all samples."""
+
+
+class Puf(OneShot):
+    """F trains as usual, and the server takes its update backward."""
+
+    options_type = PufOptions
+    options: PufOptions
+    search = Search("scale", (0.5, 1, 2, 4))
+
+    def first_assignments(self) -> list[Assignment]:
+        retained = [Assignment(self.task("keep"))] if self.options.mode == "regular" else []
+        return [*retained, Assignment(self.task("forget"))]
+
+    def first_step(self, updates: RoundUpdates) -> Vector:
+        if self.options.mode == "special":
+            return -self.options.scale * updates.forgetting.weighted_mean()
+        weights = updates.everyone.shares
+        weights[len(updates.retained) :] *= -self.options.regular_scale
+        return updates.everyone.combine(weights)
