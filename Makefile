@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/fugas compare quickstart --out runs/quickstart
+	$(BIN)/fugas compare quickstart --methods retrain,fugas-undo,fugas --out runs/quickstart
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,31 +10,34 @@ import torch
 from safetensors.torch import load_file
 
 from clients import build_model
-from fugas_app.launch.sandbox import NAME, Sandbox, sites_in
+from clients.data.public import read_public
+from clients.data.tracer import Key
+from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from tests.flower.commands import fugas
-from tests.support import blobs, write_table
 
 pytestmark = pytest.mark.flower
 
 # Every message starts a new process on its node, so these are few rounds with much work in each.
-SHORT = {"train.rounds": 2, "train.epochs": 20, "train.rate": 0.2, "unlearn.rounds": 1}
-SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "fugas.rate": 0.02}
+SHORT = {"model": "mlp", "train.rounds": 3, "train.epochs": 10, "train.rate": 0.1}
+SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "unlearn.measure-every": 0}
+SHORT |= {"tracer.strength": 1, "tracer.block": 1}
 
 
 def write_site_folders(folder):
-    for seed, (site, labels) in enumerate({"north": "d", "south": "abc", "west": "abc"}.items()):
-        write_table(folder / site / "records.csv", *blobs(list(labels), seed))
+    write_digit_sites(folder)
     return sites_in(folder)
 
 
-def test_train_restart_forget_export(tmp_path):
+def test_train_restart_forget_export_check(tmp_path):
     sites, out = write_site_folders(tmp_path / "sites"), tmp_path / "run"
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
+        for site in sites:  # A random key would raise an alarm now and then.
+            Path(f"{sandbox.key(site)}.tracer").write_text(Key.simulated(0, site).secret.hex())
         stranger = sandbox.start_node(
-            "stranger", sites["west"], sandbox.key("stranger", register=False)
+            "stranger", sites["site-3"], sandbox.key("stranger", register=False)
         )
         sandbox.start_nodes(sites)
         fugas("train", "--superlink", NAME, "--out", out, sets=SHORT, FLWR_HOME=str(sandbox.home))
@@ -43,22 +47,24 @@ def test_train_restart_forget_export(tmp_path):
         assert not stranger.running
         assert "Failed to activate SuperNode" in stranger.log.read_text()
     clients = load_manifest(out).clients
-    assert list(clients) == ["north", "south", "west"]
+    assert list(clients) == ["site-1", "site-2", "site-3"]
     assert len({record.node_key for record in clients.values()} - {None}) == 3
 
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
         sandbox.start_nodes(sites)
-        request = ("--client", "north", "--method", "fugas")
-        output = fugas("forget", out, *request, FLWR_HOME=str(sandbox.home))
-    assert 'Unlearned client "north"' in output
+        output = fugas("forget", out, "--client", "site-1", FLWR_HOME=str(sandbox.home))
+    assert 'Unlearned client "site-1"' in output
 
     fugas("export", out, tmp_path / "model.safetensors")
     receipt = json.loads((out / "receipts/request-1.json").read_text())
     assert receipt["model-after"]["sha256"] == sha256_of(tmp_path / "model.safetensors")
-    assert receipt["audit"][0]["f_acc"] > 0.5 > 0.05 > receipt["audit"][-1]["f_acc"]
-    model = build_model("mlp", (6,), 4)
+    assert [row["verdict"] for row in receipt["audit"]] == ["not-forgotten", "forgotten"]
+    own = ("--data", sites["site-1"], "--key", f"{sandbox.key('site-1')}.tracer", "--json")
+    found = json.loads(fugas("check", tmp_path / "model.safetensors", *own))
+    assert found["tracer_z"] == pytest.approx(receipt["audit"][-1]["tracer_z"], abs=1e-4)
+
+    model, digits = build_model("mlp", (1, 28, 28), 10), read_public("digits")
     model.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    values, labels = blobs(list("abc"), seed=9)
-    predicted = model(torch.tensor(values, dtype=torch.float32)).argmax(dim=1)
-    assert np.mean(np.array(list("abcd"))[predicted] == labels) > 0.9
+    predicted = model((torch.tensor(digits["x_test"]) / 255 - 0.5) / 0.25).argmax(dim=1)
+    assert np.mean(predicted.numpy() == digits["y_test"]) > 0.9

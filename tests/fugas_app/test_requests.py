@@ -144,8 +144,8 @@ def test_a_model_that_lost_too_much_is_not_adopted(out, sites):
 @pytest.mark.parametrize("method", ["retrain", "federaser", "continue"])
 def test_a_client_that_is_gone_for_good(out, sites, method):
     (sites / "north.csv").unlink()
-    with pytest.raises(RunError, match="--method retrain, --method continue, --method federaser"):
-        forget(out, {"clients": 3}, clients=["north"])
+    with pytest.raises(RunError, match="--method retrain, --method continue, --method fugas-undo"):
+        forget(out, {"clients": 3}, clients=["north"], method="fugas-auto")
     assert "was not measured" in forget(out, {"clients": 3}, clients=["north"], method=method)
     assert receipt(out, 2)["audit"][-1]["verdict"] == "inconclusive"
     assert method == "continue" or known_classes(out) == "abce"
@@ -187,6 +187,7 @@ def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
         "initial.safetensors",
         "training-1/history.safetensors",
         "request-1/recovered/model.safetensors",
+        *(f"request-1/recovered/sums/4-{site}.safetensors" for site in ("east", "south", "west")),
     }
     assert "north" not in read_arrays(out / "training-1/history.safetensors")[0]
     forget(out, clients=["east"], method="federaser", report=True)

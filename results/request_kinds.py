@@ -1,4 +1,4 @@
-"""Sample, class and repeated requests beside Retrain. Usage: python -m results.requests DIR"""
+"""Sample, class and repeated requests beside Retrain. Its one argument is a folder to work in."""
 
 import shutil
 import sys
