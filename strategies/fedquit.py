@@ -11,7 +11,7 @@ _LOSS = "clients.local.objectives.distillation:QuasiCompetentTeacher"
 
 
 class FedQuitOptions(OneShotOptions):
-    rate: PositiveFloat = 1e-4
+    rate: PositiveFloat = 3e-4
     """Adam's."""
     epochs: PositiveInt = 1
 

@@ -1,8 +1,9 @@
 """Take back what only the leaving clients added to the model, and repair until it is whole."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from strategies.core.assignment import Assignment
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout
 from strategies.core.plan import Sum, Training
-from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
+from strategies.core.updates import Answer, RoundUpdates, Updates, Vector, Weights, single_threaded
 from strategies.fugas_auto import FugasAuto
 from strategies.negation import negated
 
@@ -56,91 +57,109 @@ def unopposed(own: Weights, others: Iterable[Weights]) -> Weights:
     return result
 
 
-class Way(IntEnum):
-    UNDO = 0
-    NEGATE_UNRECORDED = 1
-    NEGATE_SPREAD = 2
-    REWIND = 3
+class Obstacle(IntEnum):
+    """Why the sums cannot simply be taken back."""
+
+    NONE = 0
+    UNRECORDED = 1
+    SPREAD = 2
 
 
-_ACCOUNTS = {
-    Way.NEGATE_UNRECORDED: "There was no record of what the data added, so the first layer was "
-    "negated.",
-    Way.NEGATE_SPREAD: "The data was spread over most of the federation, whose sums cannot all be "
-    "taken back, so the first layer was negated.",
-    Way.REWIND: "The weights came from elsewhere, with no record of what the data added, so each "
-    "layer was rewound along the data's inputs. That can leave much of what was memorised.",
-}
+class Way(NamedTuple):
+    obstacle: int = Obstacle.NONE
+    rewinds: int = False
+    """Whether to rewind along the data's inputs, which takes out a backdoor or a class."""
+    negates: int = 0
+    """How many layers to negate. One takes out what was memorised, and two a backdoor as well."""
+
+    def __str__(self) -> str:
+        cause = "There was no record of what the data added"
+        if self.obstacle == Obstacle.SPREAD:
+            cause = "The data was spread over most clients, whose sums cannot all be taken back"
+        deeds = ["each layer was rewound along the data's inputs"] * self.rewinds
+        if self.negates:
+            deeds.append(
+                f"the first {'layer was' if self.negates == 1 else 'two layers were'} negated"
+            )
+        caution = "" if self.negates else " That can leave much of what was memorised."
+        return f"{cause}, so {', and '.join(deeds)}.{caution}"
+
+
 _WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
 
 
 class FugasUndo(FugasAuto):
-    """Round 1 begins the undoing. The rest are FedAvg on R, until R's loss is what it was."""
+    """Round 1 begins the undoing. The rest are FedAvg on R, until R's loss is what it was.
+
+    With an obstacle, round 1 finds that loss, and round 2 does what can be done instead.
+    """
 
     needs_forgetting_clients = False
-    records = ("norms", "sums")
+    records = ("sums",)
 
     @property
     def training(self) -> Training:
         return self.plan.training or Training([], 0, drawn=False)
 
-    def _most_repair(self, way: Way) -> int:
-        if way == Way.UNDO:
-            return max(math.ceil(math.sqrt(self.training.rounds)), PIECES + 1)
-        return max(self.training.rounds // 2, LEAST_REBUILD)
+    def _most_repair(self, obstacle: int) -> int:
+        if obstacle:
+            return max(self.training.rounds // 2, LEAST_REBUILD)
+        return max(math.ceil(math.sqrt(self.training.rounds)), PIECES + 1)
 
     def rounds(self, planned: int) -> int:
-        return 2 + max(map(self._most_repair, Way))
+        request, recorded = self.scope.request, self.training.sums and self.training.drawn
+        if recorded and request.clients and not (request.classes or request.samples):
+            return 1 + self._most_repair(Obstacle.NONE)
+        return 2 + max(map(self._most_repair, Obstacle))
 
     def finished(self) -> bool:
         return _END in self.memory
 
     @property
     def _way(self) -> Way:
-        return Way(int(self.memory[_WAY]))
+        return Way(*self.memory[_WAY].tolist()) if _WAY in self.memory else Way()
 
     @property
     def _repair(self) -> int:
-        """The number of this round of repair. With no record, round 1 finds the loss to regain."""
-        return self.round - (1 if self._way == Way.UNDO else 2)
+        """The number of this round of repair."""
+        return self.round - (2 if self._way.obstacle else 1)
 
     def round_recipe(self) -> Recipe:
-        recipe = self.plan.recipe
-        if _WAY not in self.memory:
-            return recipe.in_round(1)
-        return recipe.changed(horizon=self._most_repair(self._way)).in_round(self._repair)
+        horizon = self._most_repair(self._way.obstacle)
+        return self.plan.recipe.changed(horizon=horizon).in_round(self._repair)
 
     def _holders(self) -> set[str]:
         request = self.scope.request
-        holding = {client for client, profile in self.profiles.items() if profile.forget}
-        return {*request.clients, *request.samples, *holding, *self.training.holders}
+        return {*request.clients, *request.samples, *self._present(), *self.training.holders}
+
+    def _present(self) -> set[str]:
+        return {client for client, profile in self.profiles.items() if profile.forget}
 
     def _choose_way(self) -> Way:
         training, holders = self.training, self._holders()
-        # A client may lack a sum because it never trained, unless the start already knew it.
-        unknown = holders - training.sums.keys()
-        if not training.sums or (
-            unknown and (unknown & training.history.keys() or not training.drawn)
-        ):
-            present = all(c in self.profiles and self.profiles[c].forget for c in holders)
-            return (
-                Way.REWIND if holders and present and not training.drawn else Way.NEGATE_UNRECORDED
-            )
         kept = {client: profile.count("keep") for client, profile in self.profiles.items()}
-        if not holders or 2 * sum(kept.get(client, 0) for client in holders) > sum(kept.values()):
-            return Way.NEGATE_SPREAD
-        return Way.UNDO
+        # A client without a sum never trained here, but imported weights may know it.
+        if not training.sums or not (training.drawn or holders <= training.sums.keys()):
+            obstacle = Obstacle.UNRECORDED
+        elif not holders or 2 * sum(kept.get(c, 0) for c in holders) > sum(kept.values()):
+            obstacle = Obstacle.SPREAD
+        else:
+            return Way()
+        if not holders or holders - self._present():
+            return Way(obstacle, negates=2)
+        # The clients' data may be far too little to learn imported layers again.
+        return Way(obstacle, rewinds=True, negates=1 if training.drawn else 0)
 
     def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
         if self.round == 1:
             self.memory = {_WAY: np.array(self._choose_way())}
-        if self._way == Way.UNDO and self.round == 1:
+        way = self._way
+        if self.round == 1 and not way.obstacle:
             self._prepare_undoing()
-            return dict(
-                zip(layers, self.layout.minus(self.current, -self.memory[_PIECE]), strict=True)
-            )
-        if self._way in (Way.NEGATE_UNRECORDED, Way.NEGATE_SPREAD) and self.round == 2:
-            return negated(layers, self.layout.flags, 1)
+            moved = self.layout.minus(self.current, -self.memory[_PIECE])
+            return dict(zip(layers, moved, strict=True))
+        if self.round == 2 and way.obstacle and not way.rewinds:
+            return negated(layers, self.layout.flags, way.negates)
         return None
 
     def _prepare_undoing(self) -> None:
@@ -167,14 +186,20 @@ class FugasUndo(FugasAuto):
                 self.plan.sums[client] = Sum(np.zeros_like(own), float(self.memory[_LOSS + client]))
 
     def assignments(self) -> list[Assignment]:
-        if self._way == Way.REWIND and self.round == 2:
+        if self.round == 2 and self._way.rewinds:
             return self.surveys()
         return [Assignment(self.task("keep"))]
 
+    def _rewinding_and_negating(self, answers: Sequence[Answer]) -> Vector:
+        rewound = self.layout.minus(self.current, self.rewinding(answers))
+        layers = {str(place): array for place, array in enumerate(rewound)}
+        layers |= negated(layers, self.layout.flags, self._way.negates)
+        return self.layout.vector(self.current) - self.layout.vector(list(layers.values()))
+
     def step(self, updates: RoundUpdates) -> Vector:
         if updates.answers:
-            return self.rewinding(updates.answers)
-        retained, repair = updates.retained, self._repair
+            return self._rewinding_and_negating(updates.answers)
+        retained, repair, obstacle = updates.retained, self._repair, self._way.obstacle
         losses = np.array([updates.losses[client] for client in retained.clients])
         if repair < 1:
             self.memory[_LOSS] = np.array(retained.shares @ losses)
@@ -184,14 +209,17 @@ class FugasUndo(FugasAuto):
         pairs = zip(retained.clients, usual, strict=True)
         before = np.array([self.memory.get(_LOSS + client, loss) for client, loss in pairs])
         regained = retained.shares @ (losses - before) <= LOSS_SLACK
-        if (regained and repair > PIECES) or repair >= self._most_repair(self._way):
+        if (regained and repair > PIECES) or repair >= self._most_repair(obstacle):
             self.memory[_END] = np.array([repair, regained])
-        step = retained.combine(self.credits(retained, np.zeros(0)))
-        return step - self.memory[_PIECE] if self._way == Way.UNDO and repair < PIECES else step
+        step = retained.combine(self._shares(retained))
+        return step - self.memory[_PIECE] if not obstacle and repair < PIECES else step
 
-    def credits(self, retained: Updates, step: Vector) -> Vector:
+    def _shares(self, retained: Updates) -> Vector:
         # Half a step at the end averages out the swing between rounds.
         return retained.shares / (2 if self.finished() else 1)
+
+    def credits(self, retained: Updates, step: Vector) -> Vector:
+        return self._shares(retained)
 
     def undone(self) -> list[str]:
         return sorted(key.removeprefix(_UNDONE) for key in self.memory if key.startswith(_UNDONE))
@@ -199,15 +227,15 @@ class FugasUndo(FugasAuto):
     def account(self) -> list[str]:
         if not self.finished():
             return []
-        if self._way != Way.UNDO:
-            sentences = [_ACCOUNTS[self._way]]
+        if self._way.obstacle:
+            sentences = [str(self._way)]
         elif undone := self.undone():
             sentences = [
                 f"What client {listing(undone)} alone added was taken back, by its record."
             ]
         else:
             sentences = ["By the record, the data added nothing to this model."]
-        if self._way == Way.UNDO and not self.training.drawn:
+        if not (self._way.obstacle or self.training.drawn):
             sentences.append("Whatever the starting weights had learnt of the data remains.")
         rounds, regained = self.memory[_END]
         outcome = "was back where it had been" if regained else "was still above what it had been"

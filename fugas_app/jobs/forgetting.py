@@ -96,7 +96,11 @@ def _unlearn(
         recipes=recipes if len(recipes) > 1 else {},
     )
     folder, draws = out / request.folder, f"{request.folder}-"
-    phases = list(method_phases(request.method, folder, settings, training, draws, current))
+    phases = list(
+        method_phases(
+            request.method, folder, settings, training, draws, current, federation.scope.request
+        )
+    )
     federation.reporter.expect(sum(phase.remaining() for phase in phases))
     runner = Runner(federation, settings, recipes[max(recipes)], card)
     original, before = current.weights(), PhaseFolder(folder / BEFORE)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clients.protocol.instructions import Removal
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder
@@ -53,13 +54,15 @@ def method_phases(
     training: Training,
     draws: str = "",
     before: PhaseFolder | None = None,
+    request: Removal | None = None,
 ) -> Iterator[Phase]:
     """Unlearn, recover, the relapse probe and return, as far as the settings ask for them.
 
     `before` is a federation's current model. Then nothing returns, and the sums are kept up.
     """
     kind = method.strategy
-    rounds = kind(plan=Plan(training=training), **method.options).rounds(settings.unlearn.rounds)
+    outline = kind(request or (), plan=Plan(training=training), **method.options)
+    rounds = outline.rounds(settings.unlearn.rounds)
     every = (settings.train if kind.starts_over else settings.unlearn).measure_every
     last = PhaseFolder(folder / "unlearned")
     first = Phase(f"{method.label}: unlearn", last, kind, rounds, every, f"{draws}unlearn")

@@ -176,6 +176,7 @@ class Runner:
             bytes_stored=training.bytes_of(strategy.records) if training else 0,
             diverged=diverged,
             account=tuple(strategy.account()),
+            summed=tuple(strategy.plan.sums or ()),
             undone=tuple(strategy.undone()),
         )
         folder.finish(summary)

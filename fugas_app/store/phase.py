@@ -34,6 +34,8 @@ class Summary(Section):
     """The method's own sentences on the way that it took."""
     undone: tuple[str, ...] = ()
     """The clients whose sums it took back."""
+    summed: tuple[str, ...] = ()
+    """The clients that have a sum."""
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,14 @@ class PhaseFolder:
         write_arrays(self.scores_file, scores.arrays, tallies)
 
     def sums(self, without: Collection[str] = ()) -> SumFolder | None:
-        """None if this model has no record."""
+        """None if this model has no record, or a file of it is missing."""
         if not (self.path / SUMS).is_dir():
             return None
+        if not self.done:
+            return SumFolder(self.path, self.rounds_reached(), without)
         # Finishing may write them once more, as if in a further round.
-        return SumFolder(self.path, self.rounds_reached() + self.done, without)
+        sums = SumFolder(self.path, (summary := self.summary()).rounds + 1, without)
+        return sums if {*sums, *without} >= set(summary.summed) else None
 
     def rounds_reached(self) -> int:
         if self.done:

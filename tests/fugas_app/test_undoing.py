@@ -158,6 +158,14 @@ def test_beyond_the_budget_there_is_no_record_until_a_rebuild(tmp_path, values):
     assert_the_sums_explain_the_model(out)
 
 
+def test_a_record_that_lost_a_file_is_no_record(tmp_path, values):
+    run("train", out := tmp_path / "run", values)
+    sums_of(out).files["north"].unlink()
+    run("train", out, values | {"train.rounds": 11})
+    forget(out, clients=["north"])
+    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+
+
 def test_without_a_record_the_trace_goes_too(tmp_path):
     run("train", tmp_path, TRACED | {"record.gigabytes": 0})
     forget(tmp_path, clients=["0"])

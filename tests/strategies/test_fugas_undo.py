@@ -32,9 +32,9 @@ def test_what_only_the_leaver_moved_goes_back_whole(monkeypatch, widest):
     assert_allclose(found, [[1] * 59 + [1 / 11]])
 
 
-def undoing(sums, rounds=100, drawn=True, counts=COUNTS, history=("f", "r", "s")):
+def undoing(sums, rounds=100, drawn=True, counts=COUNTS):
     start = [np.ones((1, 2))]
-    training = Training(start, rounds, dict.fromkeys(history), drawn, sums=sums)
+    training = Training(start, rounds, {}, drawn, sums=sums)
     return Bench(FugasUndo(["f"], plan=Plan(training=training)), start, counts)
 
 
@@ -65,9 +65,9 @@ def test_a_repair_that_does_not_get_there_ends_too_and_says_so(trained, most):
     assert "f" not in [asked.client for asked in undo.asked]
 
 
-@pytest.mark.parametrize("sums", [{}, {"r": SUMS["r"]}])
-def test_without_the_clients_sum_it_negates_and_regains_the_loss_that_it_found(sums):
-    undo = undoing(sums)
+@pytest.mark.parametrize(("sums", "drawn"), [({}, True), ({"r": SUMS["r"]}, False)])
+def test_without_the_clients_sum_it_negates_and_regains_the_loss_that_it_found(sums, drawn):
+    undo = undoing(sums, drawn=drawn, counts={"r": 30, "s": 10})
     path = play_out(undo, lambda n: dict.fromkeys("rs", 1 if n in (1, 8) else 2))
     assert_allclose(path[:3], [[1, 0], [-1, 0], [-1, -1]])
     assert (len(path), undo.strategy.undone()) == (8, [])
@@ -75,7 +75,7 @@ def test_without_the_clients_sum_it_negates_and_regains_the_loss_that_it_found(s
 
 
 def test_a_client_that_never_trained_has_nothing_to_take_back():
-    undo = undoing({"r": SUMS["r"]}, history=("r", "s"))
+    undo = undoing({"r": SUMS["r"]})
     assert {point[0] for point in play_out(undo, lambda _: {"r": 1, "s": 1})} == {1}
     assert "added nothing" in undo.strategy.account()[0]
 
