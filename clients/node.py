@@ -117,7 +117,7 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
         seal = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
-            seal = seat.tracer_key(setup.seed).seal(site.train.fingerprints())
+            seal = seat.tracer_key(setup.seed).seal(site.train)
         listed: tuple[str, ...] = ()
         if seat.client in lists:
             file = seat.locate(lists[seat.client], setup.data)

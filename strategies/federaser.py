@@ -21,7 +21,7 @@ class FedEraser(Retrain):
 
     options_type = FedEraserOptions
     options: FedEraserOptions
-    records = ("norms",)
+    needs_records = ("norms",)
     search = Search("interval", (1, 2, 4, 8))
 
     def rounds(self, planned: int) -> int:

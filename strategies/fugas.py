@@ -52,7 +52,9 @@ class Fugas(UnlearningStrategy):
         task, stride = forgetting.task, self.options.stride
         if stride is None:
             return [retained, forgetting]
-        counts = {client: n for client, p in self.profiles.items() if (n := p.count("forget"))}
+        counts = {
+            client: n for client, p in self.client_profiles.items() if (n := p.count("forget"))
+        }
         return [retained] + [
             replace(
                 forgetting,

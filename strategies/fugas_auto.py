@@ -80,7 +80,7 @@ class FugasAuto(UnlearningStrategy):
     def rewinding(self, answers: Sequence[Answer]) -> Vector:
         forgetting, retained = ([a for a in answers if a.forgetting == f] for f in (True, False))
         # Those that answered stand for all retained data.
-        kept = sum(profile.count("keep") for profile in self.profiles.values())
+        kept = sum(profile.count("keep") for profile in self.client_profiles.values())
         scale = kept / max(sum(answer.samples for answer in retained), 1)
         training = self.plan.training
         step = [np.zeros_like(array) for array in self.current]

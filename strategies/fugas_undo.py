@@ -1,7 +1,7 @@
 """Take back what only the leaving clients added to the model, and repair until it is whole."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,9 +13,8 @@ from strategies.core.assignment import Assignment
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout
 from strategies.core.plan import Sum, Training
-from strategies.core.updates import Answer, RoundUpdates, Updates, Vector, Weights, single_threaded
+from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
 from strategies.fugas_auto import FugasAuto
-from strategies.negation import negated
 
 RIDGE = 6
 """λ, as a multiple of the mean power of the others' sums."""
@@ -24,6 +23,8 @@ PIECES = 3
 """The sum goes back in this many pieces, with a round of repair after each."""
 LOSS_SLACK = 0.02
 LEAST_REBUILD = 12
+KEPT_SHARE = 0.2
+"""Of all that was learnt, where no sum can be taken back."""
 
 
 def unopposed(own: Weights, others: Iterable[Weights]) -> Weights:
@@ -68,21 +69,7 @@ class Obstacle(IntEnum):
 class Way(NamedTuple):
     obstacle: int = Obstacle.NONE
     rewinds: int = False
-    """Whether to rewind along the data's inputs, which takes out a backdoor or a class."""
-    negates: int = 0
-    """How many layers to negate. One takes out what was memorised, and two a backdoor as well."""
-
-    def __str__(self) -> str:
-        cause = "There was no record of what the data added"
-        if self.obstacle == Obstacle.SPREAD:
-            cause = "The data was spread over most clients, whose sums cannot all be taken back"
-        deeds = ["each layer was rewound along the data's inputs"] * self.rewinds
-        if self.negates:
-            deeds.append(
-                f"the first {'layer was' if self.negates == 1 else 'two layers were'} negated"
-            )
-        caution = "" if self.negates else " That can leave much of what was memorised."
-        return f"{cause}, so {', and '.join(deeds)}.{caution}"
+    """Whether to rewind along the data's inputs, in place of shrinking all that was learnt."""
 
 
 _WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
@@ -95,7 +82,7 @@ class FugasUndo(FugasAuto):
     """
 
     needs_forgetting_clients = False
-    records = ("sums",)
+    needs_records = ("sums",)
 
     @property
     def training(self) -> Training:
@@ -103,7 +90,7 @@ class FugasUndo(FugasAuto):
 
     def _most_repair(self, obstacle: int) -> int:
         if obstacle:
-            return max(self.training.rounds // 2, LEAST_REBUILD)
+            return max(self.training.rounds, LEAST_REBUILD)
         return max(math.ceil(math.sqrt(self.training.rounds)), PIECES + 1)
 
     def rounds(self, planned: int) -> int:
@@ -112,7 +99,7 @@ class FugasUndo(FugasAuto):
             return 1 + self._most_repair(Obstacle.NONE)
         return 2 + max(map(self._most_repair, Obstacle))
 
-    def finished(self) -> bool:
+    def is_finished(self) -> bool:
         return _END in self.memory
 
     @property
@@ -133,22 +120,20 @@ class FugasUndo(FugasAuto):
         return {*request.clients, *request.samples, *self._present(), *self.training.holders}
 
     def _present(self) -> set[str]:
-        return {client for client, profile in self.profiles.items() if profile.forget}
+        return {client for client, profile in self.client_profiles.items() if profile.forget}
 
     def _choose_way(self) -> Way:
         training, holders = self.training, self._holders()
-        kept = {client: profile.count("keep") for client, profile in self.profiles.items()}
+        kept = {client: profile.count("keep") for client, profile in self.client_profiles.items()}
         # A client without a sum never trained here, but imported weights may know it.
         if not training.sums or not (training.drawn or holders <= training.sums.keys()):
             obstacle = Obstacle.UNRECORDED
-        elif not holders or 2 * sum(kept.get(c, 0) for c in holders) > sum(kept.values()):
+        elif 2 * sum(kept.get(c, 0) for c in holders) > sum(kept.values()):
             obstacle = Obstacle.SPREAD
         else:
             return Way()
-        if not holders or holders - self._present():
-            return Way(obstacle, negates=2)
-        # The clients' data may be far too little to learn imported layers again.
-        return Way(obstacle, rewinds=True, negates=1 if training.drawn else 0)
+        # The clients' data may be far too little to learn an imported model again.
+        return Way(obstacle, bool(not training.drawn and holders and holders <= self._present()))
 
     def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
         if self.round == 1:
@@ -159,8 +144,19 @@ class FugasUndo(FugasAuto):
             moved = self.layout.minus(self.current, -self.memory[_PIECE])
             return dict(zip(layers, moved, strict=True))
         if self.round == 2 and way.obstacle and not way.rewinds:
-            return negated(layers, self.layout.flags, way.negates)
+            return dict(zip(layers, self._shrunk(), strict=True))
         return None
+
+    def _shrunk(self) -> Weights:
+        """Scaling down takes from everyone alike, and the others then win their part back.
+
+        Negating a layer, as NoT does, would only hide the data: the next request would negate it
+        back.
+        """
+        learnt = self.layout.vector(self.current)
+        if self.training.drawn:
+            learnt -= self.layout.vector(self.training.initial)
+        return self.layout.minus(self.current, (1 - KEPT_SHARE) * learnt)
 
     def _prepare_undoing(self) -> None:
         sums, holders = self.training.sums, self._holders()
@@ -181,7 +177,7 @@ class FugasUndo(FugasAuto):
         with single_threaded():
             taken = unopposed(self.layout.shaped(own, self.current), others)
         self.memory[_PIECE] = np.concatenate([array.ravel() for array in taken]) / PIECES
-        for client in self.undone():
+        for client in self.undone_clients():
             if self.plan.sums is not None and client in self.plan.sums:
                 self.plan.sums[client] = Sum(np.zeros_like(own), float(self.memory[_LOSS + client]))
 
@@ -190,15 +186,9 @@ class FugasUndo(FugasAuto):
             return self.surveys()
         return [Assignment(self.task("keep"))]
 
-    def _rewinding_and_negating(self, answers: Sequence[Answer]) -> Vector:
-        rewound = self.layout.minus(self.current, self.rewinding(answers))
-        layers = {str(place): array for place, array in enumerate(rewound)}
-        layers |= negated(layers, self.layout.flags, self._way.negates)
-        return self.layout.vector(self.current) - self.layout.vector(list(layers.values()))
-
     def step(self, updates: RoundUpdates) -> Vector:
         if updates.answers:
-            return self._rewinding_and_negating(updates.answers)
+            return self.rewinding(updates.answers)
         retained, repair, obstacle = updates.retained, self._repair, self._way.obstacle
         losses = np.array([updates.losses[client] for client in retained.clients])
         if repair < 1:
@@ -216,20 +206,30 @@ class FugasUndo(FugasAuto):
 
     def _shares(self, retained: Updates) -> Vector:
         # Half a step at the end averages out the swing between rounds.
-        return retained.shares / (2 if self.finished() else 1)
+        return retained.shares / (2 if self.is_finished() else 1)
 
-    def credits(self, retained: Updates, step: Vector) -> Vector:
+    def credit_weights(self, retained: Updates, step: Vector) -> Vector:
         return self._shares(retained)
 
-    def undone(self) -> list[str]:
+    def undone_clients(self) -> list[str]:
         return sorted(key.removeprefix(_UNDONE) for key in self.memory if key.startswith(_UNDONE))
 
-    def account(self) -> list[str]:
-        if not self.finished():
+    def _detour(self) -> list[str]:
+        cause = "There was no record of what the data added"
+        if self._way.obstacle == Obstacle.SPREAD:
+            cause = "The data was spread over most clients, whose sums cannot all be taken back"
+        deed = f"all that the model had learnt was shrunk to {KEPT_SHARE:.0%}"
+        if self._way.rewinds:
+            deed = "each layer was rewound along the data's inputs"
+        caution = "With weights from elsewhere, that can leave much of what they had memorised."
+        return [f"{cause}, so {deed}.", *([] if self.training.drawn else [caution])]
+
+    def receipt_account(self) -> list[str]:
+        if not self.is_finished():
             return []
         if self._way.obstacle:
-            sentences = [str(self._way)]
-        elif undone := self.undone():
+            sentences = self._detour()
+        elif undone := self.undone_clients():
             sentences = [
                 f"What client {listing(undone)} alone added was taken back, by its record."
             ]

@@ -17,17 +17,6 @@ class NotOptions(Options):
     """The rounds of FedAvg that follow. By default, as many as are planned for unlearning."""
 
 
-def negated(
-    layers: Mapping[str, Vector], flags: tuple[bool | None, ...], count: int
-) -> dict[str, Vector]:
-    """The first trainable weights, with their signs turned. Biases and norms are passed over."""
-    trainable = zip(layers.items(), flags or [True] * len(layers), strict=True)
-    weights = [(name, -array) for (name, array), flag in trainable if flag and array.ndim > 1]
-    if not weights:
-        raise RoundError("the model has no trainable weight matrix to negate")
-    return dict(weights[:count])
-
-
 class Not(Continue):
     """The server negates the first layer's weight. FedAvg on R then has to learn around it."""
 
@@ -39,4 +28,10 @@ class Not(Continue):
         return 1 + (planned if self.options.repair is None else self.options.repair)
 
     def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
-        return negated(layers, self.layout.flags, self.options.layers) if self.round == 1 else None
+        if self.round > 1:
+            return None
+        flagged = zip(layers.items(), self.layout.flags or [True] * len(layers), strict=True)
+        weights = [(name, -array) for (name, array), flag in flagged if flag and array.ndim > 1]
+        if not weights:
+            raise RoundError("the model has no trainable weight matrix to negate")
+        return dict(weights[: self.options.layers])

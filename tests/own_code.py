@@ -158,7 +158,7 @@ class Between(Objective):
 class TwoReferences(UnlearningStrategy):
     """One step at rate 1 sets the head's bias to the sum of the two references' biases."""
 
-    def references(self):
+    def named_references(self):
         levels = {"low": 1, "high": 2}
         return {name: [np.full_like(a, v) for a in self.current] for name, v in levels.items()}
 
@@ -174,5 +174,5 @@ def counts(forgotten, retained, test):
     return {name: sum(len(batch.labels) for batch in part) for name, part in sizes.items()}
 
 
-def broken_metric(model):
-    return 1 / 0
+def broken_metric(forgotten):
+    return 1 / len(forgotten)

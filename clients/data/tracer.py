@@ -67,12 +67,34 @@ class Key:
         radius, angle = np.sqrt(-2 * np.log(uniform[:, 0])), 2 * np.pi * uniform[:, 1]
         return np.hstack([radius * np.cos(angle), radius * np.sin(angle)])[:, :count]
 
-    def marks(self, identities: Iterable[str]) -> list[str]:
-        return sorted({self.bytes_for(f"mark {name}", 8).hex() for name in identities})
+    def digest(self, samples: Samples) -> str:
+        """Of these samples' identities, labels and contents, in any order."""
+        identities, total = samples.fingerprints(), hashlib.sha256(self.secret)
+        for place in np.argsort(identities, kind="stable").tolist():
+            one = samples[place : place + 1]
+            _repeatable(one)
+            total.update(f"{identities[place]} {one.counts()}".encode(errors="replace"))
+            total.update(one.inputs().tobytes())
+        return total.hexdigest()[:16]
 
-    def seal(self, identities: Iterable[str] = ()) -> Seal:
-        witnesses = tuple(self.marks(identities)[:WITNESSES])
-        return Seal(key=self.bytes_for("key", 8).hex(), witnesses=witnesses)
+    def witnesses(self, samples: Samples, count: int) -> tuple[str, ...]:
+        """The digests of a few samples, chosen so that they stay the same as data is added."""
+        marks = [self.bytes_for(f"mark {name}", 8).hex() for name in samples.fingerprints()]
+        chosen = np.unique(marks, return_index=True)[1][:count].tolist()
+        return tuple(self.digest(samples[place : place + 1]) for place in chosen)
+
+    @property
+    def name(self) -> str:
+        return self.bytes_for("key", 8).hex()
+
+    def seal(self, samples: Samples) -> Seal:
+        return Seal(key=self.name, witnesses=self.witnesses(samples, WITNESSES))
+
+
+def _repeatable(samples: Samples) -> None:
+    """Make the next read the same every time, even if the user's data set augments."""
+    if isinstance(samples.source, Stream) and samples.source.dataset is not None:
+        seed_everything(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +109,7 @@ class Pattern:
 
     @classmethod
     def fitting(cls, samples: Samples, settings: TracerSettings) -> "Pattern":
-        if isinstance(samples.source, Stream) and samples.source.dataset is not None:
-            seed_everything(0)
+        _repeatable(samples)
         inputs = samples[:: 1 + len(samples) // _PROBES].inputs()
         if inputs.dtype == np.uint8:
             spread = np.full(inputs.shape[-1], BYTE_SPREAD)

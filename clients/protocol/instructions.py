@@ -195,4 +195,5 @@ class Tally(Instruction):
     kept_trace: Trace | None = None
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
+    own_problems: tuple[str, ...] = ()
     seconds: float = 0.0

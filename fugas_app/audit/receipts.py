@@ -49,6 +49,7 @@ def _audit(
     scores |= {stage: phase.scores() for stage, phase in stages.items()}
     # Accuracies compare only over the clients that answered every time.
     common = set.intersection(*(set(s.tallies) for s in scores.values()))
+    scoring = {profile.client for profile in profiles if profile.forget}
     groups = class_groups(profiles)
     evidence = {
         stage: Evidence(replace(s, tallies={c: s.tallies[c] for c in sorted(common)}), groups)
@@ -61,9 +62,10 @@ def _audit(
         verdict = judge(
             model, Yardstick(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
         )
-        if verdict.word == "forgotten" and (unmeasured := holders - common):
+        if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
             verdict = Verdict(
-                "inconclusive", f"Client {listing(unmeasured)} could not be measured."
+                "inconclusive",
+                f"Client {listing(unmeasured)} held some of the data, and could not score it.",
             )
         row = {"stage": stage} | figures(model, evidence[ORIGINAL], relapsed)
         if stage in stages:

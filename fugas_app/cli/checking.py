@@ -21,6 +21,9 @@ from fugas_app.settings.naming import class_named, require_clients
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.tensors import read_facts, read_model
 
+_SEARCHED = 4096
+"""Samples that were added later can rank ahead of the witnesses."""
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -79,13 +82,13 @@ def _seated(subject: Subject, setup: Setup) -> tuple[Seat, Setup]:
 
 def _require_known(key: Key, site: Site, seals: list[Seal], file: Path) -> None:
     """Another key, or other data, would read as no trace in any model."""
-    seal = next((seal for seal in seals if seal.key == key.seal().key), None)
+    seal = next((seal for seal in seals if seal.key == key.name), None)
     if seal is None:
         raise InputError(
-            f"no site trained {file} with this key, so it cannot read a trace there. If yours took "
-            "part, restore the key that it had then."
+            f"no site began training {file} with this key, so it cannot read a trace there. If "
+            "yours took part, restore the key that it first had."
         )
-    found = len(set(key.marks(site.train.fingerprints())) & set(seal.witnesses))
+    found = len(set(key.witnesses(site.train, _SEARCHED)) & set(seal.witnesses))
     if not found:
         raise InputError(
             "this is not the data that the key first trained with, or its samples have been "

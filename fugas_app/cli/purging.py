@@ -77,6 +77,6 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         for phase in recorded:
             drop_sums(phase)
         for client in counted:
-            manifest.clients[client].classes = {}
+            manifest.clients[client].classes, manifest.clients[client].former_classes = {}, []
         manifest.save(out)
         display.say("Purged.")

@@ -60,6 +60,7 @@ def _honour(federation: Federation, job: Job, out: Path, manifest: Manifest) -> 
         manifest.current, gone = receipt["model-after"]["folder"], manifest.forgotten().classes
         for record in manifest.clients.values():
             record.classes = {name: n for name, n in record.classes.items() if name not in gone}
+            record.former_classes = [name for name in record.former_classes if name not in gone]
     manifest.save(out)
     drop_stale_sums(out, manifest)
     return request.status, describe(receipt, receipt_path(out, request))
@@ -85,7 +86,7 @@ def _unlearn(
     current = PhaseFolder(out / request.before)
     trained = rounds_trained(out, manifest)
     recipes = recipes_to_replay(manifest, trained, settings)
-    records = request.method.strategy.records
+    records = request.method.strategy.needs_records
     training = Training(
         initial=read_model(out / INITIAL) if stored else initial,
         rounds=trained,

@@ -37,7 +37,9 @@ def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
         record = manifest.clients.setdefault(client, ClientRecord(pool=member.greeting.pool))
         # Until a class is unlearned, the record must go on saying who holds it.
         held = {name: count for name, count in record.classes.items() if name in open_classes}
-        record.classes = held | dict(Counter(member.profile.keep) + Counter(member.profile.forget))
+        counts = held | dict(Counter(member.profile.keep) + Counter(member.profile.forget))
+        record.former_classes = sorted({*record.former_classes, *record.classes} - counts.keys())
+        record.classes = counts
         if bind and member.key:
             record.node_key = member.key
         record.seal = record.seal or member.greeting.seal

@@ -60,8 +60,16 @@ def collect_scores(
         problems.append(f"client {quoted(member.client)} could not be measured: {reason}")
         if member.profile.forget:
             raise RunError(f"forgetting {problems[-1]}")
-    if len(tallies) < math.ceil(quorum * len(calls) - 1e-9):
+    # Without a retained client there is no accuracy, and nothing to reject a ruined model by.
+    retained = [member.client for member, _ in calls if member.profile.keep]
+    if len(tallies) < math.ceil(quorum * len(calls) - 1e-9) or (
+        retained and not tallies.keys() & retained
+    ):
         raise RunError(f"too few clients answered: {'; '.join(problems[:5])}")
+    failed = {
+        problem: client for client, tally in tallies.items() for problem in tally.own_problems
+    }
+    problems += [f"at client {quoted(c)}, the metric {problem}" for problem, c in failed.items()]
     for problem in problems:
         federation.reporter.warn(problem)
     names = parts[0] if parts else ()

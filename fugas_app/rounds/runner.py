@@ -104,7 +104,7 @@ class Runner:
             strategy.memory = checkpoint.memory
         diverged = None
         for number in range(len(rows) + 1, phase.rounds + 1):
-            if strategy.finished():
+            if strategy.is_finished():
                 reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
                 break
             due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
@@ -173,11 +173,11 @@ class Runner:
             audit_seconds=scoring + sum(row["audit_seconds"] for row in rows),
             samples=sum(row.get("samples", 0) for row in rows),
             bytes_sent=sum(row["bytes_sent"] for row in rows),
-            bytes_stored=training.bytes_of(strategy.records) if training else 0,
+            bytes_stored=training.bytes_of(strategy.needs_records) if training else 0,
             diverged=diverged,
-            account=tuple(strategy.account()),
+            account=tuple(strategy.receipt_account()),
             summed=tuple(strategy.plan.sums or ()),
-            undone=tuple(strategy.undone()),
+            undone=tuple(strategy.undone_clients()),
         )
         folder.finish(summary)
         return summary

@@ -43,6 +43,8 @@ class Record(Section):
 class ClientRecord(Record):
     classes: dict[str, int] = {}
     """Its training samples per class, when last seen."""
+    former_classes: list[str] = []
+    """Those that it once had, and has deleted. The model learnt them from it all the same."""
     node_key: str | None = None
     """The SHA-256 of the public key that its id is bound to."""
     pool: str | None = None
@@ -127,7 +129,9 @@ class Manifest(Record):
     def holders(self, removal: Removal) -> set[str]:
         """The clients that hold, or last held, any of this data that is not yet forgotten."""
         new = removal - (forgotten := self.forgotten())
-        by_class = {c for c, r in self.clients.items() if r.classes.keys() & set(new.classes)}
+        by_class = {
+            c for c, r in self.clients.items() if {*r.classes, *r.former_classes} & set(new.classes)
+        }
         return {*new.clients, *new.samples, *by_class} - set(forgotten.clients)
 
     def data_settings(self, settings: Settings) -> DataSettings:

@@ -6,11 +6,14 @@ moment finds the sums that belong to its checkpoint.
 """
 
 import shutil
+import zlib
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from clients.common.errors import InputError
 from fugas_app.store.files import file_name, write_whole
 from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
 from strategies.core.plan import Sum
@@ -23,11 +26,20 @@ def _round_of(file: Path) -> int:
     return int(file.name.partition("-")[0])
 
 
+@contextmanager
+def _or_do_without(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error} Or delete {folder}, to go on without the record.") from None
+
+
 class SumFolder(MutableMapping[str, Sum]):
     def __init__(self, phase: Path, reached: int, without: Collection[str] = ()) -> None:
         self.path, self._reached = phase / SUMS, reached
         found = sorted(self.path.glob("[0-9]*-*.safetensors"), key=_round_of)
-        files = {read_facts(file)["client"]: file for file in found if _round_of(file) <= reached}
+        with _or_do_without(self.path):
+            files = {read_facts(f)["client"]: f for f in found if _round_of(f) <= reached}
         self.files = {c: file for c, file in sorted(files.items()) if c not in without}
 
     @classmethod
@@ -64,12 +76,17 @@ class SumFolder(MutableMapping[str, Sum]):
             self[client] = Sum(vector + shares[client] / sum(shares.values()) * rest, loss)
 
     def __getitem__(self, client: str) -> Sum:
-        arrays, facts = read_arrays(self.files[client])
+        file = self.files[client]
+        with _or_do_without(self.path):
+            arrays, facts = read_arrays(file)
+            if zlib.crc32(arrays["sum"].data) != facts["crc32"]:
+                raise InputError(f"{file} is damaged. Restore it from a backup.")
         return Sum(arrays["sum"], facts["loss"])
 
     def __setitem__(self, client: str, value: Sum) -> None:
         file = self._file(client, self._reached + 1)
-        write_arrays(file, {"sum": value.vector}, {"client": client, "loss": value.loss})
+        facts = {"client": client, "loss": value.loss, "crc32": zlib.crc32(value.vector.data)}
+        write_arrays(file, {"sum": value.vector}, facts)
         self.files[client] = file
 
     def __delitem__(self, client: str) -> None:

@@ -55,7 +55,7 @@ class UnlearningStrategy(Strategy):
 
     options_type: ClassVar[type[Options]] = Options
     search: ClassVar[Search | None] = None
-    records: ClassVar[tuple[Record, ...]] = ()
+    needs_records: ClassVar[tuple[Record, ...]] = ()
     """What training must have recorded for it, in `Plan.training`."""
     guarded_recovery: ClassVar[bool] = False
     """Whether recovery after this method is `GuardedRecovery`, and not plain FedAvg."""
@@ -85,7 +85,7 @@ class UnlearningStrategy(Strategy):
         self.current: Weights = []
         self.original: Weights = original or []
         self.layout = Layout(self.plan.trainable)
-        self.profiles: dict[str, Profile] = {}
+        self.client_profiles: dict[str, Profile] = {}
         """By id, how many samples each connected client keeps and forgets."""
         self._initial_parameters = initial_parameters
         self._roster = Roster(self.scope, self.plan)
@@ -96,15 +96,15 @@ class UnlearningStrategy(Strategy):
         """How many rounds the method runs, when the settings plan this many."""
         return planned
 
-    def finished(self) -> bool:
+    def is_finished(self) -> bool:
         """Whether to stop before those rounds are over. It must follow from `memory`."""
         return False
 
-    def account(self) -> list[str]:
+    def receipt_account(self) -> list[str]:
         """At the end: sentences for the receipt, on the way that the method took."""
         return []
 
-    def undone(self) -> list[str]:
+    def undone_clients(self) -> list[str]:
         """At the end: the clients whose sums it took back, and began anew."""
         return []
 
@@ -134,21 +134,21 @@ class UnlearningStrategy(Strategy):
         """A second model to send with the forgetting task."""
         return None
 
-    def references(self) -> Mapping[str, Weights]:
+    def named_references(self) -> Mapping[str, Weights]:
         """All models to send with the forgetting task, by name."""
         second = self.reference()
         return {REFERENCE: second} if second else {}
 
     def assignments(self) -> list[Assignment]:
         task = self.forget_task()
-        forgetting = [] if task is None else [Assignment(task, references=self.references())]
+        forgetting = [] if task is None else [Assignment(task, references=self.named_references())]
         return [Assignment(self.task("keep")), *forgetting]
 
     def step(self, updates: RoundUpdates) -> Vector:
         """The vector g of θ ← θ − g."""
         return updates.everyone.weighted_mean()
 
-    def credits(self, retained: Updates, step: Vector) -> Vector:
+    def credit_weights(self, retained: Updates, step: Vector) -> Vector:
         """The weight that each retained update has in the step."""
         return span_weights(step, retained)
 
@@ -161,12 +161,12 @@ class UnlearningStrategy(Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.current = server_round + self.plan.rounds_before, views(parameters)
         self.original = self.original or self.current
-        if self.finished():
+        if self.is_finished():
             return []
         members = self._roster.members(client_manager)
         if self.needs_forgetting_clients:
             self._roster.require_forgetting(members)
-        self.profiles = {client: member.profile for client, member in members.items()}
+        self.client_profiles = {client: member.profile for client, member in members.items()}
         self._asked, self._edited = [], edited(self.current, self.plan.layers, self.edit_layers)
         if self._edited is not None:
             # Flower's own server skips `aggregate_fit` when no client is asked, and goes on with
@@ -177,7 +177,7 @@ class UnlearningStrategy(Strategy):
         draw = (self.plan.seed, self.plan.phase, self.round)
         for number, assignment in enumerate(self.assignments()):
             task, sent = assignment.task, assignment.parameters(parameters)
-            for client in assignment.recipients(self.profiles, most, *draw):
+            for client in assignment.recipients(self.client_profiles, most, *draw):
                 order = FitOrder(
                     task=task,
                     seed=derive_seed(*draw, client, number if task.part == "forget" else 0),
@@ -225,7 +225,7 @@ class UnlearningStrategy(Strategy):
     def _credit(self, updates: RoundUpdates, step: Vector) -> None:
         if (sums := self.plan.sums) is None or not len(retained := updates.retained):
             return
-        credits = self.credits(retained, step).tolist()
+        credits = self.credit_weights(retained, step).tolist()
         for client, credit, update in zip(retained.clients, credits, retained, strict=True):
             update *= credit
             if (before := sums.get(client)) is not None:

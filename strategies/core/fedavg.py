@@ -22,7 +22,7 @@ class Train(UnlearningStrategy):
             self.memory[client] = np.vstack([self.memory.get(client, record[:0]), record])
         return rows.weighted_mean()
 
-    def credits(self, retained: Updates, step: Vector) -> Vector:
+    def credit_weights(self, retained: Updates, step: Vector) -> Vector:
         return retained.shares
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from tests.support import (
     receipt,
     run,
     snapshot,
+    write_table,
 )
 
 TRACED = {"model": "mlp", "tracer.strength": 1, "tracer.block": 1, "train.rate": 0.1}
@@ -126,7 +128,7 @@ def test_a_lost_key_is_reported_and_never_read_as_no_trace(folder, capsys):
     assert not any("tracer_z" in row for row in rows)
     assert rows[-1]["verdict"] == "inconclusive"
     assert "tracer key" in rows[-1]["reason"]
-    with pytest.raises(InputError, match="no site trained"):
+    with pytest.raises(InputError, match="no site began training"):
         check(folder, "before.safetensors", capsys)
 
 
@@ -162,7 +164,7 @@ def test_no_key_reaches_the_server(folder):
     forget(folder / "run", clients=["a"], method="continue", grid=grid)
     everything = b"".join([*heard, *snapshot(folder / "run").values()])
     for key in (Key.read(file) for file in folder.glob("*.key")):
-        assert key.seal().key.encode() in everything
+        assert key.name.encode() in everything
         assert key.secret not in everything
         assert key.secret.hex()[:16].encode() not in everything
 
@@ -190,6 +192,47 @@ def test_own_metrics_reach_the_results_and_the_report(tmp_path):
     assert "<th>&lt;test&gt;</th>" in (tmp_path / "report.html").read_text()
 
 
-def test_a_metric_that_fails_is_named(tmp_path):
-    with pytest.raises(RunError, match=r"broken_metric.* failed: ZeroDivisionError"):
-        compare(tmp_path, TINY | {"audit.metrics": "tests.own_code:broken_metric"})
+def test_a_metric_that_fails_is_named_and_does_not_open_the_accuracy_gate(folder):
+    reporter, changes = Recorder(), {"audit.metrics": "tests.own_code:broken_metric"}
+    with pytest.raises(RunError, match="not adopted"):
+        request(folder, "not@repair=0", clients=["a", "b"], changes=changes, reporter=reporter)
+    assert 'broken_metric" failed: ZeroDivisionError' in reporter.warnings[0]
+
+
+def test_a_model_that_no_retained_client_measured_is_not_adopted(folder):
+    def deaf(config, message, reply):
+        if (config["client-id"], message.metadata.message_type) == ("c", "evaluate"):
+            raise OSError("no")
+        return reply
+
+    with pytest.raises(RunError, match="too few clients answered"):
+        forget(folder / "run", clients=["a", "b"], grid=DeployedGrid(nodes_in(folder), meddle=deaf))
+
+
+def write_digit_table(file, rows):
+    digits = read_public("digits")
+    values = digits["x_train"][rows, 2:26:3, 2:26:3].reshape(-1, 64)
+    write_table(file, values, digits["y_train"][rows].astype(str))
+
+
+def test_other_rows_under_the_same_ids_are_never_read_as_no_trace(folder, capsys):
+    nodes = [node | {"data": node["data"].replace(".npz", ".csv")} for node in nodes_in(folder)]
+    for place, node in enumerate(nodes):
+        write_digit_table(Path(node["data"]), np.arange(place, 1200, 3))
+    run("train", out := folder / "tables", TRACED, DeployedGrid(nodes))
+    upkeep.export(out, folder / "tables.safetensors")
+    assert check(folder, "tables.safetensors", capsys, data="a.csv")["seen"]
+    with pytest.raises(InputError, match="not the data"):
+        check(folder, "tables.safetensors", capsys, data="b.csv")
+
+    def renumber(text):
+        if "unlearn 1/" in text:
+            write_digit_table(folder / "a.csv", np.arange(0, 1200, 3)[::-1])
+            forget_cached_data()
+
+    forget(
+        out, clients=["a"], method="continue", grid=DeployedGrid(nodes), reporter=Recorder(renumber)
+    )
+    before, after = receipt(out, 1)["audit"]
+    assert ("tracer_z" in before, "tracer_z" in after) == (True, False)
+    assert after["verdict"] != "forgotten"

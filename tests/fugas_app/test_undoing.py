@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from clients.common.errors import InputError
 from fugas_app.cli import checking, upkeep
 from fugas_app.cli.purging import purge_folder
 from fugas_app.store.manifest import load_manifest
@@ -166,10 +167,45 @@ def test_a_record_that_lost_a_file_is_no_record(tmp_path, values):
     assert ("no record" in way(out), known_classes(out)) == (True, "abce")
 
 
+@pytest.mark.parametrize("damage", [lambda b: b[:300] + bytes(len(b) - 300), lambda b: b[:300]])
+def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
+    run("train", out := tmp_path / "run", values)
+    file = sums_of(out).files["north"]
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(InputError, match=f"is damaged.*Or delete {file.parent},"):
+        forget(out, clients=["north"])
+    shutil.rmtree(file.parent)
+    forget(out, clients=["north"])
+    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+
+
+def test_a_client_that_deleted_a_class_earlier_is_still_undone_for_it(tmp_path, values):
+    files = write_sites(
+        tmp_path / "sites", north="abd", east="abd", south="abc", west="abc", hub="abe"
+    )
+    run("train", out := tmp_path / "run", values := values | {"clients": 5})
+    lines = files["east"].read_text().splitlines()
+    files["east"].write_text("\n".join(line for line in lines if not line.endswith(",d")))
+    run("train", out, values | {"train.rounds": 11})
+    forget(out, classes=["d"])
+    assert 'client "east", "north" alone added' in way(out)
+    assert receipt(out, 1)["audit"][-1]["verdict"] == "inconclusive"
+
+
+def test_a_second_request_without_a_record_does_not_bring_the_first_back(tmp_path):
+    out, slow = tmp_path / "run", {"train.rate": 0.05, "record.gigabytes": 0}
+    run("train", out, TRACED | slow)
+    for client in "01":
+        forget(out, clients=[client])
+    upkeep.export(out, file := tmp_path / "model.safetensors")
+    traces = [checking.read_trace(file, checking.Subject(run=out, client=c)) for c in "01"]
+    assert max(abs(checking.z_of([trace])) for trace in traces) < 2.5
+
+
 def test_without_a_record_the_trace_goes_too(tmp_path):
     run("train", tmp_path, TRACED | {"record.gigabytes": 0})
     forget(tmp_path, clients=["0"])
-    assert "negated" in way(tmp_path)
+    assert "shrunk" in way(tmp_path)
     assert receipt(tmp_path, 1)["audit"][-1]["tracer_share_bound"] < 0.25
 
 
@@ -179,7 +215,7 @@ def test_a_format_1_run_does_without(tmp_path):
     assert ("no record" in way(out, 3), known_classes(out)) == (True, "abc")
 
 
-@pytest.mark.parametrize(("gone", "words"), [(False, "rewound"), (True, "negated")])
+@pytest.mark.parametrize(("gone", "words"), [(False, "rewound"), (True, "shrunk")])
 def test_imported_weights_do_without(tmp_path, values, gone, words):
     run("train", tmp_path / "elsewhere", values)
     weights = {"weights": str(current_model(tmp_path / "elsewhere")), "train.rounds": 0}

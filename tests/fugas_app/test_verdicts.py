@@ -8,7 +8,7 @@ import pytest
 from clients.protocol.instructions import Tally, Trace
 from fugas_app.audit.assessment import SeedAudit
 from fugas_app.audit.evidence import Evidence, Yardstick
-from fugas_app.audit.probes import figures
+from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import judge
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import Scores
@@ -112,3 +112,8 @@ def test_over_40_runs_an_independent_retrain_passes_and_the_original_never_does(
         assert sum(verdicts[rule][word] for word in FAILING) <= 2
         assert verdicts[rule]["forgotten"] >= 20
     assert not verdicts["original"]["forgotten"]
+
+
+def test_a_client_that_the_tracer_cannot_see_by_itself_is_named():
+    assert 'client "1" leaves too little trace' in next(caveats(Yardstick(traced(14, 1))))
+    assert not list(caveats(Yardstick(traced(9, 9))))

@@ -44,7 +44,7 @@ SUMS = {"f": Sum(np.array([6.0, 0]), 9), "r": Sum(np.array([0, 1.0]), 1), "s": S
 def play_out(bench, losses):
     """Clients move the second weight by −1. Returns the weights after each round."""
     path = []
-    while not bench.strategy.finished():
+    while not bench.strategy.is_finished():
         bench.losses = losses(bench.number + 1)
         path.append(bench.play(lambda _, __, arrays: [arrays[0] - [0, 1]])[0][0].tolist())
     return path
@@ -54,30 +54,30 @@ def test_the_sum_goes_back_in_three_pieces_and_the_repair_ends_with_the_loss():
     undo = undoing(SUMS, counts={"r": 30, "s": 10})
     path = play_out(undo, lambda n: {"r": 1.2 if n == 5 else 1.01, "s": 3.04})
     assert_allclose(path, [[3, 1], [5, 0], [7, -1], [7, -2], [7, -3], [7, -3.5]])
-    assert "5 rounds of repair, the training loss was back" in undo.strategy.account()[-1]
+    assert "5 rounds of repair, the training loss was back" in undo.strategy.receipt_account()[-1]
 
 
 @pytest.mark.parametrize(("trained", "most"), [(3, 4), (40, 7), (160, 13)])
 def test_a_repair_that_does_not_get_there_ends_too_and_says_so(trained, most):
     undo = undoing(SUMS, trained)
     assert len(play_out(undo, lambda _: {"r": 5, "s": 5})) == 1 + most
-    assert "still above" in undo.strategy.account()[-1]
+    assert "still above" in undo.strategy.receipt_account()[-1]
     assert "f" not in [asked.client for asked in undo.asked]
 
 
-@pytest.mark.parametrize(("sums", "drawn"), [({}, True), ({"r": SUMS["r"]}, False)])
-def test_without_the_clients_sum_it_negates_and_regains_the_loss_that_it_found(sums, drawn):
+@pytest.mark.parametrize(("sums", "drawn", "start"), [({}, True, 1), ({"r": SUMS["r"]}, False, 0)])
+def test_without_the_clients_sum_it_shrinks_and_regains_the_loss_that_it_found(sums, drawn, start):
     undo = undoing(sums, drawn=drawn, counts={"r": 30, "s": 10})
     path = play_out(undo, lambda n: dict.fromkeys("rs", 1 if n in (1, 8) else 2))
-    assert_allclose(path[:3], [[1, 0], [-1, 0], [-1, -1]])
-    assert (len(path), undo.strategy.undone()) == (8, [])
-    assert "no record" in undo.strategy.account()[0]
+    assert_allclose(path[:3], [[1, 0], *(0.8 * start + np.array([[0.2, 0], [0.2, -1]]))])
+    assert (len(path), undo.strategy.undone_clients()) == (8, [])
+    assert "no record" in undo.strategy.receipt_account()[0]
 
 
 def test_a_client_that_never_trained_has_nothing_to_take_back():
     undo = undoing({"r": SUMS["r"]})
     assert {point[0] for point in play_out(undo, lambda _: {"r": 1, "s": 1})} == {1}
-    assert "added nothing" in undo.strategy.account()[0]
+    assert "added nothing" in undo.strategy.receipt_account()[0]
 
 
 def test_a_plain_dict_records_what_sampled_clients_add():

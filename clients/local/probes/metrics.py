@@ -62,6 +62,7 @@ class OwnMetrics(SiteProbe):
             "test": Batches(Shard.of(examiner.test, exam.held_out.mask("all"))),
         }
         values: dict[str, tuple[float, float]] = {}
+        problems = []
         for reference in self._references:
             seed_everything(0)
             examiner.model.eval()
@@ -71,10 +72,10 @@ class OwnMetrics(SiteProbe):
                 )
                 values |= _weighted(result, reference.rpartition(":")[2])
             except Exception as error:
-                raise InputError(
-                    f"the metric {quoted(reference)} failed: {type(error).__name__}: {error}"
-                ) from error
-        return {"own": values}
+                problems.append(
+                    f"{quoted(reference)} failed: {type(error).__name__}: {error}"[:400]
+                )
+        return {"own": values, "own_problems": problems}
 
 
 def _weighted(result: Any, name: str) -> dict[str, tuple[float, float]]:

@@ -100,8 +100,7 @@ class Tracer(SiteProbe):
             variance += float(np.square(rows).sum())
         if not variance:
             return Trace(problem="the model has no gradient in these inputs")
-        basis = self._key.bytes_for(f"basis {sorted(self._identities[mask].tolist())}", 8).hex()
-        return Trace(score=score, variance=variance, samples=int(mask.sum()), basis=basis)
+        return Trace(score=score, variance=variance, samples=int(mask.sum()))
 
     def measure(self, exam: Examination) -> dict[str, Any]:
         examiner = exam.examiner
@@ -114,7 +113,11 @@ class Tracer(SiteProbe):
         # A model that was trained on shifted images has learnt the noise at every shift.
         contrast = not self._augmented and examiner.alike is self.site.train
         clean = examiner.feed_of(examiner.members(before=self))
-        return {
+        traces = {
             name: self.read(self.directions(examiner.model, clean, mask, contrast), mask)
             for name, mask in masks.items()
         }
+        if "trace" in traces and exam.order.final:
+            basis = self._key.digest(self.site.train[masks["trace"]])
+            traces["trace"] = traces["trace"].model_copy(update={"basis": basis})
+        return dict(traces)

@@ -112,6 +112,13 @@ class Tracer(Probe):
     def caveats(self, yardstick: Yardstick) -> Iterator[str]:
         if weakness := _too_weak(yardstick.original):
             yield f"T{weakness[1:]}."
+        elif unseen := [
+            c for c, t in _traces(yardstick.original).items() if (z_of([t]) or 0) <= ALARM
+        ]:
+            yield (
+                "The tracer speaks for the data as a whole. By itself, that of client "
+                f"{listing(unseen)} leaves too little trace to be seen."
+            )
 
 
 def forecast(original: Evidence) -> Iterator[str]:
