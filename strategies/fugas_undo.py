@@ -23,7 +23,7 @@ PIECES = 3
 """The sum goes back in this many pieces, with a round of repair after each."""
 LOSS_SLACK = 0.02
 LEAST_REBUILD = 12
-KEPT_SHARE = 0.2
+KEPT_SHARE = 0.1
 """Of all that was learnt, where no sum can be taken back."""
 
 

@@ -69,7 +69,7 @@ def test_a_repair_that_does_not_get_there_ends_too_and_says_so(trained, most):
 def test_without_the_clients_sum_it_shrinks_and_regains_the_loss_that_it_found(sums, drawn, start):
     undo = undoing(sums, drawn=drawn, counts={"r": 30, "s": 10})
     path = play_out(undo, lambda n: dict.fromkeys("rs", 1 if n in (1, 8) else 2))
-    assert_allclose(path[:3], [[1, 0], *(0.8 * start + np.array([[0.2, 0], [0.2, -1]]))])
+    assert_allclose(path[:3], [[1, 0], *(0.9 * start + np.array([[0.1, 0], [0.1, -1]]))])
     assert (len(path), undo.strategy.undone_clients()) == (8, [])
     assert "no record" in undo.strategy.receipt_account()[0]
 
