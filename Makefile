@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/fugas compare quickstart --methods retrain,fugas-undo,fugas --out runs/quickstart
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,7 +13,29 @@ from fugas_app.settings.sources import build_settings
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"
 PROBES = ("accuracy", "asr", "trigger_accuracy", "js_to_retrain")
-_HEADINGS = HEADINGS | {"relapse_asr": "ASR after relapse", "forget_accuracy": "Forget acc."}
+_HEADINGS = HEADINGS | {
+    "relapse_asr": "ASR after relapse",
+    "relapse_tracer_z": "z after relapse",
+    "original_z": "z before",
+    "forget_accuracy": "Forget acc.",
+}
+
+
+def _judged(lines: Sequence[Line], columns: Sequence[str], retrain: Line) -> str:
+    def work(line: Line) -> str:
+        spent, whole = (sum(side.values("samples_processed")) for side in (line, retrain))
+        return "" if line.method == "original" else f"{spent / whole:.0%}"
+
+    body = [[line.method, *map(line.cell, columns), work(line), line.verdict()] for line in lines]
+    return markdown([["Method", *(_HEADINGS[c] for c in columns), "Work", "Verdict"], *body])
+
+
+def request_kinds() -> dict[str, str]:
+    """A table for each kind of request."""
+    lines = lines_of(read_csv(FOLDER / "requests.csv"))
+    columns = ("accuracy", "original_z", "tracer_z", "relapse_tracer_z", "js_to_retrain")
+    kinds = {line.stage: [other for other in lines if other.stage == line.stage] for line in lines}
+    return {kind: _judged(pair, columns, pair[0]) for kind, pair in kinds.items()}
 
 
 class Experiment:
@@ -24,6 +46,7 @@ class Experiment:
         self.command = f"fugas compare results/{name}.toml --out runs/{folder}"
         settings = build_settings(str(FOLDER / f"{name}.toml"), {})
         self.methods = [method.label for method in resolve_all(settings.methods, settings)]
+        self.seeds = settings.seeds
         rows = [row for row in read_csv(FOLDER / f"{folder}.csv") if row["seed"] in settings.seeds]
         self.lines = {(line.method, line.stage): line for line in lines_of(rows)}
         for method in self.methods:
@@ -47,7 +70,13 @@ class Experiment:
         # A method that diverged has no later stage.
         lines += [self.line(m, stage) for m in self.methods if (m, stage) in self.lines]
         body = [[line.method, *map(line.cell, columns), line.verdict()] for line in lines]
-        return markdown([["Method", *(_HEADINGS[c] for c in columns), "Verdict"], *body])
+        cells = [["Method", *(_HEADINGS[c] for c in columns), "Note"], *body]
+        return markdown(cells if any(row[-1] for row in body) else [row[:-1] for row in cells])
+
+    def judged(self, columns: Sequence[str]) -> str:
+        """With each method's client work, as a share of Retrain's, and its verdicts."""
+        lines = [self.line(method) for method in ("original", *self.methods)]
+        return _judged(lines, columns, self.line("retrain"))
 
     def costs(self) -> str:
         def row(method: str) -> list[str]:
@@ -67,4 +96,7 @@ def render() -> str:
     template = Template(
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    return template.render(Experiment=Experiment, PROBES=list(PROBES))
+    noise = read_csv(FOLDER / "tracer-noise.csv")
+    return template.render(
+        Experiment=Experiment, PROBES=list(PROBES), noise=noise, request_kinds=request_kinds()
+    )

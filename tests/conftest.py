@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from fugas_app.offline import QUIET
 from tests.support import forget_cached_data
@@ -10,6 +11,7 @@ from tests.support import forget_cached_data
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+threadpool_limits(1)
 os.environ.update(QUIET)
 
 

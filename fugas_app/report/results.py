@@ -92,7 +92,8 @@ class Line:
         if not (values := self.values(column)):
             return ""
         whole = column in ("rounds", "samples_processed", "bytes_sent", "bytes_stored")
-        form = ",.0f" if whole else ".1f" if column.endswith("seconds") else ".3f"
+        whole |= column == "rounds_to_regain"
+        form = ",.0f" if whole else ".1f" if column.endswith(("seconds", "_z")) else ".3f"
         spread = f" ± {stdev(values):{form}}" if len(values) > 1 and not whole else ""
         return f"{fmean(values):{form}}{spread}"
 
