@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clients.common.errors import listing
+from clients.protocol.instructions import derive_seed
 from clients.protocol.recipe import Recipe
 from strategies.core.assignment import Assignment
 from strategies.core.errors import RoundError
@@ -56,6 +57,13 @@ def unopposed(own: Weights, others: Iterable[Weights]) -> Weights:
             array = np.hstack(parts).reshape(array.shape).astype(array.dtype)
         result.append(array)
     return result
+
+
+def _redrawn(array: Vector, rng: np.random.Generator) -> Vector:
+    """A weight matrix as torch draws it by default. Biases and norms stay."""
+    if array.ndim < 2:
+        return array
+    return (rng.uniform(-1, 1, array.shape) / math.sqrt(array[0].size)).astype(array.dtype)
 
 
 class Obstacle(IntEnum):
@@ -153,9 +161,11 @@ class FugasUndo(FugasAuto):
         Negating a layer, as NoT does, would only hide the data: the next request would negate it
         back.
         """
-        learnt = self.layout.vector(self.current)
-        if self.training.drawn:
-            learnt -= self.layout.vector(self.training.initial)
+        start = self.training.initial
+        if not self.training.drawn:  # Toward zero, no gradient would be left to learn from.
+            rng = np.random.default_rng(derive_seed(self.plan.seed, self.plan.phase, "start"))
+            start = [_redrawn(array, rng) for array in self.current]
+        learnt = self.layout.vector(self.current) - self.layout.vector(start)
         return self.layout.minus(self.current, (1 - KEPT_SHARE) * learnt)
 
     def _prepare_undoing(self) -> None:

@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import auc, roc_curve
-from sklearn.preprocessing import StandardScaler
 
 from strategies.core.updates import Vector
 
@@ -61,6 +58,9 @@ def judge_scores(
     members: Vector, unseen: Vector, groups: tuple[Vector, Vector], threshold: float | None = None
 ) -> Attack | None:
     """Grade scores that should be higher for members. None if there are too few to say."""
+    # Late, since every command reads the probes' columns, and a refusal must be quick.
+    from sklearn.metrics import auc, roc_curve
+
     kept, weights = matching_weights(*groups)
     members, unseen, weights = members[kept > 0], unseen[weights > 0], weights[weights > 0]
     if min(len(members), len(unseen)) < FEWEST_SAMPLES:
@@ -112,6 +112,9 @@ def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
 
 def classifier_attack(arrays: Arrays) -> Attack | None:
     """A classifier on sorted probabilities, fitted on one half and graded on the other."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
     rng = np.random.default_rng(0)
     features, fitted = [], []
     for kind, groups in zip(("member", "unseen"), _groups(arrays), strict=True):

@@ -72,6 +72,8 @@ class Runner:
         if not phase.recorded:
             return None
         if folder.checkpoint_file.exists():
+            if parent and parent.sums() is None:  # It was deleted while this phase stood still.
+                drop_sums(folder.path)
             if (sums := folder.sums()) is not None:
                 sums.commit(folder.rounds_reached())
             return sums
@@ -142,9 +144,8 @@ class Runner:
     ) -> None:
         """Make the sums add up to the model again, whatever a method's steps were."""
         layout, before = Layout(self.card.trainable), parent.sums() if parent else None
-        moved = layout.vector(parent.weights() if parent else training.initial) - layout.vector(
-            weights
-        )
+        start = parent.weights() if parent else training.initial
+        moved = layout.vector(start) - layout.vector(weights)
         counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
         sums.spread(moved + (before.total() if before else 0) - sums.total(), counts)
 

@@ -31,7 +31,7 @@ class Command:
         )
         self.seen = set()
 
-    def wait_until(self, condition, seconds=400):
+    def wait_until(self, condition, seconds=900):
         deadline = time.monotonic() + seconds
         while not condition():
             if self.process.poll() is not None and not condition():

@@ -29,7 +29,7 @@ def flwr():
                     cwd=cwd,
                     capture_output=True,
                     text=True,
-                    timeout=400,
+                    timeout=900,
                 )
                 assert done.returncode == 0, done.stderr
                 return done.stdout

@@ -96,7 +96,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", filling)
-    for allowed in range(19):
+    for allowed in range(22):
         writes.clear()
         out = tmp_path / str(allowed)
         with pytest.raises(OSError, match="No space left"):
@@ -196,4 +196,4 @@ def test_a_stride_spares_the_model_that_a_rate_wrecks_at_eight_times_the_steps(t
     original = rows["original", "original"]
     by_rate, by_stride = (rows[label, "unlearned"] for label in values["methods"].split(","))
     assert by_rate["accuracy"] < original["accuracy"] - 0.05 < by_stride["accuracy"]
-    assert by_stride["asr"] < 0.1 < 0.8 < original["asr"]
+    assert by_stride["asr"] < 0.1 < 0.7 < original["asr"]

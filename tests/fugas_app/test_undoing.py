@@ -179,6 +179,19 @@ def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
     assert ("no record" in way(out), known_classes(out)) == (True, "abce")
 
 
+def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(tmp_path, values):
+    def stop(text):
+        if "unlearn 2/" in text:
+            raise KeyboardInterrupt
+
+    run("train", out := tmp_path / "run", values)
+    with pytest.raises(KeyboardInterrupt):
+        forget(out, clients=["north"], reporter=Recorder(stop))
+    shutil.rmtree(sums_of(out).path)
+    forget(out, clients=["north"])
+    assert (sums_of(out), known_classes(out)) == (None, "abce")
+
+
 def test_a_client_that_deleted_a_class_earlier_is_still_undone_for_it(tmp_path, values):
     files = write_sites(
         tmp_path / "sites", north="abd", east="abd", south="abc", west="abc", hub="abe"

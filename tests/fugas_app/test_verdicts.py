@@ -80,7 +80,7 @@ def fitted(members, unseen, seed=0):
 def test_without_a_tracer_a_gap_of_a_tenth_in_accuracy_is_called_out():
     yardstick = Yardstick(fitted(0.73, 0.58))
     assert judge(fitted(0.68, 0.58), yardstick, 0.05).word == "not-forgotten"
-    assert judge(fitted(0.59, 0.58), yardstick, 0.05).word == "inconclusive"
+    assert judge(fitted(0.59, 0.58), yardstick, 0.05).word == "forgotten"
 
 
 def test_over_40_runs_an_independent_retrain_passes_and_the_original_never_does(tmp_path):

@@ -65,12 +65,17 @@ def test_a_repair_that_does_not_get_there_ends_too_and_says_so(trained, most):
     assert "f" not in [asked.client for asked in undo.asked]
 
 
-@pytest.mark.parametrize(("sums", "drawn", "start"), [({}, True, 1), ({"r": SUMS["r"]}, False, 0)])
-def test_without_the_clients_sum_it_shrinks_and_regains_the_loss_that_it_found(sums, drawn, start):
-    undo = undoing(sums, drawn=drawn, counts={"r": 30, "s": 10})
+def test_without_a_record_it_shrinks_and_regains_the_loss_that_it_found():
+    undo = undoing({})
     path = play_out(undo, lambda n: dict.fromkeys("rs", 1 if n in (1, 8) else 2))
-    assert_allclose(path[:3], [[1, 0], *(0.9 * start + np.array([[0.1, 0], [0.1, -1]]))])
+    assert_allclose(path[:3], [[1, 0], [1, 0.9], [1, -0.1]])
     assert (len(path), undo.strategy.undone_clients()) == (8, [])
+    assert "no record" in undo.strategy.receipt_account()[0]
+
+
+def test_imported_weights_may_know_a_client_that_never_trained_here():
+    undo = undoing({"r": SUMS["r"]}, drawn=False, counts={"r": 30, "s": 10})
+    play_out(undo, lambda _: {"r": 1, "s": 1})
     assert "no record" in undo.strategy.receipt_account()[0]
 
 
