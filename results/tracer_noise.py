@@ -12,7 +12,7 @@ from fugas_app.cli import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.store.phase import PhaseFolder
 
-FORMS = ((0, 4), (0.25, 1), (0.25, 4), (0.25, 8), (0.5, 4))
+FORMS = ((0, 4), (0.25, 1), (0.25, 4), (0.5, 4))
 COLUMNS = ("strength", "block", "accuracy", "mean_z", "least_z")
 
 
