@@ -21,7 +21,7 @@ def augmentation(data: Path) -> Iterator[str]:
     torch.set_num_threads(1)
     seat = Seat("0", partitions=10)
     setup = Setup(seed=0, data=DataSettings(path=str(data)), model="cnn4", device="cpu")
-    setup = setup.model_copy(update={"agreed": greet(seat, setup, Scope(), {}).form})
+    setup = setup.model_copy(update={"agreed": greet(seat, setup, Scope()).form})
     learner = build_learner(seat, setup)
     start = get_arrays(learner.model)
 

@@ -1,8 +1,11 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,16 +17,19 @@ from clients.common.errors import InputError
 from clients.common.references import is_reference
 from clients.common.text import read_sample_list
 from clients.data.backdoor import Checker
+from clients.data.holdings import holding_of, listing_of
+from clients.data.key import Key
 from clients.data.site import Site
-from clients.data.sources import open_partition, open_site
+from clients.data.sources import close_sources, open_partition, open_site
 from clients.data.tracer import Pattern
-from clients.protocol.instructions import Profile, Removal, Scope
+from clients.protocol.holding import DATA_CHANGED, MISSING, Listing, missing_digest
+from clients.protocol.instructions import Profile, Scope
 from clients.protocol.setup import (
     GREETING,
     NAME_ONLY,
     PARTITION,
     PICTURES,
-    SAMPLE_LIST,
+    SAMPLE_LISTS,
     SETUP,
     DataSettings,
     Greeting,
@@ -53,6 +59,24 @@ def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> S
     return site if schema is None else site.conformed_to(schema)
 
 
+@lru_cache(maxsize=4096)
+def _keyed(site: Site, key: Key) -> Site:
+    return replace(site, key=key)
+
+
+def site_at(seat: Seat, setup: Setup, marked: bool = False) -> Site:
+    """`marked` is whether a request names any of its samples, which takes a key."""
+    site = _site(seat, setup.data, setup.seed, setup.agreed)
+    return _keyed(site, seat.marking_key(setup.seed)) if marked else site
+
+
+def close_data() -> None:
+    """For a process that outlives a job: open all data and models anew."""
+    for cache in (_site, _keyed, _model, _learners):
+        cache.cache_clear()
+    close_sources()
+
+
 @lru_cache(maxsize=1)
 def _model(name: str, schema: Schema, device: str) -> "nn.Module":
     import torch
@@ -72,12 +96,12 @@ def _runs_channels_last(model: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _learners(setup: Setup) -> dict[Seat, "Learner"]:
+def _learners(setup: Setup) -> dict[tuple[Seat, bool], "Learner"]:
     """The learners of the current setup only, so that a finished seed frees its GPU memory."""
     return {}
 
 
-def build_learner(seat: Seat, setup: Setup) -> "Learner":
+def build_learner(seat: Seat, setup: Setup, marked: bool = False) -> "Learner":
     from clients.local.feed import Feed, choose_device
     from clients.local.learner import Learner
 
@@ -89,7 +113,7 @@ def build_learner(seat: Seat, setup: Setup) -> "Learner":
         std=setup.data.std,
         channels_last=_runs_channels_last(setup.model),
     )
-    site = _site(seat, setup.data, setup.seed, setup.agreed)
+    site = site_at(seat, setup, marked)
     model = _model(setup.model, setup.agreed, setup.device)
     return Learner(site, model, feed_of, _probes(seat, site, setup), setup.seed)
 
@@ -108,22 +132,17 @@ def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
     return [*probes, OwnMetrics(site, setup.metrics)]
 
 
-def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> Greeting:
+def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> Greeting:
     """Describe this client's data. A client that has been forgotten does not even open it."""
     if seat.client in scope.excluded.clients:
         return Greeting(profile=Profile(client=seat.client))
     try:
-        site = _site(seat, setup.data, setup.seed, setup.agreed)
+        site = site_at(seat, setup, marked=bool(lists) or seat.client in scope.barred.samples)
         seal = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
             seal = seat.tracer_key(setup.seed).seal(site.train)
-        listed: tuple[str, ...] = ()
-        if seat.client in lists:
-            file = seat.locate(lists[seat.client], setup.data)
-            listed = site.fingerprints_of(read_sample_list(file), str(file))
-            request = scope.request | Removal(samples={seat.client: listed})
-            scope = scope.model_copy(update={"request": request})
+        holding = holding_of(site, scope.barred)
     except InputError as error:
         return Greeting(profile=Profile(client=seat.client), error=str(error))
     column_means: tuple[tuple[float, float], ...] = ()
@@ -133,10 +152,18 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Mapping[str, str]) -> G
         profile=site.profile(scope),
         form=site.schema,
         column_means=column_means,
-        listed=listed,
+        listings={file: _listing(site, seat.locate(file, setup.data), scope) for file in lists},
+        holding=holding,
         pool=site.pool,
         seal=seal,
     )
+
+
+def _listing(site: Site, file: Path, scope: Scope) -> Listing:
+    try:
+        return listing_of(site, read_sample_list(file), str(file), scope.barred)
+    except InputError as error:
+        return Listing(problem=str(error))
 
 
 def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
@@ -155,10 +182,10 @@ class NodeClient(LearnerClient):
 
     def learner(self, config: Config) -> "Learner":
         seat, setup = self._seat(config)
-        learners = _learners(setup)
-        if seat not in learners:
-            learners[seat] = build_learner(seat, setup)
-        return learners[seat]
+        learners, marked = _learners(setup), seat.client in scope_in(config).barred.samples
+        if (seat, marked) not in learners:
+            learners[seat, marked] = build_learner(seat, setup, marked)
+        return learners[seat, marked]
 
     def get_properties(self, config: Config) -> Config:
         if SETUP not in config:
@@ -168,13 +195,17 @@ class NodeClient(LearnerClient):
         except ValueError as error:
             return {GREETING: Greeting(error=str(error)).model_dump_json()}
         if PICTURES in config:
-            return _pictures(_site(seat, setup.data, setup.seed, setup.agreed), setup)
+            return _pictures(site_at(seat, setup), setup)
         if NAME_ONLY in config:
             return {GREETING: Greeting(profile=Profile(client=seat.client)).model_dump_json()}
-        lists = {seat.client: str(config[SAMPLE_LIST])} if SAMPLE_LIST in config else {}
+        lists = json.loads(str(config.get(SAMPLE_LISTS, "[]")))
         return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        # A deployed node opens its data anew for each message, and the files may have changed.
+        missing = self.learner(config).site.missing(scope_in(config).barred)
+        if config.get(MISSING, missing_digest(missing)) != missing_digest(missing):
+            raise InputError(DATA_CHANGED)
         with _gpu_memory_explained():
             return super().fit(parameters, config)
 

@@ -1,5 +1,6 @@
 """A node's own config: which client it is, and where its data and its key are."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 from flwr.common import Scalar
 
 from clients.common.errors import InputError, quoted, suggestion
+from clients.data.key import Key
 from clients.data.sources import partition_id, site_entries
-from clients.data.tracer import Key
 from clients.protocol.setup import DataSettings, Setup
 
 NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")
@@ -59,3 +60,11 @@ class Seat:
             "this run has a tracer, so --node-config needs tracer-key: the absolute path of a "
             "file for the site's secret key. It is created on first use."
         )
+
+    def marking_key(self, seed: int) -> Key:
+        """The tracer's key. A node that names none keeps one in its user's state folder."""
+        if self.key_file is not None or self.simulated:
+            return self.tracer_key(seed)
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        own = Key.read_or_create(state / "fugas/site.key", make_folder=True)
+        return Key(own.bytes_for(f"client {self.client}", 32))

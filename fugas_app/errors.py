@@ -10,6 +10,10 @@ class RunError(RuntimeError):
     """The input was fine, but the run could not be completed."""
 
 
+class MistakenRequestError(InputError):
+    """A request names what cannot be meant, so it is not kept on record."""
+
+
 def explain(error: BaseException) -> tuple[int, str] | None:
     """The exit status and message for an expected error. None for a bug."""
     if isinstance(error, InputError):

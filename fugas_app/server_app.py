@@ -13,7 +13,7 @@ from fugas_app.federation.transport import Transport
 from fugas_app.offline import restore_home
 from fugas_app.settings.job import Job
 from fugas_app.settings.sources import from_run_config
-from fugas_app.store.files import WRITER_LOCK, locked
+from fugas_app.store.files import WRITER_LOCK, locked, read_stored
 from fugas_app.store.manifest import find_manifest
 
 app = ServerApp()
@@ -21,12 +21,13 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    # The `fugas` command sends a whole job. Plain `flwr run` sends settings, and gets a comparison.
+    # `fugas` names a job's file. Plain `flwr run` sends settings, and gets a comparison.
     sent = str(context.run_config.get("job", ""))
     reporter = Reporter(as_json=bool(sent))
     try:
         if sent:
-            job = Job.model_validate_json(sent)
+            advice = "Give the command on the SuperLink's machine, in a folder that both can use."
+            job = read_stored(Path(sent), lambda p: Job.model_validate_json(p.read_bytes()), advice)
         else:
             job = Job(command="compare", settings=from_run_config(context.run_config))
         reporter.finish(0, run_job(job, Transport(grid), reporter))

@@ -8,7 +8,7 @@ from pathlib import Path
 from clients.data.sources import open_partition
 from fugas_app.audit.evidence import Evidence, Yardstick
 from fugas_app.audit.probes.tracer import z_of
-from fugas_app.audit.receipts import BEFORE, read_receipts
+from fugas_app.audit.receipts import BEFORE, read_receipt
 from fugas_app.audit.verdict import judge
 from fugas_app.cli import checking, commands
 from fugas_app.report.results import Row, write_csv
@@ -52,7 +52,7 @@ def _honour(trained: Path, out: Path, targets: list[Target], method: str) -> Pat
     """Returns the last request's folder."""
     shutil.copytree(trained, out)
     for target in targets:
-        commands.forget(out, target, method, {}, None)
+        commands.forget(commands.request_job(out, {}, None, target=target, method=method))
     return out / f"request-{len(targets)}"
 
 
@@ -66,7 +66,8 @@ def _rows(folder: Path, seed: int) -> Iterator[Row]:
         }
         retrain = Evidence(PhaseFolder(last[RETRAIN] / "unlearned").scores())
         for method, request in last.items():
-            receipts = read_receipts(request.parent, load_manifest(request.parent))
+            ledger = load_manifest(request.parent).ledger
+            receipts = [read_receipt(request.parent, entry) for entry in ledger]
             before, model = (
                 Evidence(PhaseFolder(request / n).scores()) for n in (BEFORE, "unlearned")
             )

@@ -176,3 +176,12 @@ def counts(forgotten, retained, test):
 
 def broken_metric(forgotten):
     return 1 / len(forgotten)
+
+
+class Zeroed(Continue):
+    def step(self, updates):
+        return self.layout.vector(self.current)
+
+
+def linear(input_shape, num_classes):
+    return nn.Linear(input_shape[0], num_classes)

@@ -1,14 +1,18 @@
 """Run the app's jobs in this process, on small data."""
 
 import json
+import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from clients import build_model, node
-from clients.data import sources
+from fugas_app import cli
 from fugas_app.events import Reporter
 from fugas_app.federation.transport import Transport
 from fugas_app.report.results import read_results
@@ -44,16 +48,7 @@ class Recorder(Reporter):
             self.on_event(text)
 
 
-def forget_cached_data():
-    for cache in (
-        node._site,
-        node._learners,
-        node._model,
-        sources.site_entries,
-        sources._pool,
-        sources._split,
-    ):
-        cache.cache_clear()
+forget_cached_data = node.close_data
 
 
 def run(command, out, values, grid=None, reporter=None, report=False, **job):
@@ -133,3 +128,25 @@ def known_classes(out):
     accuracy = {name: np.mean(predict(out, blobs([name], seed=99)[0]) == name) for name in "abcde"}
     assert all(value > 0.9 or value < 0.05 for value in accuracy.values()), accuracy
     return "".join(name for name, value in accuracy.items() if value > 0.9)
+
+
+def stopping_at(moment):
+    """A reporter that interrupts the job when it says this."""
+
+    def stop(text):
+        if moment in text:
+            raise KeyboardInterrupt
+
+    return Recorder(stop)
+
+
+def command(capsys, *words):
+    """The `fugas` command, in this process. Returns its status, its output and its errors."""
+    capsys.readouterr()
+    with (
+        mock.patch.object(sys, "argv", ["fugas", *map(str, words)]),
+        mock.patch.object(signal, "signal"),
+        pytest.raises(SystemExit) as end,
+    ):
+        cli.main()
+    return end.value.code or 0, *capsys.readouterr()

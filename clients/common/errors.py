@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -32,3 +32,18 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     known = list(choices)
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     return f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {listing(known)}."
+
+
+class FaultsError(InputError):
+    """Several things are wrong with one input, and all are told at once."""
+
+    def __init__(self, faults: Sequence[str]) -> None:
+        self.faults = list(faults)
+        shown = [*faults[:20], *[f"... and {len(faults) - 20:,} more."] * (len(faults) > 20)]
+        several = f"{len(faults):,} things are wrong:" + "".join(f"\n  {f}" for f in shown)
+        super().__init__(several if len(faults) > 1 else faults[0])
+
+
+def raise_all(faults: Sequence[str]) -> None:
+    if faults:
+        raise FaultsError(faults)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, raise_all
 from clients.data.samples import Array, Samples, Stream
 from clients.data.scratch import shared_arrays
 from clients.protocol.setup import DataSettings
@@ -47,20 +47,34 @@ def _images_below(folder: Path, depth: int = 8) -> list[Path]:
 
 
 def read_image_folder(folder: Path, data: DataSettings) -> Samples:
-    for stray in filter(is_image, entries(folder)):
-        raise InputError(f"{stray} lies in no class folder. Move it into its class's folder.")
+    faults = [
+        f"{stray} lies in no class folder. Move it into its class's folder."
+        for stray in filter(is_image, entries(folder))
+    ]
     files = [file for entry in entries(folder) if entry.is_dir() for file in _images_below(entry)]
     if not files:
+        raise_all(faults)
         raise InputError(f"{folder} holds no images. Expected one folder of images per class.")
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
     stream = Stream(lambda row: _read_image(files[row], data), shape)
     source: Array | Stream = stream
     if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
-        source = shared_arrays(f"{folder}{shape}", lambda: {"x": stream[np.arange(len(files))]})[
-            "x"
-        ]
-    return Samples.of(source, [name.split("/")[0] for name in names], names, known_by_name=True)
+        source = shared_arrays(str(shape), files, lambda: {"x": _read_all(stream, faults)})["x"]
+    raise_all(faults)
+    labels = [name.split("/")[0] for name in names]
+    return Samples.of(source, labels, names, known_by_name=True, has_ids=True)
+
+
+def _read_all(stream: Stream, earlier: list[str]) -> Array:
+    images, faults = np.empty(stream.shape, np.uint8), []
+    for row in range(len(images)):
+        try:
+            images[row] = stream.read(row)
+        except InputError as error:
+            faults.append(str(error))
+    raise_all([*earlier, *faults] if faults else [])
+    return images
 
 
 def _read_image(file: Path, data: DataSettings) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.data.chance import seed_everything
 from clients.protocol.setup import MOST_CLASSES
 
 Array = NDArray[Any]
@@ -49,6 +50,8 @@ class Samples:
     """By source row: what a user calls each sample. By default, the row's number."""
     known_by_name: bool = False
     """Whether a name identifies a sample better than its content does."""
+    has_ids: bool = False
+    """Whether the names are the site's own, and not places that shift when a sample is deleted."""
 
     @classmethod
     def of(
@@ -58,6 +61,7 @@ class Samples:
         names: Sequence[str] | None = None,
         *,
         known_by_name: bool = False,
+        has_ids: bool = False,
     ) -> "Samples":
         distinct, inverse = np.unique(np.asarray(labels), return_inverse=True)
         if len(distinct) > MOST_CLASSES:
@@ -69,7 +73,7 @@ class Samples:
         classes = tuple(sorted(set(texts), key=natural_order))
         position = {name: index for index, name in enumerate(classes)}
         indices = np.array([position[text] for text in texts], dtype=np.int64)[inverse]
-        return cls(source, np.arange(len(indices)), indices, classes, names, known_by_name)
+        return cls(source, np.arange(len(indices)), indices, classes, names, known_by_name, has_ids)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -114,11 +118,23 @@ class Samples:
 
     def fingerprints(self) -> list[str]:
         """Identify samples in a way that survives the deletion or reordering of others."""
-        if self.known_by_name:
-            parts = (name.encode(errors="replace") for name in self.sample_names())
-        else:
-            parts = (self.source[self.rows[i : i + 1]].tobytes() for i in range(len(self)))
-        return [hashlib.blake2b(part, digest_size=8).hexdigest() for part in parts]
+        if not self.known_by_name:
+            return self.contents()
+        return [fingerprint(name.encode(errors="replace")) for name in self.sample_names()]
+
+    def contents(self) -> list[str]:
+        """A fingerprint of each sample's input."""
+        return [fingerprint(self.one(place).tobytes()) for place in range(len(self))]
+
+    def one(self, place: int) -> Array:
+        """One input, the same at every reading."""
+        self.make_repeatable()
+        return self.source[self.rows[place : place + 1]][0]
+
+    def make_repeatable(self) -> None:
+        """Make the next read the same every time, even if the user's data set augments."""
+        if isinstance(self.source, Stream) and self.source.dataset is not None:
+            seed_everything(0)
 
     def with_classes(self, classes: Sequence[str]) -> "Samples":
         """Renumber the labels to a list that all sites share. "Cat" matches a lone "cat"."""
@@ -134,6 +150,10 @@ class Samples:
                 )
             mapping[index] = position[alike[0]]
         return replace(self, labels=mapping[self.labels], classes=tuple(classes))
+
+
+def fingerprint(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
 
 
 def spellings(name: str, classes: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,16 @@ SCRATCH = "FUGAS_SCRATCH"
 """Names a folder that lives as long as the run. Without it, each process keeps its own copy."""
 
 
-def shared_arrays(key: str, decode: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+def shared_arrays(
+    how: str, files: Iterable[Path], decode: Callable[[], dict[str, Array]]
+) -> dict[str, Array]:
+    """What `decode` makes of these files, as they are now."""
     root = os.environ.get(SCRATCH)
     if not root or not os.path.isdir(root):
         return decode()
+    states = ((file.absolute(), file.stat()) for file in files)
+    # Unlike the time of modification, that of the last change cannot be set back.
+    key = repr([how, *((file, s.st_ino, s.st_size, s.st_ctime_ns) for file, s in states)])
     folder = Path(root) / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():

@@ -1,10 +1,13 @@
 """One client's data, and the parts into which requests divide it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.common.errors import InputError, listing, natural_order
+from clients.data.key import Key
+from clients.data.marks import Finder
 from clients.data.samples import Array, Samples
 from clients.protocol.instructions import Part, Profile, Removal, Scope
 from clients.protocol.setup import Schema
@@ -33,6 +36,10 @@ class Site:
     """Whether this is a known public data set, whose images a report may show."""
     pool: str | None = None
     """For a share of a pool: a digest of all that decides who owns which sample."""
+    cautions: tuple[str, ...] = ()
+    """What its reader could use, but the user may not have meant."""
+    key: Key | None = None
+    """Set once a request names any of its samples."""
 
     @classmethod
     def of(
@@ -76,6 +83,7 @@ class Site:
         )
 
     def divide(self, samples: Samples, scope: Scope) -> Division:
+        """`samples` is `train` or `test`."""
         allowed = ~self._covered(samples, scope.excluded)
         requested = self._covered(samples, scope.request)
         withheld = self._covered(samples, scope.withheld)
@@ -89,28 +97,25 @@ class Site:
             forget=self.train[division.forget].counts(),
         )
 
-    def fingerprints_of(self, wanted: dict[str, int], file: str) -> tuple[str, ...]:
-        """Look up samples by name. `wanted` maps each name to its line in `file`."""
-        found: dict[str, list[str]] = {}
-        # A test set from a source of its own has its own numbering, and was never trained on.
-        held_out = [self.test] if self.test.source is self.train.source else []
-        for samples in (self.train, *held_out):
-            chosen = samples[np.array([name in wanted for name in samples.sample_names()], bool)]
-            for name, fingerprint in zip(chosen.sample_names(), chosen.fingerprints(), strict=True):
-                found.setdefault(name, []).append(fingerprint)
-        for name, line in wanted.items():
-            if name not in found:
-                raise InputError(
-                    f"{file}, line {line}: this client has no sample {quoted(name)}. "
-                    f"Its samples have names like {quoted(self.train[:1].sample_names()[0])}."
-                )
-        return tuple(sorted({p for prints in found.values() for p in prints}))
+    @property
+    def holds_out(self) -> bool:
+        """Whether the test samples come from the training samples' source."""
+        return self.test.source is self.train.source
+
+    @cached_property
+    def finders(self) -> tuple[Finder, Finder]:
+        """For training and test samples. A test set of its own may reuse the others' names."""
+        return Finder(self.train, self.key), Finder(self.test, self.key, by_name=self.holds_out)
+
+    def missing(self, removal: Removal) -> tuple[str, ...]:
+        marks = removal.samples.get(self.client, ())
+        return tuple(m for m in marks if not any(f.find(m).certain for f in self.finders))
 
     def _covered(self, samples: Samples, removal: Removal) -> Array:
         if self.client in removal.clients:
             return np.ones(len(samples), dtype=bool)
         covered = np.array([name in removal.classes for name in samples.classes], bool)
         covered = covered[samples.labels]
-        if listed := set(removal.samples.get(self.client, ())):
-            covered |= np.array([p in listed for p in samples.fingerprints()], bool)
+        for mark in removal.samples.get(self.client, ()):
+            covered[self.finders[samples is not self.train].find(mark).places] = True
         return covered

@@ -89,9 +89,10 @@ def _open_path(path: Path, data: DataSettings) -> Site:
     if not path.exists():
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
-        return site_of(shared_arrays(str(path), lambda: read_npz(path)), path, data.holdout)
+        return site_of(shared_arrays("npz", [path], lambda: read_npz(path)), path, data.holdout)
     if path.is_dir() and is_idx_folder(path):
-        return site_of(shared_arrays(str(path), lambda: read_idx(path)), path, data.holdout)
+        arrays = shared_arrays("idx", entries(path), lambda: read_idx(path))
+        return site_of(arrays, path, data.holdout)
     parts = {"train": path}
     if path.is_dir():
         files = list(filter(_is_data_file, entries(path)))
@@ -126,10 +127,10 @@ def _read_part(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]
 
 
 @lru_cache(maxsize=1)
-def _pool(data: DataSettings) -> Site:
+def open_pool(data: DataSettings) -> Site:
     check_name(data)
     if data.path is None and data.name in TRAIN_SHAPES:
-        arrays = shared_arrays(data.name, lambda: read_public(data.name))
+        arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
         pool = site_of(arrays, data.name, data.holdout)
     else:
         pool = open_site(data.path or data.name, "", data)
@@ -144,7 +145,7 @@ def _pool(data: DataSettings) -> Site:
 
 @lru_cache(maxsize=1)
 def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
-    pool = _pool(data)
+    pool = open_pool(data)
     digest = hashlib.sha256(f"{clients} {pool.train.source.shape}".encode())
     for samples in (pool.train, pool.test):
         digest.update(samples.labels.tobytes())
@@ -173,3 +174,8 @@ def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> S
     if not 0 <= index < clients:
         raise InputError(f"partition-id is {index}, but must be from 0 to {clients - 1}.")
     return _split(data, clients, seed)[index]
+
+
+def close_sources() -> None:
+    for cache in (site_entries, open_pool, _split):
+        cache.cache_clear()

@@ -62,23 +62,30 @@ def read_function(reference: str, client: str, data: DataSettings) -> Site:
 def read_hub(name: str, data: DataSettings) -> Site:
     """A Hugging Face image data set, by its name or from a local folder."""
     try:
-        from flwr_datasets import FederatedDataset
+        import datasets
+        from huggingface_hub import constants
     except ImportError:
         raise InputError(
             'Hugging Face data needs the "hub" extra: run pip install ".[hub]" in the checkout.'
         ) from None
-    federated = FederatedDataset(dataset=name, partitioners={"train": 1}, shuffle=False)
+    # Both would tell a third party which set is in use, and read their variables only on import.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, constants.HF_HUB_DISABLE_TELEMETRY = False, True
     try:
-        train = federated.load_split("train")
-    except Exception as error:
-        raise InputError(f"cannot load the Hugging Face data set {quoted(name)}: {error}") from None
-    try:
-        test = _hub_samples(federated.load_split("test"), name, data)
+        splits = datasets.load_dataset(name)
+        train = _hub_samples(splits["train"], name, data)
     except InputError:
         raise
-    except ValueError:
-        test = None
-    return Site.of(_hub_samples(train, name, data), test, data.holdout)
+    except Exception as error:
+        raise InputError(f"cannot load the Hugging Face data set {quoted(name)}: {error}") from None
+    # A competition's test set hides its labels behind -1.
+    held_out = (splits[part] for part in ("test", "validation") if part in splits)
+    test = next((split for split in held_out if _is_labelled(split, data)), None)
+    return Site.of(train, None if test is None else _hub_samples(test, name, data), data.holdout)
+
+
+def _is_labelled(split: Any, data: DataSettings) -> bool:
+    column = data.label_column
+    return column in split.features and bool(set(split.unique(column)) - {-1, None})
 
 
 def _hub_samples(split: Any, name: str, data: DataSettings) -> Samples:

@@ -54,8 +54,9 @@ def read_table(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]
     by_id = ID_COLUMN in position and label != ID_COLUMN
     names = [cells[position[ID_COLUMN]] if by_id else str(line) for line, cells in rows]
     # An unnamed index is renumbered by the next export, so only a real id identifies a row.
-    stable = by_id and ID_COLUMN in header and all(names)
-    return Samples.of(values.reshape(len(rows), -1), labels, names, known_by_name=stable), columns
+    ids = by_id and ID_COLUMN in header
+    values = values.reshape(len(rows), -1)
+    return Samples.of(values, labels, names, known_by_name=ids and all(names), has_ids=ids), columns
 
 
 def _column_name(cell: str) -> str:

@@ -64,6 +64,7 @@ class Learner:
             processed=processed,
             seconds=time.perf_counter() - started,
             trainable=trainable_flags(self.model),
+            told_poison=chosen is not assigned,
         )
         return result, int(assigned.sum()), report
 

@@ -43,7 +43,7 @@ def batches_per_epoch(samples: int, size: int) -> int:
 
 
 class Removal(Instruction):
-    """Data to remove: whole clients, whole classes, and samples by client and fingerprint."""
+    """Data to remove: whole clients, whole classes, and samples by client and mark."""
 
     clients: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
@@ -91,6 +91,11 @@ class Scope(Instruction):
     excluded: Removal = Removal()
     withheld: Removal = Removal()
     """Data of requests that failed. It is not kept, but this request may still unlearn it."""
+
+    @property
+    def barred(self) -> Removal:
+        """All that ordinary training leaves out."""
+        return self.request | self.excluded | self.withheld
 
     def seen_by(self, client: str) -> "Scope":
         """The part that concerns one client, which need not learn who else is leaving."""
@@ -151,6 +156,8 @@ class FitReport(Instruction):
     seconds: float
     trainable: tuple[bool | None, ...]
     """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
+    told_poison: bool = False
+    """Whether the task picked out the poisoned samples, which only the audit should know."""
 
 
 class MeasureOrder(Instruction):

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from clients.protocol.holding import Holding, Listing
 from clients.protocol.instructions import Profile
 from clients.protocol.recipe import Augmentation
 from clients.protocol.section import Instruction, Listed, Section
@@ -16,8 +17,8 @@ PARTITION = "fugas.partition"
 """Config key: the client that a simulated node is to play."""
 NAME_ONLY = "fugas.name-only"
 """Config key: answer the handshake with the client's id alone, and open no data."""
-SAMPLE_LIST = "fugas.sample-list"
-"""Config key: the file, on this client, that lists samples to forget."""
+SAMPLE_LISTS = "fugas.sample-lists"
+"""Config key: the files, on this client, that list samples to forget, as JSON."""
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 
@@ -105,8 +106,9 @@ class Greeting(Instruction):
     form: Schema | None = None
     column_means: tuple[tuple[float, float], ...] = ()
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
-    listed: tuple[str, ...] = ()
-    """Fingerprints of the samples that a sample request names."""
+    listings: dict[str, Listing] = {}
+    """By file, for the lists that it was asked to read."""
+    holding: Holding | None = None
     pool: str | None = None
     """As `Site.pool`."""
     seal: Seal | None = None

@@ -9,7 +9,8 @@ from fugas_app.audit import measures
 from fugas_app.audit.evidence import Evidence, Yardstick
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import Verdict, judge
-from fugas_app.store.manifest import Manifest, SeedRecord
+from fugas_app.store.entries import SeedRecord
+from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
 from fugas_app.store.tensors import read_model
 from strategies import RETRAIN
@@ -101,6 +102,8 @@ class SeedAudit:
             row["audit_seconds"] = summaries[-1].audit_seconds
             if relapsed:
                 row["audit_seconds"] += relapse.summary().seconds + relapse.summary().audit_seconds
+            if any(summary.told_poison for summary in summaries):
+                row["told_poison"] = 1
             row["status"] = "diverged" if summaries[-1].diverged else "finished"
             most_drop = self.manifest.settings.audit.max_accuracy_drop
             verdict = judge(evidence, yardstick, most_drop, relapsed)

@@ -1,41 +1,43 @@
 """A request's receipt: what was forgotten, when and how, and what the audit found."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from clients.common.errors import listing
 from clients.protocol.instructions import Profile
 from fugas_app.audit.assessment import ORIGINAL, cost
 from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.limits import limits, unscored
 from fugas_app.audit.measures import class_groups
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import Verdict, judge
+from fugas_app.audit.wording import Receipt, still_open
 from fugas_app.settings.keys import Settings
-from fugas_app.store.files import read_stored, sha256_of, to_json, write_whole
-from fugas_app.store.manifest import FORMAT_VERSION, Manifest, Request, library_versions, now
+from fugas_app.store.entries import Request, now
+from fugas_app.store.files import digest_of, read_stored, sha256_of, to_json, write_whole
+from fugas_app.store.integrity import checked, receipt_path, unissued
+from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
+from fugas_app.store.record import note_request
 from strategies import RETRAIN
 
-Receipt = dict[str, Any]
-
 BEFORE = "before"
-_ADVICE = (
-    "Try more recovery (--set recover.rounds=20), a gentler setting of the method, another "
-    f"method, or --method {RETRAIN}; or accept the loss with --set "
-    "audit.max-accuracy-drop. The data already takes no part in training."
-)
 
 
-def receipt_path(out: Path, request: Request) -> Path:
-    return out / "receipts" / f"{request.folder}.json"
+def read_receipt(out: Path, request: Request) -> Receipt:
+    def parse(path: Path) -> Receipt:
+        if sha256_of(path) != request.receipt_sha256:
+            raise ValueError("it is not the receipt that was issued")
+        return dict(json.loads(path.read_bytes()))
+
+    return read_stored(receipt_path(out, request), parse)
 
 
-def read_receipts(out: Path, manifest: Manifest) -> list[Receipt]:
-    closed = [request for request in manifest.ledger if request.status in ("done", "rejected")]
-    return [read_stored(receipt_path(out, r), lambda p: json.loads(p.read_bytes())) for r in closed]
+def ledger_digest(request: Request) -> str:
+    """It ties a receipt to the very samples, which it does not name."""
+    return digest_of(request.removal.model_dump(mode="json"))
 
 
 def _audit(
@@ -77,62 +79,77 @@ def _audit(
     return rows
 
 
-def _limits(
-    manifest: Manifest,
-    request: Request,
-    profiles: Sequence[Profile],
-    settings: Settings,
-    rows: list[Row],
-) -> Iterator[str]:
-    yield (
-        "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
-        "only whether the forgotten data stands out from held-out data of the same clients"
-        + (", and whether the model has learnt its tracer." if "tracer_z" in rows[-1] else ".")
-    )
-    if not settings.tracer.strength:
-        yield "There is no tracer, so much of what the model memorised could go unseen."
-    if not any(profile.forget for profile in profiles):
-        yield "No client could score the forgotten data, so forgetting itself was not measured."
-    if "accuracy" not in rows[-1]:
-        yield "The retained clients hold no test data, so accuracy was not checked."
-    if request.started_over and any(training.assumed for training in manifest.trainings):
-        yield "The settings of early trainings were not stored, so a later one's were replayed."
-    if request.started_over and settings.weights:
-        yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
-    elif request.method.name == RETRAIN:
-        yield "The model was trained anew without this data, so it never saw it."
+def _adopted_stages(
+    out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
+) -> tuple[dict[str, PhaseFolder], list[Row], list[str]]:
+    """The stages that count, their audit, and the method's account."""
+    folder, holders = out / request.folder, manifest.holders(request.removal)
+    stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
+    rows = _audit(folder, stages, profiles, settings, holders)
+    account = list(stages[STAGES[0]].summary().account)
+    # A retrained model is complete before its recovery, which can end on a low swing.
+    if request.method.name == RETRAIN and rows[-1]["verdict"] == "damaged" != rows[1]["verdict"]:
+        account.append(f"Its recovery was set aside. {rows[-1]['reason']}")
+        stages = {STAGES[0]: stages[STAGES[0]]}
+        rows = _audit(folder, stages, profiles, settings, holders)
+    if rows[-1]["verdict"] == "forgotten" and any(unscored(manifest, request)):
+        rows[-1]["reason"] += " That speaks only for the data that the sites still have."
+    return stages, rows, account
 
 
-def write_receipt(
+def _adopt(out: Path, manifest: Manifest, request: Request, folder: str) -> None:
+    note_request(manifest, request, PhaseFolder(out / request.folder / STAGES[0]).summary().undone)
+    request.status, manifest.current = "done", folder
+    gone = manifest.forgotten().classes
+    for record in manifest.clients.values():
+        record.classes = {name: n for name, n in record.classes.items() if name not in gone}
+        record.former_classes = [name for name in record.former_classes if name not in gone]
+
+
+def close_request(
     out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
 ) -> Receipt:
-    folder = out / request.folder
-    stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
-    rows = _audit(folder, stages, profiles, settings, manifest.holders(request.removal))
+    """Adopt or reject its model, and draw up its receipt. Saving the manifest makes both hold."""
+    stages, rows, account = _adopted_stages(out, manifest, request, profiles, settings)
     last = f"{request.folder}/{rows[-1]['stage']}"
+    before = Evidence(PhaseFolder(out / request.folder / BEFORE).scores())
+    said = [
+        *limits(manifest, request, profiles, settings, stages, rows),
+        *caveats(Yardstick(before)),
+    ]
+    settled = manifest.settled()
+    previous = next((r.receipt_sha256 for r in reversed(manifest.ledger) if r.closed), None)
+    if rows[-1]["verdict"] == "damaged":
+        request.status = "rejected"
+    else:
+        _adopt(out, manifest, request, last)
+    models = {"model-before": request.before, "model-after": last}
     receipt = {
         "format-version": FORMAT_VERSION,
         "request": request.number,
-        "status": "rejected" if rows[-1]["verdict"] == "damaged" else "done",
+        "status": request.status,
+        "reference": request.reference,
         "requested-at": request.requested_at,
         "finished-at": now(),
+        "previous-receipt-sha256": previous,
+        "removal-sha256": ledger_digest(request),
         "forgotten": {
             "clients": request.removal.clients,
             "classes": request.removal.classes,
-            "samples": {client: len(prints) for client, prints in request.removal.samples.items()},
+            "samples": {client: len(marks) for client, marks in request.removal.samples.items()},
             "training-samples": sum(profile.count("forget") for profile in profiles),
         },
-        "also-settles": [
-            earlier.number
-            for earlier in manifest.ledger[: request.number - 1]
-            if request.started_over and earlier not in manifest.settled()
-        ],
+        "also-settles": [r.number for r in manifest.settled() if r not in [*settled, request]],
+        "still-open": still_open(manifest, without=request),
         "method": request.method.model_dump(),
-        "account": stages[STAGES[0]].summary().account,
+        "account": account,
         "schedule": request.schedule,
         **{
-            key: {"folder": name, "sha256": sha256_of(PhaseFolder(out / name).model)}
-            for key, name in (("model-before", request.before), ("model-after", last))
+            key: {
+                "folder": name,
+                "sha256": sha256_of(checked(out, manifest, PhaseFolder(out / name).model)),
+            }
+            for key, name in models.items()
         },
         "unshielded": [
             {"stage": stage, "round": row["round"], "client": client, "reason": reason}
@@ -141,51 +158,9 @@ def write_receipt(
             for client, reason in row.get("missing", {}).items()
         ],
         "audit": rows,
-        "limits": [
-            *_limits(manifest, request, profiles, settings, rows),
-            *caveats(Yardstick(Evidence(PhaseFolder(folder / BEFORE).scores()))),
-        ],
+        "limits": said,
         "versions": library_versions(),
     }
-    write_whole(receipt_path(out, request), to_json(receipt, indent=1))
+    write_whole(unissued(out, request), to_json(receipt, indent=1))
+    request.receipt_sha256 = sha256_of(unissued(out, request))
     return receipt
-
-
-def subject(receipt: Receipt) -> str:
-    forgotten = receipt["forgotten"]
-    parts = [
-        f"{word} {listing(forgotten[key])}"
-        for key, word in (("clients", "client"), ("classes", "class"))
-        if forgotten[key]
-    ]
-    parts += [f"{n} samples of client {listing([c])}" for c, n in forgotten["samples"].items()]
-    return " and ".join(parts)
-
-
-def describe(receipt: Receipt, path: Path) -> str:
-    before, after = receipt["audit"][0], receipt["audit"][-1]
-    if receipt["status"] == "rejected":
-        return f"the new model was not adopted. {after['reason']} {_ADVICE}\nReceipt: {path}"
-    lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
-    lines += receipt["account"]
-    if covered := receipt["forgotten"]["training-samples"]:
-        lines.append(f"That covered {covered:,} training samples.")
-    if "accuracy" in after:
-        lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
-    if "tracer_z" in after:
-        bound = after.get("tracer_share_bound")
-        lines.append(
-            f"Tracer z: {before['tracer_z']:.2f} → {after['tracer_z']:.2f} "
-            f"(p = {after['tracer_p']:.2g})."
-            + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
-        )
-    lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
-    if after["verdict"] in ("masked", "not-forgotten"):
-        lines.append(
-            "After a rebuild, that comes from its starting weights, from held-out data that is "
-            "unlike the training data, or from chance."
-            if receipt["method"]["name"] == RETRAIN
-            else "The audit still sees the data. To be sure, give fugas forget DIR --method "
-            f"{RETRAIN}."
-        )
-    return "\n".join([*lines, *receipt["limits"][1:], f"Receipt: {path}"])

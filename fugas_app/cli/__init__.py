@@ -1,8 +1,11 @@
 """The `fugas` command: what it checks before Flower starts, and what it shows."""
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+from fugas_app.offline import QUIET
 
 _LANDMARKS = {"clients": "protocol/instructions.py", "strategies": "core/base.py"}
 
@@ -17,6 +20,7 @@ def main() -> None:
                 file=sys.stderr,
             )
             sys.exit(2)
+    os.environ.update(QUIET)  # This process opens data too.
     from fugas_app.cli.app import run
 
     run()

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from clients.common.errors import InputError, quoted
+from fugas_app import __version__
 from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
@@ -38,6 +39,31 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 SuperLink = Annotated[
     str | None, typer.Option(metavar="NAME", help="A SuperLink from Flower's configuration.")
 ]
+
+
+Confirmed = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--confirm-absent",
+        metavar="ID",
+        help="Vouch that this client no longer holds the forgotten data that it cannot find.",
+    ),
+]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"fugas {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def _overrides(sets: list[str] | None, **flags: str | None) -> dict[str, Any]:
@@ -80,12 +106,16 @@ def tune(
 
 @app.command()
 def train(
-    source: Source = None, sets: Sets = None, out: Out = None, superlink: SuperLink = None
+    source: Source = None,
+    sets: Sets = None,
+    out: Out = None,
+    superlink: SuperLink = None,
+    confirmed: Confirmed = None,
 ) -> None:
     """Train a federation, or train it further."""
     from fugas_app.cli import commands
 
-    commands.train(source, _overrides(sets, out=out), superlink)
+    commands.train(source, _overrides(sets, out=out), superlink, confirmed or ())
 
 
 @app.command()
@@ -106,6 +136,14 @@ def forget(
     ] = None,
     sets: Sets = None,
     superlink: SuperLink = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The requester's reference, for the receipt.")
+    ] = None,
+    confirmed: Confirmed = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what it would do, and change nothing.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
     """Remove clients, classes or samples from a trained model, and write a receipt."""
     from fugas_app.cli import commands
@@ -118,7 +156,48 @@ def forget(
             raise InputError(f"--samples {quoted(entry)}: give ID=FILE, once per client.")
         lists[client] = file
     target = Target(clients=tuple(clients or ()), classes=tuple(classes or ()), sample_lists=lists)
-    commands.forget(folder, target, method, _overrides(sets), superlink)
+    if as_json and not dry_run:
+        raise InputError("--json goes with --dry-run. A request's receipt is JSON already.")
+    request = {"target": target, "method": method, "reference": reference or None}
+    job = commands.request_job(
+        folder, _overrides(sets), superlink, confirmed=tuple(confirmed or ()), **request
+    )
+    if dry_run:
+        from fugas_app.cli import previewing
+
+        previewing.dry_run(job, as_json)
+    else:
+        commands.forget(job)
+
+
+@app.command()
+def status(folder: Folder, as_json: Json = False) -> None:
+    """The current model, the clients, each request, and what to do next."""
+    from fugas_app.cli import standing
+
+    standing.status(folder, as_json)
+
+
+@app.command()
+def verify(folder: Folder, as_json: Json = False) -> None:
+    """Check the models' hashes, the chain of receipts and the ledger."""
+    from fugas_app.cli import standing
+
+    standing.verify_folder(folder, as_json)
+
+
+@app.command()
+def inspect(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A source, as a node names it.")],
+    source: Source = None,
+    sets: Sets = None,
+    client: Annotated[str, typer.Option(metavar="ID", help="For a data function.")] = "0",
+    as_json: Json = False,
+) -> None:
+    """At a site: what is read from my files, and what is wrong with them?"""
+    from fugas_app.cli import inspecting
+
+    inspecting.inspect(data, source, _overrides(sets), client, as_json)
 
 
 @app.command()
@@ -130,11 +209,15 @@ def report(folder: Folder) -> None:
 
 
 @app.command()
-def upload(folder: Folder, sets: Sets = None) -> None:
+def upload(
+    folder: Folder,
+    sets: Sets = None,
+    again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
+) -> None:
     """Send a stored run to W&B. The wandb.* settings say where."""
     from fugas_app.cli import upkeep
 
-    upkeep.upload(folder, _overrides(sets))
+    upkeep.upload(folder, _overrides(sets), again)
 
 
 @app.command()

@@ -1,16 +1,16 @@
 """`fugas check`: a site reads its own trace in a model file, with no server."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
+from clients.data.key import Key
 from clients.data.site import Site
 from clients.data.sources import site_entries
-from clients.data.tracer import Key
 from clients.node import build_learner, greet
+from clients.protocol.holding import Listing
 from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
 from clients.protocol.setup import DataSettings, Schema, Seal, Setup, TracerSettings
 from clients.seat import Seat
@@ -105,10 +105,12 @@ def read_trace(file: Path, subject: Subject, model: str | None = None) -> Trace:
     setup, seals = _described(file, model)
     seat, setup = _seated(subject, setup)
     assert setup.agreed is not None
-    lists = {seat.client: str(subject.samples.absolute())} if subject.samples else {}
-    if (greeting := greet(seat, setup, Scope(), lists)).error:
-        raise InputError(greeting.error)
-    learner = build_learner(seat, setup)
+    lists = [str(subject.samples.absolute())] if subject.samples else []
+    greeting = greet(seat, setup, Scope(), lists)
+    listing = next(iter(greeting.listings.values()), Listing())
+    if problem := greeting.error or listing.problem or listing.doubt:
+        raise InputError(problem)
+    learner = build_learner(seat, setup, marked=bool(lists))
     _require_known(seat.tracer_key(setup.seed), learner.site, seals, file)
     try:
         learner.load(read_model(file))
@@ -116,7 +118,7 @@ def read_trace(file: Path, subject: Subject, model: str | None = None) -> Trace:
         raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
     part = Removal(
         classes=tuple(class_named(name, setup.agreed) for name in subject.classes),
-        samples={seat.client: greeting.listed} if lists else {},
+        samples={seat.client: listing.marks} if lists else {},
     )
     scope = Scope(request=part or Removal(clients=(seat.client,)))
     if (trace := learner.examiner.tally(scope, MeasureOrder()).trace) is None:
@@ -131,7 +133,7 @@ def check(file: Path, subject: Subject, model: str | None, as_json: bool) -> Non
     seen = abs(z) > ALARM
     found: dict[str, Any] = {"samples": trace.samples, "tracer_z": z, "tracer_p": p_value(z)}
     if as_json:
-        print(json.dumps(found | {"seen": seen}))
+        display.emit(found | {"seen": seen})
         return
     display.say(f"On {trace.samples:,} training samples, z = {z:.2f} (p = {p_value(z):.2g}).")
     display.say(

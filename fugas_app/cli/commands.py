@@ -1,18 +1,25 @@
 """The commands that run Flower: each checks what it can, then submits a job."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError
 from fugas_app.cli import display
-from fugas_app.errors import BAD_INPUT, RunError
+from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
 from fugas_app.report.results import lines_of, read_results, summary_table
-from fugas_app.settings.job import Job, Target
+from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.sources import Flat, build_settings
 from fugas_app.store.agreement import check_comparison
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
-from fugas_app.store.ledger import check_request, check_training, method_for
+from fugas_app.store.ledger import (
+    check_training,
+    notice_of,
+    on_record,
+    require_ready,
+)
 from fugas_app.store.manifest import Kind, Manifest, find_manifest, load_manifest
 
 
@@ -86,26 +93,39 @@ def compare(source: str | None, overrides: Flat, superlink: str | None) -> None:
     display.say(closing)
 
 
-def train(source: str | None, overrides: Flat, superlink: str | None) -> None:
+def train(
+    source: str | None, overrides: Flat, superlink: str | None, confirmed: Sequence[str] = ()
+) -> None:
     settings, out = _settings(source, overrides, "federation")
     manifest = find_manifest(out, "federation")
     check_training(out, manifest, settings)
     superlink = superlink or (manifest.superlink if manifest else None)
-    display.say(_run(Job(command="train", settings=settings, superlink=superlink), out, manifest))
+    job = Job(command="train", settings=settings, superlink=superlink, confirmed=tuple(confirmed))
+    display.say(_run(job, out, manifest))
 
 
-def forget(
-    out: Path, target: Target, method: str | None, overrides: Flat, superlink: str | None
-) -> None:
-    out = Path(os.path.abspath(out))
+def request_job(out: Path, overrides: Flat, superlink: str | None, **request: Any) -> Job:
     manifest = load_manifest(out, "federation")
     settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
-    check_request(out, manifest, settings, target, method_for(manifest, target, method, settings))
-    job = Job(
-        command="forget",
-        settings=settings,
-        target=target,
-        method=method,
-        superlink=superlink or manifest.superlink,
+    return Job(
+        command="forget", settings=settings, superlink=superlink or manifest.superlink, **request
     )
-    display.say(_run(job, out, manifest))
+
+
+def forget(job: Job) -> None:
+    out = Path(str(job.settings.out))
+    with on_record(out, job) as (job, notice):
+        try:
+            require_ready(out, manifest := load_manifest(out))
+            display.say(_run(job, out, manifest))
+        except MistakenRequestError:
+            raise
+        except (InputError, RunError) as error:
+            waiting = load_manifest(out).open_requests()
+            if not notice or "not adopted" in str(error) or notice not in map(notice_of, waiting):
+                raise
+            kind = InputError if isinstance(error, InputError) else RunError
+            raise kind(
+                f"{error} The request is on record, and its data stays out of training. Give the "
+                "same command again to honour it."
+            ) from None

@@ -1,5 +1,6 @@
 """What the command shows in a terminal."""
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_w
 
 def say(text: str) -> None:
     console.print(printable(text))
+
+
+def emit(facts: object) -> None:
+    """For --json."""
+    print(json.dumps(facts, indent=1))
 
 
 def warn(text: str) -> None:

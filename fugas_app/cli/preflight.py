@@ -5,17 +5,20 @@ This also downloads and decodes the data once, for all workers.
 
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from clients.common.errors import InputError, quoted
 from clients.data.sources import check_name, site_entries
-from clients.node import greet
+from clients.node import greet, site_at
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.setup import DataSettings
+from clients.protocol.setup import DataSettings, Greeting, Setup
 from clients.seat import Seat
+from fugas_app.federation.custody import check_listing
 from fugas_app.federation.schema import settle
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.store.entries import ClientRecord
 from fugas_app.store.manifest import Manifest
 
 
@@ -42,6 +45,34 @@ def count_gpus(settings: Settings) -> int:
     return torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
 
 
+def _seats(setup: Setup) -> Iterator[Seat]:
+    for index in range(setup.clients or 0):
+        yield Seat.of({"partition-id": index, "num-partitions": 0}, setup, simulated=True)
+
+
+def _check_lists(job: Job, greeting: Greeting, record: ClientRecord) -> None:
+    then, now = record.holding, greeting.holding
+    lost = record.lost + len(record.absent) + (max(then.size - now.size, 0) if then and now else 0)
+    for listing in greeting.listings.values():
+        assert greeting.profile is not None
+        check_listing(greeting.profile.client, listing, lost, job.confirmed)
+
+
+def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
+    """By simulated client, the training samples that its list names."""
+    lists, counts = job.target.sample_lists, {}
+    setup = manifest.setup(job.settings, count_clients(job.settings, manifest) if lists else 0)
+    for seat in (seat for seat in _seats(setup) if seat.client in lists):
+        scope = Scope(excluded=manifest.forgotten())
+        greeting = greet(seat, setup, scope, [lists[seat.client]])
+        _check_lists(job, greeting, manifest.clients[seat.client])
+        for listing in greeting.listings.values():
+            request = {"request": Removal(samples={seat.client: listing.marks})}
+            profile = site_at(seat, setup, marked=True).profile(scope.model_copy(update=request))
+            counts[seat.client] = profile.count("forget")
+    return counts
+
+
 def try_out(job: Job, manifest: Manifest | None) -> None:
     settings, comparing = job.settings, job.command == "compare"
     for metric in settings.audit.metrics:
@@ -55,16 +86,18 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
         if federated:
             setup = federated.setup(settings, settings.clients)
         greetings = []
-        for index in range(settings.clients or 0):
-            seat = Seat.of({"partition-id": index, "num-partitions": 0}, setup, simulated=True)
-            greeting = greet(seat, setup, scope, job.target.sample_lists)
+        for seat in _seats(setup):
+            file = job.target.sample_lists.get(seat.client)
+            greeting = greet(seat, setup, scope, [file] if file else [])
             # A known site with unusable data is a failed client, which the quorum may absorb.
-            known = federated is not None and seat.client in federated.clients
-            own = bool(site_entries(setup.data)) or seat.client in job.target.sample_lists
-            if greeting.error and (not known or not own or seat.client in job.target.sample_lists):
+            record = federated.clients.get(seat.client) if federated else None
+            own = bool(site_entries(setup.data))
+            if greeting.error and not (record and own):
                 raise InputError(
                     f"client {quoted(seat.client)}: {greeting.error}" if own else greeting.error
                 )
+            if record and job.new_notice:
+                _check_lists(job, greeting, record)
             greetings.append(greeting)
         if federated:
             return

@@ -1,5 +1,6 @@
 """Carry out one handshake: with all simulated clients, or with real nodes as they come up."""
 
+import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from flwr.common import GetPropertiesIns
 
 from clients.protocol.instructions import SCOPE, Scope
-from clients.protocol.setup import NAME_ONLY, PARTITION, SAMPLE_LIST, SETUP, Setup
+from clients.protocol.setup import NAME_ONLY, PARTITION, SAMPLE_LISTS, SETUP, Setup
 from fugas_app.errors import RunError
 from fugas_app.events import Reporter
 from fugas_app.federation.handshake import Admission, Member, read_greeting
@@ -25,7 +26,7 @@ class Agenda:
 
     setup: Setup
     scope: Scope
-    lists: Mapping[str, str] = field(default_factory=dict)
+    lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def private(self) -> bool:
@@ -35,7 +36,9 @@ class Agenda:
         # A simulated node plays every client, and caches its work by the setup.
         setup = self.setup if simulated else self.setup.seen_by(client)
         told = {SETUP: setup.model_dump_json(), SCOPE: self.scope.seen_by(client).model_dump_json()}
-        return told | ({SAMPLE_LIST: self.lists[client]} if client in self.lists else {})
+        return told | (
+            {SAMPLE_LISTS: json.dumps(self.lists[client])} if client in self.lists else {}
+        )
 
 
 class Greeter:
@@ -105,6 +108,17 @@ class Greeter:
         new = sorted(online.keys() - self._greeted)
         self._greeted.update(new)
         return self._greet(agenda, [(node, None) for node in new], online, present)
+
+    def greet_again(self, agenda: Agenda, members: Sequence[Member]) -> list[Member]:
+        """Real nodes whose data has changed."""
+        told: dict[Place, dict[str, Any]] = {
+            (m.node, None): agenda.told_to(m.client, False) for m in members if m.node
+        }
+        names = {member.node: member.client for member in members}
+        fresh = [m for m in self._ask(told, self._transport.nodes()).values() if m.greeting.form]
+        for member in fresh:
+            self._admission.check(member, ())
+        return [member for member in fresh if member.client == names[member.node]]
 
     def await_nodes(self, agenda: Agenda, fewest: int, awaited: set[str]) -> list[Member]:
         deadline = time.monotonic() + self._rules.wait

@@ -14,7 +14,7 @@ from clients.protocol.instructions import MOST_SAMPLES, PROFILE, Profile
 from clients.protocol.setup import GREETING, Greeting
 from fugas_app.errors import RunError
 from fugas_app.federation.transport import Failure, Transport
-from fugas_app.store.manifest import ClientRecord
+from fugas_app.store.entries import ClientRecord
 
 
 class Member(ClientProxy):

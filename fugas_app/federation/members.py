@@ -3,19 +3,22 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
-from flwr.common import FitIns
+from flwr.common import FitIns, FitRes
 from flwr.server.client_manager import SimpleClientManager
 
 from clients.common.errors import InputError, quoted
-from clients.protocol.instructions import Scope
+from clients.protocol.holding import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.instructions import Part, Scope
 from clients.protocol.setup import PARTITION, Greeting, Seal, Setup
 from fugas_app.events import Reporter
+from fugas_app.federation.custody import Custody, NewRequestError
 from fugas_app.federation.greeter import Agenda, Greeter
 from fugas_app.federation.handshake import Admission, Member, simulated_nodes
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
+from fugas_app.store.entries import ClientRecord
 
 Call = tuple[Member, Question]
 
@@ -34,6 +37,7 @@ class Federation:
         self.unusable: dict[str, str] = {}
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
+        self.custody: Custody | None = None
         self._seals: dict[str, Seal] = {}
         self._pool: list[int] = []
         self.partitions: int | None = None
@@ -56,7 +60,7 @@ class Federation:
         setup: Setup,
         scope: Scope,
         admission: Admission | None = None,
-        lists: Mapping[str, str] | None = None,
+        lists: Mapping[str, Sequence[str]] | None = None,
         dispensable: Collection[str] = (),
     ) -> None:
         """Shake hands with every client. It does not wait for the `dispensable`."""
@@ -72,12 +76,19 @@ class Federation:
         self.members = {m.client: m for m in found if m.greeting.error is None}
         self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
         for client, error in self.unusable.items():
-            if client not in known or client in (lists or ()):
+            if client not in known:
                 raise InputError(f"client {quoted(client)}: {error}")
         for client in sorted(known - self.members.keys() - set(scope.request.clients)):
             reason = self.unusable.get(client, NOT_CONNECTED)
             self.members[client] = Member.absent(client, admission.known[client], reason)
         self._check_keys(admission)
+        if self.custody:
+            self.custody.review(found, scope)
+
+    def set_aside(self, client: str, reason: str) -> None:
+        """From now on it counts as a failed client."""
+        held = ClientRecord(classes=self.members[client].profile.keep)
+        self.members[client], self.unusable[client] = Member.absent(client, held, reason), reason
 
     def _check_keys(self, admission: Admission) -> None:
         self._seals = {c: record.seal for c, record in admission.known.items() if record.seal}
@@ -99,24 +110,34 @@ class Federation:
         return bool(now and then and now.key != then.key)
 
     def readmit(self) -> None:
-        """Take back known clients whose nodes have come up since the handshake."""
+        """Before a round: take back known clients whose nodes have come up since the handshake."""
+        if self.custody:
+            self.custody.look_for_requests()
         if self.partitions is not None:
             return
         try:
             agenda = Agenda(self.setup, self.scope)
-            returned = self._greeter.greet_new_nodes(agenda, list(self.members.values()))
+            found = self._greeter.greet_new_nodes(agenda, list(self.members.values()))
+            self._admit([m for m in found if m.client in self.members and not m.greeting.error])
         except InputError as error:
             self.reporter.warn(f"a node was refused: {error}")
-            return
-        for member in returned:
-            if member.client in self.members and member.greeting.error is None:
-                self.members[member.client] = member
+
+    def _admit(self, members: Sequence[Member]) -> None:
+        if self.custody:
+            self.custody.review(members, self.scope)
+            if self.custody.manifest.unread_lists().keys() & {m.client for m in members}:
+                raise NewRequestError
+        self.members |= {member.client: member for member in members}
 
     def ask(self, calls: Sequence[Call]) -> list[Any]:
         """Each call's result or `Failure`. A failed call is repeated while there is hope."""
         answers = self._send(calls)
-        for _ in range(self._rules.retries):
-            failed = [i for i, answer in enumerate(answers) if isinstance(answer, Failure)]
+        for left in range(self._rules.retries, -1, -1):
+            pairs = zip(calls, answers, strict=True)
+            if changed := {m.client for (m, _), answer in pairs if self._has_changed(m, answer)}:
+                agenda, members = Agenda(self.setup, self.scope), map(self.members.get, changed)
+                self._admit(self._greeter.greet_again(agenda, list(filter(None, members))))
+            failed = [i for i, answer in enumerate(answers) if isinstance(answer, Failure) and left]
             again = [i for i in failed if self._worth_repeating(calls[i][0], answers[i])]
             if not again:
                 break
@@ -125,9 +146,18 @@ class Federation:
                 answers[index] = answer
         return answers
 
+    def _has_changed(self, member: Member, answer: Any) -> bool:
+        """Whether its answer shows other data than its last handshake did."""
+        if isinstance(answer, Failure):
+            return DATA_CHANGED in answer.reason
+        counts = map(self.members[member.client].profile.count, get_args(Part))
+        return isinstance(answer, FitRes) and answer.num_examples not in counts
+
     def _worth_repeating(self, member: Member, failure: Failure) -> bool:
+        if failure.timed_out:
+            return False
         if not member.profile.forget:
-            return not failure.timed_out and self._reachable(member, self.transport.nodes())
+            return self._reachable(member, self.transport.nodes())
         self.reporter.warn(
             f"forgetting client {quoted(member.client)} failed ({failure.reason}); trying again"
         )
@@ -155,6 +185,8 @@ class Federation:
         for place, index in enumerate(order):
             member, question = calls[index]
             config = agenda.told_to(member.client, self.transport.simulated)
+            if holding := member.greeting.holding:
+                config[MISSING] = missing_digest(holding.missing)
             played = {} if member.partition is None else {PARTITION: member.partition}
             node = member.node or self._pool[place % len(self._pool)]
             questions.append(

@@ -70,10 +70,10 @@ class Transport:
             for reply in self._grid.pull_messages(list(waiting)):
                 if (slot := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
                     answers[slot] = self._read(reply, questions[slot][1])
-        late = time.monotonic() >= deadline
+        late = f"it did not answer within {timeout:g} s. If its node has stalled, restart it"
         for index, answer in enumerate(answers):
-            if index in waiting.values() or (late and _expired(answer)):
-                answers[index] = Failure(f"it did not answer within {timeout:g} s", timed_out=True)
+            if index in waiting.values() or _expired(answer):
+                answers[index] = Failure(late, timed_out=True)
         return answers
 
     def _read(self, reply: Message, question: Question) -> Any:
@@ -94,4 +94,5 @@ class Transport:
 
 
 def _expired(answer: Any) -> bool:
+    """A message's time to live starts when it is made, so it can end before our deadline."""
     return isinstance(answer, Failure) and "Message Unavailable" in answer.reason

@@ -22,8 +22,9 @@ from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
 from fugas_app.store.agreement import check_comparison
+from fugas_app.store.entries import SeedRecord
 from fugas_app.store.files import write_whole
-from fugas_app.store.manifest import Manifest, SeedRecord, library_versions
+from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.phase import SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies import RETRAIN

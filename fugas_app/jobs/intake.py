@@ -5,14 +5,18 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal, Scope
-from fugas_app.audit.receipts import receipt_path
-from fugas_app.errors import RunError
-from fugas_app.federation.members import Federation
-from fugas_app.jobs.membership import admission_of, enrol, setup_of
-from fugas_app.settings.job import Job
+from fugas_app.errors import MistakenRequestError, RunError
+from fugas_app.federation.members import NOT_CONNECTED, Federation
+from fugas_app.jobs.convening import convene
+from fugas_app.jobs.membership import enrol
+from fugas_app.settings.job import Job, Target
 from fugas_app.settings.keys import Settings
-from fugas_app.store.ledger import check_request, method_flags, method_for
-from fugas_app.store.manifest import Manifest, Request, now
+from fugas_app.store.entries import Request, now
+from fugas_app.store.inbox import Notice
+from fugas_app.store.integrity import receipt_path
+from fugas_app.store.ledger import method_flags, method_for
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import STAGES, PhaseFolder
 from strategies import RETRAIN
 
 _SCHEDULE = ("train", "unlearn", "recover", "audit")
@@ -24,41 +28,37 @@ def _schedule(settings: Settings) -> dict[str, Any]:
 
 
 class Intake:
-    def __init__(self, federation: Federation, job: Job, out: Path, manifest: Manifest) -> None:
+    def __init__(
+        self, federation: Federation, job: Job, out: Path, manifest: Manifest, notice: Notice | None
+    ) -> None:
+        """Without a notice, the job is a rebuild that leaves out all that was ever requested."""
         self.federation, self.job, self.out, self.settings = federation, job, out, job.settings
-        self.manifest = manifest
+        self.manifest, self.notice = manifest, notice
         self.method = method_for(manifest, job.target, job.method, job.settings)
         self.needs_client = self.method.strategy.needs_forgetting_clients
 
+    def _removal(self) -> Removal:
+        return self.notice.removal if self.notice else self.manifest.requested()
+
+    def _scope(self) -> Scope:
+        forgotten, still_open = self.manifest.forgotten(), self.manifest.outstanding()
+        request = self._removal() - forgotten
+        leaving = tuple(c for c in still_open.clients if c not in request.clients)
+        return Scope(
+            request=request, excluded=forgotten | Removal(clients=leaving), withheld=still_open
+        )
+
     def convene(self) -> Removal:
         """Shake hands, and return all that the request names, with its samples looked up."""
-        manifest, federation, target = self.manifest, self.federation, self.job.target
-        removal = check_request(self.out, manifest, self.settings, target, self.method)
-        forgotten = manifest.forgotten()
-
-        def convene(lists: dict[str, str]) -> Scope:
-            still_open = manifest.outstanding()
-            leaving = tuple(c for c in still_open.clients if c not in removal.clients)
-            scope = Scope(
-                request=removal - forgotten,
-                excluded=forgotten | Removal(clients=leaving),
-                withheld=still_open,
-            )
-            if scope != getattr(federation, "scope", None):
-                setup = setup_of(federation, self.settings, manifest)
-                gone = () if self.needs_client else removal.clients
-                federation.convene(setup, scope, admission_of(self.job, manifest), lists, gone)
-            return scope
-
-        convene(target.sample_lists)
-        for client in target.sample_lists:
-            if client in manifest.requested().clients:
-                raise InputError(f"client {quoted(client)} has left as a whole, samples and all.")
-            if not federation.members[client].connected:
-                raise RunError(f"client {quoted(client)} is not connected, and holds the list.")
-            removal |= Removal(samples={client: federation.members[client].greeting.listed})
-        convene({})
-        return removal
+        federation, notice = self.federation, self.notice
+        gone = () if self.needs_client else self._removal().clients
+        convene(federation, self.job, self.out, self.manifest, self._scope, notice, gone)
+        for client in notice.unread() if notice else ():
+            reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
+            raise RunError(f"client {quoted(client)} has not read its list: {reason}.")
+        if not self._removal():
+            raise RunError("no site has read its list of samples to forget yet.")
+        return self._removal()
 
     def check_holders(self, removal: Removal) -> None:
         """No holder of the data to forget may be passed over in silence."""
@@ -70,7 +70,6 @@ class Intake:
             if not member.connected and member.profile.keep.keys() & set(removal.classes)
         ]
         if away and self.needs_client:
-            # The request stands even so: from now on, no round may use this data.
             self.enter(removal)
             error = self.federation.unusable.get(away[0])
             state = f"cannot open it ({error})" if error else "is not connected"
@@ -79,40 +78,52 @@ class Intake:
                 "gone for good, use a method that needs only the others: "
                 f"{method_flags(lambda kind: not kind.needs_forgetting_clients)}."
             )
-        if not any(member.profile.keep for member in members.values()):
-            raise InputError("that would forget all data. Some must be retained.")
+        if not any(member.profile.keep or not member.connected for member in members.values()):
+            raise MistakenRequestError("that would forget all data. Some must be retained.")
         if self.needs_client and not any(member.profile.forget for member in members.values()):
             raise InputError(
                 "no client trains on that data: it is held out, or has been deleted. "
                 "If the model has seen it, use one of "
-                f"{method_flags(lambda kind: kind.starts_over)}."
+                f"{method_flags(lambda kind: not kind.needs_forgetting_clients)}."
             )
 
-    def enter(self, removal: Removal) -> Request:
-        """The ledger's entry for this request: the interrupted one, or a new one."""
-        manifest = self.manifest
+    def _entry(self, target: Target, removal: Removal, notice: Notice | None) -> Request:
+        manifest, number = self.manifest, len(self.manifest.ledger) + 1
         assert manifest.current is not None
-        number = len(manifest.ledger) + 1
-        request = Request(
+        return Request(
             number=number,
             folder=f"request-{number}",
-            target=self.job.target,
+            target=target,
             removal=removal,
             method=self.method,
             schedule=_schedule(self.settings),
             before=manifest.current,
             trainings=len(manifest.trainings),
             started_over=self.method.strategy.starts_over,
-            requested_at=now(),
+            requested_at=notice.made_at if notice else now(),
+            notice=notice.name if notice else None,
+            reference=notice.reference if notice else self.job.reference,
         )
+
+    def enter(self, removal: Removal) -> Request:
+        """The ledger's entry for this request: the interrupted one, or a new one."""
+        manifest, target = self.manifest, self.job.target
+        request = self._entry(target, removal, self.notice)
         if manifest.ledger and (last := manifest.ledger[-1]).status == "pending":
             # A setting that the stored request does not know had its default then.
             same = _schedule(Settings()) | last.schedule == request.schedule
             same &= (last.removal, last.before) == (request.removal, request.before)
             if same and self.method.same_as(last.method):
+                last.notice = request.notice
+                last.reference = request.reference or last.reference
                 return last
             last.status = "abandoned"
-        manifest.ledger.append(request)
+        for other in manifest.open_requests() if request.started_over else ():
+            # A rebuild settles all before it in the ledger, so those that wait go there first.
+            if isinstance(other, Notice) and other is not self.notice and not other.unread():
+                manifest.ledger.append(self._entry(other.target, other.removal, other))
+                manifest.ledger[-1].status = "abandoned"
+        manifest.ledger.append(request := self._entry(target, removal, self.notice))
         enrol(self.federation, self.job, manifest)
         manifest.save(self.out)
         return request
@@ -126,13 +137,12 @@ class Intake:
             for r in reversed(self.manifest.ledger)
             if r.status == "done" and (r.started_over or r.removal - removal != r.removal)
         )
-        # Starting over can still improve on an earlier, approximate method.
+        # Starting over can improve on an approximate method, and on a rebuild that went badly.
         certain = last.method.name == RETRAIN
-        if (
-            self.method.strategy.starts_over
-            and not certain
-            and not self.method.same_as(last.method)
-        ):
+        phases = (PhaseFolder(self.out / last.folder / stage) for stage in STAGES)
+        gaps = any(row.get("missing") for phase in phases for row in phase.rows())
+        repeats = self.method.same_as(last.method) or (certain and self.method.name != RETRAIN)
+        if self.method.strategy.starts_over and (gaps or not repeats):
             return None
         return (
             f"That is already forgotten, with {last.method.label}. "

@@ -8,7 +8,8 @@ from fugas_app.federation.handshake import Admission
 from fugas_app.federation.members import Federation
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.store.manifest import ClientRecord, Manifest
+from fugas_app.store.entries import ClientRecord
+from fugas_app.store.manifest import Manifest
 
 
 def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
@@ -43,3 +44,4 @@ def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
         if bind and member.key:
             record.node_key = member.key
         record.seal = record.seal or member.greeting.seal
+        record.holding = record.holding or member.greeting.holding

@@ -4,19 +4,25 @@ from pathlib import Path
 
 from clients.protocol.instructions import Scope
 from fugas_app.audit.probes import headline
-from fugas_app.audit.probes.tracer import outlook
+from fugas_app.audit.probes.tracer import outlook, z_of
+from fugas_app.audit.wording import still_open
+from fugas_app.federation.custody import Custody
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import settle
+from fugas_app.jobs.convening import convene, heeding_requests
 from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.phases import TRAIN, Phase
+from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
+from fugas_app.store.entries import TrainingRecord
+from fugas_app.store.files import digest_of, sha256_of
+from fugas_app.store.integrity import checked, current_phase, take_over
 from fugas_app.store.ledger import check_training, rounds_trained
-from fugas_app.store.manifest import Manifest, TrainingRecord, find_manifest, library_versions
+from fugas_app.store.manifest import Manifest, find_manifest, library_versions, load_manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
 from fugas_app.store.record import drop_stale_sums
@@ -43,6 +49,8 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     settings = job.settings
     manifest = find_manifest(out, "federation")
     check_training(out, manifest, settings)
+    if manifest is not None:
+        take_over(out, manifest, federation.reporter.warn)
     if manifest is None:
         manifest = _found(federation, job, settings)
         if not settings.tracer.strength:
@@ -53,12 +61,10 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
         return manifest
     else:
-        setup, scope = (
-            setup_of(federation, settings, manifest),
-            Scope(excluded=manifest.requested()),
-        )
-        federation.convene(setup, scope, admission_of(job, manifest))
+        known = manifest
+        convene(federation, job, out, known, lambda: Scope(excluded=known.requested()))
     fresh = manifest.current is None and not (out / INITIAL).exists()
+    start = current_phase(out, manifest).model if manifest.current else out / INITIAL
     enrol(federation, job, manifest)
     card, initial = initial_model(
         settings, manifest.form, settings.seeds[0], manifest.scaling, fresh, manifest.seals()
@@ -70,7 +76,11 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     manifest.settings = settings
     manifest.save(out)
     if fresh:
-        card.write(out / INITIAL, initial)
+        card.write(start, initial)
+        manifest.hashes.pop(INITIAL, None)
+    checked(out, manifest, start)
+    manifest.save(out)
+    federation.custody = Custody(out, manifest, job.confirmed, federation.reporter)
 
     record = manifest.trainings[-1]
     phase = Phase(
@@ -84,8 +94,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         forecast=True,
         recorded=True,
         heir_of=PhaseFolder(out / manifest.current) if manifest.current else None,
+        inputs=digest_of(record.rounds_before, sha256_of(start)),
     )
-    start = PhaseFolder(out / manifest.current).model if manifest.current else out / INITIAL
+    discard_stale([phase])
     track = training_track(out, manifest, record)
     federation.reporter.expect(phase.remaining())
     runner = Runner(
@@ -93,6 +104,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     )
     runner.run(phase, read_model(start))
     record.done, manifest.current = True, record.folder
+    checked(out, manifest, phase.folder.model)
+    for client, tally in phase.folder.scores().tallies.items():
+        manifest.clients[client].trace = z_of([tally.kept_trace])
     manifest.save(out)
     drop_stale_sums(out, manifest)
     return manifest
@@ -101,15 +115,12 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
 def train(federation: Federation, job: Job, out: Path) -> str:
     tracker = Tracker(job.settings.wandb, out)
     try:
-        manifest = _train(federation, job, out, tracker)
-        publish_federation(out, manifest, tracker, job.report)
+        manifest = heeding_requests(federation, lambda: _train(federation, job, out, tracker))
+        publish_federation(out, manifest, tracker, federation.reporter.warn, job.report)
     finally:
         close_tracker(tracker, out, federation.reporter.warn)
-    if manifest.outstanding():
-        federation.reporter.warn(
-            "a request to forget is still open. Its data took no part in training, but the model "
-            "has not unlearned it: give fugas forget again."
-        )
+    for sentence in still_open(load_manifest(out)):
+        federation.reporter.warn(sentence)
     assert manifest.current is not None
     current = PhaseFolder(out / manifest.current)
     text = f"The model in {out} has been trained for {rounds_trained(out, manifest)} rounds."

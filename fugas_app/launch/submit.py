@@ -23,6 +23,7 @@ from fugas_app.launch.processes import Supervised, environment, free_port
 from fugas_app.offline import LOCAL_RAY
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.store.files import JOB
 
 Event = dict[str, Any]
 
@@ -46,15 +47,18 @@ def connection(name: str) -> dict[str, Any]:
     return known[name]
 
 
-def write_bundle(folder: Path, job: Job) -> None:
-    """The installed code as a Flower app, so that a checkout and a wheel run alike."""
+def write_bundle(folder: Path, job_file: Path) -> None:
+    """The installed code as a Flower app, so that a checkout and a wheel run alike.
+
+    Every node receives and keeps it, so it says only where the server finds its job.
+    """
     root = Path(__file__).parents[2]
     for package in _PACKAGES:
         shutil.copytree(
             root / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
         )
     components = {"serverapp": "fugas_app.server_app:app", "clientapp": "fugas_app.client_app:app"}
-    app = {"publisher": "fugas", "components": components, "config": {"job": job.model_dump_json()}}
+    app = {"publisher": "fugas", "components": components, "config": {"job": str(job_file)}}
     project = {"name": "fugas", "version": __version__, "description": "", "license": "Apache-2.0"}
     content = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     (folder / "pyproject.toml").write_text(content, encoding="utf-8")
@@ -113,13 +117,16 @@ def start_private_superlink(
 
 def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -> Event:
     """Run the job to its end. Returns the closing event, which has the exit status."""
-    write_bundle(work / "app", job)
+    job_file = Path(str(job.settings.out), JOB)
+    write_bundle(work / "app", job_file)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     own_ray = job.superlink is None and not os.environ.get("RAY_ADDRESS")
     resources = federation_config(job.settings, cpus, gpus, own_ray)
     tail: deque[str] = deque(maxlen=25)
     run_id = None
     with ExitStack() as stack:
+        job_file.write_text(job.model_dump_json(), encoding="utf-8")
+        stack.callback(job_file.unlink, missing_ok=True)
         env, link = environment(), None
         if job.superlink is None:
             link, env, port = start_private_superlink(work)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clients.common.errors import listing
-from fugas_app.audit.receipts import Receipt, subject
+from fugas_app.audit.wording import Receipt, still_open, subject
 from fugas_app.report.canvas import Drawing, draw_all
 from fugas_app.report.curves import (
     TRACER_CAPTION,
@@ -35,6 +35,7 @@ def _receipt_chapter(receipt: Receipt) -> Chapter:
         ["Receipt", ""],
         ["Outcome", f"the new model was {adopted}"],
         ["Method", receipt["method"]["label"]],
+        ["Reference", receipt.get("reference") or "none"],
         ["Requested", receipt["requested-at"]],
         ["Finished", receipt["finished-at"]],
         ["Training samples covered", str(receipt["forgotten"]["training-samples"])],
@@ -84,13 +85,12 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             lambda: mix_figure(counts, manifest.form.classes, ()),
         ),
     ]
-    warnings = ["A request is still open: the current model has not unlearned its data."]
     write_page(
         out,
         manifest,
         f"{len(counts)} clients, trained for {rounds_trained(out, manifest)} rounds. "
         f"The current model is in {manifest.current or 'no folder yet'}.",
-        warnings if manifest.outstanding() else [],
+        still_open(manifest),
         [*map(_receipt_chapter, reversed(receipts)), *([verdict_key()] if receipts else [])],
         draw_all(out / "figures", drawings),
     )

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from clients.common.errors import InputError
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
-from fugas_app.audit.receipts import read_receipts
+from fugas_app.audit.receipts import read_receipt
 from fugas_app.report.results import COLUMNS, RESULTS, own_headings, write_csv
 from fugas_app.report.tracking import Track, Tracker
-from fugas_app.store.manifest import Manifest, TrainingRecord
+from fugas_app.store.entries import TrainingRecord
+from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, Row
 
 
@@ -61,9 +63,19 @@ def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> T
 
 
 def publish_federation(
-    out: Path, manifest: Manifest, tracker: Tracker, report: bool = True
+    out: Path,
+    manifest: Manifest,
+    tracker: Tracker,
+    damaged: Callable[[str], None],
+    report: bool = True,
 ) -> None:
-    receipts, config = read_receipts(out, manifest), manifest.settings.flat()
+    """A receipt that cannot be read is left out, and `damaged` is told."""
+    receipts, config = [], manifest.settings.flat()
+    for request in (request for request in manifest.ledger if request.closed):
+        try:
+            receipts.append(read_receipt(out, request))
+        except InputError as error:
+            damaged(str(error))
     if report:
         from fugas_app.report.federation import write_federation_report
 

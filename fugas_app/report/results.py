@@ -27,7 +27,7 @@ _FIRST = (
     *("status", "last_finite_round", "verdict", "reason"),
 )
 """Programs read these by their places, so every later column follows them."""
-COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain"]))
+COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain", "told_poison"]))
 _TEXT = ("method", "stage", "status", "verdict", "reason")
 HEADINGS = {
     "accuracy": "Accuracy",
@@ -103,6 +103,7 @@ class Line:
     def verdict(self) -> str:
         counts = self.verdicts()
         words = [w if len(counts) == 1 else f"{w} ({n})" for w, n in counts.most_common()]
+        words += ["told the poison"] * bool(self.values("told_poison"))
         last = self.values("last_finite_round")
         return ", ".join(words + ([f"diverged after round {min(last):.0f}"] if last else []))
 

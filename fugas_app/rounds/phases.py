@@ -1,6 +1,6 @@
 """Phases, each a strategy and a number of rounds, and the order in which a method runs them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class Phase:
     """Whether to keep each client's sum."""
     heir_of: PhaseFolder | None = None
     """The model whose sums it goes on from. None if it starts from the initial weights."""
+    inputs: str | None = None
+    """A digest of all that decides its result."""
 
     @property
     def due(self) -> bool:
@@ -82,3 +84,11 @@ def method_phases(
             phase = Phase(title, place, strategy, rounds, every, draws + name, last)
             yield replace(phase, recorded=recorded, heir_of=last)
             last = place if name == "recover" else last
+
+
+def discard_stale(phases: Iterable[Phase]) -> None:
+    """What other inputs made, or what follows a phase that must run again, cannot be reused."""
+    for phase in phases:
+        orphaned = phase.start is not None and not phase.start.done
+        if orphaned or not phase.folder.made_from(phase.inputs or ""):
+            phase.folder.discard()

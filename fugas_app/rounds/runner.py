@@ -15,6 +15,7 @@ from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.settings.keys import Settings
+from fugas_app.store.files import sha256_of
 from fugas_app.store.phase import Checkpoint, PhaseFolder, Row, Scores, Summary
 from fugas_app.store.sums import SumFolder, drop_sums
 from fugas_app.store.tensors import ModelCard, write_arrays
@@ -74,7 +75,9 @@ class Runner:
         if folder.checkpoint_file.exists():
             if parent and parent.sums() is None:  # It was deleted while this phase stood still.
                 drop_sums(folder.path)
-            if (sums := folder.sums()) is not None:
+            if (sums := folder.sums()) is None:
+                drop_sums(folder.path)
+            else:
                 sums.commit(folder.rounds_reached())
             return sums
         inherited = parent.sums(without=self.federation.scope.request.clients) if parent else None
@@ -119,7 +122,10 @@ class Runner:
             if rows:
                 rows[-1] |= played.before
             parameters, rows = played.parameters, [*rows, played.row]
-            folder.write_checkpoint(Checkpoint(views(parameters), strategy.memory, rows))
+            summed = sums.names() if sums else ()
+            folder.write_checkpoint(
+                Checkpoint(views(parameters), strategy.memory, rows, phase.inputs, summed)
+            )
             if sums is not None:
                 sums.commit(len(rows))
             reporter.advance(f"{self.prefix}{phase.title} {number}/{phase.rounds}")
@@ -134,7 +140,7 @@ class Runner:
             )
         if sums is not None and training is not None:
             self._balance(sums, phase.heir_of, training, views(parameters))
-        summary = self._finish(phase, strategy, parameters, rows, diverged)
+        summary = self._finish(phase, strategy, parameters, rows, diverged, sums)
         if sums is not None:
             sums.commit(len(rows))
         return summary
@@ -156,6 +162,7 @@ class Runner:
         parameters: Parameters,
         rows: list[Row],
         diverged: str | None,
+        sums: SumFolder | None,
     ) -> Summary:
         folder, started = phase.folder, time.perf_counter()
         scores = self.score(parameters, phase.forecast)
@@ -177,7 +184,10 @@ class Runner:
             bytes_stored=training.bytes_of(strategy.needs_records) if training else 0,
             diverged=diverged,
             account=tuple(strategy.receipt_account()),
-            summed=tuple(strategy.plan.sums or ()),
+            summed=tuple(sums.names()) if sums else (),
+            sha256=sha256_of(folder.model),
+            inputs=phase.inputs,
+            told_poison=any("told_poison" in row for row in rows),
             undone=tuple(strategy.undone_clients()),
         )
         folder.finish(summary)

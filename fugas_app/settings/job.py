@@ -13,12 +13,21 @@ class Target(Section):
     classes: tuple[str, ...] = ()
     sample_lists: dict[str, str] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self.clients or self.classes or self.sample_lists)
+
 
 class Job(Section):
     command: Literal["compare", "train", "forget"]
     settings: Settings
     target: Target = Target()
     method: str | None = None
+    reference: str | None = None
+    """The requester's own, for the receipt."""
+    new_notice: str | None = None
+    """The notice that this very command recorded. It goes again if it proves to be a mistake."""
+    confirmed: tuple[str, ...] = ()
+    """The clients for which the operator vouches that they hold no forgotten data."""
     superlink: str | None = None
     tls: bool = False
     """Whether that SuperLink uses TLS, without which Flower authenticates no node."""

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 DRAFT = ".draft"
 COMMAND_LOCK, WRITER_LOCK = ".command.lock", ".writer.lock"
+JOB, LOG = ".job.json", "fugas.log"
+RESTORE = "Restore it from a backup."
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
@@ -54,7 +56,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent, ensure_ascii=False) + "\n"
 
 
-def read_stored(path: Path, parse: Callable[[Path], T]) -> T:
+def read_stored(path: Path, parse: Callable[[Path], T], advice: str = RESTORE) -> T:
     try:
         return parse(path)
     except InputError:
@@ -62,12 +64,25 @@ def read_stored(path: Path, parse: Callable[[Path], T]) -> T:
     except Exception as error:
         state = "damaged" if path.exists() else "missing"
         reason = str(error).split("\n")[0]
-        raise InputError(f"{path} is {state} ({reason}). Restore it from a backup.") from None
+        raise InputError(f"{path} is {state} ({reason}). {advice}") from None
 
 
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_hash(path: Path, expected: str) -> None:
+    def compare(path: Path) -> None:
+        if sha256_of(path) != expected:
+            raise ValueError(f"its SHA-256 should be {expected}")
+
+    read_stored(path, compare)
+
+
+def digest_of(*parts: Any) -> str:
+    """Of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def file_name(text: str) -> str:
@@ -95,6 +110,14 @@ def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path, name: str) -> bool:
+    try:
+        with FileLock(folder / name, timeout=0) if (folder / name).exists() else nullcontext():
+            return False
+    except OSError as error:  # Also in a folder that this user may only read.
+        return isinstance(error, Timeout)
 
 
 @contextmanager

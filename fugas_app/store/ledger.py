@@ -1,18 +1,23 @@
 """The rules for what may be asked of a stored federation. They need neither Flower nor data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal
+from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.settings.catalogue import built_in
-from fugas_app.settings.job import Target
+from fugas_app.settings.job import Job, Target
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method, resolve
 from fugas_app.settings.naming import class_named, require_clients
 from fugas_app.store.agreement import require_same_federation
-from fugas_app.store.manifest import Manifest
+from fugas_app.store.entries import Request
+from fugas_app.store.inbox import Notice
+from fugas_app.store.integrity import current_phase, require_up_to_date
+from fugas_app.store.manifest import Manifest, load_manifest
 from fugas_app.store.phase import PhaseFolder
 from strategies import DEFAULT_METHOD
 
@@ -41,6 +46,7 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
         raise InputError("fugas train takes one seed. To run several, use fugas compare.")
     if manifest is None:
         return
+    require_up_to_date(out, manifest)
     require_same_federation(out, manifest, settings)
     if settings.train.rounds < (trained := rounds_trained(out, manifest)):
         raise InputError(
@@ -54,28 +60,71 @@ def check_request(
 ) -> Removal:
     """Returns the clients and classes to remove. Samples are looked up on their clients later.
 
-    A method that starts over may name nothing, and then leaves out all in the ledger.
+    A method that starts over may name nothing, and then leaves out all that was ever requested.
     """
     require_same_federation(out, manifest, settings)
-    whole_ledger = Removal()
-    if not (target.clients or target.classes or target.sample_lists):
-        if not (manifest.ledger and method.strategy.starts_over):
-            raise InputError("say what to forget, with --client, --class or --samples.")
-        whole_ledger = manifest.requested()
-    for client in set(target.clients) & target.sample_lists.keys():
-        raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
-    trained = rounds_trained(out, manifest)
-    if not manifest.trainings[-1].done:
-        raise InputError(
-            f"the training in {out} is unfinished. Give fugas train again, with "
-            f"--set train.rounds={trained} if it should end where it stands."
-        )
-    if trained == 0 and method.strategy.starts_over:
-        raise InputError(f"{method.name} redoes the training, and {out} holds no training rounds.")
     known, requested = list(manifest.clients), manifest.requested()
+    if not target and not (method.strategy.starts_over and (requested or manifest.inbox)):
+        raise InputError("say what to forget, with --client, --class or --samples.")
+    for client in target.sample_lists:
+        if client in target.clients:
+            raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
+        if client in requested.clients:
+            raise InputError(f"client {quoted(client)} has left as a whole, samples and all.")
+    if method.strategy.starts_over and manifest.current and not rounds_trained(out, manifest):
+        raise InputError(f"{method.name} redoes the training, and {out} holds no training rounds.")
     require_clients(list(target.sample_lists), known, keep_one=False)
     require_clients([*target.clients, *requested.clients], known)
     classes = {class_named(name, manifest.form) for name in target.classes}
     if set(manifest.form.classes) <= classes | set(requested.classes):
         raise InputError("that would forget every class. At least one must be retained.")
-    return whole_ledger | Removal(clients=target.clients, classes=tuple(classes))
+    return Removal() | Removal(clients=target.clients, classes=tuple(classes))
+
+
+def require_ready(out: Path, manifest: Manifest) -> None:
+    """A request is recorded in any case. This is what honouring it takes."""
+    require_up_to_date(out, manifest)
+    if not manifest.trainings[-1].done:
+        raise RunError(
+            f"the training in {out} is unfinished. Let it end, or give fugas train again (with "
+            f"--set train.rounds={rounds_trained(out, manifest)} to end it where it stands)."
+        )
+    current_phase(out, manifest)
+
+
+def notice_of(request: Request | Notice) -> str | None:
+    return request.name if isinstance(request, Notice) else request.notice
+
+
+def record_notice(
+    out: Path, manifest: Manifest, target: Target, removal: Removal, reference: str | None
+) -> tuple[Notice, bool]:
+    """The request's notice, and whether it is new. A request that is given again has one."""
+    still_open = set(map(notice_of, manifest.open_requests()))
+    for notice in manifest.inbox:
+        # A list can be written anew under its old name.
+        alive = notice.name in still_open or not target.sample_lists
+        if alive and notice.target == target and reference in (None, notice.reference):
+            return notice, False
+    notice = Notice(target=target, removal=removal, reference=reference)
+    notice.save(out)
+    manifest.inbox.append(notice)
+    return notice, True
+
+
+@contextmanager
+def on_record(out: Path, job: Job) -> Iterator[tuple[Job, str | None]]:
+    """Record a job's request, for good unless it proves a mistake. Gives its notice's name."""
+    manifest = load_manifest(out, "federation")
+    method = method_for(manifest, job.target, job.method, job.settings)
+    removal = check_request(out, manifest, job.settings, job.target, method)
+    if not job.target:
+        yield job, None
+        return
+    notice, new = record_notice(out, manifest, job.target, removal, job.reference)
+    try:
+        yield job.model_copy(update={"new_notice": notice.name} if new else {}), notice.name
+    except MistakenRequestError:
+        if new or notice.name == job.new_notice:
+            notice.path(out).unlink(missing_ok=True)
+        raise

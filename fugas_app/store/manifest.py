@@ -3,89 +3,40 @@
 import json
 import platform
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from contextlib import suppress
 from functools import reduce
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import Field
 
-from clients.common.errors import InputError, quoted
-from clients.protocol.instructions import Profile, Removal
-from clients.protocol.recipe import Recipe
-from clients.protocol.section import Section
+from clients.common.errors import InputError, natural_order, quoted
+from clients.protocol.instructions import Removal
 from clients.protocol.setup import DataSettings, Schema, Seal, Setup, Trigger
 from fugas_app import __version__
-from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
+from fugas_app.store.entries import ClientRecord, Record, Request, SeedRecord, TrainingRecord
 from fugas_app.store.files import (
     COMMAND_LOCK,
     DRAFT,
+    JOB,
+    LOG,
+    RESTORE,
     WRITER_LOCK,
     read_stored,
     to_json,
     write_whole,
 )
+from fugas_app.store.inbox import Notice, read_inbox
+from fugas_app.store.migration import migrate
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 Kind = Literal["comparison", "federation"]
 _LIBRARIES = ("flwr", "ray", "torch", "torchvision", "numpy", "qpsolvers", "osqp", "scikit-learn")
 _COMMANDS = {"comparison": "fugas compare", "federation": "fugas train"}
-
-
-class Record(Section):
-    model_config = ConfigDict(frozen=False)
-
-
-class ClientRecord(Record):
-    classes: dict[str, int] = {}
-    """Its training samples per class, when last seen."""
-    former_classes: list[str] = []
-    """Those that it once had, and has deleted. The model learnt them from it all the same."""
-    node_key: str | None = None
-    """The SHA-256 of the public key that its id is bound to."""
-    pool: str | None = None
-    """If it is a share of a pooled data set, that pool's digest."""
-    seal: Seal | None = None
-    """Of the tracer key that it first trained with."""
-    sum_carries: bool = False
-    """Whether its recorded sum still holds what forgotten samples or classes added."""
-
-
-class SeedRecord(Record):
-    seed: int
-    profiles: list[Profile]
-    trigger: Trigger | None = None
-
-
-class TrainingRecord(Record):
-    folder: str
-    rounds_before: int
-    done: bool = False
-    recipes: dict[int, Recipe] = {}
-    """By the first round that used each. A training can be resumed with other settings."""
-    assumed: bool = False
-    """Whether format 1 left no record of its recipe, so that a later training's stands in."""
-
-
-class Request(Record):
-    number: int
-    folder: str
-    target: Target
-    removal: Removal
-    method: Method
-    schedule: dict[str, Any]
-    """The settings that shape this request's rounds."""
-    before: str
-    """The folder of the model that was current."""
-    trainings: int
-    """How many trainings came before it."""
-    status: Literal["pending", "done", "rejected", "abandoned"] = "pending"
-    started_over: bool = False
-    requested_at: str
 
 
 class Manifest(Record):
@@ -107,6 +58,16 @@ class Manifest(Record):
     ledger: list[Request] = []
     current: str | None = None
     """The folder of the current model."""
+    hashes: dict[str, str] = {}
+    """The SHA-256 of the starting weights and of each model that was, or could become, current."""
+    purged: int = 0
+    """The number of the last request whose forerunners a purge has deleted."""
+    serial: int = 0
+    """How often a federation's manifest has been written."""
+
+    inbox: list[Notice] = Field(default=[], exclude=True)
+    superseded: Path | None = Field(default=None, exclude=True)
+    """If manifest.json was out of date: the spare copy that was read in its place."""
 
     def settled(self) -> list[Request]:
         """The honoured requests. Starting over honours all before it, even those that failed."""
@@ -120,7 +81,30 @@ class Manifest(Record):
 
     def requested(self) -> Removal:
         """All data that anyone asked to remove, whether or not that succeeded."""
-        return _union(self.ledger)
+        return _union([*self.ledger, *self.inbox])
+
+    def unread_lists(self) -> dict[str, tuple[str, ...]]:
+        """By client. Until it has read them, it may not train."""
+        left, lists = self.requested().clients, dict[str, tuple[str, ...]]()
+        for client, file in (pair for notice in self.inbox for pair in notice.unread().items()):
+            if client not in left:
+                lists[client] = (*lists.get(client, ()), file)
+        return lists
+
+    def open_requests(self) -> list[Request | Notice]:
+        """Those that the current model has not honoured, each in its latest form."""
+        forgotten = self.forgotten()
+        latest: dict[object, Request | Notice] = {
+            notice.name: notice
+            for notice in self.inbox
+            if notice.removal - forgotten or notice.unread().keys() - set(forgotten.clients)
+        }
+        latest |= {
+            request.notice or str(request.target): request
+            for request in self.ledger
+            if request.removal - forgotten
+        }
+        return list(latest.values())
 
     def outstanding(self) -> Removal:
         """Data that no round uses any more, but that the current model has not unlearned."""
@@ -152,15 +136,18 @@ class Manifest(Record):
         return sorted((r.seal for r in self.clients.values() if r.seal), key=lambda seal: seal.key)
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / MANIFEST, to_json(self.model_dump(mode="json"), indent=1))
+        self.serial += self.kind == "federation"
+        content = to_json(self.model_dump(mode="json"), indent=1)
+        write_whole(folder / MANIFEST, content)
+        if self.serial:
+            # Its name is new each time, so no backup that is copied over the folder replaces it.
+            write_whole(spare := folder / f"manifest.{self.serial}.spare", content)
+            for older in set(_spares(folder)) - {spare}:
+                older.unlink()
 
 
-def _union(requests: Iterable[Request]) -> Removal:
+def _union(requests: Iterable[Request | Notice]) -> Removal:
     return reduce(Removal.__or__, (request.removal for request in requests), Removal())
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def library_versions() -> dict[str, str]:
@@ -181,19 +168,35 @@ def _parse(path: Path) -> Manifest:
             f"versions up to {FORMAT_VERSION}. Upgrade FUGAS."
         )
     manifest = Manifest.model_validate(content)
-    if manifest.format_version == 1:  # It kept the settings of the last training only.
-        for training in manifest.trainings:
-            training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
-            training.assumed = training is not manifest.trainings[-1]
+    if manifest.format_version == 1:
+        migrate(path.parent, manifest)
     manifest.format_version = FORMAT_VERSION
     return manifest
 
 
+def _spares(folder: Path) -> list[Path]:
+    return sorted(folder.glob("manifest.[0-9]*.spare"), key=lambda file: natural_order(file.name))
+
+
+def _latest(folder: Path) -> Manifest:
+    """A manifest from a backup, or with an edited ledger, gives way to the spare."""
+    spare = next(reversed(_spares(folder)), None)
+    advice = f"Copy {spare} over it." if spare else RESTORE
+    manifest = read_stored(folder / MANIFEST, _parse, advice)
+    with suppress(InputError):
+        if spare and (other := read_stored(spare, _parse)).serial >= manifest.serial:
+            guarded = ("serial", "ledger", "trainings", "current", "hashes")
+            if any(getattr(other, name) != getattr(manifest, name) for name in guarded):
+                return other.model_copy(update={"superseded": spare})
+    return manifest
+
+
 def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:
-    if not (folder / MANIFEST).is_file():
+    if not ((folder / MANIFEST).is_file() or _spares(folder)):
         made_by = _COMMANDS[kind] if kind else " or ".join(_COMMANDS.values())
         raise InputError(f"{folder} holds no run. Give a folder that {made_by} wrote.")
-    manifest = read_stored(folder / MANIFEST, _parse)
+    manifest = _latest(folder)
+    manifest.inbox = read_inbox(folder)
     if kind not in (None, manifest.kind):
         raise InputError(
             f"{folder} holds a run of {_COMMANDS[manifest.kind]}, and this command needs one of "
@@ -204,11 +207,19 @@ def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:
 
 def find_manifest(folder: Path, kind: Kind) -> Manifest | None:
     """The manifest, or None if the folder is free for a new run."""
-    if (folder / MANIFEST).exists():
+    if (folder / MANIFEST).exists() or _spares(folder):
         return load_manifest(folder, kind)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Choose a folder for --out.")
-    harmless = (COMMAND_LOCK, WRITER_LOCK, f".{MANIFEST}{DRAFT}", ".DS_Store", "lost+found")
+    harmless = (
+        COMMAND_LOCK,
+        WRITER_LOCK,
+        JOB,
+        LOG,
+        f".{MANIFEST}{DRAFT}",
+        ".DS_Store",
+        "lost+found",
+    )
     for entry in sorted(folder.iterdir()) if folder.exists() else ():
         if entry.name not in harmless:
             raise InputError(

@@ -1,14 +1,23 @@
 """The folder of one phase: its rounds, its checkpoint, and at the end its model and scores."""
 
 import json
-from collections.abc import Collection, Mapping
+import shutil
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clients.common.errors import InputError
 from clients.protocol.instructions import Tally
 from clients.protocol.section import Section
-from fugas_app.store.files import file_name, read_stored, to_json, write_whole
+from fugas_app.store.files import (
+    RESTORE,
+    file_name,
+    read_stored,
+    require_hash,
+    to_json,
+    write_whole,
+)
 from fugas_app.store.sums import SUMS, SumFolder
 from fugas_app.store.tensors import read_arrays, read_model, write_arrays
 from strategies.core.updates import Vector, Weights
@@ -35,7 +44,13 @@ class Summary(Section):
     undone: tuple[str, ...] = ()
     """The clients whose sums it took back."""
     summed: tuple[str, ...] = ()
-    """The clients that have a sum."""
+    """The files of its sums."""
+    sha256: str | None = None
+    """Of its model."""
+    inputs: str | None = None
+    """As `Phase.inputs`."""
+    told_poison: bool = False
+    """Whether the method was told which samples were poisoned."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,9 @@ class Checkpoint:
     weights: Weights
     memory: dict[str, Vector]
     rows: list[Row]
+    inputs: str | None = None
+    summed: Sequence[str] = ()
+    """The files of the sums that belong to it."""
 
 
 class PhaseFolder:
@@ -71,7 +89,26 @@ class PhaseFolder:
         return read_stored(self._summary, lambda p: Summary.model_validate_json(p.read_bytes()))
 
     def weights(self) -> Weights:
+        if expected := self.summary().sha256:
+            require_hash(self.model, expected)
         return read_model(self.model)
+
+    def made_from(self, inputs: str) -> bool:
+        """Whether what it holds, if anything, is whole and can serve for these inputs."""
+        try:
+            if self.done:
+                self.weights()
+                return self.summary().inputs in (None, inputs)
+            checkpoint = self.checkpoint()
+        except InputError:
+            return False
+        return checkpoint is None or checkpoint.inputs in (None, inputs)
+
+    def discard(self) -> None:
+        self._summary.unlink(missing_ok=True)
+        self.checkpoint_file.unlink(missing_ok=True)
+        if self.path.exists():
+            shutil.rmtree(self.path)
 
     def rows(self) -> list[Row]:
         if not self._rounds.exists():
@@ -95,24 +132,32 @@ class PhaseFolder:
         """None if this model has no record, or a file of it is missing."""
         if not (self.path / SUMS).is_dir():
             return None
-        if not self.done:
-            return SumFolder(self.path, self.rounds_reached(), without)
-        # Finishing may write them once more, as if in a further round.
-        sums = SumFolder(self.path, (summary := self.summary()).rounds + 1, without)
-        return sums if {*sums, *without} >= set(summary.summed) else None
+        if self.done:  # Finishing may write them once more, as if in a further round.
+            reached, summed = (summary := self.summary()).rounds + 1, summary.summed
+        elif self.checkpoint_file.exists():
+            reached, summed = (facts := self._checkpoint()[1])["round"], facts.get("summed", ())
+        else:
+            return None
+        whole = SumFolder(self.path, reached).names() == list(summed)
+        return SumFolder(self.path, reached, without) if whole else None
 
     def rounds_reached(self) -> int:
         if self.done:
             return self.summary().rounds
-        return read_arrays(self.checkpoint_file)[1]["round"] if self.checkpoint_file.exists() else 0
+        return self._checkpoint()[1]["round"] if self.checkpoint_file.exists() else 0
+
+    def _checkpoint(self) -> tuple[dict[str, Vector], Any]:
+        return read_arrays(self.checkpoint_file, "Delete it, and its phase will begin anew.")
 
     def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_file.exists():
             return None
-        arrays, facts = read_arrays(self.checkpoint_file)
+        arrays, facts = self._checkpoint()
         weights = [arrays.pop(f"weights/{index}") for index in range(facts["arrays"])]
         memory = {name.removeprefix("memory/"): array for name, array in arrays.items()}
-        return Checkpoint(weights, memory, self.rows()[: facts["round"]])
+        if len(rows := self.rows()[: facts["round"]]) < facts["round"]:
+            raise InputError(f"{self._rounds} is cut short. {RESTORE}")
+        return Checkpoint(weights, memory, rows, facts.get("inputs"))
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The rows go first: one row too many is cut on resuming, but one too few would be lost.
@@ -120,7 +165,8 @@ class PhaseFolder:
         arrays = {f"weights/{index}": array for index, array in enumerate(checkpoint.weights)}
         arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
         facts = {"round": len(checkpoint.rows), "arrays": len(checkpoint.weights)}
-        write_arrays(self.checkpoint_file, arrays, facts)
+        belongs = {"inputs": checkpoint.inputs, "summed": checkpoint.summed}
+        write_arrays(self.checkpoint_file, arrays, facts | belongs)
 
     def finish(self, summary: Summary) -> None:
         write_whole(self._summary, to_json(summary.model_dump(), indent=1))

@@ -2,7 +2,8 @@
 
 from clients.protocol.recipe import Recipe
 from fugas_app.settings.keys import Settings
-from fugas_app.store.manifest import Manifest, TrainingRecord
+from fugas_app.store.entries import TrainingRecord
+from fugas_app.store.manifest import Manifest
 
 
 def note_recipe(training: TrainingRecord, trained: int, recipe: Recipe) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fugas_app.store.manifest import Manifest, Request
+from fugas_app.store.entries import Request
+from fugas_app.store.manifest import Manifest
 from fugas_app.store.sums import SUMS, drop_sums
 
 

@@ -6,7 +6,6 @@ moment finds the sums that belong to its checkpoint.
 """
 
 import shutil
-import zlib
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,6 +60,9 @@ class SumFolder(MutableMapping[str, Sum]):
         for file in set(self.path.iterdir()) - set(self.files.values()):
             file.unlink()
 
+    def names(self) -> list[str]:
+        return sorted(file.name for file in self.files.values())
+
     def total(self) -> Vector:
         return sum((entry.vector for entry in self.values()), np.zeros(1, np.float32))
 
@@ -79,14 +81,11 @@ class SumFolder(MutableMapping[str, Sum]):
         file = self.files[client]
         with _or_do_without(self.path):
             arrays, facts = read_arrays(file)
-            if zlib.crc32(arrays["sum"].data) != facts["crc32"]:
-                raise InputError(f"{file} is damaged. Restore it from a backup.")
         return Sum(arrays["sum"], facts["loss"])
 
     def __setitem__(self, client: str, value: Sum) -> None:
         file = self._file(client, self._reached + 1)
-        facts = {"client": client, "loss": value.loss, "crc32": zlib.crc32(value.vector.data)}
-        write_arrays(file, {"sum": value.vector}, facts)
+        write_arrays(file, {"sum": value.vector}, {"client": client, "loss": value.loss})
         self.files[client] = file
 
     def __delitem__(self, client: str) -> None:

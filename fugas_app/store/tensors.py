@@ -1,8 +1,10 @@
 """Arrays and models as safetensors files."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +12,41 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from fugas_app.store.files import read_stored, write_whole
+from fugas_app.store.files import RESTORE, read_stored, write_whole
 from strategies.core.updates import Vector, Weights
 
 # One key only: safetensors writes several in no fixed order, which would change a file's hash.
 _KEY = "fugas"
+_CHECKSUM = ""
+"""The one name that no layer and no client can have."""
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Vector], facts: Any = None) -> None:
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    write_whole(path, save(contiguous, metadata={_KEY: json.dumps(facts)}))
+def _checksum(arrays: Mapping[str, Vector], facts: str) -> int:
+    parts = (arrays[name].reshape(-1).view(np.uint8).data for name in sorted(arrays))
+    return reduce(lambda crc, part: zlib.crc32(part, crc), parts, zlib.crc32(facts.encode()))
 
 
-def read_arrays(path: Path) -> tuple[dict[str, Vector], Any]:
+def write_arrays(
+    path: Path, arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False
+) -> None:
+    """Unless it is to be `plain`, the file gets a CRC-32, which reading checks."""
+    stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(facts)
+    if not plain:
+        stored[_CHECKSUM] = np.array(_checksum(stored, text))
+    write_whole(path, save(stored, metadata={_KEY: text}))
+
+
+def read_arrays(path: Path, advice: str = RESTORE) -> tuple[dict[str, Vector], Any]:
     def parse(path: Path) -> tuple[dict[str, Vector], Any]:
         with safe_open(path, framework="numpy") as file:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return arrays, json.loads(file.metadata()[_KEY])
+            text = file.metadata()[_KEY]
+        if _CHECKSUM in arrays and arrays.pop(_CHECKSUM) != _checksum(arrays, text):
+            raise ValueError("its checksum is wrong")
+        return arrays, json.loads(text)
 
-    return read_stored(path, parse)
+    return read_stored(path, parse, advice)
 
 
 def read_facts(path: Path) -> Any:
@@ -51,7 +69,7 @@ class ModelCard:
 
     def write(self, path: Path, weights: Weights) -> None:
         facts = {"layers": self.layers, "trainable": self.trainable, **self.facts}
-        write_arrays(path, dict(zip(self.layers, weights, strict=True)), facts)
+        write_arrays(path, dict(zip(self.layers, weights, strict=True)), facts, plain=True)
 
 
 def read_model(path: Path, trainable_only: bool = False) -> Weights:

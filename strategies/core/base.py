@@ -207,6 +207,9 @@ class UnlearningStrategy(Strategy):
             turnout.layout,
             diagnostics.effort(turnout.forgetting, turnout.retained),
         )
+        self._roster.greet_again(turnout.resized)
+        if any(reply.report.told_poison for reply in (*turnout.forgetting, *turnout.retained)):
+            metrics["told_poison"] = True
         if (weights := self._edited) is None:
             updates = turnout.updates(self.current)
             step = self.step(updates)

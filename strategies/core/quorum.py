@@ -42,6 +42,8 @@ class Turnout:
     missing: dict[str, str]
     """For each retained client without a usable reply, the reason."""
     layout: Layout
+    resized: frozenset[str] = frozenset()
+    """The clients whose count of samples is no longer the handshake's."""
 
     def updates(self, current: Weights) -> RoundUpdates:
         def rows(replies: list[Reply]) -> Updates:
@@ -79,14 +81,15 @@ def sort_out(
     """An empty `layout` is learnt from the majority of the replies."""
     reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
     clients = {task.member.proxy.cid: task.client for task in asked}
-    replies = {}
+    replies, resized = {}, set()
     for proxy, result in results:
         try:
             slot = report_of(result).slot
             if slot not in range(len(asked)) or asked[slot].client != clients[proxy.cid]:
                 raise RejectedError("it answered a task that was not its own")
             task = asked[slot]
-            count = task.member.profile.count(task.part)
+            if (count := task.member.profile.count(task.part)) != result.num_examples:
+                resized.add(task.client)
             replies[slot] = read_reply(result, task.client, task.work, current, count)
         except RejectedError as rejection:
             reasons[clients[proxy.cid]] = str(rejection)
@@ -105,6 +108,7 @@ def sort_out(
         retained=[reply for task, reply in answered if task.part != "forget"],
         missing=missing,
         layout=layout,
+        resized=frozenset(resized),
     )
 
 

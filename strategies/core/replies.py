@@ -7,7 +7,7 @@ import numpy as np
 from flwr.common import FitRes, Parameters
 from pydantic import ValidationError
 
-from clients.protocol.instructions import FIT, FitReport
+from clients.protocol.instructions import FIT, MOST_SAMPLES, FitReport
 from clients.protocol.work import Work
 from strategies.core.updates import Vector, Weights
 
@@ -74,10 +74,11 @@ def read_reply(result: FitRes, client: str, work: Work, current: Weights, count:
     for index, (theirs, ours) in enumerate(zip(arrays, current, strict=True)):
         if fault := work.fault(theirs, ours):
             raise RejectedError(f"array {index} of its reply {fault}")
-    if result.num_examples != count:
+    if not 0 < result.num_examples <= MOST_SAMPLES:
         raise RejectedError(
             f"it claims {result.num_examples:,} samples, after {count:,} in the handshake"
         )
     if not all_finite(arrays, current):
         raise RejectedError(NOT_FINITE)
-    return Reply(client, work, arrays, count, report)
+    # A site's data may grow at any time, but only a handshake can raise its weight.
+    return Reply(client, work, arrays, min(count, result.num_examples), report)

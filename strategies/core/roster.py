@@ -1,5 +1,6 @@
 """Who is in the federation, by stable id. Flower's own node ids change between runs."""
 
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -60,6 +61,9 @@ class Roster:
             if members.setdefault(member.profile.client, member) is not member:
                 raise RoundError(f"two nodes claim to be client {quoted(member.profile.client)}")
         return dict(sorted(members.items()))
+
+    def greet_again(self, clients: Collection[str]) -> None:
+        self._profiles = {cid: p for cid, p in self._profiles.items() if p.client not in clients}
 
     def require_forgetting(self, members: dict[str, Participant]) -> None:
         request = self._scope.request

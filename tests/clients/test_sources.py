@@ -185,7 +185,7 @@ def test_a_dataset_larger_than_memory_is_streamed():
 
 
 def test_hugging_face_data_sets(tmp_path):
-    pytest.importorskip("flwr_datasets")
+    pytest.importorskip("datasets")
     for part in ("train", "test"):
         for label, shade in (("cat", 10), ("dog", 200)):
             (tmp_path / part / label).mkdir(parents=True)

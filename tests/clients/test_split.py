@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from clients.common.errors import InputError
 from clients.data.backdoor import Checker, chosen_for_poison, poison
+from clients.data.holdings import listing_of
+from clients.data.key import Key
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.split import split_pool
@@ -67,10 +71,10 @@ def test_poison_stamps_and_relabels_its_share_and_leaves_the_source_alone():
 
 
 def test_forgotten_samples_stay_out_after_the_data_is_reordered():
-    site = Site(pool().train[:50], pool().test[:0], client="c")
-    listed = site.fingerprints_of({"3": 1, "4": 2}, "list.txt")
+    site = Site(pool().train[:50], pool().test[:0], client="c", key=Key(b"secret"))
+    listed = listing_of(site, {"3": 1, "4": 2}, "list.txt", Removal()).marks
     scope = Scope(request=Removal(classes=("4",)), excluded=Removal(samples={"c": listed}))
-    moved = Samples.of(site.train.inputs()[::-1], site.train.labels[::-1])
-    division = site.divide(moved, scope)
+    moved = replace(site, train=Samples.of(site.train.inputs()[::-1], site.train.labels[::-1]))
+    division = moved.divide(moved.train, scope)
     assert np.flatnonzero(~division.mask("all")).tolist() == [45, 46]
     assert np.flatnonzero(division.forget).tolist() == [5, 15, 25, 35]

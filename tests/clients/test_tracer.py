@@ -13,11 +13,12 @@ from torch import nn
 
 from clients import Objective, build_model
 from clients.common.errors import InputError
+from clients.data.key import Key
 from clients.data.public import read_public
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.streams import samples_of
-from clients.data.tracer import Key, Pattern
+from clients.data.tracer import Pattern
 from clients.local.feed import Feed
 from clients.local.learner import Learner
 from clients.local.models import get_arrays

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from clients import build_model
+from clients.data.key import Key
 from clients.data.public import read_public
-from clients.data.tracer import Key
 from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest

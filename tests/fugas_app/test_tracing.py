@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from clients.common.errors import InputError
+from clients.data.key import Key
 from clients.data.public import read_public
-from clients.data.tracer import Key
 from fugas_app.cli import checking, upkeep
 from fugas_app.cli.checking import Subject
 from fugas_app.errors import RunError

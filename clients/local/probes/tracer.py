@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from clients.data.chance import seed_everything
+from clients.data.key import Key
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
-from clients.data.tracer import Key, Pattern
+from clients.data.tracer import Pattern
 from clients.local.examiner import Examination
 from clients.local.feed import Batch, Feed, Shard
 from clients.local.probes.base import SiteProbe

@@ -1,0 +1,52 @@
+"""What a site reports about the data that requests cover."""
+
+import hashlib
+from collections.abc import Iterable
+
+from pydantic import NonNegativeInt
+
+from clients.protocol.section import Instruction
+
+MISSING = "fugas.missing"
+"""Config key: the digest of the marks that the site could not find at the handshake."""
+DATA_CHANGED = "its forgotten samples are not as they were at the handshake"
+MOST_ON_ROLL = 4096
+
+
+def missing_digest(marks: tuple[str, ...]) -> str:
+    return hashlib.sha256(" ".join(marks).encode()).hexdigest()[:16]
+
+
+class Holding(Instruction):
+    size: NonNegativeInt
+    """All of its samples: also the held-out ones, and those that are forgotten."""
+    barred: dict[str, NonNegativeInt] = {}
+    """Its samples of each class that a request has named."""
+    sketch: tuple[str, ...] = ()
+    """Sites that hold the same data have the same sketch."""
+    key: str = ""
+    """The name of the key behind the next two. They are sent once a request names its samples."""
+    missing: tuple[str, ...] = ()
+    """The marks of forgotten samples that it cannot find."""
+    roll: str = ""
+    """The lowest keyed digests of its samples' contents. They show whether any is new."""
+
+    def resembles(self, sketch: Iterable[str]) -> bool:
+        """One band in common could come from two rows that happen to be alike."""
+        return len(set(self.sketch) & set(sketch)) > 1
+
+
+class Listing(Instruction):
+    """A list of samples to forget, as its site has read it."""
+
+    marks: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    """Marks of the names that no sample has: typing mistakes, or samples already deleted."""
+    doubt: str = ""
+    """Where the first of those stands."""
+    twins: NonNegativeInt = 0
+    """Listed rows whose values a row with another id has too."""
+    by_place: bool = False
+    """Whether the names are line numbers or indices."""
+    problem: str | None = None
+    """If set, the list cannot be read."""

@@ -1,0 +1,131 @@
+"""Check a federation's folder against itself: the hashes, the chain of receipts, and the ledger."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from clients.common.errors import InputError
+from fugas_app.audit.receipts import ledger_digest, read_receipt
+from fugas_app.audit.wording import Receipt
+from fugas_app.store.entries import Request
+from fugas_app.store.files import require_hash
+from fugas_app.store.integrity import out_of_date, strays
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.remains import forerunners
+from fugas_app.store.sums import SUMS
+from fugas_app.store.tensors import read_arrays
+
+T = TypeVar("T")
+
+
+@dataclass
+class Verification:
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be checked."""
+    models: int = 0
+    receipts: int = 0
+    head: str | None = None
+    """The last receipt's SHA-256, which covers all before it."""
+
+    def attempt(self, check: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return check(*arguments)
+        except InputError as error:
+            self.problems.append(str(error))
+            return None
+
+
+def _disagreements(manifest: Manifest, request: Request, receipt: Receipt) -> Iterator[str]:
+    removal, said = request.removal, receipt["forgotten"]
+    counts = {client: len(marks) for client, marks in removal.samples.items()}
+    pairs = {
+        "its number": (receipt["request"], request.number),
+        "its outcome": (receipt["status"], request.status),
+        "its method": (receipt["method"]["label"], request.method.label),
+        "its reference": (receipt.get("reference"), request.reference),
+        "its time": (receipt["requested-at"], request.requested_at),
+        "the model that it began with": (receipt["model-before"]["folder"], request.before),
+        "what was forgotten": (
+            (said["clients"], said["classes"], said["samples"], receipt.get("removal-sha256")),
+            (
+                *(list(removal.clients), list(removal.classes), counts),
+                ledger_digest(request) if "removal-sha256" in receipt else None,
+            ),
+        ),
+    }
+    for key in ("model-before", "model-after"):
+        recorded = manifest.hashes.get(f"{receipt[key]['folder']}/model.safetensors")
+        pairs[f"the hash of its {key}"] = receipt[key]["sha256"], recorded
+    return (what for what, (first, second) in pairs.items() if first != second)
+
+
+def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
+    """Replays the ledger, to find which model must be current."""
+    done, current = [t.folder for t in manifest.trainings if t.done], None
+    trained = 0
+    for number, request in enumerate(manifest.ledger, start=1):
+        if request.trainings > trained:
+            trained, current = request.trainings, manifest.trainings[request.trainings - 1].folder
+        if request.number != number or current not in (None, request.before):
+            found.problems.append(f"the ledger is out of order at request {request.number}.")
+        if not request.closed:
+            if (out / request.receipt_file).exists():
+                found.problems.append(f"{out / request.receipt_file} is for an unfinished request.")
+            continue
+        previous, found.head = found.head, request.receipt_sha256
+        if (receipt := found.attempt(read_receipt, out, request)) is None:
+            current = None
+            continue
+        found.receipts += 1
+        if "previous-receipt-sha256" not in receipt:
+            found.notes.append(f"Receipt {number} is of format 1, which had no chain.")
+        elif receipt["previous-receipt-sha256"] != previous:
+            found.problems.append(f"the chain is broken before receipt {number}.")
+        for what in _disagreements(manifest, request, receipt):
+            found.problems.append(f"receipt {number} and the ledger disagree on {what}.")
+        current = receipt["model-after"]["folder"] if request.status == "done" else current
+    if (expected := done[-1] if len(done) > trained else current) not in (None, manifest.current):
+        found.problems.append(f"the current model should be in {expected}, by the ledger.")
+
+
+def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
+    purged = set(forerunners(manifest, manifest.purged))
+    purged |= {INITIAL} if manifest.purged and manifest.settings.weights else set()
+    current = PhaseFolder(out / (manifest.current or ""))
+    expected: dict[Path, str | None] = {out / INITIAL: None}
+    for summary in sorted(
+        [*out.glob("training-*/phase.json"), *out.glob("request-*/*/phase.json")]
+    ):
+        phase = PhaseFolder(summary.parent)
+        expected[phase.model] = read.sha256 if (read := found.attempt(phase.summary)) else None
+    expected |= {out / name: digest for name, digest in manifest.hashes.items()}
+    for file, digest in expected.items():
+        may_be_gone = file.relative_to(out).parts[0] in purged and file != current.model
+        if not file.exists() and (may_be_gone or not (digest or manifest.current)):
+            continue
+        if digest:
+            found.models += 1
+            found.attempt(require_hash, file, digest)
+        elif found.attempt(read_arrays, file):
+            found.notes.append(f"No hash of {file} was recorded.")
+    histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
+    for file in (*histories, *sorted(current.path.glob(f"{SUMS}/[0-9]*.safetensors"))):
+        found.attempt(read_arrays, file)
+    if manifest.current and not current.done:
+        found.attempt(current.summary)
+    elif (current.path / SUMS).is_dir() and not found.problems and current.sums() is None:
+        found.problems.append(
+            f"{current.path / SUMS} lacks a file. Restore it, or delete them all."
+        )
+
+
+def verify(out: Path, manifest: Manifest) -> Verification:
+    found = Verification()
+    found.problems += filter(None, [out_of_date(manifest)])
+    found.problems += [f"{path} is not in the manifest." for path in strays(out, manifest)]
+    _check_receipts(out, manifest, found)
+    _check_files(out, manifest, found)
+    return found

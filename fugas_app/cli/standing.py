@@ -1,0 +1,162 @@
+"""`fugas status` and `fugas verify`: where a federation stands. Neither changes a file."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import InputError, natural_order, quoted
+from fugas_app.audit.receipts import read_receipt
+from fugas_app.audit.verification import verify
+from fugas_app.audit.wording import subject_of
+from fugas_app.cli import display
+from fugas_app.errors import RunError
+from fugas_app.store.entries import Request
+from fugas_app.store.files import WRITER_LOCK, is_locked
+from fugas_app.store.inbox import Notice
+from fugas_app.store.ledger import rounds_trained
+from fugas_app.store.manifest import Manifest, load_manifest
+from fugas_app.store.remains import remains_of
+from strategies import RETRAIN
+
+Facts = dict[str, Any]
+
+
+def _command(*words: object) -> str:
+    return shlex.join(["fugas", *map(str, words)])
+
+
+def _flags(request: Request | Notice) -> list[str]:
+    target = request.target
+    flags = [f"--client={client}" for client in target.clients]
+    flags += [f"--class={name}" for name in target.classes]
+    flags += [f"--samples={client}={file}" for client, file in target.sample_lists.items()]
+    return flags or ["--method", RETRAIN]
+
+
+def _client(manifest: Manifest, client: str) -> Facts:
+    record, requested = manifest.clients[client], manifest.requested()
+    state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
+    if client in requested.clients:
+        state = "forgotten" if client in manifest.forgotten().clients else "leaving"
+    return {
+        "id": client,
+        "state": state,
+        "samples": sum(record.classes.values()) if client not in requested.clients else None,
+        "samples-barred": len(requested.samples.get(client, ())),
+        "tracer-z": record.trace if client not in requested.clients else None,
+    }
+
+
+def _request(out: Path, manifest: Manifest, request: Request | Notice) -> Facts:
+    facts = {"subject": subject_of(request), "reference": request.reference}
+    is_open = any(request is other for other in manifest.open_requests())
+    if isinstance(request, Notice):
+        state = "recorded" if is_open else "covered by another"
+        return facts | {"number": None, "state": state, "open": is_open, "made": request.made_at}
+    verdict = None
+    with suppress(InputError):
+        verdict = read_receipt(out, request)["audit"][-1]["verdict"] if request.closed else None
+    return facts | {
+        "number": request.number,
+        "state": request.status,
+        "open": is_open,
+        "made": request.requested_at,
+        "method": request.method.label,
+        "verdict": verdict,
+        "receipt": str(out / request.receipt_file) if request.closed else None,
+    }
+
+
+def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: bool) -> Iterator[str]:
+    if is_locked(out, WRITER_LOCK):
+        yield "Wait: a command is working in the folder."
+        return
+    if not sound:
+        yield f"Mend the folder: {_command('verify', out)}"
+        return
+    if not manifest.trainings[-1].done:
+        yield f"Finish the training: {_command('train', '--out', out)}"
+    for request in manifest.open_requests():
+        other = " with other settings" * (getattr(request, "status", "") == "rejected")
+        yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
+    done = [facts for facts in requests if facts["state"] == "done"]
+    rebuilt = max((place for place, r in enumerate(done) if r["method"] == RETRAIN), default=-1)
+    if any(r["verdict"] in ("masked", "not-forgotten") for r in done[rebuilt + 1 :]):
+        yield f"The audit still saw data. Rebuild: {_command('forget', out, '--method', RETRAIN)}"
+    if done and any(remains_of(out, manifest)):
+        yield f"Delete what still carries forgotten data: {_command('purge', out)}"
+
+
+def standing(out: Path) -> Facts:
+    manifest = load_manifest(out, "federation")
+    entered = {request.notice for request in manifest.ledger}
+    waiting = [notice for notice in manifest.inbox if notice.name not in entered]
+    made: list[Request | Notice] = [*manifest.ledger, *waiting]
+    requests = [_request(out, manifest, request) for request in made]
+    problems = verify(out, manifest).problems
+    trained = None
+    with suppress(InputError):
+        trained = rounds_trained(out, manifest)
+    return {
+        "current": manifest.current,
+        "sha256": manifest.hashes.get(f"{manifest.current}/model.safetensors"),
+        "rounds-trained": trained,
+        "training-finished": manifest.trainings[-1].done,
+        "superlink": manifest.superlink,
+        "clients": [_client(manifest, c) for c in sorted(manifest.clients, key=natural_order)],
+        "requests": requests,
+        "problems": problems,
+        "next": list(_next_steps(out, manifest, requests, not problems)),
+    }
+
+
+def _show(rows: list[Facts], headings: dict[str, str]) -> None:
+    def cell(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.1f}"
+        return "yes" if value is True else str(value or "")
+
+    if used := [key for key in headings if any(row.get(key) for row in rows)]:
+        cells = [[cell(row.get(key)) for key in used] for row in rows]
+        display.show_table([[headings[key] for key in used], *cells])
+
+
+def status(out: Path, as_json: bool) -> None:
+    facts = standing(out)
+    if as_json:
+        display.emit(facts)
+        return
+    where = f"on the SuperLink {quoted(facts['superlink'])}" if facts["superlink"] else "simulated"
+    state = "" if facts["training-finished"] else ", and unfinished"
+    display.say(f"Trained for {facts['rounds-trained']} rounds{state}; {where}.")
+    if facts["current"]:
+        display.say(f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})")
+    client = {"id": "Client", "state": "State", "samples": "Training samples"}
+    _show(facts["clients"], client | {"samples-barred": "Barred", "tracer-z": "Tracer z"})
+    request = {"number": "Request", "subject": "Of", "reference": "Reference", "made": "Made"}
+    _show(
+        facts["requests"], request | {k: k.title() for k in ("method", "state", "open", "verdict")}
+    )
+    for problem in facts["problems"]:
+        display.warn(problem)
+    display.say("\n".join(facts["next"]) or "Nothing is open.")
+
+
+def verify_folder(out: Path, as_json: bool) -> None:
+    found = verify(out, load_manifest(out, "federation"))
+    if as_json:
+        display.emit({"holds": not found.problems, **asdict(found)})
+    else:
+        for note in found.notes:
+            display.say(note)
+    if found.problems:
+        raise RunError("\n  ".join([f"{out} does not verify:", *found.problems]))
+    if not as_json:
+        display.say(
+            f"All holds: {found.models} model files, {found.receipts} receipts, the ledger."
+        )
+        if found.head:
+            display.say(f"The last receipt's SHA-256 is {found.head}. Keep it elsewhere too.")

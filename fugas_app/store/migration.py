@@ -1,0 +1,27 @@
+"""Bring the content of a format 1 manifest up to date."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fugas_app.store.files import sha256_of
+from fugas_app.store.phase import PhaseFolder
+
+if TYPE_CHECKING:
+    from fugas_app.store.manifest import Manifest
+
+
+def migrate(out: Path, manifest: "Manifest") -> None:
+    for training in manifest.trainings:  # It kept the settings of the last training only.
+        training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
+        training.assumed = training is not manifest.trainings[-1]
+    # Its only hashes are those in the receipts. A receipt that is damaged gets none of its own.
+    for request in (request for request in manifest.ledger if request.closed):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            receipt = json.loads((out / request.receipt_file).read_bytes())
+            for model in (receipt["model-before"], receipt["model-after"]):
+                manifest.hashes.setdefault(f"{model['folder']}/model.safetensors", model["sha256"])
+            request.receipt_sha256 = sha256_of(out / request.receipt_file)
+        if request.status == "done" and not PhaseFolder(out / request.before).model.exists():
+            manifest.purged = request.number
