@@ -41,9 +41,9 @@ def pictures(client_id):
 
 
 def partly_frozen_resnet(num_classes):
-    from torchvision.models import resnet18
+    from torchvision.models.resnet import BasicBlock, ResNet
 
-    model = resnet18(num_classes=num_classes)
+    model = ResNet(BasicBlock, [1, 1, 1, 1], num_classes)
     model.conv1.requires_grad_(False)
     model.fc = nn.Sequential(nn.Dropout(0.3), model.fc)
     return model

@@ -60,7 +60,9 @@ def read_image_folder(folder: Path, data: DataSettings) -> Samples:
     stream = Stream(lambda row: _read_image(files[row], data), shape)
     source: Array | Stream = stream
     if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
-        source = shared_arrays(str(shape), files, lambda: {"x": _read_all(stream, faults)})["x"]
+        source = shared_arrays(
+            str(shape[1:]), [folder, *files], lambda: {"x": _read_all(stream, faults)}
+        )["x"]
     raise_all(faults)
     labels = [name.split("/")[0] for name in names]
     return Samples.of(source, labels, names, known_by_name=True, has_ids=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,6 +15,10 @@ SCRATCH = "FUGAS_SCRATCH"
 """Names a folder that lives as long as the run. Without it, each process keeps its own copy."""
 
 
+def _named(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
 def shared_arrays(
     how: str, files: Iterable[Path], decode: Callable[[], dict[str, Array]]
 ) -> dict[str, Array]:
@@ -21,12 +26,15 @@ def shared_arrays(
     root = os.environ.get(SCRATCH)
     if not root or not os.path.isdir(root):
         return decode()
-    states = ((file.absolute(), file.stat()) for file in files)
+    paths = [file.absolute() for file in files]
     # Unlike the time of modification, that of the last change cannot be set back.
-    key = repr([how, *((file, s.st_ino, s.st_size, s.st_ctime_ns) for file, s in states)])
-    folder = Path(root) / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
-    with FileLock(folder.with_suffix(".lock")):
+    states = [(path, (s := path.stat()).st_ino, s.st_size, s.st_ctime_ns) for path in paths]
+    subject = _named(how, os.path.commonpath(paths) if paths else "")
+    folder = Path(root) / f"{subject}-{_named(states)}"
+    with FileLock(Path(root) / f"{subject}.lock"):
         if not folder.exists():
+            for outdated in Path(root).glob(f"{subject}-*"):  # It may hold what has been deleted.
+                shutil.rmtree(outdated)
             arrays = decode()
             draft = folder.with_suffix(".draft")
             try:
@@ -36,4 +44,4 @@ def shared_arrays(
                 draft.rename(folder)
             except OSError:
                 return arrays  # Sharing only saves memory, so a full disk need not stop the run.
-    return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.iterdir()}
+        return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.iterdir()}

@@ -286,6 +286,19 @@ def sandbox(
     serve(folder, sites)
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def node(
+    context: typer.Context,
+    node_config: Annotated[str, typer.Option(metavar="TEXT|FILE", help="The client and its data.")],
+    sets: Sets = None,
+    check: Annotated[bool, typer.Option(help="Read the data before connecting.")] = True,
+) -> None:
+    """Run a site's SuperNode, quickly. Every other flag is flower-supernode's."""
+    from fugas_app.cli.serving import run_node
+
+    run_node(context.args, node_config, _overrides(sets) if check else None)
+
+
 def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 

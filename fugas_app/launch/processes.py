@@ -60,16 +60,20 @@ class Supervised:
         env: Mapping[str, str],
         log: Path | None,
         cwd: Path,
-        remove_cwd: bool = False,
+        remove: Path | None = None,
+        signs_off: bool = True,
     ) -> None:
-        """Without a `log` file, the program's output can be read from `process.stdout`."""
+        """Without a `log` file, the program's output can be read from `process.stdout`.
+
+        The folder `remove` goes with it. One that `signs_off` is asked to end before it is killed.
+        """
         self.log = log
         script = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
         output = (
             os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if log else subprocess.PIPE
         )
         self.process = subprocess.Popen(
-            [*script, str(cwd) if remove_cwd else "", *command],
+            [*script, str(remove or ""), "signs-off" * signs_off, *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,

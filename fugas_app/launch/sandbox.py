@@ -4,7 +4,7 @@ import io
 import json
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from clients.data.sources import site_entries
 from clients.protocol.setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch.certificates import write_certificates, write_node_key
+from fugas_app.launch.node import warm_node
 from fugas_app.launch.processes import STARTUP_SECONDS, Supervised, environment, free_port
 from fugas_app.store.files import file_name, write_whole
 
@@ -82,7 +83,7 @@ class Sandbox(ExitStack):
         return key
 
     def start_node(
-        self, client: str, data: Path, key: Path | None = None, prefix: Sequence[str] = ()
+        self, client: str, data: Path, key: Path | None = None, stock: bool = False
     ) -> Supervised:
         key = key or self.key(client)
         # As a file, since Flower's key=value syntax cannot hold every id and path.
@@ -90,14 +91,17 @@ class Sandbox(ExitStack):
         own = {"client-id": client, "data": str(data.resolve()), "tracer-key": f"{key}.tracer"}
         write_whole(config, tomli_w.dumps(own))
         command = [
-            *(*prefix, "flower-supernode", "--superlink", f"{self.host}:{self.port}"),
+            *("--superlink", f"{self.host}:{self.port}"),
             *("--root-certificates", str(self._keys / "ca.crt"), "--port", str(free_port())),
             *("--auth-supernode-private-key", str(key), "--node-config", str(config)),
         ]
         env = self._env | {"FLWR_HOME": str(self.folder / key.name), "OMP_NUM_THREADS": "1"}
-        return self.enter_context(
-            Supervised(command, env, self.folder / f"{key.name}.log", self.folder)
-        )
+        log = self.folder / f"{key.name}.log"
+        if stock:
+            return self.enter_context(
+                Supervised(["flower-supernode", *command], env, log, self.folder)
+            )
+        return self.enter_context(warm_node(command, env, log, self.folder))
 
     def start_nodes(self, sites: Mapping[str, Path]) -> dict[str, Supervised]:
         nodes = {client: self.start_node(client, data) for client, data in sites.items()}

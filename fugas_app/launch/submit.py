@@ -112,7 +112,7 @@ def start_private_superlink(
     ray = {} if os.environ.get("RAY_ADDRESS") else {**LOCAL_RAY, "RAY_TMPDIR": str(work)}
     env = environment(FLWR_HOME=str(home), **ray, **(_KEEP_HEAP if tuned else {}))
     command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
-    return Supervised(command, env, work / "superlink.log", work, remove_cwd=True), env, port
+    return Supervised(command, env, work / "superlink.log", work, work, signs_off=False), env, port
 
 
 def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -> Event:

@@ -1,7 +1,9 @@
 """Run a program, and end it and all that it started as soon as standard input closes.
 
 The command that starts this script holds the other end of that pipe, so nothing outlives the
-command, even if it is killed outright. Usage: supervisor.py FOLDER_TO_REMOVE PROGRAM [ARG...]
+command, even if it is killed outright.
+
+Usage: supervisor.py FOLDER_TO_REMOVE SIGNS_OFF PROGRAM [ARG...]
 """
 
 import ctypes
@@ -17,7 +19,7 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervise(folder: str, command: list[str]) -> int:
+def supervise(folder: str, signs_off: bool, command: list[str]) -> int:
     if sys.platform == "linux":
         # Ray and Flower detach their children. This makes orphans ours, so that they can be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -31,7 +33,7 @@ def supervise(folder: str, command: list[str]) -> int:
             # Adopted orphans that have ended would stay as zombies.
             psutil.wait_procs([p for p in me.children() if p.pid != child.pid], timeout=0)
     finally:
-        if not folder and child.poll() is None:
+        if signs_off and child.poll() is None:
             # A node that signs off can reconnect at once. One that is killed must be timed out.
             child.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -49,4 +51,4 @@ def supervise(folder: str, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(sys.argv[1], sys.argv[2:]))
+    sys.exit(supervise(sys.argv[1], bool(sys.argv[2]), sys.argv[3:]))

@@ -4,6 +4,8 @@ import importlib
 import json
 import os
 import queue
+import re
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -47,6 +49,7 @@ class Tracker:
         self._settings, self._out = settings, out
         self._work: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._runs: dict[str, Any] = {}
+        self._ids: dict[str, str] = {}
         self._logged: dict[str, int] = {}
         self.failure: str | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -98,7 +101,7 @@ class Tracker:
     def _start(self, name: str, job_type: str, config: Mapping[str, Any]) -> Any:
         import wandb
 
-        return wandb.init(
+        run = wandb.init(
             project=self._settings.project,
             entity=self._settings.entity,
             group=self._settings.group or self._out.name,
@@ -106,6 +109,7 @@ class Tracker:
             job_type=job_type,
             config=dict(config),
             dir=self._out,
+            id=(run_id := secrets.token_hex(6)),
             mode="online" if self._settings.mode == "online" else "offline",
             reinit="create_new",
             settings=wandb.Settings(
@@ -118,6 +122,16 @@ class Tracker:
                 login_timeout=1,
             ),
         )
+        self._ids[name] = run_id
+        return run
+
+    def _finish(self, run: Any, name: str, receipt: list[str | None]) -> None:
+        """W&B raises nothing when the server refuses a run's data. Only its log says so."""
+        run.finish()
+        for log in self._out.glob(f"wandb/*-{self._ids[name]}/logs/debug-internal.log"):
+            if refused := re.search(r"filestream: fatal error: ([^\"]*)", log.read_text("utf-8")):
+                raise RuntimeError(refused[1])
+        write_whole(self._out / SENT, to_json([*self._sent(), receipt]))
 
     def _sent(self) -> list[Any]:
         file = self._out / SENT
@@ -141,8 +155,7 @@ class Tracker:
             self._logged[track.name] = step["round"]
         if final:
             run.summary.update(track.summary())
-            self._runs.pop(track.name).finish()
-            write_whole(self._out / SENT, to_json([*self._sent(), self._receipt(track.name)]))
+            self._finish(self._runs.pop(track.name), track.name, self._receipt(track.name))
 
     def _summarise(
         self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
@@ -157,5 +170,4 @@ class Tracker:
             list(columns), [[row.get(column) for column in columns] for row in rows]
         )
         run.log({"results": table} | {f"figures/{f.stem}": wandb.Image(str(f)) for f in figures})
-        run.finish()
-        write_whole(self._out / SENT, to_json([*self._sent(), receipt]))
+        self._finish(run, "summary", receipt)

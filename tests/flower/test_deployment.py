@@ -1,6 +1,7 @@
 """A real SuperLink and three SuperNodes, with TLS and node authentication."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -19,7 +20,6 @@ from tests.flower.commands import fugas
 
 pytestmark = pytest.mark.flower
 
-# Every message starts a new process on its node, so these are few rounds with much work in each.
 SHORT = {"model": "mlp", "train.rounds": 3, "train.epochs": 10, "train.rate": 0.1}
 SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "unlearn.measure-every": 0}
 SHORT |= {"tracer.strength": 1, "tracer.block": 1}
@@ -37,10 +37,20 @@ def test_train_restart_forget_export_check(tmp_path):
         for site in sites:  # A random key would raise an alarm now and then.
             Path(f"{sandbox.key(site)}.tracer").write_text(Key.simulated(0, site).secret.hex())
         stranger = sandbox.start_node(
-            "stranger", sites["site-3"], sandbox.key("stranger", register=False)
+            "stranger", sites["site-3"], sandbox.key("stranger", register=False), stock=True
         )
-        sandbox.start_nodes(sites)
-        fugas("train", "--superlink", NAME, "--out", out, sets=SHORT, FLWR_HOME=str(sandbox.home))
+        sandbox.start_node("site-3", sites["site-3"], stock=True)
+        sandbox.start_nodes({site: sites[site] for site in ("site-1", "site-2")})
+        fugas(
+            "train",
+            "--set=clients=3",
+            "--superlink",
+            NAME,
+            "--out",
+            out,
+            sets=SHORT,
+            FLWR_HOME=str(sandbox.home),
+        )
         deadline = time.monotonic() + 60
         while stranger.running and time.monotonic() < deadline:
             time.sleep(0.5)
@@ -53,7 +63,12 @@ def test_train_restart_forget_export_check(tmp_path):
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
         sandbox.start_nodes(sites)
-        output = fugas("forget", out, "--client", "site-1", FLWR_HOME=str(sandbox.home))
+        asked = ("--client", "site-1", "--reference", "case-4711")
+        output = fugas("forget", out, *asked, FLWR_HOME=str(sandbox.home))
+    kept = [file for file in tmp_path.glob("federation/node-site-2*/**/*") if file.is_file()]
+    assert any(file.name == "pyproject.toml" for file in kept)
+    for file in [*kept, *tmp_path.glob("federation/node-site-2*.log")]:
+        assert not re.search(b"site-1|case-4711", file.read_bytes()), file
     assert 'Unlearned client "site-1"' in output
 
     fugas("export", out, tmp_path / "model.safetensors")

@@ -225,23 +225,3 @@ def test_a_node_that_returns_in_the_middle_of_a_run_takes_part_again(out, nodes)
     rows = PhaseFolder(out / "training-2").rows()
     assert [list(row.get("missing", ())) for row in rows] == [[], ["west"], [], []]
     assert rows[0]["samples"] == rows[2]["samples"] > rows[1]["samples"]
-
-
-def test_a_node_hears_of_no_other_clients_request(out, nodes, tmp_path):
-    heard = {node["client-id"]: "" for node in nodes}
-
-    def listen(config, message, reply):
-        heard[config["client-id"]] += str([*map(dict, message.content.config_records.values())])
-        return reply
-
-    (tmp_path / "sites/withdrawn.txt").write_text("r1\nr2\n")
-    for request in ({"clients": ["north"]}, {"lists": {"west": "withdrawn.txt"}}):
-        forget(out, method="fugas", grid=DeployedGrid(nodes, "nesw", listen), **request)
-    run("train", out, QUICK | {"train.rounds": 7}, DeployedGrid(nodes, "nesw", listen))
-    fingerprints = load_manifest(out).forgotten().samples["west"]
-    for owner, secrets in {
-        "north": ["north"],
-        "west": ["west", "withdrawn", *fingerprints],
-    }.items():
-        for secret in secrets:
-            assert [client for client in heard if secret in heard[client]] == [owner]

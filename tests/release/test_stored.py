@@ -2,11 +2,13 @@
 
 import csv
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from clients.common.errors import InputError
 from fugas_app.cli import upkeep
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
@@ -97,3 +99,17 @@ def test_an_unfinished_training_resumes_where_it_stood(stored):
     assert_ends_as_the_release_does(out)
     forget(out, clients=["north"])
     assert known_classes(out) == "abce"
+
+
+def test_a_ledger_of_fingerprints_keeps_its_rows_out_or_stops_the_run(stored):
+    out = stored / "federation"
+    ((client, prints),) = load_manifest(out).forgotten().samples.items()
+    values = load_manifest(out).settings.flat()
+    file = Path(values["data.path"]) / f"{client}.csv"
+    whole = file.read_text()
+    file.write_text(whole.replace("\nr", "\nR"))
+    with pytest.raises(InputError, match=f"no longer finds {len(prints)} "):
+        run("train", out, values | {"train.rounds": 99})
+    file.write_text(whole + "," + whole.splitlines()[-1].partition(",")[2] + "\n")
+    run("train", out, values | {"train.rounds": values["train.rounds"] + 1})
+    assert not load_manifest(out).clients[client].absent

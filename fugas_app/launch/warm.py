@@ -1,0 +1,86 @@
+"""A SuperNode that starts each ClientApp by a fork, with Flower and torch already imported.
+
+Usage: warm.py ARGUMENTS OF flower-supernode
+
+This is the one file that reaches into Flower's internals. It runs as a script and imports no
+package of the app, so every message runs its own bundle's code, and reads the data anew.
+"""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+PRELOADED = (
+    *("flwr.client", "flwr.clientapp", "flwr.compat.client", "flwr.supernode.cli"),
+    *("torch", "torch.optim", "safetensors.numpy", "PIL.Image", "bs4", "filelock", "pydantic"),
+)
+QUICK, BUSY_FOR = 0.15, 30
+"""Seconds: between two looks for a message, and for how long after the last one."""
+_EXECUTOR = "--as-executor"
+
+
+def _fork_clientapp(command: list[str], **_: Any) -> None:
+    from flwr.supernode.cli import flwr_clientapp
+
+    if command[0] != "flwr-clientapp":
+        raise ValueError(f"a node runs only ClientApps, not {command[0]}")
+    if os.fork():
+        return
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        sys.argv = command
+        flwr_clientapp()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # The SuperNode learns the outcome from the reply.
+
+
+def run_executor() -> None:
+    from flwr.supercore.cli import flower_superexec
+    from flwr.supercore.superexec.executor import subprocess_executor
+
+    for name in PRELOADED:
+        importlib.import_module(name)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+    forking = SimpleNamespace(Popen=_fork_clientapp, DEVNULL=subprocess.DEVNULL)
+    vars(subprocess_executor)["subprocess"] = forking
+    flower_superexec()
+
+
+def run_node() -> None:
+    from flwr.supernode import start_client_internal
+    from flwr.supernode.cli import flower_supernode
+
+    busy_until = 0.0
+
+    def sleep(seconds: float) -> None:
+        """Flower naps briefly while a ClientApp works, and for seconds when it has no message."""
+        nonlocal busy_until
+        if seconds < 1:
+            busy_until = time.monotonic() + BUSY_FOR
+        time.sleep(min(seconds / 10, QUICK) if time.monotonic() < busy_until else min(seconds, 1))
+
+    def start_executor(command: list[str]) -> None:
+        subprocess.Popen([sys.executable, "-P", __file__, _EXECUTOR, *command[1:]])
+
+    os.environ.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", str(QUICK))
+    vars(start_client_internal).update(
+        subprocess=SimpleNamespace(Popen=start_executor),
+        time=SimpleNamespace(**vars(time) | {"sleep": sleep}),
+    )
+    flower_supernode()
+
+
+if __name__ == "__main__":
+    if _EXECUTOR in sys.argv:
+        sys.argv.remove(_EXECUTOR)
+        run_executor()
+    else:
+        run_node()
