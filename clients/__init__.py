@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from clients.client import UnlearningClient
     from clients.local.models import build_model
     from clients.local.objectives import Batch, Objective
+    from clients.messages import serve_unlearning
 
-__all__ = ["Batch", "Objective", "UnlearningClient", "build_model"]
+__all__ = ["Batch", "Objective", "UnlearningClient", "build_model", "serve_unlearning"]
 
 _IS_FUGAS = True
 """Users often have a module of this name too. `strategies` checks which one it got."""
@@ -17,6 +18,7 @@ _MODULES = {
     "Objective": "local.objectives",
     "UnlearningClient": "client",
     "build_model": "local.models",
+    "serve_unlearning": "messages",
 }
 
 

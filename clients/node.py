@@ -1,11 +1,9 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,15 +14,18 @@ from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError
 from clients.common.references import is_reference
 from clients.common.text import read_sample_list
+from clients.common.tracebacks import describe_bug
 from clients.data.backdoor import Checker
-from clients.data.holdings import holding_of, listing_of
+from clients.data.holdings import drawn_names, holding_of, listing_of
 from clients.data.key import Key
 from clients.data.site import Site
 from clients.data.sources import close_sources, open_partition, open_site
 from clients.data.tracer import Pattern
-from clients.protocol.holding import DATA_CHANGED, MISSING, Listing, missing_digest
+from clients.protocol.holding import DATA_CHANGED, MISSING, Listing, missing_digest, share_in
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.setup import (
+    DEBUGGABLE,
+    FAULT,
     GREETING,
     NAME_ONLY,
     PARTITION,
@@ -53,7 +54,7 @@ def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> S
     if seat.source is None:
         site = open_partition(data, seat.partition, seat.partitions, seed)
     else:
-        site = open_site(seat.source, seat.client, data)
+        site = open_site(seat.source, seat.client, data, seed, seat.partitions)
     if schema is None and data.classes:
         schema = site.schema.model_copy(update={"classes": data.classes})
     return site if schema is None else site.conformed_to(schema)
@@ -120,6 +121,7 @@ def build_learner(seat: Seat, setup: Setup, marked: bool = False) -> "Learner":
 
 def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
     from clients.local.probes.backdoor import Backdoor
+    from clients.local.probes.landscape import Landscape
     from clients.local.probes.metrics import OwnMetrics
     from clients.local.probes.tracer import Tracer
 
@@ -129,7 +131,7 @@ def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
     if setup.tracer.strength:
         key = seat.tracer_key(setup.seed)
         probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
-    return [*probes, OwnMetrics(site, setup.metrics)]
+    return [*probes, Landscape(site), OwnMetrics(site, setup.metrics)]
 
 
 def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> Greeting:
@@ -152,15 +154,20 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> 
         profile=site.profile(scope),
         form=site.schema,
         column_means=column_means,
-        listings={file: _listing(site, seat.locate(file, setup.data), scope) for file in lists},
+        listings={entry: _listing(seat, site, setup, entry, scope) for entry in lists},
         holding=holding,
         pool=site.pool,
         seal=seal,
     )
 
 
-def _listing(site: Site, file: Path, scope: Scope) -> Listing:
+def _listing(seat: Seat, site: Site, setup: Setup, entry: str, scope: Scope) -> Listing:
     try:
+        if (share := share_in(entry)) is not None:
+            return listing_of(
+                site, drawn_names(site, share, setup.seed, scope), entry, scope.barred
+            )
+        file = seat.locate(entry, setup.data)
         return listing_of(site, read_sample_list(file), str(file), scope.barred)
     except InputError as error:
         return Listing(problem=str(error))
@@ -202,28 +209,31 @@ class NodeClient(LearnerClient):
         return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        # A deployed node opens its data anew for each message, and the files may have changed.
-        missing = self.learner(config).site.missing(scope_in(config).barred)
-        if config.get(MISSING, missing_digest(missing)) != missing_digest(missing):
-            raise InputError(DATA_CHANGED)
-        with _gpu_memory_explained():
+        try:
+            # A deployed node opens its data anew for each message, and the files may have changed.
+            missing = self.learner(config).site.missing(scope_in(config).barred)
+            if config.get(MISSING, missing_digest(missing)) != missing_digest(missing):
+                raise InputError(DATA_CHANGED)
             return super().fit(parameters, config)
+        except Exception as error:
+            return [], 0, self._fault(error)
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        with _gpu_memory_explained():
+        try:
             return super().evaluate(parameters, config)
+        except Exception as error:
+            return 0.0, 0, self._fault(error)
 
+    def _fault(self, error: Exception) -> Config:
+        """What no retry can mend goes back as a reply, since Flower garbles an error's text."""
+        import torch
 
-@contextmanager
-def _gpu_memory_explained() -> Iterator[None]:
-    import torch
-
-    try:
-        yield
-    except torch.cuda.OutOfMemoryError:
-        raise MemoryError(
-            'the GPU ran out of memory. Lower workers or train.batch-size, or set device to "cpu".'
-        ) from None
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            advice = 'Lower workers or train.batch-size, or set device to "cpu".'
+            return {FAULT: f"the GPU ran out of memory. {advice}"}
+        if isinstance(error, InputError | OSError) or self._node_config.get(DEBUGGABLE):
+            raise error
+        return {FAULT: describe_bug(error)}
 
 
 def _pictures(site: Site, setup: Setup) -> Config:

@@ -31,7 +31,7 @@ class Seat:
         key_file = str(node_config["tracer-key"]) if "tracer-key" in node_config else None
         if "data" in node_config and "client-id" in node_config:
             client = str(node_config["client-id"]).strip()
-            return cls(client, str(node_config["data"]), key_file=key_file)
+            return cls(client, str(node_config["data"]), 0, setup.clients or 1, key_file)
         if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
             hints = [
                 f" {quoted(key)} is not a known key. {suggestion(key, NODE_KEYS)}"

@@ -1,6 +1,19 @@
 """The Flower app and the `fugas` command. Only the names in ``__all__`` are public."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from fugas_app.offline import shield_ray
 
-__all__ = ["__version__", "shield_ray"]
+if TYPE_CHECKING:
+    from fugas_app.api import compare, forget, train, tune
+
+__all__ = ["__version__", "compare", "forget", "shield_ray", "train", "tune"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command starts quickly, and a client loads nothing of the server's.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("fugas_app.api"), name)

@@ -1,6 +1,7 @@
 """How a command can fail, and the exit status for each way."""
 
 from clients.common.errors import InputError
+from clients.common.tracebacks import describe_bug
 from strategies.core.errors import RoundError
 
 FAILED, BAD_INPUT = 1, 2
@@ -24,3 +25,7 @@ def explain(error: BaseException) -> tuple[int, str] | None:
         place = f"{error.filename}: " if error.filename else ""
         return FAILED, f"{place}{error.strerror}. Mend that, then give the same command to resume."
     return None
+
+
+def explain_any(error: BaseException) -> tuple[int, str]:
+    return explain(error) or (FAILED, describe_bug(error))

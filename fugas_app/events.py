@@ -1,6 +1,10 @@
 """The ServerApp's messages. Flower's log stream carries them to the command or to the user."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 PREFIX = "fugas-event "
@@ -9,6 +13,12 @@ PREFIX = "fugas-event "
 def printable(text: str) -> str:
     """Keep users' text from sending escape sequences to a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def append_to_log(file: Path, kind: str, text: str) -> None:
+    """A log that cannot be written must not stop a run, or hide why it stopped."""
+    with suppress(OSError), file.open("a", encoding="utf-8") as log:
+        log.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {kind}: {printable(text)}\n")
 
 
 def parse_event(line: str) -> dict[str, Any] | None:
@@ -22,7 +32,16 @@ def parse_event(line: str) -> dict[str, Any] | None:
 class Reporter:
     def __init__(self, as_json: bool = False) -> None:
         self.as_json = as_json
+        self.log_file: Path | None = None
         self._done = self._total = 0
+
+    def log(self, kind: str, text: str) -> None:
+        if self.log_file:
+            append_to_log(self.log_file, kind, text)
+
+    def _tell(self, kind: str, text: str, **details: int) -> None:
+        self.log(kind, text)
+        self._emit(kind, text, **details)
 
     def _emit(self, kind: str, text: str, **details: int) -> None:
         if self.as_json:
@@ -37,13 +56,24 @@ class Reporter:
 
     def advance(self, text: str, rounds: int = 1) -> None:
         self._done += rounds
-        self._emit("progress", text, done=self._done, total=self._total)
+        self._tell("progress", text, done=self._done, total=self._total)
 
     def say(self, text: str) -> None:
-        self._emit("note", text)
+        self._tell("note", text)
 
     def warn(self, text: str) -> None:
-        self._emit("warning", text)
+        self._tell("warning", text)
 
     def finish(self, status: int, text: str) -> None:
         self._emit("error" if status else "done", text, status=status)
+
+
+class Relay(Reporter):
+    """For a job in the command's own process."""
+
+    def __init__(self, on_event: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._on_event = on_event
+
+    def _emit(self, kind: str, text: str, **details: int) -> None:
+        self._on_event({"kind": kind, "text": text, **details})

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from strategies.core.errors import DivergedError, RoundError
     from strategies.core.fedavg import Continue, Train
     from strategies.core.geometry import project_onto_cone, remove_span
+    from strategies.core.messages import MessageStrategy
     from strategies.core.options import Options
     from strategies.core.plan import Plan, Training
     from strategies.core.recovery import GuardedRecovery
@@ -66,6 +67,7 @@ _MACHINERY = {
     "strategies.core.errors": ("DivergedError", "RoundError"),
     "strategies.core.fedavg": ("Train",),
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
+    "strategies.core.messages": ("MessageStrategy",),
     "strategies.core.options": ("Options",),
     "strategies.core.plan": ("Plan", "Training"),
     "strategies.core.recovery": ("GuardedRecovery",),
@@ -75,10 +77,38 @@ _HOMES = {name: module for module, names in _MACHINERY.items() for name in names
 _HOMES |= {name: module for module, name in (place.split(":") for place in METHODS.values())}
 
 __all__ = [
-    "Ascent", "Continue", "DivergedError", "FedBu", "FedEraser", "FedOsd", "FedQuit", "Flip",
-    "Fugas", "FugasAuto", "FugasPaper", "FugasUndo", "Gdfa", "GuardedRecovery", "Not", "Options",
-    "Pgd", "Plan", "Puf", "Recipe", "Removal", "Retrain", "RoundError", "RoundUpdates", "Task",
-    "Train", "Training", "UnlearningStrategy", "Updates", "Vector", "project_onto_cone",
+    "Ascent",
+    "Continue",
+    "DivergedError",
+    "FedBu",
+    "FedEraser",
+    "FedOsd",
+    "FedQuit",
+    "Flip",
+    "Fugas",
+    "FugasAuto",
+    "FugasPaper",
+    "FugasUndo",
+    "Gdfa",
+    "GuardedRecovery",
+    "MessageStrategy",
+    "Not",
+    "Options",
+    "Pgd",
+    "Plan",
+    "Puf",
+    "Recipe",
+    "Removal",
+    "Retrain",
+    "RoundError",
+    "RoundUpdates",
+    "Task",
+    "Train",
+    "Training",
+    "UnlearningStrategy",
+    "Updates",
+    "Vector",
+    "project_onto_cone",
     "remove_span",
 ]  # fmt: skip
 

@@ -1,47 +1,33 @@
 """Test doubles for Flower's grid, which run the real ClientApp in this process."""
 
 import random
-from types import SimpleNamespace
 
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.app import Error, Message
 from flwr.superlink.grid import InMemoryGrid
 
-from fugas_app.client_app import app
+from fugas_app.launch.local import LocalNodes
 
 
-class DeployedGrid:
+class DeployedGrid(LocalNodes):
     """Nodes with their own configs and keys. `meddle` may raise, or replace a reply."""
 
     def __init__(self, node_configs, keys=None, meddle=None):
-        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         ids = random.Random().sample(range(10, 10**9), len(node_configs))
-        self.configs = dict(zip(ids, node_configs, strict=True))
+        super().__init__(dict(zip(ids, node_configs, strict=True)))
         self.keys = dict(zip(ids, keys or map(str, ids), strict=True))
         self.meddle = meddle or (lambda config, message, reply: reply)
         self.sent = []
-        self._replies = {}
 
-    def get_nodes(self):
-        return [SimpleNamespace(node_id=n, public_key=self.keys[n].encode()) for n in self.configs]
-
-    def push_messages(self, messages):
-        for message in messages:
-            name = message.metadata.__dict__["_message_id"] = str(len(self.sent))
-            node = message.metadata.dst_node_id
-            config = self.configs[node]
-            self.sent.append((config, message.metadata.message_type))
-            try:
-                reply = app(message, Context(1, node, config, RecordDict(), {}))
-                reply = self.meddle(config, message, reply)
-            except Exception as error:
-                reply = Message(Error(0, str(error)), reply_to=message)
-            if reply is not None:
-                self._replies[name] = reply
-            yield name
+    def answer(self, message):
+        config = self.configs[message.metadata.dst_node_id]
+        self.sent.append((config, message.metadata.message_type))
+        try:
+            return self.meddle(config, message, super().answer(message))
+        except Exception as error:
+            return Message(Error(0, str(error)), reply_to=message)
 
     def pull_messages(self, message_ids):
-        replies = [self._replies.pop(name) for name in message_ids if name in self._replies]
+        replies = super().pull_messages(message_ids)
         random.Random().shuffle(replies)
         return replies
 

@@ -15,8 +15,8 @@ from clients import build_model, node
 from fugas_app import cli
 from fugas_app.events import Reporter
 from fugas_app.federation.transport import Transport
+from fugas_app.jobs.running import run_job
 from fugas_app.report.results import read_results
-from fugas_app.server_app import run_job
 from fugas_app.settings.job import Job, Target
 from fugas_app.settings.sources import build_settings
 from fugas_app.store.manifest import load_manifest
@@ -83,7 +83,11 @@ def models_in(folder):
 
 
 def snapshot(folder):
-    return {f: f.read_bytes() for f in folder.rglob("*") if f.is_file() and f.suffix != ".lock"}
+    return {
+        f: f.read_bytes()
+        for f in folder.rglob("*")
+        if f.is_file() and f.suffix not in (".lock", ".log")
+    }
 
 
 def blobs(labels, seed, count=150, width=6):

@@ -10,9 +10,26 @@ from types import ModuleType
 from typing import Any
 
 from clients.common.errors import InputError, quoted
+from clients.common.tracebacks import RESERVED, own_frames
 
 IMPORT_PATH = "FUGAS_IMPORT_PATH"
-RESERVED = ("clients", "strategies", "fugas_app")
+_DEFINED_HERE: dict[str, Any] = {}
+
+
+def reference_to(thing: Any, name: str | None = None) -> str:
+    """A reference that holds in this process, even for what a notebook or a function defines."""
+    own = getattr(thing, "__name__", "")
+    module = getattr(thing, "__module__", "__main__") if own.isidentifier() else "__main__"
+    reference = f"{module}:{own if own.isidentifier() else name}"
+    _DEFINED_HERE.pop(reference, None)
+    if module == "__main__" or getattr(sys.modules.get(module), own, None) is not thing:
+        _DEFINED_HERE[reference] = thing
+    return reference
+
+
+def is_importable(reference: str) -> bool:
+    """Whether another process could load it."""
+    return reference not in _DEFINED_HERE and not reference.startswith("__main__:")
 
 
 def is_reference(text: str) -> bool:
@@ -22,6 +39,8 @@ def is_reference(text: str) -> bool:
 
 def load_reference(reference: str) -> Any:
     """Import from the installed packages, then from the folder where the command was given."""
+    if reference in _DEFINED_HERE:
+        return _DEFINED_HERE[reference]
     folder = Path(os.environ.get(IMPORT_PATH, os.getcwd()))
     _search_last(folder)
     name, _, attribute = reference.rpartition(":")
@@ -32,7 +51,8 @@ def load_reference(reference: str) -> Any:
         return getattr(_run_file(name, file) if by_path else import_module(name), attribute)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}. {_advice(name, attribute, folder, error)}"
-        raise InputError(f"cannot load {quoted(reference)}: {problem}".rstrip()) from error
+        message = f"cannot load {quoted(reference)}: {problem}".rstrip()
+        raise InputError(message + own_frames(error)) from error
 
 
 def _search_last(folder: Path) -> None:

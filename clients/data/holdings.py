@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from clients.common.errors import quoted
-from clients.data.samples import Stream
+from clients.common.errors import InputError, quoted
+from clients.data.samples import Stream, fingerprint
 from clients.data.site import Site
 from clients.protocol.holding import MOST_ON_ROLL, Holding, Listing
-from clients.protocol.instructions import Removal, derive_seed
+from clients.protocol.instructions import Removal, Scope, derive_seed
 
 BANDS = 64
-_SKETCHED_OF_A_STREAM = 2048
+_READ_OF_A_STREAM = 512
 
 
 def holding_of(site: Site, barred: Removal) -> Holding:
@@ -20,6 +20,7 @@ def holding_of(site: Site, barred: Removal) -> Holding:
     holding = Holding(
         size=counts.total(),
         barred={name: counts[name] for name in barred.classes},
+        digest=site.pool or _digest(site),
         sketch=() if site.pool else _sketch(site),
     )
     if site.key is None:
@@ -30,21 +31,40 @@ def holding_of(site: Site, barred: Removal) -> Holding:
     return holding.model_copy(update=found | {"missing": site.missing(barred)})
 
 
+def _training_contents(site: Site) -> list[str]:
+    streams = isinstance(site.train.source, Stream)
+    return site.train[:_READ_OF_A_STREAM].contents() if streams else site.finders[0].contents
+
+
+def _digest(site: Site) -> str:
+    labels = " ".join(site.train.classes[label] for label in site.train.labels).casefold()
+    return fingerprint(f"{labels} {_training_contents(site)}".encode(errors="replace"))
+
+
 def _sketch(site: Site) -> tuple[str, ...]:
     """MinHash (Broder, 1997) by pairs: two sites agree in a band if they share its two samples.
 
     It has no key, since it must show the same data at another site. No one sample can be tested.
     """
-    if isinstance(site.train.source, Stream):
-        contents = site.train[:_SKETCHED_OF_A_STREAM].contents()
-    else:
-        contents = [c for finder in site.finders[: 1 + site.holds_out] for c in finder.contents]
+    contents = _training_contents(site)
+    if site.holds_out and not isinstance(site.train.source, Stream):
+        contents = [*contents, *site.finders[1].contents]
     numbers = np.unique(np.array([int(content, 16) for content in contents], np.uint64))
     if len(numbers) < 2:
         return ()
     orders = (numbers * np.uint64(derive_seed("band", band) | 1) for band in range(BANDS))
     pairs = (np.partition(order, 1)[:2].tobytes() for order in orders)
     return tuple(hashlib.blake2b(pair, digest_size=5).hexdigest() for pair in pairs)
+
+
+def drawn_names(site: Site, share: float, seed: int, scope: Scope) -> dict[str, int]:
+    """A share of the training samples that no request covers yet."""
+    names = site.train[site.divide(site.train, scope).keep].sample_names()
+    if not 0 < (count := round(share * len(names))) <= len(names):
+        amount = "more than all" if count else "none"
+        raise InputError(f"{100 * share:g}% of its {len(names):,} samples is {amount}.")
+    order = np.random.default_rng(derive_seed(seed, "request", site.client)).permutation(len(names))
+    return {names[place]: 0 for place in order[:count]}
 
 
 def listing_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -> Listing:

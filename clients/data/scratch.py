@@ -3,7 +3,8 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,17 @@ from clients.data.samples import Array
 
 SCRATCH = "FUGAS_SCRATCH"
 """Names a folder that lives as long as the run. Without it, each process keeps its own copy."""
+
+
+@contextmanager
+def scratch_folder(folder: Path | None) -> Iterator[None]:
+    """For this process and its children, while it lasts."""
+    before = os.environ.get(SCRATCH, "")
+    os.environ[SCRATCH] = str(folder or "")
+    try:
+        yield
+    finally:
+        os.environ[SCRATCH] = before
 
 
 def _named(*parts: object) -> str:

@@ -74,12 +74,16 @@ def _is_divided(folder: Path) -> bool:
     return "train" in parts and not _holds_images(parts["train"])
 
 
-def open_site(source: str, client: str, data: DataSettings) -> Site:
+def open_site(
+    source: str, client: str, data: DataSettings, seed: int = 0, clients: int | None = None
+) -> Site:
     """Open a path, ``module:function`` or ``hf:name`` as the data of one client, or as a pool."""
     if source.startswith("hf:"):
         site = read_hub(source.removeprefix("hf:"), data)
     elif is_reference(source) and not Path(source).exists():
-        site = read_function(source, client, data)
+        site = read_function(
+            source, {"client_id": client, "seed": seed, "num_clients": clients}, data
+        )
     else:
         site = _open_path(Path(source).expanduser(), data)
     return replace(site, client=client)
@@ -127,13 +131,13 @@ def _read_part(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]
 
 
 @lru_cache(maxsize=1)
-def open_pool(data: DataSettings) -> Site:
+def open_pool(data: DataSettings, seed: int = 0, clients: int | None = None) -> Site:
     check_name(data)
     if data.path is None and data.name in TRAIN_SHAPES:
         arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
         pool = site_of(arrays, data.name, data.holdout)
     else:
-        pool = open_site(data.path or data.name, "", data)
+        pool = open_site(data.path or data.name, "", data, seed, clients)
     # A preset's name stays when data.path is set, so the name alone does not make data public.
     if TRAIN_SHAPES.get(data.name) != pool.train.source.shape:
         return pool
@@ -145,7 +149,8 @@ def open_pool(data: DataSettings) -> Site:
 
 @lru_cache(maxsize=1)
 def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
-    pool = open_pool(data)
+    # Only a function can depend on these. Any other pool is read once for all seeds.
+    pool = open_pool(data, seed, clients) if is_reference(data.name) else open_pool(data)
     digest = hashlib.sha256(f"{clients} {pool.train.source.shape}".encode())
     for samples in (pool.train, pool.test):
         digest.update(samples.labels.tobytes())
@@ -170,7 +175,7 @@ def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> S
     if sites := site_entries(data):
         return open_site(str(sites[client]), client, data)
     if data.path is None and is_reference(data.name) and takes_client(data.name):
-        return open_site(data.name, client, data)
+        return open_site(data.name, client, data, seed, clients)
     if not 0 <= index < clients:
         raise InputError(f"partition-id is {index}, but must be from 0 to {clients - 1}.")
     return _split(data, clients, seed)[index]

@@ -26,11 +26,12 @@ def split_pool(pool: Site, data: DataSettings, clients: int, seed: int) -> list[
     if data.split == "iid":
         owners = [_deal(samples.labels, clients) for samples in (train, test)]
     else:
-        shares = (
-            _dirichlet_shares(train, clients, data.alpha, rng)
-            if data.split == "dirichlet"
-            else _overlap_shares(train, clients)
-        )
+        if data.split == "dirichlet":
+            shares = _dirichlet_shares(train, clients, data.alpha, rng)
+        elif data.split == "shards":
+            shares = _shard_shares(train, clients, data.classes_per_client, rng)
+        else:
+            shares = _overlap_shares(train, clients)
         owners = [_apportion(samples.labels, shares) for samples in (train, test)]
     return [
         replace(pool, train=train[owners[0] == k], test=test[owners[1] == k], client=str(k))
@@ -73,6 +74,23 @@ def _dirichlet_shares(
         f"each of {MOST_DRAWS} Dirichlet draws left one of the {clients} clients without data. "
         "Raise data.alpha or data.train-size, or lower clients."
     )
+
+
+def _shard_shares(train: Samples, clients: int, each: int, rng: np.random.Generator) -> Array:
+    """Each client takes the classes that have the fewest holders so far."""
+    classes = np.unique(train.labels)
+    if not each <= len(classes) <= each * clients:
+        raise InputError(
+            f"{clients} clients with data.classes-per-client={each} cannot share {len(classes)} "
+            f"classes. Set it from {-(-len(classes) // clients)} to {len(classes)}."
+        )
+    held = np.zeros((len(train.classes), clients))
+    for client in range(clients):
+        rank = held[classes].sum(axis=1) + rng.random(len(classes))
+        held[classes[np.argsort(rank)[:each]], client] = 1
+    if (np.bincount(train.labels, minlength=len(held)) < held.sum(axis=1)).any():
+        raise InputError(f"a class has too few samples for {clients} clients. Lower clients.")
+    return held / held.sum(axis=1, keepdims=True).clip(min=1)
 
 
 def _overlap_shares(train: Samples, clients: int) -> Array:

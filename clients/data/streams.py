@@ -1,6 +1,7 @@
 """Samples from torch data sets and from Hugging Face, read one batch at a time."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import load_reference
+from clients.common.tracebacks import own_frames
 from clients.data.images import pixels_of
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
@@ -46,9 +48,10 @@ def takes_client(reference: str) -> bool:
     return "client_id" in inspect.signature(load_reference(reference)).parameters
 
 
-def read_function(reference: str, client: str, data: DataSettings) -> Site:
+def read_function(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
     """Call a user's function, which returns a training set or a (training, test) pair."""
-    arguments = {"client_id": client} if takes_client(reference) else {}
+    wanted = inspect.signature(load_reference(reference)).parameters
+    arguments = {name: value for name, value in offered.items() if name in wanted}
     try:
         result = load_reference(reference)(**arguments)
         train, test = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
@@ -56,6 +59,7 @@ def read_function(reference: str, client: str, data: DataSettings) -> Site:
     except Exception as error:
         raise InputError(
             f"the data from {quoted(reference)} cannot be used: {type(error).__name__}: {error}"
+            + own_frames(error)
         ) from error
 
 

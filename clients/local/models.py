@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
+from clients.common.tracebacks import own_frames
 
 CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
 
@@ -113,7 +114,8 @@ def _own_model(reference: str, offered: dict[str, object]) -> nn.Module:
         wanted = inspect.signature(function).parameters
         model = function(**{key: value for key, value in offered.items() if key in wanted})
     except Exception as error:
-        raise InputError(f"{quoted(reference)} raised {type(error).__name__}: {error}") from error
+        problem = f"{type(error).__name__}: {error}{own_frames(error)}"
+        raise InputError(f"{quoted(reference)} raised {problem}") from error
     if not isinstance(model, nn.Module):
         raise InputError(
             f"{quoted(reference)} returned {type(model).__name__}, not a torch Module."

@@ -1,6 +1,7 @@
 """What a site reports about the data that requests cover."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 from pydantic import NonNegativeInt
@@ -17,11 +18,19 @@ def missing_digest(marks: tuple[str, ...]) -> str:
     return hashlib.sha256(" ".join(marks).encode()).hexdigest()[:16]
 
 
+def share_in(entry: str) -> float | None:
+    """In place of a list's file, a request may name a share of the samples, such as "30%"."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", entry)
+    return float(found[1]) / 100 if found else None
+
+
 class Holding(Instruction):
     size: NonNegativeInt
     """All of its samples: also the held-out ones, and those that are forgotten."""
     barred: dict[str, NonNegativeInt] = {}
     """Its samples of each class that a request has named."""
+    digest: str = ""
+    """Of its training samples and their labels."""
     sketch: tuple[str, ...] = ()
     """Sites that hold the same data have the same sketch."""
     key: str = ""

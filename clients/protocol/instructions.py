@@ -167,6 +167,8 @@ class MeasureOrder(Instruction):
     """Whether this is the end of a phase, and not a round on the way."""
     forecast: bool = False
     """Also read the trace of the data that stays, which tells what a request could show."""
+    landscape: NonNegativeInt = 0
+    """The side of a grid of models around this one, whose losses are wanted."""
 
 
 class Trace(Instruction):
@@ -203,4 +205,6 @@ class Tally(Instruction):
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
     own_problems: tuple[str, ...] = ()
+    landscape: dict[str, list[float]] = {}
+    """For "keep" and "forget", the mean training loss at each point of the grid."""
     seconds: float = 0.0

@@ -22,13 +22,19 @@ SAMPLE_LISTS = "fugas.sample-lists"
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 
+FAULT = "fugas.fault"
+"""Metrics key: why the task failed, and would fail again."""
+DEBUGGABLE = "fugas.debuggable"
+"""Node config key: the client runs in its user's own process, so a bug is simply raised."""
+
 MOST_CLASSES = 10_000
 
 
 class DataSettings(Section):
     name: str = "digits"
     path: str | None = None
-    split: Literal["iid", "dirichlet", "overlap", "sites"] = "iid"
+    split: Literal["iid", "dirichlet", "overlap", "shards", "sites"] = "iid"
+    classes_per_client: int = Field(default=2, ge=1)
     alpha: float = Field(default=0.1, gt=0)
     train_size: int | None = Field(default=None, gt=0)
     test_size: int | None = Field(default=None, gt=0)

@@ -9,6 +9,8 @@ from fugas_app.audit import measures
 from fugas_app.audit.evidence import Evidence, Yardstick
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import Verdict, judge
+from fugas_app.settings.job import Target
+from fugas_app.settings.requests import title_of
 from fugas_app.store.entries import SeedRecord
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
@@ -44,7 +46,8 @@ class Finding:
 class SeedAudit:
     def __init__(self, out: Path, manifest: Manifest, record: SeedRecord) -> None:
         self.manifest, self.record = manifest, record
-        self.folder = SeedFolder(out, record.seed)
+        self.folder = SeedFolder(out, record.seed, record.request)
+        self.target = record.target or Target(clients=manifest.settings.forget)
         self._groups = measures.class_groups(record.profiles)
         self._known: dict[tuple[Path, bool], Evidence] = {}
 
@@ -93,6 +96,9 @@ class SeedAudit:
             probed = stage == STAGES[bool(self.manifest.settings.recover.rounds)]
             relapsed = self._evidence(relapse, like) if probed else None
             row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
+            row["request"] = title_of(self.target)
+            if self.manifest.settings.then:
+                row["step"] = self.record.request
             row |= figures(evidence, yardstick.original, relapsed) | cost(summaries)
             row |= self._likeness(phase, evidence, yardstick, like)
             if yardstick.retrain and stage != ORIGINAL:
@@ -137,4 +143,5 @@ class SeedAudit:
         if not self.folder.original.done:
             return
         for caveat in caveats(self.yardstick(STAGES[0])):
-            yield f"Seed {self.record.seed}: {caveat}"
+            which = f", {title_of(self.target)}" * bool(self.record.request)
+            yield f"Seed {self.record.seed}{which}: {caveat}"

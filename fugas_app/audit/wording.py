@@ -81,4 +81,4 @@ def describe(receipt: Receipt, path: Path) -> str:
             else "The audit still sees the data. To be sure, give fugas forget DIR --method "
             f"{RETRAIN}."
         )
-    return "\n".join([*lines, *receipt["limits"][1:], *ending])
+    return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])

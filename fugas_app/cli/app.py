@@ -4,12 +4,30 @@ import io
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError
 from fugas_app import __version__
+from fugas_app.cli.flags import (
+    Classes,
+    Clients,
+    Confirmed,
+    Folder,
+    InProcess,
+    Json,
+    Methods,
+    Names,
+    Out,
+    Reuse,
+    Samples,
+    Seeds,
+    Sets,
+    Source,
+    SuperLink,
+    overrides,
+)
 from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
@@ -21,34 +39,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Source = Annotated[
-    str | None, typer.Argument(metavar="[PRESET|FILE.toml]", help="Where the settings come from.")
-]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
-Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
-]
-Out = Annotated[str | None, typer.Option(metavar="DIR", help="The folder to write or resume.")]
-Seeds = Annotated[str | None, typer.Option(metavar="0,1,2", help="The seeds to run.")]
-Methods = Annotated[
-    str | None,
-    typer.Option(metavar="A,B|all", help="Names, name@key=value variants, or module:Class."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-SuperLink = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A SuperLink from Flower's configuration.")
-]
-
-
-Confirmed = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--confirm-absent",
-        metavar="ID",
-        help="Vouch that this client no longer holds the forgotten data that it cannot find.",
-    ),
-]
 
 
 def _version(wanted: bool) -> None:
@@ -66,15 +56,6 @@ def _options(
     pass
 
 
-def _overrides(sets: list[str] | None, **flags: str | None) -> dict[str, Any]:
-    from fugas_app.settings.sources import parse_assignments
-
-    given = {key: value for key, value in flags.items() if value is not None}
-    for key in (key for key, value in given.items() if not value.strip()):
-        raise InputError(f"--{key} is empty. Give it a value, or leave it out.")
-    return parse_assignments(sets or ()) | given
-
-
 @app.command()
 def compare(
     source: Source = None,
@@ -83,11 +64,28 @@ def compare(
     sets: Sets = None,
     out: Out = None,
     superlink: SuperLink = None,
+    clients: Clients = None,
+    classes: Classes = None,
+    samples: Samples = None,
+    then: Annotated[
+        list[str] | None,
+        typer.Option(metavar="client:ID|class:LABEL|samples:ID=N%", help="A further request."),
+    ] = None,
+    reuse: Reuse = None,
+    redo: Annotated[
+        list[str] | None, typer.Option(metavar="METHOD", help="Run this method again.")
+    ] = None,
+    names: Names = None,
+    in_process: InProcess = False,
 ) -> None:
     """Train once per seed, unlearn with each method, and audit the results."""
     from fugas_app.cli import commands
 
-    commands.compare(source, _overrides(sets, methods=methods, seeds=seeds, out=out), superlink)
+    values = overrides(sets, methods=methods, seeds=seeds, out=out, names=names, then=then)
+    values |= overrides(None, forget=clients, forget_classes=classes, forget_samples=samples)
+    commands.compare(
+        source, values, reuse, superlink=superlink, redo=redo or (), in_process=in_process
+    )
 
 
 @app.command()
@@ -97,11 +95,23 @@ def tune(
     seeds: Seeds = "100,101",
     sets: Sets = None,
     out: Out = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Values to try. Repeat for more keys."),
+    ] = None,
+    clients: Clients = None,
+    classes: Classes = None,
+    samples: Samples = None,
+    reuse: Reuse = None,
+    in_process: InProcess = False,
 ) -> None:
-    """Give every method the same small search over its main setting."""
-    from fugas_app.cli.tuning import search
+    """Search each method's settings for the result nearest to Retrain."""
+    from fugas_app.cli.tuning import parse_grid, search
 
-    search(source, _overrides(sets, seeds=seeds, out=out), methods)
+    values = overrides(sets, seeds=seeds, out=out)
+    values |= overrides(None, forget=clients, forget_classes=classes, forget_samples=samples)
+    labels = [label.strip() for label in (methods or "").split(",") if label.strip()]
+    search(source, values, labels, parse_grid(grid or ()), reuse, in_process)
 
 
 @app.command()
@@ -111,26 +121,26 @@ def train(
     out: Out = None,
     superlink: SuperLink = None,
     confirmed: Confirmed = None,
+    in_process: InProcess = False,
 ) -> None:
     """Train a federation, or train it further."""
     from fugas_app.cli import commands
 
-    commands.train(source, _overrides(sets, out=out), superlink, confirmed or ())
+    commands.train(
+        source,
+        overrides(sets, out=out),
+        superlink,
+        confirmed=confirmed or (),
+        in_process=in_process,
+    )
 
 
 @app.command()
 def forget(
     folder: Folder,
-    clients: Annotated[
-        list[str] | None, typer.Option("--client", metavar="ID", help="A client to forget.")
-    ] = None,
-    classes: Annotated[
-        list[str] | None, typer.Option("--class", metavar="LABEL", help="A class to forget.")
-    ] = None,
-    samples: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ID=FILE", help="A file on that client that lists samples to forget."),
-    ] = None,
+    clients: Clients = None,
+    classes: Classes = None,
+    samples: Samples = None,
     method: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"By default {DEFAULT_METHOD}.")
     ] = None,
@@ -140,6 +150,7 @@ def forget(
         str | None, typer.Option(metavar="TEXT", help="The requester's reference, for the receipt.")
     ] = None,
     confirmed: Confirmed = None,
+    in_process: InProcess = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would do, and change nothing.")
     ] = False,
@@ -148,19 +159,23 @@ def forget(
     """Remove clients, classes or samples from a trained model, and write a receipt."""
     from fugas_app.cli import commands
     from fugas_app.settings.job import Target
+    from fugas_app.settings.requests import sample_lists
 
-    lists: dict[str, str] = {}
-    for entry in samples or ():
-        client, _, file = entry.partition("=")
-        if not file or client in lists:
-            raise InputError(f"--samples {quoted(entry)}: give ID=FILE, once per client.")
-        lists[client] = file
-    target = Target(clients=tuple(clients or ()), classes=tuple(classes or ()), sample_lists=lists)
+    target = Target(
+        clients=tuple(clients or ()),
+        classes=tuple(classes or ()),
+        sample_lists=sample_lists(samples or ()),
+    )
     if as_json and not dry_run:
         raise InputError("--json goes with --dry-run. A request's receipt is JSON already.")
     request = {"target": target, "method": method, "reference": reference or None}
     job = commands.request_job(
-        folder, _overrides(sets), superlink, confirmed=tuple(confirmed or ()), **request
+        folder,
+        overrides(sets),
+        superlink,
+        confirmed=confirmed or (),
+        in_process=in_process,
+        **request,
     )
     if dry_run:
         from fugas_app.cli import previewing
@@ -191,21 +206,36 @@ def inspect(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A source, as a node names it.")],
     source: Source = None,
     sets: Sets = None,
-    client: Annotated[str, typer.Option(metavar="ID", help="For a data function.")] = "0",
+    client: Annotated[
+        str, typer.Option(metavar="ID", help="Of a run's folder, or a function.")
+    ] = "0",
+    names: Annotated[
+        bool, typer.Option("--names", help="List the training samples' names.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """At a site: what is read from my files, and what is wrong with them?"""
     from fugas_app.cli import inspecting
 
-    inspecting.inspect(data, source, _overrides(sets), client, as_json)
+    inspecting.inspect(data, source, overrides(sets), client, as_json, names)
 
 
 @app.command()
-def report(folder: Folder) -> None:
-    """Write DIR/report.html, with its tables and figures, from what DIR stores."""
+def report(
+    folder: Folder,
+    others: Annotated[
+        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Comparisons to set beside it.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For a joint report.")] = None,
+    names: Names = None,
+) -> None:
+    """Write report.html, with its tables and figures, from what is stored."""
     from fugas_app.cli import upkeep
 
-    upkeep.report(folder)
+    if others or out:
+        upkeep.report_several([folder, *(others or ())], out, names or ())
+    else:
+        upkeep.report(folder, names or ())
 
 
 @app.command()
@@ -217,17 +247,24 @@ def upload(
     """Send a stored run to W&B. The wandb.* settings say where."""
     from fugas_app.cli import upkeep
 
-    upkeep.upload(folder, _overrides(sets), again)
+    upkeep.upload(folder, overrides(sets), again)
 
 
 @app.command()
 def export(
-    folder: Folder, file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")]
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="FILE.safetensors")],
+    method: Annotated[
+        str | None, typer.Option(help="Of a comparison: a method, or original.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="If it has several.")] = None,
+    stage: Annotated[str | None, typer.Option(help="By default, after any recovery.")] = None,
+    request: Annotated[int | None, typer.Option(help="Its number, if it has several.")] = None,
 ) -> None:
-    """Copy the current model to a file that loads into the plain torch module."""
+    """Copy a model to a file that loads into the plain torch module."""
     from fugas_app.cli import upkeep
 
-    upkeep.export(folder, file)
+    upkeep.export(folder, file, upkeep.Choice(method, seed, stage, request))
 
 
 @app.command()
@@ -296,7 +333,7 @@ def node(
     """Run a site's SuperNode, quickly. Every other flag is flower-supernode's."""
     from fugas_app.cli.serving import run_node
 
-    run_node(context.args, node_config, _overrides(sets) if check else None)
+    run_node(context.args, node_config, overrides(sets) if check else None)
 
 
 def _interrupt(*_: object) -> None:
@@ -316,9 +353,8 @@ def run() -> None:
         raise
     except Exception as error:
         from fugas_app.cli.display import complain
-        from fugas_app.errors import explain
+        from fugas_app.errors import explain_any
 
-        if (explained := explain(error)) is None:
-            raise
-        complain(explained[1])
-        sys.exit(explained[0])
+        exit_status, message = explain_any(error)
+        complain(message)
+        sys.exit(exit_status)

@@ -1,18 +1,18 @@
 """The commands that run Flower: each checks what it can, then submits a job."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, quoted
 from fugas_app.cli import display
+from fugas_app.cli.upkeep import show_results
 from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
-from fugas_app.report.results import lines_of, read_results, summary_table
+from fugas_app.events import Relay
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.sources import Flat, build_settings
-from fugas_app.store.agreement import check_comparison
+from fugas_app.store.agreement import check_comparison, check_reuse
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
 from fugas_app.store.ledger import (
     check_training,
@@ -28,80 +28,108 @@ def _stored(manifest: Manifest) -> Flat:
     return manifest.settings.flat() | {"federation.rebind": ()}
 
 
-def _settings(source: str | None, overrides: Flat, kind: Kind) -> tuple[Settings, Path]:
+def _settings(
+    source: str | None, overrides: Flat, kind: Kind, reuse: Path | None = None
+) -> tuple[Settings, Path]:
     """Without a preset or file, a folder that holds a run supplies its own settings."""
     settings = build_settings(source, overrides)
+    name = Path(source or settings.preset or "run").stem
     if source is None and settings.preset is None:
         manifest = find_manifest(Path(settings.out), kind) if settings.out else None
         if manifest is not None:
             settings = build_settings(None, overrides, _stored(manifest))
+        elif reuse is not None:
+            lent = _stored(load_manifest(reuse, kind)) | {"out": None}
+            settings = build_settings(None, overrides, lent)
         elif kind == "comparison" and not any(key.startswith("data.") for key in overrides):
-            settings = build_settings("quickstart", overrides)
-    name = Path(source or settings.preset or "run").stem + (
-        "" if kind == "comparison" else "-train"
-    )
+            settings, name = build_settings("quickstart", overrides), "quickstart"
+    name += "-train" * (kind == "federation")
     out = Path(settings.out or os.path.abspath(Path("runs") / name))
     return settings.model_copy(update={"out": str(out)}), out
 
 
+def _prepared(job: Job, out: Path, manifest: Manifest | None) -> Job:
+    from clients.node import close_data
+    from fugas_app.cli import preflight
+    from fugas_app.launch.submit import connection
+
+    if job.superlink is not None:
+        if job.in_process:
+            raise InputError(
+                f"this run is on the SuperLink {quoted(job.superlink)}, not in process."
+            )
+        return job.model_copy(update={"tls": not connection(job.superlink).get("insecure")})
+    close_data()
+    clients = preflight.count_clients(job.settings, manifest)
+    job = job.model_copy(update={"settings": job.settings.model_copy(update={"clients": clients})})
+    if job.command == "compare":
+        check_comparison(job.settings, out, job.redo)
+    if job.reuse:
+        check_reuse(job.settings, Path(job.reuse))
+    preflight.try_out(job, manifest)
+    return job
+
+
+def _run_here(job: Job, watcher: display.Watcher) -> str:
+    from fugas_app.federation.transport import Transport
+    from fugas_app.jobs.running import run_job
+    from fugas_app.launch.local import local_simulation
+
+    with local_simulation() as grid:
+        return run_job(job, Transport(grid), Relay(watcher))
+
+
 def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
     """Returns the closing message, or raises the job's error."""
-    from clients.data.scratch import SCRATCH
+    from clients.data.scratch import scratch_folder
     from fugas_app.cli import preflight
     from fugas_app.launch.processes import private_folder
-    from fugas_app.launch.submit import connection, submit
+    from fugas_app.launch.submit import submit
 
-    with private_folder() as work:
-        gpus = 0
-        if job.superlink is None:
-            counted = job.settings.model_copy(
-                update={"clients": preflight.count_clients(job.settings, manifest)}
-            )
-            job = job.model_copy(update={"settings": counted})
-            if manifest and job.command == "compare":
-                check_comparison(counted, out)
-            os.environ[SCRATCH] = str(work)
-            preflight.try_out(job, manifest)
-            gpus = preflight.count_gpus(counted)
-        else:
-            job = job.model_copy(update={"tls": not connection(job.superlink).get("insecure")})
+    with private_folder() as work, scratch_folder(None if job.in_process else work):
+        job = _prepared(job, out, manifest)
         with locked(out, COMMAND_LOCK), display.watching() as watcher:
             with locked(out, WRITER_LOCK, patience=3):  # Is a run still going on a SuperLink?
                 pass
+            if job.in_process:
+                return _run_here(job, watcher)
+            gpus = 0 if job.superlink else preflight.count_gpus(job.settings)
             closing = submit(job, work, gpus, watcher)
     if closing["status"]:
         raise (InputError if closing["status"] == BAD_INPUT else RunError)(closing["text"])
     return str(closing["text"])
 
 
-def run_comparison(
-    settings: Settings, out: Path, superlink: str | None, report: bool = True
-) -> str:
-    _, manifest = check_comparison(settings, out)
-    job = Job(command="compare", settings=settings, superlink=superlink, report=report)
-    return _run(job, out, manifest)
+def run_comparison(settings: Settings, out: Path, reuse: Path | None = None, **how: Any) -> str:
+    """`how` are further fields of the `Job`."""
+    job = Job(
+        command="compare", settings=settings, reuse=os.path.abspath(reuse) if reuse else None, **how
+    )
+    return _run(job, out, check_comparison(settings, out, job.redo)[1])
 
 
-def comparison_settings(source: str | None, overrides: Flat) -> tuple[Settings, Path]:
-    return _settings(source, overrides, "comparison")
+def comparison_settings(
+    source: str | None, overrides: Flat, reuse: Path | None = None
+) -> tuple[Settings, Path]:
+    return _settings(source, overrides, "comparison", reuse)
 
 
-def compare(source: str | None, overrides: Flat, superlink: str | None) -> None:
-    settings, out = comparison_settings(source, overrides)
-    closing = run_comparison(settings, out, superlink)
-    display.show_table(summary_table(lines_of(read_results(out))))
+def compare(source: str | None, overrides: Flat, reuse: Path | None = None, **how: Any) -> Path:
+    settings, out = comparison_settings(source, overrides, reuse)
+    closing = run_comparison(settings, out, reuse, **how)
+    show_results(out)
     display.say(closing)
+    return out
 
 
-def train(
-    source: str | None, overrides: Flat, superlink: str | None, confirmed: Sequence[str] = ()
-) -> None:
+def train(source: str | None, overrides: Flat, superlink: str | None, **how: Any) -> Path:
     settings, out = _settings(source, overrides, "federation")
     manifest = find_manifest(out, "federation")
     check_training(out, manifest, settings)
     superlink = superlink or (manifest.superlink if manifest else None)
-    job = Job(command="train", settings=settings, superlink=superlink, confirmed=tuple(confirmed))
+    job = Job(command="train", settings=settings, superlink=superlink, **how)
     display.say(_run(job, out, manifest))
+    return out
 
 
 def request_job(out: Path, overrides: Flat, superlink: str | None, **request: Any) -> Job:

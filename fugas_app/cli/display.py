@@ -52,7 +52,7 @@ class Watcher:
     """Shows the ServerApp's events: a bar in a terminal, else a line now and then."""
 
     def __init__(self, bar: Progress) -> None:
-        self._bar, self._task = bar, bar.add_task("starting Flower", total=None, left="")
+        self._bar, self._task = bar, bar.add_task("starting", total=None, left="")
         self._first: tuple[float, int] | None = None
         self._printed = 0.0
 

@@ -1,17 +1,22 @@
 """`fugas inspect`: what a site's files are read as, before the site joins."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from clients.common.errors import FaultsError, InputError, listing, quoted
+from clients.common.references import is_reference
 from clients.data.public import TRAIN_SHAPES
 from clients.data.samples import Stream
 from clients.data.site import Site
-from clients.data.sources import open_pool, open_site, site_entries
+from clients.data.sources import open_partition, open_pool, open_site, site_entries
 from clients.protocol.setup import DataSettings
 from fugas_app.cli import display
+from fugas_app.settings.naming import require_clients
 from fugas_app.settings.sources import Flat, build_settings
+from fugas_app.store.manifest import MANIFEST, load_manifest
 
 Facts = dict[str, Any]
 
@@ -41,10 +46,9 @@ def _cautions(site: Site, names: list[str]) -> Iterator[str]:
         yield f"No sample of class {listing(untested)} is held out, so it cannot be measured here."
 
 
-def _inspected(source: str, client: str, data: DataSettings) -> Facts:
+def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> Facts:
     try:
-        known = source in TRAIN_SHAPES and data.path is None
-        site = open_pool(data) if known else open_site(source, client, data)
+        site = open_it()
         if data.classes:
             site = site.conformed_to(site.schema.model_copy(update={"classes": data.classes}))
     except InputError as error:
@@ -81,12 +85,47 @@ def _show(facts: Facts) -> None:
         display.warn(f"{facts['source']}: {warning}")
 
 
-def inspect(source: str, config: str | None, overrides: Flat, client: str, as_json: bool) -> None:
-    named = source in TRAIN_SHAPES or (":" in source and not source.startswith((".", "/")))
+def _sources(
+    source: str, config: str | None, overrides: Flat, client: str
+) -> tuple[dict[str, Callable[[], Site]], DataSettings]:
+    if Path(source, MANIFEST).exists():
+        manifest = load_manifest(Path(source))
+        known = list(manifest.clients) or [profile.client for profile in manifest.seeds[0].profiles]
+        require_clients([client], known, keep_one=False)
+        if manifest.superlink:
+            raise InputError(f"the data of {source} is at its sites. Inspect it there.")
+        settings = build_settings(config, overrides, manifest.settings.flat())
+        data = manifest.data_settings(settings)
+        sites = list(site_entries(data))
+        place = (
+            sites.index(client) if client in sites else int(client) if client.isdecimal() else -1
+        )
+        share = partial(open_partition, data, place, len(known), settings.seeds[0])
+        return {f"client {quoted(client)}": share}, data
+    named = source in TRAIN_SHAPES or is_reference(source) or source.startswith("hf:")
     given = {"data.name": source, "data.path": ""} if named else {"data.path": source}
     data = build_settings(config, overrides | given).data
-    sites = {name: str(path) for name, path in site_entries(data).items()} or {client: source}
-    found = [_inspected(path, name, data) for name, path in sites.items()]
+    if source in TRAIN_SHAPES:
+        return {source: partial(open_pool, data)}, data
+    paths = {name: str(path) for name, path in site_entries(data).items()} or {client: source}
+    return {path: partial(open_site, path, name, data) for name, path in paths.items()}, data
+
+
+def inspect(
+    source: str,
+    config: str | None,
+    overrides: Flat,
+    client: str,
+    as_json: bool,
+    names: bool = False,
+) -> None:
+    sources, data = _sources(source, config, overrides, client)
+    if names:
+        if len(sources) > 1:
+            raise InputError(f"{source} holds several sites. Name one of them.")
+        display.say("\n".join(next(iter(sources.values()))().train.sample_names()))
+        return
+    found = [_inspected(title, open_it, data) for title, open_it in sources.items()]
     if as_json:
         display.emit({"sites": found})
     else:

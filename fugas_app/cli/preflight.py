@@ -101,7 +101,12 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
             greetings.append(greeting)
         if federated:
             return
-        form = settle(greetings, settings, comparing).form
+        terms = settle(greetings, settings, seed if comparing else None)
+        form, lists = terms.form, [t.sample_lists for t in terms.requests if t.sample_lists]
+        for seat in _seats(setup) if lists else ():
+            own_lists = [entry[seat.client] for entry in lists if seat.client in entry]
+            for listing in greet(seat, setup, scope, own_lists).listings.values():
+                check_listing(seat.client, listing)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:
         from fugas_app.rounds.initial import initial_model

@@ -31,7 +31,9 @@ def _fewer(then: Holding, now: Holding) -> Counter[str]:
     return +Counter({name: n - now.barred.get(name, n) for name, n in then.barred.items()})
 
 
-def check_listing(client: str, found: Listing, lost: int, confirmed: Collection[str]) -> None:
+def check_listing(
+    client: str, found: Listing, lost: int = 0, confirmed: Collection[str] = ()
+) -> None:
     """Names that match nothing are typing mistakes, unless the site has deleted as many samples."""
     if found.problem:
         raise MistakenRequestError(f"client {quoted(client)}: {found.problem}")

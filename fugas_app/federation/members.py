@@ -154,7 +154,7 @@ class Federation:
         return isinstance(answer, FitRes) and answer.num_examples not in counts
 
     def _worth_repeating(self, member: Member, failure: Failure) -> bool:
-        if failure.timed_out:
+        if failure.final:
             return False
         if not member.profile.forget:
             return self._reachable(member, self.transport.nodes())

@@ -9,8 +9,10 @@ import numpy as np
 from clients.common.errors import InputError, listing, natural_order, quoted
 from clients.protocol.instructions import Profile
 from clients.protocol.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
+from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.naming import check_augmentation, class_named, require_clients
+from fugas_app.settings.requests import requests_of
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,23 @@ class Terms:
     scaling: list[tuple[float, float]]
     profiles: list[Profile]
     trigger: Trigger | None
+    requests: list[Target]
 
 
-def settle(greetings: Sequence[Greeting], settings: Settings, comparing: bool) -> Terms:
+def settle(greetings: Sequence[Greeting], settings: Settings, seed: int | None = None) -> Terms:
+    """A comparison gives its `seed`, and gets its requests."""
     profiles = [greeting.profile for greeting in greetings if greeting.profile]
-    if comparing:
-        require_clients(settings.forget, [profile.client for profile in profiles])
-    form = _agree(greetings, settings.data)
+    form, known = _agree(greetings, settings.data), [profile.client for profile in profiles]
     check_augmentation(settings, form)
-    by_default = comparing and not settings.tracer.strength  # A backdoor drowns the tracer.
-    trigger = _choose_trigger(settings, form, profiles, by_default)
-    return Terms(form, _column_scaling(greetings), profiles, trigger)
+    requests = [] if seed is None else requests_of(settings, seed, known, form)
+    carriers = requests[0].clients if requests else settings.forget
+    plain = requests in ([], [Target(clients=carriers)])
+    if settings.backdoor.plant and not (plain and carriers):
+        raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")
+    # A backdoor drowns the tracer.
+    by_default = bool(requests) and plain and not settings.tracer.strength
+    trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
+    return Terms(form, _column_scaling(greetings), profiles, trigger, requests)
 
 
 def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
@@ -87,7 +95,11 @@ def _column_scaling(greetings: Sequence[Greeting]) -> list[tuple[float, float]]:
 
 
 def _choose_trigger(
-    settings: Settings, schema: Schema, profiles: Sequence[Profile], by_default: bool
+    settings: Settings,
+    schema: Schema,
+    profiles: Sequence[Profile],
+    carriers: tuple[str, ...],
+    by_default: bool,
 ) -> Trigger | None:
     """The backdoor probe, aimed at the forgetting clients' rarest class unless one is set."""
     backdoor, is_image = settings.backdoor, len(schema.shape) == 3
@@ -98,15 +110,15 @@ def _choose_trigger(
             f"a trigger of {backdoor.size}×{backdoor.size} pixels does not fit samples of the "
             f"shape {schema.shape}. Lower backdoor.size, or set backdoor.plant=false."
         )
-    require_clients(settings.forget, [profile.client for profile in profiles])
+    require_clients(carriers, [profile.client for profile in profiles])
     held: Counter[str] = Counter()
     for profile in profiles:
-        if profile.client in settings.forget:
+        if profile.client in carriers:
             held.update(profile.keep)
             held.update(profile.forget)
     target = backdoor.target or min(schema.classes, key=lambda name: held[name])
     return Trigger(
-        clients=settings.forget,
+        clients=carriers,
         target=class_named(target, schema),
         size=backdoor.size,
         share=backdoor.share,

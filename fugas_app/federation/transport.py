@@ -8,11 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Message, MessageType
-from flwr.common import EvaluateIns, FitIns, GetPropertiesIns, MessageTypeLegacy
+from flwr.common import (
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    GetPropertiesIns,
+    MessageTypeLegacy,
+)
 from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
+from clients.protocol.setup import FAULT
 from fugas_app.errors import RunError
 
 Question = FitIns | EvaluateIns | GetPropertiesIns
@@ -22,7 +30,8 @@ _LOST_WORKER = re.compile(r"ray\.exceptions\.(Actor\w+|RayActor|OutOfMemory|\w+D
 @dataclass(frozen=True)
 class Failure:
     reason: str
-    timed_out: bool = False
+    final: bool = False
+    """Whether asking again would only fail again, or wait as long again."""
 
 
 def _message(node: int, question: Question, ttl: float) -> Message:
@@ -47,7 +56,7 @@ class Transport:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self.simulated = isinstance(grid, InMemoryGrid)
-        self.pause = 0.02 if self.simulated else 0.3
+        self.pause = getattr(grid, "pause", 0.02 if self.simulated else 0.3)
 
     def nodes(self) -> dict[int, str]:
         """The connected nodes, each with the SHA-256 of its public key."""
@@ -73,7 +82,7 @@ class Transport:
         late = f"it did not answer within {timeout:g} s. If its node has stalled, restart it"
         for index, answer in enumerate(answers):
             if index in waiting.values() or _expired(answer):
-                answers[index] = Failure(late, timed_out=True)
+                answers[index] = Failure(late, final=True)
         return answers
 
     def _read(self, reply: Message, question: Question) -> Any:
@@ -85,12 +94,19 @@ class Transport:
             return Failure(_cause(reason))
         try:
             if isinstance(question, FitIns):
-                return compat.recorddict_to_fitres(reply.content, keep_input=False)
+                return self._unless_faulty(compat.recorddict_to_fitres(reply.content, False))
             if isinstance(question, EvaluateIns):
-                return compat.recorddict_to_evaluateres(reply.content)
+                return self._unless_faulty(compat.recorddict_to_evaluateres(reply.content))
             return compat.recorddict_to_getpropertiesres(reply.content)
         except (KeyError, TypeError, ValueError):
             return Failure("its reply is malformed")
+
+    def _unless_faulty(self, result: FitRes | EvaluateRes) -> FitRes | EvaluateRes | Failure:
+        if FAULT not in result.metrics:
+            return result
+        if self.simulated:  # All clients run the same code, so to go on would hide a bug.
+            raise RunError(f"a client failed: {result.metrics[FAULT]!s}")
+        return Failure(str(result.metrics[FAULT])[:10_000], final=True)
 
 
 def _expired(answer: Any) -> bool:

@@ -1,150 +1,222 @@
 """The comparison job: per seed, one pretraining and then every method."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from flwr.common import GetPropertiesIns, ndarrays_to_parameters
 
 from clients.common.errors import InputError, natural_order
-from clients.protocol.instructions import Removal, Scope
-from clients.protocol.setup import PICTURES
+from clients.protocol.instructions import Scope
+from clients.protocol.setup import PICTURES, Setup
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import settle
+from fugas_app.jobs.cases import Case, find_cases
+from fugas_app.jobs.reuse import Lender
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
-from fugas_app.report.tracking import Tracker
+from fugas_app.report.tracking import Tracker, forget_sent
 from fugas_app.rounds.initial import initial_model
+from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
-from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
 from fugas_app.store.agreement import check_comparison
 from fugas_app.store.entries import SeedRecord
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
-from fugas_app.store.phase import SeedFolder
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies import RETRAIN
-from strategies.core.fedavg import Train
+from strategies.core.fedavg import Continue, Train
 from strategies.core.plan import Training
 
 
 def compare(federation: Federation, job: Job, out: Path) -> str:
     tracker, warn = Tracker(job.settings.wandb, out), federation.reporter.warn
     try:
-        manifest = Comparison(federation, job.settings, out).run(tracker)
+        manifest = Comparison(federation, job, out).run(tracker)
         publish_comparison(out, manifest, tracker, warn, job.report)
     finally:
         close_tracker(tracker, out, warn)
     return f"Results: {out / RESULTS}" + (f"\nReport: {out / 'report.html'}" if job.report else "")
 
 
+def _alike(now: SeedRecord, then: SeedRecord) -> bool:
+    counts = [[profile.count("forget") for profile in record.profiles] for record in (now, then)]
+    return now.same_data_as(then) and counts[0] == counts[1] and now.trigger == then.trigger
+
+
 class Comparison:
-    def __init__(self, federation: Federation, settings: Settings, out: Path) -> None:
-        self.federation, self.out = federation, out
-        self.settings = settings.model_copy(
-            update={"clients": federation.partitions or settings.clients}
+    def __init__(self, federation: Federation, job: Job, out: Path) -> None:
+        self.federation, self.out, self.redo = federation, out, job.redo
+        self.settings = job.settings.model_copy(
+            update={"clients": federation.partitions or job.settings.clients}
         )
-        self.methods, self.manifest = check_comparison(self.settings, out)
+        self.methods, self.manifest = check_comparison(self.settings, out, job.redo)
+        self.lender = Lender(Path(job.reuse), self.settings) if job.reuse else None
 
     def _pretraining(self, folder: SeedFolder) -> Phase:
         train = self.settings.train
         rounds, every = train.rounds, train.measure_every
-        return Phase(TRAIN, folder.original, Train, rounds, every, TRAIN, recorded=True)
+        return Phase(TRAIN, folder.pretraining, Train, rounds, every, TRAIN, recorded=True)
 
-    def _phases(self, folder: SeedFolder, method: Method, training: Training) -> list[Phase]:
-        phases = list(method_phases(method, folder.method(method.label), self.settings, training))
-        if method.label == RETRAIN and self.settings.audit.second_retrain:
+    def _start(self, record: SeedRecord, method: Method) -> PhaseFolder:
+        """In a sequence, each method goes on from its own last model."""
+        if not (self.settings.then and record.request > 1):
+            return SeedFolder(self.out, record.seed).pretraining
+        earlier = SeedFolder(self.out, record.seed, record.request - 1).method(method.label)
+        return PhaseFolder(earlier / STAGES[bool(self.settings.recover.rounds)])
+
+    def _phases(self, case: Case, method: Method, training: Training) -> list[Phase]:
+        record, settings = case.record, self.settings
+        folder = SeedFolder(self.out, record.seed, record.request)
+        draws = f"request-{record.request}-" if settings.then and record.request > 1 else ""
+        keeps_sums = settings.then and "sums" in method.strategy.needs_records
+        before = self._start(record, method) if keeps_sums else None
+        own = folder.method(method.label)
+        phases = list(method_phases(method, own, settings, training, draws, before))
+        if method.label == RETRAIN and settings.audit.second_retrain:
             second = method.model_copy(update={"label": "second retrain"})
             phases += method_phases(
-                second, folder.second_retrain, self.settings, training, "second-"
+                second, folder.second_retrain, settings, training, f"second-{draws}"
             )
         return phases
 
-    def _remaining(self, seed: int) -> tuple[int, bool]:
-        """The rounds left for a seed, and whether any of its phases is unfinished."""
-        folder, outline = SeedFolder(self.out, seed), Training([], self.settings.train.rounds)
-        phases = [self._pretraining(folder)]
-        phases += [p for method in self.methods for p in self._phases(folder, method, outline)]
-        return sum(phase.remaining() for phase in phases), any(phase.due for phase in phases)
+    def _all_phases(self, cases: list[Case]) -> Iterator[Phase]:
+        outline = Training([], self.settings.train.rounds)
+        yield self._pretraining(SeedFolder(self.out, cases[0].record.seed))
+        for case, method in product(cases, self.methods):
+            yield from self._phases(case, method, outline)
 
     def run(self, tracker: Tracker) -> Manifest:
-        work = {seed: self._remaining(seed) for seed in self.settings.seeds}
-        self.federation.reporter.expect(sum(rounds for rounds, _ in work.values()))
-        for seed, (_, unfinished) in work.items():
-            if unfinished:
-                self._run_seed(seed, tracker)
-        assert self.manifest is not None
-        return self.manifest
+        """Every seed is checked before anything is written."""
+        found = [self._convene(seed) for seed in self.settings.seeds]
+        manifest = self._enter([case.record for _, cases in found for case in cases])
+        for _, cases in found:
+            if self.lender:
+                retrains = any(
+                    m.label == RETRAIN and RETRAIN not in self.redo for m in self.methods
+                )
+                self.lender.lend(self.out, [case.record for case in cases], retrains)
+            self.federation.reporter.expect(sum(p.remaining() for p in self._all_phases(cases)))
+        for setup, cases in found:
+            for case in cases:
+                self._run_case(manifest, setup, case, tracker)
+        return manifest
 
-    def _convene(self, seed: int) -> tuple[Manifest, SeedRecord]:
-        """Shake hands, and enter the seed and the methods in the manifest."""
+    def _convene(self, seed: int) -> tuple[Setup, list[Case]]:
         settings, federation = self.settings, self.federation
         setup = settings.setup(seed, federation.partitions)
-        federation.convene(setup, Scope(request=Removal(clients=settings.forget)))
-        terms = settle(federation.greetings(natural_order), settings, comparing=True)
-        form, trigger = terms.form, terms.trigger
-        stored = [r.trigger for r in self.manifest.seeds if r.trigger] if self.manifest else []
-        if trigger and stored:  # A comparison keeps the checker that it began with.
-            trigger = trigger.model_copy(update={"spans_data": stored[0].spans_data})
-        federation.setup = setup.model_copy(update={"agreed": form, "trigger": trigger})
-        record = SeedRecord(seed=seed, profiles=terms.profiles, trigger=trigger)
-        manifest = self.manifest or Manifest(
+        federation.convene(setup, Scope())
+        terms = settle(federation.greetings(natural_order), settings, seed)
+        self.manifest = manifest = self.manifest or Manifest(
             kind="comparison",
             settings=settings,
             versions=library_versions(),
-            form=form,
+            form=terms.form,
             scaling=terms.scaling,
         )
-        if form != manifest.form or any(r.seed == seed and r != record for r in manifest.seeds):
+        records = [*manifest.seeds, *(self.lender.manifest.seeds if self.lender else ())]
+        trigger, stored = terms.trigger, [record.trigger for record in records if record.trigger]
+        if trigger and stored:  # A comparison keeps the checker that it began with.
+            trigger = trigger.model_copy(update={"spans_data": stored[0].spans_data})
+        setup = setup.model_copy(update={"agreed": terms.form, "trigger": trigger})
+        cases = find_cases(federation, setup, terms, chained=bool(settings.then))
+        then = {record.request: record for record in manifest.seeds if record.seed == seed}
+        pairs = [(case.record, then.get(case.record.request, case.record)) for case in cases]
+        if terms.form != manifest.form or not all(_alike(*pair) for pair in pairs):
             raise InputError(
                 f"the clients' data has changed since {self.out} was begun. Choose another --out."
             )
-        labels = {method.label for method in manifest.methods}
-        manifest.methods += [method for method in self.methods if method.label not in labels]
-        manifest.seeds += [] if record in manifest.seeds else [record]
-        seeds = tuple(sorted({*settings.seeds, *(r.seed for r in manifest.seeds)}))
-        everything = {"methods": tuple(m.label for m in manifest.methods), "seeds": seeds}
-        manifest.settings = settings.model_copy(update=everything)
-        return manifest, record
+        if self.lender:
+            self.lender.check(cases[0].record, terms.form)
+        return setup, cases
 
-    def _run_seed(self, seed: int, tracker: Tracker) -> None:
-        manifest, record = self._convene(seed)
-        folder = SeedFolder(self.out, seed)
-        card, initial = initial_model(self.settings, manifest.form, seed, manifest.scaling)
-        self.manifest = manifest
+    def _enter(self, records: list[SeedRecord]) -> Manifest:
+        """Note seeds and methods in the manifest, and drop the results that are to be redone."""
+        manifest, settings = self.manifest, self.settings
+        assert manifest is not None
+        initial_model(settings, manifest.form, settings.seeds[0])  # It may be refused.
+        methods = {method.label: method for method in manifest.methods}
+        for method in self.methods:
+            edited = method.edited_since(methods.get(method.label, method))
+            if edited:
+                self.federation.reporter.say(
+                    f"The code of {method.label} has changed, so it runs again."
+                )
+            if edited or method.label in self.redo:
+                self._drop(manifest, method.label)
+            methods[method.label] = method
+        manifest.methods = list(methods.values())
+        known = {(record.seed, record.request) for record in manifest.seeds}
+        manifest.seeds += [r for r in records if (r.seed, r.request) not in known]
+        seeds = tuple(sorted({record.seed for record in manifest.seeds}))
+        manifest.settings = settings.model_copy(update={"methods": tuple(methods), "seeds": seeds})
         manifest.save(self.out)
+        return manifest
+
+    def _drop(self, manifest: Manifest, label: str) -> None:
+        """For every seed, since rows from old and new code must not be averaged."""
+        for record in manifest.seeds:
+            folder = SeedFolder(self.out, record.seed, record.request)
+            for own in [folder.method(label), *[folder.second_retrain] * (label == RETRAIN)]:
+                for stage in (*reversed(STAGES), RELAPSE):
+                    PhaseFolder(own / stage).discard()
+        forget_sent(self.out, label)
+
+    def _run_case(self, manifest: Manifest, setup: Setup, case: Case, tracker: Tracker) -> None:
+        settings, federation, record = self.settings, self.federation, case.record
+        folder = SeedFolder(self.out, record.seed, record.request)
+        landscapes = wanted_landscapes(manifest, record, folder)
+        if (
+            folder.original.done
+            and not landscapes
+            and not any(p.due for p in self._all_phases([case]))
+        ):
+            return
+        if (federation.setup, federation.scope) != (setup, case.scope):
+            federation.convene(setup, case.scope)
+        card, initial = initial_model(settings, manifest.form, record.seed, manifest.scaling)
         if folder.initial.exists():
             initial = read_model(folder.initial)
         else:
             self._fetch_pictures(folder)
             card.write(folder.initial, initial)
         audit = SeedAudit(self.out, manifest, record)
+        prefix = f"seed {record.seed}, " + f"request {record.request}, " * bool(record.request)
 
         def runner(label: str) -> Runner:
             follow = partial(tracker.follow, method_track(audit, label))
-            settings, recipe = self.settings, self.settings.recipe()
-            return Runner(self.federation, settings, recipe, card, f"seed {seed}, ", follow)
+            return Runner(federation, settings, settings.recipe(), card, prefix, follow)
 
-        if self.federation.partitions:
+        if federation.partitions and record.request <= 1:
             # Workers import torch on their first task, which must not count as a method's time.
             runner(ORIGINAL).score(ndarrays_to_parameters(initial))
         runner(ORIGINAL).run(self._pretraining(folder), initial)
-        original = folder.original.weights()
-        history = read_arrays(folder.original.history)[0]
-        training = Training(initial, self.settings.train.rounds, history, not self.settings.weights)
-        training = replace(training, sums=folder.original.sums() or {})
+        scoring = Phase(ORIGINAL, folder.original, Continue, 0, 0, ORIGINAL)
+        runner(ORIGINAL).run(scoring, folder.pretraining.weights())
+        history = read_arrays(folder.pretraining.history)[0]
+        training = Training(initial, settings.train.rounds, history, not settings.weights)
         for method in self.methods:
-            runner(method.label).run_all(self._phases(folder, method, training), original, training)
-            tracker.complete(method_track(audit, method.label))
+            start = self._start(record, method)
+            if start.done and not start.summary().diverged:
+                known = replace(training, sums=start.sums() or {})
+                runner(method.label).run_all(
+                    self._phases(case, method, known), start.weights(), known
+                )
+                tracker.complete(method_track(audit, method.label))
         tracker.complete(method_track(audit, ORIGINAL))
+        for phase in landscapes:
+            survey_landscape(federation, phase, settings.audit.landscape)
 
     def _fetch_pictures(self, folder: SeedFolder) -> None:
         """A few images for the report. A client sends them only from a known public data set."""
-        member = self.federation.members[self.settings.forget[0]]
+        member = next(m for m in self.federation.members.values() if m.profile.forget)
         (answer,) = self.federation.ask([(member, GetPropertiesIns({PICTURES: True}))])
         if content := getattr(answer, "properties", {}).get(PICTURES):
             write_whole(folder.pictures, content)

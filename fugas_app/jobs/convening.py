@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from clients.common.errors import quoted
+from clients.protocol.holding import share_in
 from clients.protocol.instructions import Removal, Scope
 from fugas_app.errors import MistakenRequestError
 from fugas_app.federation.custody import Custody, NewRequestError, check_listing
@@ -75,8 +76,8 @@ def _read_lists(
             found[client] = listing
     for client, listing in found.items():
         record, first = manifest.clients[client], client not in notice.removal.samples
-        if listing.by_place and not first:
-            continue  # The lines may have moved since.
+        if not first and (listing.by_place or share_in(notice.target.sample_lists[client])):
+            continue  # Lines may have moved since, and a share would be drawn from what is left.
         if absent := set(listing.absent) - set(record.absent):
             record.lost = max(record.lost - len(absent), 0)
             record.absent = sorted({*record.absent, *absent})

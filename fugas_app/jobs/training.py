@@ -32,7 +32,7 @@ from strategies.core.fedavg import Train
 
 def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
     federation.convene(setup_of(federation, settings, None), Scope(), admission_of(job, None))
-    terms = settle(federation.greetings(), settings, comparing=False)
+    terms = settle(federation.greetings(), settings)
     manifest = Manifest(
         kind="federation",
         settings=settings,

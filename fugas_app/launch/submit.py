@@ -18,12 +18,12 @@ import tomli_w
 from clients.common.errors import InputError, quoted, suggestion
 from fugas_app import __version__
 from fugas_app.errors import RunError
-from fugas_app.events import parse_event
+from fugas_app.events import append_to_log, parse_event
 from fugas_app.launch.processes import Supervised, environment, free_port
 from fugas_app.offline import LOCAL_RAY
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
-from fugas_app.store.files import JOB
+from fugas_app.store.files import JOB, LOG
 
 Event = dict[str, Any]
 
@@ -138,6 +138,7 @@ def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -
             for line in _lines(flower, lambda: link is None or link.running):
                 if (event := parse_event(line)) is None:
                     tail.append(re.sub(r"\x1b\[[0-9;]*m", "", line))
+                    append_to_log(job_file.with_name(LOG), "flower", tail[-1].rstrip())
                     run_id = run_id or next(iter(re.findall(r"started run (\d+)", line)), None)
                 elif "status" in event:
                     return event

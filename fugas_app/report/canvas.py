@@ -3,8 +3,9 @@
 import base64
 import io
 import math
+import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,23 +66,23 @@ Drawing = tuple[str, str, str, Callable[[], Figure | None]]
 """File name, title, caption, and the function that draws it, or returns None if it has no data."""
 
 
-def label(text: str, most: int = 36) -> str:
-    """A user's text for an axis or legend. Matplotlib hides labels that start with "_"."""
-    text = printable(text).replace("\n", " ")
-    text = text if len(text) <= most else text[: most - 1] + "…"
+def label(text: str, width: int = 24) -> str:
+    """A user's text for an axis or legend, wrapped. Matplotlib hides labels that start with "_"."""
+    text = textwrap.fill(printable(text).replace("\n", " ")[:200], width)
     return " " + text if text.startswith("_") else text
 
 
-def method_styles(methods: Sequence[str]) -> dict[str, dict[str, Any]]:
+def method_styles(methods: Sequence[str], names: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     others = [method for method in methods if method not in ("original", RETRAIN)]
     styles: dict[str, dict[str, Any]] = {
         method: {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
         for i, method in enumerate(others)
     }
-    return styles | {
+    styles |= {
         "original": {"color": GREY, "marker": "X"},
         RETRAIN: {"color": "black", "marker": "*"},
     }
+    return {m: style | {"label": label(names.get(m, m))} for m, style in styles.items()}
 
 
 def panels(count: int, height: float = 2.1, **subplot: Any) -> tuple[Figure, list[Any]]:

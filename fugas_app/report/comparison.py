@@ -8,8 +8,11 @@ from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
 from fugas_app.report import curves, outcomes, tables
 from fugas_app.report.canvas import Drawing, draw_all, method_styles
 from fugas_app.report.data import mix_figure, samples_figure
+from fugas_app.report.landscape import landscape_figure
 from fugas_app.report.page import Chapter, verdict_key, write_page
-from fugas_app.report.results import Line, lines_of, summary_table
+from fugas_app.report.results import Line, lines_of, summary_table, with_headings
+from fugas_app.settings.naming import display_names
+from fugas_app.settings.requests import title_of
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
@@ -57,21 +60,20 @@ _DETAILS = {
 
 def _detail(lines: Sequence[Line], headings: Mapping[str, str]) -> list[list[str]]:
     used = [column for column in headings if any(line.values(column) for line in lines)]
-    rows = [[line.method, line.stage, *map(line.cell, used)] for line in lines]
-    return [["Method", "Stage", *map(headings.__getitem__, used)], *rows]
+    cells = ([*map(line.cell, used)] for line in lines)
+    return with_headings(lines, [*map(headings.__getitem__, used)], cells) if used else []
 
 
 def _verdicts(lines: Sequence[Line]) -> list[list[str]]:
     """One row per verdict that a stage got, with the reason of the first seed that got it."""
-    several = len({row["seed"] for line in lines for row in line.rows}) > 1
+    several = any(len(line.rows) > 1 for line in lines)
+    pairs, cells = [(line, word) for line in lines for word in line.verdicts()], []
+    for line, word in pairs:
+        rows = [row for row in line.rows if row.get("verdict") == word]
+        seeds = [", ".join(dict.fromkeys(str(row["seed"]) for row in rows))] if several else []
+        cells.append([word, *seeds, rows[0]["reason"]])
     why = ["Seeds", "First seed's reason"] if several else ["Reason"]
-    cells = [["Method", "Stage", "Verdict", *why]]
-    for line in lines:
-        for word in line.verdicts():
-            rows = [row for row in line.rows if row.get("verdict") == word]
-            seeds = [", ".join(str(row["seed"]) for row in rows)] if several else []
-            cells.append([line.method, line.stage, word, *seeds, rows[0]["reason"]])
-    return cells
+    return with_headings([line for line, _ in pairs], ["Verdict", *why], cells)
 
 
 def _drawings(
@@ -84,18 +86,25 @@ def _drawings(
         first = next((line for line in lines if line.method == method), None)
         return {key: first.mean(key) for key in _HEADLINE} if first else {}
 
+    names, first = display_names(manifest.settings), audits[0]
+    if manifest.settings.then:  # The figures show a sequence's last request.
+        last = max(line.rows[0]["step"] for line in lines)
+        audits = [audit for audit in audits if audit.record.request == last]
+        lines = [line for line in lines if line.rows[0]["step"] == last]
+    shown = (audits[0].record.seed, title_of(audits[0].target))
+    findings = [f for f in findings if (f.row["seed"], f.row["request"]) == shown]
     labels = list(dict.fromkeys(line.method for line in lines))
     over = {m.label for m in manifest.methods if m.name in METHODS and m.strategy.starts_over}
     over.add(ORIGINAL)
     courses = [
         curves.Course(
-            name,
+            names.get(name, name),
             [staged_rows(audit.phases(name)) for audit in audits],
             {} if name in over else means(ORIGINAL),
         )
         for name in labels
     ]
-    styles, record = method_styles(labels), audits[0].record
+    styles, record = method_styles(labels, names), audits[0].record
     counts = {profile.client: profile.keep | profile.forget for profile in record.profiles}
     yield (
         "rounds",
@@ -121,7 +130,7 @@ def _drawings(
         "norms",
         "Gradient norms",
         "The forgetting clients' mean update, on a log scale. An unbounded loss makes it explode.",
-        lambda: curves.norms_figure(courses, styles),
+        lambda: curves.norms_figure(courses, [styles[name] for name in labels]),
     )
     yield (
         "angles",
@@ -144,11 +153,19 @@ def _drawings(
         "leak.",
         lambda: outcomes.roc_figure(findings, styles),
     )
+    stages = {name: next(iter(first.phases(name).values())) for name in labels}
+    yield (
+        "landscape",
+        "The loss landscape",
+        f"Seed {first.record.seed}, after unlearning: the training loss along two random "
+        "directions, in which each filter is as long as the model's own. The cross is the model.",
+        lambda: landscape_figure({names.get(name, name): phase for name, phase in stages.items()}),
+    )
     yield (
         "classes",
         "Each client's classes",
         f"Seed {record.seed}, by true label, for up to 30 clients. Forgetting clients are in red.",
-        lambda: mix_figure(counts, manifest.form.classes, manifest.settings.forget),
+        lambda: mix_figure(counts, manifest.form.classes, audits[0].target.clients),
     )
     yield (
         "samples",
@@ -168,7 +185,8 @@ def write_comparison_report(
     warnings: Sequence[str],
 ) -> list[Path]:
     """Returns the figures' PNG files."""
-    lines, settings = lines_of(finding.row for finding in findings), manifest.settings
+    settings = manifest.settings
+    lines = lines_of((finding.row for finding in findings), display_names(settings))
     summary = summary_table(lines)
     write_whole(out / "results.md", tables.markdown(summary))
     write_whole(out / "results.tex", tables.latex(summary))
@@ -185,19 +203,19 @@ def write_comparison_report(
             "ordinary samples remains, and the membership attacks see only a part of that."
         )
     details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
-    spread = ["Mean ± standard deviation over seeds."] if len(audits) > 1 else []
+    spread = ["Mean ± standard deviation over the runs."] * any(len(n.rows) > 1 for n in lines)
     chapters = [
         Chapter("Results", spread, [summary]),
         Chapter("Why each verdict was given", caveats, [_verdicts(lines)]),
         verdict_key(),
-        *(Chapter(title, (), [d], folded=True) for title, d in details.items() if d[0][2:]),
+        *(Chapter(title, (), [d], folded=True) for title, d in details.items() if d),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
     lead = (
         f"{settings.data.name}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
-        f"split, {settings.train.rounds} training rounds. Forgetting client "
-        f"{listing(settings.forget)}. "
-        f"Seeds: {', '.join(str(audit.record.seed) for audit in audits)}."
+        f"split, {settings.train.rounds} training rounds. Forgetting: "
+        f"{listing({title_of(audit.target) for audit in audits})}. "
+        f"Seeds: {', '.join(dict.fromkeys(str(audit.record.seed) for audit in audits))}."
     )
     write_page(out, manifest, lead, warnings, chapters, pictures)
     return [picture.png for picture in pictures]

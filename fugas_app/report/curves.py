@@ -107,13 +107,13 @@ def progress_figure(
     return figure
 
 
-def norms_figure(courses: Sequence[Course], styles: Mapping[str, dict[str, Any]]) -> Figure | None:
+def norms_figure(courses: Sequence[Course], styles: Sequence[dict[str, Any]]) -> Figure | None:
     figure = Figure(figsize=(WIDTH * 0.8, 3.4), layout="constrained")
     axes = figure.add_subplot(yscale="log", xlabel="round", ylabel="norm of the forgetting update")
-    for course in courses:
+    for course, style in zip(courses, styles, strict=True):
         rounds, norms = course.series(lambda row: row.get("forget_norm") or None)
         if norms:
-            axes.plot(rounds, norms, label=label(course.name), markersize=4, **styles[course.name])
+            axes.plot(rounds, norms, markersize=4, **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     low, high = axes.get_ylim()

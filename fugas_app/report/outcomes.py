@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fugas_app.audit.assessment import Finding
-from fugas_app.report.canvas import GREY, WIDTH, label, panels, shared_legend
+from fugas_app.report.canvas import GREY, WIDTH, panels, shared_legend
 from fugas_app.report.results import Line
 from strategies import RETRAIN
 
@@ -43,8 +43,9 @@ def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
                 continue
             x, y = np.array(points).T
             size = 14 if method == RETRAIN else 7
-            axes.plot(x, y, markerfacecolor="white", markersize=size, linewidth=0.7, **style)
-            axes.plot(x[-1], y[-1], linestyle="", markersize=size, label=label(method), **style)
+            hollow: dict[str, Any] = style | {"label": None, "markerfacecolor": "white"}
+            axes.plot(x, y, markersize=size, linewidth=0.7, **hollow)
+            axes.plot(x[-1], y[-1], linestyle="", markersize=size, **style)
             if method == RETRAIN:
                 axes.axvline(x[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
                 axes.axhline(y[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
@@ -73,13 +74,21 @@ def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
     shown = [method for method in merits if method != RETRAIN and len(merits[method]) >= 3]
     if not shown:
         return None
-    figure, grid = panels(len(shown), height=2.3, projection="polar")
+    tallest = max(styles[method]["label"].count("\n") for method in shown)
+    figure, grid = panels(len(shown), height=2.3 + 0.2 * tallest, projection="polar")
     for axes, method in zip(grid, shown, strict=True):
         names = list(merits[method])
         angles = np.linspace(0, 2 * np.pi, len(names), endpoint=False)
         if RETRAIN in merits:
             outline = [merits[RETRAIN].get(name, 0) for name in names]
-            axes.fill(angles, outline, fill=False, linestyle=":", edgecolor="black", label=RETRAIN)
+            axes.fill(
+                angles,
+                outline,
+                fill=False,
+                linestyle=":",
+                edgecolor="black",
+                label=styles[RETRAIN]["label"],
+            )
         colour = styles[method]["color"]
         axes.fill(angles, list(merits[method].values()), facecolor=(colour, 0.3), edgecolor=colour)
         axes.set(
@@ -92,14 +101,13 @@ def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
         )
         axes.spines["polar"].set_color("#cccccc")
         axes.grid(color="#dddddd")
-        axes.set_title(label(method))
+        axes.set_title(styles[method]["label"])
     shared_legend(figure)
     return figure
 
 
 def roc_figure(findings: Sequence[Finding], styles: Styles) -> Figure | None:
     shown = [f for f in findings if f.row["stage"] in ("original", "unlearned")]
-    shown = [f for f in shown if f.row["seed"] == shown[0].row["seed"]]
     names = [name for name in _ATTACKS if any(name in f.evidence.attacks for f in shown)]
     if not names:
         return None
@@ -110,7 +118,10 @@ def roc_figure(findings: Sequence[Finding], styles: Styles) -> Figure | None:
             if attack := finding.evidence.attacks.get(name):
                 method = finding.row["method"]
                 axes.plot(
-                    *attack.curve, color=styles[method]["color"], linewidth=1, label=label(method)
+                    *attack.curve,
+                    color=styles[method]["color"],
+                    linewidth=1,
+                    label=styles[method]["label"],
                 )
         axes.set(title=_ATTACKS[name], xlabel="false-positive rate", ylabel="true-positive rate")
     shared_legend(figure)

@@ -22,7 +22,8 @@ def method_track(audit: SeedAudit, label: str) -> Track:
     seed, manifest = audit.record.seed, audit.manifest
     options = next((method.options for method in manifest.methods if method.label == label), {})
     return Track(
-        name=f"{label} seed {seed}",
+        name=f"{label} seed {seed}"
+        + f" request {audit.record.request}" * bool(audit.record.request),
         config={**manifest.settings.flat(), "method": label, "seed": seed, "options": options},
         phases=audit.phases(label),
         summary=lambda: _staged([finding.row for finding in audit.findings(label)]),
@@ -36,7 +37,7 @@ def publish_comparison(
     warn: Callable[[str], None],
     report: bool = True,
 ) -> None:
-    records = sorted(manifest.seeds, key=lambda record: record.seed)
+    records = sorted(manifest.seeds, key=lambda record: (record.seed, record.request))
     audits = [SeedAudit(out, manifest, record) for record in records]
     findings = [finding for audit in audits for finding in audit.all_findings()]
     rows = [finding.row for finding in findings]

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -27,8 +27,10 @@ _FIRST = (
     *("status", "last_finite_round", "verdict", "reason"),
 )
 """Programs read these by their places, so every later column follows them."""
-COLUMNS = tuple(dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain", "told_poison"]))
-_TEXT = ("method", "stage", "status", "verdict", "reason")
+COLUMNS = tuple(
+    dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain", "told_poison", "request", "step"])
+)
+_TEXT = ("method", "stage", "status", "verdict", "reason", "request", "run")
 HEADINGS = {
     "accuracy": "Accuracy",
     "tracer_z": "Tracer z",
@@ -76,11 +78,23 @@ def read_csv(path: Path) -> list[Row]:
 
 @dataclass(frozen=True)
 class Line:
-    """One method at one stage, over all seeds."""
+    """One method at one stage, over all seeds, and over all clients if each leaves in turn."""
 
     method: str
     stage: str
     rows: list[Row]
+    name: str = ""
+    """What the user calls the method."""
+
+    def heading(self) -> dict[str, str]:
+        """The cells that tell it from other lines, by column."""
+        first, requests = self.rows[0], {row.get("request") for row in self.rows}
+        cells = {"Run": first["run"]} if "run" in first else {}
+        if "step" in first:
+            cells["Request"] = f"{first['step']:.0f}" + f": {first['request']}" * (
+                len(requests) == 1
+            )
+        return cells | {"Method": self.name or self.method, "Stage": self.stage}
 
     def values(self, column: str) -> list[float]:
         return [row[column] for row in self.rows if row.get(column) is not None]
@@ -108,13 +122,29 @@ class Line:
         return ", ".join(words + ([f"diverged after round {min(last):.0f}"] if last else []))
 
 
-def lines_of(rows: Iterable[Row]) -> list[Line]:
-    grouped: dict[tuple[str, str], list[Row]] = {}
+def lines_of(rows: Iterable[Row], names: Mapping[str, str] | None = None) -> list[Line]:
+    grouped: dict[tuple[Any, ...], dict[str, list[Row]]] = {}
     for row in rows:
-        grouped.setdefault((row["method"], row["stage"]), []).append(row)
-    methods = list(dict.fromkeys(method for method, _ in grouped))
-    lines = [Line(method, stage, group) for (method, stage), group in grouped.items()]
-    return sorted(lines, key=lambda line: methods.index(line.method))
+        stages = grouped.setdefault((row.get("step", 0), row["method"]), {})
+        stages.setdefault(row["stage"], []).append(row)
+    return [
+        Line(method, stage, group, (names or {}).get(method, method))
+        for (_, method), stages in sorted(grouped.items(), key=lambda item: item[0][0])
+        for stage, group in stages.items()
+    ]
+
+
+def with_headings(
+    lines: Sequence[Line], columns: Sequence[str], cells: Iterable[Sequence[str]]
+) -> list[list[str]]:
+    """A table whose rows begin by saying which line each is."""
+    leading = [c for c in ("Run", "Request") if any(c in line.heading() for line in lines)]
+    leading += ["Method", "Stage"]
+    rows = zip(lines, cells, strict=True)
+    return [
+        [*leading, *columns],
+        *([*(line.heading().get(c, "") for c in leading), *rest] for line, rest in rows),
+    ]
 
 
 def summary_table(lines: Sequence[Line]) -> list[list[str]]:
@@ -123,7 +153,5 @@ def summary_table(lines: Sequence[Line]) -> list[list[str]]:
     used = [column for column in headings if any(line.values(column) for line in lines)]
     if "asr" in used:  # With a backdoor, these say little and make the table too wide.
         used = [column for column in used if column not in ("f_acc", "c_acc", "r_acc")]
-    return [
-        ["Method", "Stage", *(headings[column] for column in used), "Verdict"],
-        *([line.method, line.stage, *map(line.cell, used), line.verdict()] for line in lines),
-    ]
+    cells = ([*map(line.cell, used), line.verdict()] for line in lines)
+    return with_headings(lines, [*(headings[column] for column in used), "Verdict"], cells)

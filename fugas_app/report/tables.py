@@ -37,7 +37,8 @@ def latex(cells: Cells) -> str:
     heading, *rows = (
         " & ".join(_one_line(c).translate(_LATEX) for c in row) + r" \\" for row in cells
     )
-    begin = rf"\begin{{tabular}}{{ll{'r' * (len(cells[0]) - 3)}l}}"
+    words = ("Run", "Request", "Method", "Stage", "Verdict")
+    begin = rf"\begin{{tabular}}{{{''.join('l' if c in words else 'r' for c in cells[0])}}}"
     return "\n".join(
         [begin, r"\toprule", heading, r"\midrule", *rows, r"\bottomrule", "\\end{tabular}\n"]
     )

@@ -44,6 +44,16 @@ class Track:
             yield step | {"round": number, "stage": row["stage"]}
 
 
+def forget_sent(out: Path, label: str) -> None:
+    """A method that runs again is sent again, and so is the summary."""
+    if (out / SENT).exists():
+        stale = (f"{label} seed ", "summary of ")
+        kept = [
+            sent for sent in json.loads((out / SENT).read_bytes()) if not sent[-1].startswith(stale)
+        ]
+        write_whole(out / SENT, to_json(kept))
+
+
 class Tracker:
     def __init__(self, settings: WandbSettings, out: Path) -> None:
         self._settings, self._out = settings, out

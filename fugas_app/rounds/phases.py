@@ -64,7 +64,7 @@ def method_phases(
     """
     kind = method.strategy
     outline = kind(request or (), plan=Plan(training=training), **method.options)
-    rounds = outline.rounds(settings.unlearn.rounds)
+    rounds = outline.rounds(method.pace.rounds or settings.unlearn.rounds)
     every = (settings.train if kind.starts_over else settings.unlearn).measure_every
     last = PhaseFolder(folder / "unlearned")
     first = Phase(f"{method.label}: unlearn", last, kind, rounds, every, f"{draws}unlearn")

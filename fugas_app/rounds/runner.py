@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.common import Parameters, ndarrays_to_parameters
@@ -49,6 +49,10 @@ class Runner:
         recipe, scope = self.recipe, self.federation.scope
         if training is not None and not phase.strategy.starts_over:
             recipe = recipe.after(training.rounds, phase.rounds)
+        if phase.method and training:
+            paced = phase.method.pace.applied
+            recipes = {first: paced(earlier) for first, earlier in training.recipes.items()}
+            recipe, training = paced(recipe), replace(training, recipes=recipes)
         plan = Plan(
             recipe=recipe,
             seed=self.federation.setup.seed,

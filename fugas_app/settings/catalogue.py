@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import strategies
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
+from clients.protocol.section import Section
 from strategies import METHODS
 from strategies.core.options import Options
 
@@ -32,7 +33,7 @@ def built_in() -> "dict[str, type[UnlearningStrategy]]":
     return {name: strategy_named(name) for name in METHODS}
 
 
-def option_keys(kind: type[Options]) -> list[str]:
+def option_keys(kind: type[Section]) -> list[str]:
     return [field.alias or key for key, field in kind.model_fields.items()]
 
 

@@ -32,3 +32,7 @@ class Job(Section):
     tls: bool = False
     """Whether that SuperLink uses TLS, without which Flower authenticates no node."""
     report: bool = True
+    in_process: bool = False
+    reuse: str | None = None
+    """A comparison whose pretrainings and Retrains serve this one."""
+    redo: tuple[str, ...] = ()

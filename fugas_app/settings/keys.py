@@ -50,6 +50,7 @@ class AuditSettings(Section):
     relapse_rounds: NonNegativeInt = 3
     samples: int = Field(default=2000, ge=0)
     metrics: Annotated[tuple[str, ...], Listed] = ()
+    landscape: int = Field(default=0, ge=0, le=51)
     max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
 
 
@@ -83,7 +84,11 @@ class Settings(Section):
     methods: Annotated[tuple[str, ...], Listed] = Field(default=DEFAULT_COMPARISON, min_length=1)
     seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field(default=(0,), min_length=1)
     clients: int | None = Field(default=None, ge=1, le=100_000)
-    forget: Annotated[tuple[str, ...], Listed] = Field(default=("0",), min_length=1)
+    forget: Annotated[tuple[str, ...], Listed] = ("0",)
+    forget_classes: Annotated[tuple[str, ...], Listed] = ()
+    forget_samples: Annotated[tuple[str, ...], Listed] = ()
+    then: Annotated[tuple[str, ...], Listed] = ()
+    names: Annotated[tuple[str, ...], Listed] = ()
     model: str = "auto"
     weights: str | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"

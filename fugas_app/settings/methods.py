@@ -3,22 +3,41 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from pydantic import PositiveFloat, PositiveInt
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
+from clients.common.errors import InputError
+from clients.protocol.recipe import Recipe
 from clients.protocol.section import Section
 from fugas_app.settings.catalogue import ALL, option_keys, strategy_named
 from fugas_app.settings.keys import Settings
+from fugas_app.settings.source_code import source_digest
 from fugas_app.settings.sources import parse_assignments, validated
 from strategies import METHODS, RETRAIN
+from strategies.core.plan import Plan, Training
 
 if TYPE_CHECKING:
     from strategies.core.base import UnlearningStrategy
+
+
+class Pace(Section):
+    """What any method takes after an @, unless it has an option of that name."""
+
+    rounds: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt | None = None
+
+    def applied(self, recipe: Recipe) -> Recipe:
+        return recipe.changed(**{k: v for k, v in self if v is not None and k != "rounds"})
 
 
 class Method(Section):
     label: str
     name: str
     options: dict[str, Any]
+    pace: Pace = Pace()
+    source: str | None = None
+    """A digest of an outside method's code."""
 
     @property
     def strategy(self) -> "type[UnlearningStrategy]":
@@ -33,15 +52,27 @@ class Method(Section):
         return dict(to_jsonable_python(usual)) | self.options
 
     def same_as(self, other: "Method") -> bool:
-        return self.label == other.label and self.all_options() == other.all_options()
+        same = self.label == other.label and not self.edited_since(other)
+        return same and self.all_options() == other.all_options()
+
+    def edited_since(self, other: "Method") -> bool:
+        return None not in (self.source, other.source) and self.source != other.source
 
 
 def resolve(label: str, settings: Settings) -> Method:
     name, *changes = label.split("@")
-    kind = strategy_named(name).options_type
+    strategy = strategy_named(name)
+    own, of = option_keys(strategy.options_type), f" of {name}"
     values = (settings.model_extra or {}).get(name, {}) | parse_assignments(changes)
-    options = validated(kind, values, option_keys(kind), of=f" of {name}")
-    return Method(label=label, name=name, options=options.model_dump(mode="json"))
+    common = [key for key in option_keys(Pace) if key not in own]
+    pace = validated(Pace, {key: values.pop(key) for key in common if key in values}, common, of)
+    options = validated(strategy.options_type, values, [*own, *common], of).model_dump(mode="json")
+    if pace.rounds:
+        outline = strategy(plan=Plan(training=Training([], 1)), **options)
+        if outline.rounds(pace.rounds) == outline.rounds(pace.rounds + 1):
+            raise InputError(f"{name} decides its own rounds, so it takes no @rounds.")
+    source = None if name in METHODS else source_digest(strategy)
+    return Method(label=label, name=name, options=options, pace=pace, source=source)
 
 
 def resolve_all(labels: Iterable[str], settings: Settings) -> list[Method]:

@@ -34,3 +34,20 @@ def check_augmentation(settings: Settings, schema: Schema) -> None:
             f"data.augment is for images, and the samples have the shape {schema.shape}. "
             "Leave it empty."
         )
+
+
+def display_names(settings: Settings) -> dict[str, str]:
+    """By label, what tables and figures call a method."""
+    names = {label: label.removeprefix("__main__:") for label in settings.methods}
+    for entry in settings.names:
+        label, _, name = entry.partition(" as ")
+        if not name.strip():
+            raise InputError(f'names cannot hold {quoted(entry)}. Write it as "fugas as Ours".')
+        names[label.strip()] = name.strip()
+    return names
+
+
+def with_names(settings: Settings, names: Sequence[str]) -> Settings:
+    named = settings.model_copy(update={"names": tuple(dict.fromkeys([*settings.names, *names]))})
+    display_names(named)
+    return named

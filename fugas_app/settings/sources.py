@@ -14,6 +14,8 @@ from clients.common.text import read_text
 from clients.protocol.section import Section
 from fugas_app.settings.catalogue import ALL, require_method, sections
 from fugas_app.settings.keys import Settings, flatten
+from fugas_app.settings.naming import display_names
+from fugas_app.settings.requests import REQUEST_KEYS, check_requests
 from strategies import METHODS
 
 Flat = dict[str, Any]
@@ -106,7 +108,12 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     values = dict(base or {})
     for name in filter(None, (overrides.pop("preset", None), source)):
         values |= read_source(str(name))
+    # A request is replaced as a whole. It names no client unless it says so.
+    if overrides.keys() & set(REQUEST_KEYS[:3]):
+        values = {key: value for key, value in values.items() if key not in REQUEST_KEYS}
     values |= overrides
+    if values.get("forget-classes") or values.get("forget-samples"):
+        values.setdefault("forget", ())
     # The methods' sections come last, so that other mistakes are refused before Flower loads.
     known, general = (
         Settings().flat(),
@@ -138,6 +145,10 @@ def _check_together(settings: Settings) -> None:
     for metric in settings.audit.metrics:
         if not is_reference(metric):
             raise InputError(f"audit.metrics cannot be {quoted(metric)}. Write module:function.")
+    check_requests(settings)
+    display_names(settings)
+    if settings.audit.landscape in (1, 2):
+        raise InputError("audit.landscape is the side of a grid. Set it to 3 or more, or to 0.")
     train = settings.train
     if train.momentum and train.optimizer != "sgd":
         raise InputError(

@@ -48,9 +48,22 @@ class ClientRecord(Record):
 
 
 class SeedRecord(Record):
+    """One request of one seed of a comparison."""
+
     seed: int
     profiles: list[Profile]
     trigger: Trigger | None = None
+    request: int = 0
+    """Its number among a seed's several requests. 0 if there is only one."""
+    target: Target | None = None
+    digests: dict[str, str] = {}
+    """By client, of its training data."""
+
+    def same_data_as(self, other: "SeedRecord") -> bool:
+        sizes = [{p.client: p.count("all") for p in r.profiles} for r in (self, other)]
+        if self.digests and other.digests:
+            return self.digests == other.digests
+        return sizes[0] == sizes[1]
 
 
 class TrainingRecord(Record):

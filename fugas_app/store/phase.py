@@ -78,6 +78,7 @@ class PhaseFolder:
         self.model = path / "model.safetensors"
         self.history = path / "history.safetensors"
         self.scores_file = path / "scores.safetensors"
+        self.landscape = path / "landscape.safetensors"
         self.checkpoint_file = path / "checkpoint.safetensors"
         self._rounds, self._summary = path / "rounds.jsonl", path / "phase.json"
 
@@ -168,6 +169,18 @@ class PhaseFolder:
         belongs = {"inputs": checkpoint.inputs, "summed": checkpoint.summed}
         write_arrays(self.checkpoint_file, arrays, facts | belongs)
 
+    def borrow(self, other: "PhaseFolder", measured: Collection[str] = ()) -> None:
+        """Take over a finished phase's rounds, so that only its scoring is left to do.
+
+        `measured` are the keys of its rows that depended on another request.
+        """
+        weights, sums = other.weights(), other.sums()
+        for file in sums.files.values() if sums else ():
+            write_whole(self.path / SUMS / file.name, file.read_bytes())
+        rows = [{k: v for k, v in row.items() if k not in measured} for row in other.rows()]
+        memory = read_arrays(other.history)[0] if other.history.exists() else {}
+        self.write_checkpoint(Checkpoint(weights, memory, rows, None, sums.names() if sums else ()))
+
     def finish(self, summary: Summary) -> None:
         write_whole(self._summary, to_json(summary.model_dump(), indent=1))
         self.checkpoint_file.unlink(missing_ok=True)
@@ -179,14 +192,17 @@ def staged_rows(phases: Mapping[str, PhaseFolder]) -> list[Row]:
 
 
 class SeedFolder:
-    """One seed of a comparison."""
+    """One seed of a comparison, as one of its requests sees it."""
 
-    def __init__(self, out: Path, seed: int) -> None:
-        self.path = out / f"seed-{seed}"
+    def __init__(self, out: Path, seed: int, request: int = 0) -> None:
+        shared = out / f"seed-{seed}"
+        self.path = shared / f"request-{request}" if request else shared
+        self.pretraining = PhaseFolder(shared / "original")
         self.original = PhaseFolder(self.path / "original")
+        """The pretrained model, scored on this request's data."""
         self.second_retrain = self.path / "second-retrain"
-        self.initial = self.path / INITIAL
-        self.pictures = self.path / "pictures.safetensors"
+        self.initial = shared / INITIAL
+        self.pictures = shared / "pictures.safetensors"
 
     def method(self, label: str) -> Path:
         return self.path / "methods" / file_name(label)

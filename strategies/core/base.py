@@ -19,6 +19,7 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
+from clients.common.references import reference_to
 from clients.protocol.instructions import (
     FIT,
     REFERENCE,
@@ -112,12 +113,13 @@ class UnlearningStrategy(Strategy):
         """How retained clients train in the present round."""
         return self.plan.recipe.in_round(self.round)
 
-    def task(self, part: Part, objective: str = "cross-entropy", **changes: Any) -> Task:
+    def task(self, part: Part, objective: str | type = "cross-entropy", **changes: Any) -> Task:
         """A task by this round's recipe, unless changed.
 
         A forgetting task that names its own rate is plain SGD on unaugmented samples, since that
         is what such a rate is chosen for.
         """
+        objective = objective if isinstance(objective, str) else reference_to(objective)
         plain = part == "forget" and "rate" in changes
         kept = {"batch_size", "epochs"} if plain else set(Task.model_fields)
         usual = self.round_recipe().model_dump(include=kept)

@@ -1,15 +1,12 @@
 """Bad input is refused before Flower starts: status 2, a short message, and nothing changed."""
 
 import shutil
-import signal
-import sys
 
 import pytest
 
-from fugas_app import cli
 from fugas_app.launch import submit
 from fugas_app.store.files import COMMAND_LOCK, locked
-from tests.support import TINY, compare, run, snapshot, write_sites
+from tests.support import TINY, command, compare, run, snapshot, write_sites
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +30,9 @@ def stored(tmp_path_factory):
 
 
 def fugas(line, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["fugas", *line.split()])
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(submit, "submit", lambda *_: pytest.fail("Flower was started"))
-    with pytest.raises(SystemExit) as end:
-        cli.main()
-    return end.value.code, capsys.readouterr().err
+    status, _, errors = command(capsys, *line.split())
+    return status, errors
 
 
 @pytest.mark.parametrize(
@@ -65,6 +59,28 @@ def fugas(line, monkeypatch, capsys):
         ("compare --out trained", "holds a run of fugas train"),
         ("compare --out sites", "holds other files"),
         ("compare --out cut.npz", "is a file"),
+        ("compare --class cat", 'no class "cat"'),
+        ("compare --samples 0=0.1%", "0.1% of its 120 samples is none"),
+        ("compare --samples 0=101%", "more than all"),
+        ("compare --samples 0", "ID=FILE or ID=30%"),
+        ("compare --client 1 --then client:1", "named again"),
+        ("compare --client each --then class:1", "cannot begin a sequence"),
+        ("compare --then 1", "Write client:ID"),
+        ("compare --class 1 --set backdoor.plant=true", "a backdoor needs one request"),
+        ("compare --set data.split=shards --set clients=3", "Set it from 4 to 10"),
+        ("compare --methods fugas-undo@rounds=3", "decides its own rounds"),
+        ("compare --methods fugas@batch-size=0", "batch-size of fugas cannot be"),
+        ("compare --out compared --redo fugs", 'Did you mean "fugas"'),
+        ("compare --from compared --set train.rate=0.3", "Leave out --from"),
+        ("compare --from trained", "holds a run of fugas train"),
+        ("compare --name Ours", "fugas as Ours"),
+        ("tune --methods fugas --grid rat=1,2", 'no setting "rat" of fugas'),
+        ("tune --methods examples.confusion:Confusion", "declares no search"),
+        ("tune --set audit.samples=0", "audit.samples cannot be 0"),
+        ("export compared model.safetensors", "say which model"),
+        ("export compared model.safetensors --method fugas --seed 7", "--seed 0"),
+        ("report compared trained", "holds a run of fugas train"),
+        ("report compared compared --out sites", "Choose a new folder"),
         ("tune --seeds 0", "seeds from 100"),
         ("train --set data.path=sites --set model=cnn4", "needs images"),
         ("train --out trained --set train.rounds=1", "trained for 2 rounds"),

@@ -83,7 +83,7 @@ def test_flwr_run_takes_the_number_of_clients_from_the_federation():
         ({"train.rate": -1}, "greater than 0"),
         ({"train.rate": "nan"}, "finite"),
         ({"train": 3}, 'no setting "train"'),
-        ({"data.split": "non-iid"}, "'iid', 'dirichlet', 'overlap' or 'sites'"),
+        ({"data.split": "non-iid"}, "'iid', 'dirichlet', 'overlap', 'shards' or 'sites'"),
         ({"seeds": "0,x"}, "seeds cannot be"),
         ({"preset": "cifar-iid"}, 'Did you mean "cifar10-iid"'),
     ],

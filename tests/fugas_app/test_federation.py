@@ -207,7 +207,7 @@ def test_running_out_of_gpu_memory_names_the_way_out(tmp_path, monkeypatch):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
     monkeypatch.setattr("clients.local.performing.train", exhausted)
-    with pytest.raises(RoundError, match=r"GPU ran out of memory\. Lower workers"):
+    with pytest.raises(RunError, match=r"GPU ran out of memory\. Lower workers"):
         run("train", tmp_path, TINY)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from clients.common.errors import InputError, listing, quoted
 from clients.common.references import load_reference
+from clients.common.tracebacks import own_frames
 from clients.data.chance import seed_everything
 from clients.data.site import Site
 from clients.local.examiner import EVALUATION_BATCH, Examination
@@ -72,9 +73,8 @@ class OwnMetrics(SiteProbe):
                 )
                 values |= _weighted(result, reference.rpartition(":")[2])
             except Exception as error:
-                problems.append(
-                    f"{quoted(reference)} failed: {type(error).__name__}: {error}"[:400]
-                )
+                problem = f"{type(error).__name__}: {error}"[:400] + own_frames(error)
+                problems.append(f"{quoted(reference)} failed: {problem}")
         return {"own": values, "own_problems": problems}
 
 

@@ -1,0 +1,76 @@
+"""Take pretrainings and Retrains from another comparison, so that they are paid for once."""
+
+from pathlib import Path
+
+from clients.common.errors import InputError
+from clients.protocol.setup import Schema
+from fugas_app.settings.job import Target
+from fugas_app.settings.keys import Settings
+from fugas_app.store.agreement import check_reuse
+from fugas_app.store.entries import SeedRecord
+from fugas_app.store.phase import STAGES, PhaseFolder, SeedFolder
+from strategies import RETRAIN
+
+_MEASURED = ("accuracy", "tracer_z", "asr", "trigger_accuracy")
+
+
+def _borrow(ours: PhaseFolder, theirs: PhaseFolder, measured: tuple[str, ...] = ()) -> None:
+    if theirs.done and not (ours.done or ours.rounds_reached() or theirs.summary().diverged):
+        ours.borrow(theirs, measured)
+
+
+class Lender:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder, self.manifest = folder, check_reuse(settings, folder)
+        self._settings = settings
+
+    def _records(self, seed: int) -> list[SeedRecord]:
+        return [record for record in self.manifest.seeds if record.seed == seed]
+
+    def check(self, record: SeedRecord, form: Schema) -> None:
+        theirs = self._records(record.seed)[:1]
+        if form != self.manifest.form or not all(map(record.same_data_as, theirs)):
+            raise InputError(f"{self.folder} was trained on other data. Leave out --from.")
+        if any(other.trigger != record.trigger for other in theirs):
+            raise InputError(
+                f"the pretraining in {self.folder} differs in its backdoor, which the clients that "
+                "leave plant. To share one among requests, set backdoor.plant=false in both."
+            )
+
+    def _same_request(self, records: list[SeedRecord], number: int) -> SeedRecord | None:
+        """A Retrain leaves out a request's data, and in a sequence that of all before it."""
+
+        def left_out(settings: Settings, among: list[SeedRecord], place: int) -> list[Target]:
+            chosen = among[0 if settings.then else place : place + 1]
+            return [record.target or Target(clients=settings.forget) for record in chosen]
+
+        wanted, theirs = left_out(self._settings, records, number), self._records(records[0].seed)
+        # A list's file may have changed since. A share is drawn from the seed.
+        if any(not w.endswith("%") for target in wanted for w in target.sample_lists.values()):
+            return None
+        alike = (
+            r for n, r in enumerate(theirs) if left_out(self.manifest.settings, theirs, n) == wanted
+        )
+        return next(alike, None)
+
+    def lend(self, out: Path, records: list[SeedRecord], retrains: bool) -> None:
+        seed, matches = (
+            records[0].seed,
+            [self._same_request(records, n) for n in range(len(records))],
+        )
+        same = matches[0] is not None and matches[0].request <= 1
+        theirs = SeedFolder(self.folder, seed).pretraining
+        _borrow(SeedFolder(out, seed).pretraining, theirs, () if same else _MEASURED)
+        for record, other in zip(records, matches, strict=True):
+            if other is None or not retrains:
+                continue
+            here, there = (
+                SeedFolder(out, seed, record.request),
+                SeedFolder(self.folder, seed, other.request),
+            )
+            pairs = [(here.method(RETRAIN), there.method(RETRAIN))]
+            pairs += [
+                (here.second_retrain, there.second_retrain)
+            ] * self._settings.audit.second_retrain
+            for pair in pairs:
+                _borrow(PhaseFolder(pair[0] / STAGES[0]), PhaseFolder(pair[1] / STAGES[0]))
