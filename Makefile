@@ -8,7 +8,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,hub]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,hub,text]'
 	touch $@
 
 demo: $(READY)

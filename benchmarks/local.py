@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from clients.local.models import get_arrays
+from clients.local.state import get_arrays
 from clients.node import build_learner, greet
 from clients.protocol.instructions import FitOrder, Scope, Task
 from clients.protocol.setup import DataSettings, Setup

@@ -13,7 +13,8 @@ import numpy as np
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.server import SimpleClientManager
 
-from clients.local.models import build_model, get_arrays
+from clients.local.models import build_model
+from clients.local.state import get_arrays
 from clients.protocol.instructions import FIT, FitOrder, FitReport, Profile
 from clients.protocol.setup import Greeting
 from fugas_app.federation.handshake import Member

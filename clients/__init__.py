@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clients.client import UnlearningClient
+    from clients.data.rows import prepare_rows
     from clients.local.models import build_model
     from clients.local.objectives import Batch, Objective
     from clients.messages import serve_unlearning
 
-__all__ = ["Batch", "Objective", "UnlearningClient", "build_model", "serve_unlearning"]
+__all__ = [
+    "Batch",
+    "Objective",
+    "UnlearningClient",
+    "build_model",
+    "prepare_rows",
+    "serve_unlearning",
+]
 
 _IS_FUGAS = True
 """Users often have a module of this name too. `strategies` checks which one it got."""
@@ -18,6 +26,7 @@ _MODULES = {
     "Objective": "local.objectives",
     "UnlearningClient": "client",
     "build_model": "local.models",
+    "prepare_rows": "data.rows",
     "serve_unlearning": "messages",
 }
 

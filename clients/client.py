@@ -1,5 +1,6 @@
 """The Flower client that FUGAS's strategies talk to."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,8 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.common.errors import InputError
+from clients.data.datasets import samples_of
 from clients.data.site import Site
-from clients.data.streams import samples_of
 from clients.protocol.instructions import (
     FIT,
     MEASURE,
@@ -84,12 +85,14 @@ class UnlearningClient(LearnerClient):
         from clients.local.feed import Feed, choose_device
         from clients.local.learner import Learner
 
-        samples = samples_of(train)
-        site = Site.of(samples, samples[:0] if test is None else samples_of(test), holdout=0)
+        samples = samples_of(train, by_name=False)
+        site = Site.of(
+            samples, samples[:0] if test is None else samples_of(test, by_name=False), holdout=0
+        )
         if not all(name.isdecimal() for name in site.train.classes):
             raise InputError("labels must be class numbers that count from 0.")
         classes = tuple(map(str, range(max(map(int, site.train.classes)) + 1)))
-        site = site.conformed_to(site.schema.model_copy(update={"classes": classes}))
+        site = site.with_classes(classes)
         chosen = choose_device(device)
         self._learner = Learner(
             replace(site, client=str(client_id)), model.to(chosen), partial(Feed, device=chosen)
@@ -98,10 +101,25 @@ class UnlearningClient(LearnerClient):
     def learner(self, config: Config) -> "Learner":
         return self._learner
 
+    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
+        with self._adapted():
+            return super().fit(parameters, config)
+
+    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
+        with self._adapted():
+            return super().evaluate(parameters, config)
+
+    def _adapted(self) -> ExitStack:
+        """Only for the length of a task, since the model is the user's."""
+        from clients.local.calling import adapt, way_for
+
+        learner = self._learner
+        return adapt(learner.model, way_for(learner.model, learner.examiner.first_inputs()))
+
     def get_properties(self, config: Config) -> Config:
         return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}
 
     def get_parameters(self, config: Config) -> NDArrays:
-        from clients.local.models import get_arrays
+        from clients.local.state import get_arrays
 
         return get_arrays(self._learner.model)

@@ -11,13 +11,14 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.client import Config, LearnerClient, scope_in
-from clients.common.errors import InputError
+from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
 from clients.common.text import read_sample_list
 from clients.common.tracebacks import describe_bug
 from clients.data.backdoor import Checker
 from clients.data.holdings import drawn_names, holding_of, listing_of
 from clients.data.key import Key
+from clients.data.samples import Records
 from clients.data.site import Site
 from clients.data.sources import close_sources, open_partition, open_site
 from clients.data.tracer import Pattern
@@ -32,6 +33,7 @@ from clients.protocol.setup import (
     PICTURES,
     SAMPLE_LISTS,
     SETUP,
+    TRIAL,
     DataSettings,
     Greeting,
     Schema,
@@ -46,18 +48,39 @@ if TYPE_CHECKING:
     from clients.local.probes.base import SiteProbe
 
 PICTURE_COUNT = 8
+MOST_ON_GPU = 1 << 29
 
 
 # A Ray worker serves many clients in turn, so the caches are keyed by seat.
 @lru_cache(maxsize=4096)
 def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> Site:
+    # A label that the run knows is a class, however odd it looks.
+    data = (
+        data.model_copy(update={"classes": schema.classes}) if schema and schema.columns else data
+    )
+    site = _opened(seat, data, seed)
+    if schema is None:
+        return site.with_classes(data.classes) if data.classes else site
+    return site.conformed_to(schema)
+
+
+def _opened(seat: Seat, data: DataSettings, seed: int) -> Site:
     if seat.source is None:
-        site = open_partition(data, seat.partition, seat.partitions, seed)
-    else:
-        site = open_site(seat.source, seat.client, data, seed, seat.partitions)
-    if schema is None and data.classes:
-        schema = site.schema.model_copy(update={"classes": data.classes})
-    return site if schema is None else site.conformed_to(schema)
+        return open_partition(data, seat.partition, seat.partitions, seed)
+    return open_site(seat.source, seat.client, data, seed, seat.partitions)
+
+
+def _require_repeatable(seat: Seat, setup: Setup, site: Site) -> None:
+    """Every process calls a data function anew, and must get the same samples from it."""
+    if getattr(site.train.source, "dataset", None) is None or (site.pool and seat.partition):
+        return
+    close_sources()
+    again = _opened(seat, setup.data, setup.seed).train
+    if len(again) != len(site.train) or again[:16].contents() != site.train[:16].contents():
+        raise InputError(
+            "its data function gives other samples each time that it is called. Give its random "
+            "generator a seed, and sort any list of files."
+        )
 
 
 @lru_cache(maxsize=4096)
@@ -79,21 +102,11 @@ def close_data() -> None:
 
 
 @lru_cache(maxsize=1)
-def _model(name: str, schema: Schema, device: str) -> "nn.Module":
-    import torch
-
+def _model(setup: Setup) -> "nn.Module":
+    from clients.local.building import site_model
     from clients.local.feed import choose_device
-    from clients.local.models import build_model
 
-    torch.backends.cudnn.deterministic = True
-    model = build_model(name, schema.shape, len(schema.classes)).to(choose_device(device))
-    if _runs_channels_last(name):
-        model.to(memory_format=torch.channels_last)
-    return model
-
-
-def _runs_channels_last(model: str) -> bool:
-    return not is_reference(model) and model.startswith(("auto", "cnn", "resnet"))
+    return site_model(setup, choose_device(setup.device))
 
 
 @lru_cache(maxsize=1)
@@ -103,6 +116,7 @@ def _learners(setup: Setup) -> dict[tuple[Seat, bool], "Learner"]:
 
 
 def build_learner(seat: Seat, setup: Setup, marked: bool = False) -> "Learner":
+    from clients.local.building import fit_to, runs_channels_last
     from clients.local.feed import Feed, choose_device
     from clients.local.learner import Learner
 
@@ -112,11 +126,31 @@ def build_learner(seat: Seat, setup: Setup, marked: bool = False) -> "Learner":
         device=choose_device(setup.device),
         mean=setup.data.mean,
         std=setup.data.std,
-        channels_last=_runs_channels_last(setup.model),
+        channels_last=runs_channels_last(setup.model),
     )
     site = site_at(seat, setup, marked)
-    model = _model(setup.model, setup.agreed, setup.device)
-    return Learner(site, model, feed_of, _probes(seat, site, setup), setup.seed)
+    learner = Learner(site, _model(setup), feed_of, _probes(seat, site, setup), setup.seed)
+    fit_to(learner.model, learner.examiner.first_inputs(), setup)
+    return learner
+
+
+def trial(seat: Seat, setup: Setup) -> Greeting:
+    """Whether the model works on this client's data."""
+    from clients.local.building import fit_to, site_model
+    from clients.local.trial import try_out
+
+    profile = Profile(client=seat.client)
+    try:
+        examiner, twin = build_learner(seat, setup).examiner, None
+        if is_reference(setup.model):
+            twin = site_model(setup, examiner.train.device, setup.seed + 1)
+            fit_to(twin, examiner.first_inputs(), setup)
+    except InputError as error:
+        return Greeting(profile=profile, error=str(error))
+    try:
+        return Greeting(profile=profile, cautions=tuple(try_out(examiner, twin)))
+    except InputError as error:
+        return Greeting(profile=profile, error=f"the model {quoted(setup.model)} {error}")
 
 
 def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
@@ -145,15 +179,21 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> 
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
             seal = seat.tracer_key(setup.seed).seal(site.train)
         holding = holding_of(site, scope.barred)
+        if setup.agreed is None:
+            _require_repeatable(seat, setup, site)
     except InputError as error:
         return Greeting(profile=Profile(client=seat.client), error=str(error))
     column_means: tuple[tuple[float, float], ...] = ()
-    if setup.agreed is None and setup.model in ("auto", "mlp") and len(site.train.shape) == 1:
+    scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
+    if setup.agreed is None and scaled and not isinstance(site.train.source, Records):
         column_means = _column_means(site)
     return Greeting(
         profile=site.profile(scope),
         form=site.schema,
         column_means=column_means,
+        columns=site.kinds,
+        unignored=site.unignored,
+        cautions=site.cautions,
         listings={entry: _listing(seat, site, setup, entry, scope) for entry in lists},
         holding=holding,
         pool=site.pool,
@@ -175,7 +215,9 @@ def _listing(seat: Seat, site: Site, setup: Setup, entry: str, scope: Scope) -> 
 
 def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
     values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
-    return tuple(zip(values.mean(axis=0), np.square(values).mean(axis=0), strict=True))
+    values[:, [column.kind == "category" for column in site.kinds] or []] = 0  # Those are hashes.
+    known = np.maximum(np.isfinite(values).sum(axis=0), 1)
+    return tuple(zip(np.nansum(values, 0) / known, np.nansum(values**2, 0) / known, strict=True))
 
 
 class NodeClient(LearnerClient):
@@ -191,6 +233,9 @@ class NodeClient(LearnerClient):
         seat, setup = self._seat(config)
         learners, marked = _learners(setup), seat.client in scope_in(config).barred.samples
         if (seat, marked) not in learners:
+            # Any worker can get any client, so in time each would hold all data on its GPU.
+            if sum(other.examiner.bytes_on_gpu() for other in learners.values()) > MOST_ON_GPU:
+                learners.clear()
             learners[seat, marked] = build_learner(seat, setup, marked)
         return learners[seat, marked]
 
@@ -203,6 +248,8 @@ class NodeClient(LearnerClient):
             return {GREETING: Greeting(error=str(error)).model_dump_json()}
         if PICTURES in config:
             return _pictures(site_at(seat, setup), setup)
+        if TRIAL in config:
+            return {GREETING: trial(seat, setup).model_dump_json()}
         if NAME_ONLY in config:
             return {GREETING: Greeting(profile=Profile(client=seat.client)).model_dump_json()}
         lists = json.loads(str(config.get(SAMPLE_LISTS, "[]")))

@@ -8,8 +8,9 @@ from pathlib import Path
 from flwr.common import Scalar
 
 from clients.common.errors import InputError, quoted, suggestion
+from clients.data.folders import site_entries
 from clients.data.key import Key
-from clients.data.sources import partition_id, site_entries
+from clients.data.sources import partition_id
 from clients.protocol.setup import DataSettings, Setup
 
 NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")

@@ -41,6 +41,8 @@ def _named(value: Any, key: str, in_process: bool) -> Any:
 
 def _label(method: MethodLike, in_process: bool) -> str:
     kind, options = method if isinstance(method, tuple) else (method, {})
+    if not (isinstance(kind, str | type) and isinstance(options, Mapping)):
+        raise InputError(f"a method is a label, a class, or a (class, dict) pair, not {method!r}.")
     changes = (f"@{key.replace('_', '-')}={_text(value)}" for key, value in options.items())
     return _named(kind, "method", in_process) + "".join(changes)
 
@@ -52,12 +54,18 @@ def _labels(methods: Sequence[MethodLike] | str | type, in_process: bool) -> lis
 
 
 def _values(settings: Mapping[str, Any] | None, out: Place | None, in_process: bool) -> Flat:
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"settings must be a dict, not {settings!r}.")
     given = dict(flatten(settings or {})) | ({} if out is None else {"out": out})
     return {key: _named(value, key, in_process) for key, value in given.items()}
 
 
+def _several(values: Any) -> Iterable[Any]:
+    return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 def _names(values: Iterable[Any] | str | int) -> tuple[str, ...]:
-    return tuple(map(str, [values] if isinstance(values, str | int) else values))
+    return tuple(map(str, _several(values)))
 
 
 def compare(
@@ -91,7 +99,9 @@ def tune(
 ) -> list[Row]:
     """`fugas tune`. Returns the rows of search.csv."""
     values = {"seeds": [100, 101]} | _values(settings, out, in_process)
-    tried = {key.replace("_", "-"): list(map(_text, own)) for key, own in (grid or {}).items()}
+    tried = {
+        key.replace("_", "-"): list(map(_text, _several(own))) for key, own in (grid or {}).items()
+    }
     labels, lender = _labels(methods, in_process), None if reuse is None else Path(reuse)
     return tuning.search(_named(preset, "", True), values, labels, tried, lender, in_process)
 
@@ -122,6 +132,8 @@ def forget(
     in_process: bool = True,
 ) -> dict[str, Any] | None:
     """`fugas forget`. Returns the receipt, or None if all that was forgotten already."""
+    if not all(isinstance(which, str | os.PathLike) for which in (samples or {}).values()):
+        raise InputError("samples maps each client to the file, at that client, that lists them.")
     folder, lists = Path(out), {str(c): os.fspath(which) for c, which in (samples or {}).items()}
     issued = {request.number for request in load_manifest(folder).ledger if request.closed}
     job = commands.request_job(

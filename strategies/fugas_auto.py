@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clients.common.errors import quoted
+from clients.common.errors import listing, quoted
 from clients.protocol.instructions import MOST_SAMPLES
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
@@ -20,6 +20,7 @@ FORGETTING_WEIGHT = 4
 far, but hardly for rewinding too little."""
 RIDGES = np.logspace(-3, 3, 13)
 """As multiples of the mean power of a layer's inputs."""
+_SKIPPED = "skipped:"
 
 
 def rewind(learnt: Vector, forgetting: Vector, retained: Vector) -> Vector:
@@ -77,6 +78,13 @@ class FugasAuto(UnlearningStrategy):
         ease = np.clip(ROUNDS + 1 - self.round, 1, EASING_ROUNDS) / EASING_ROUNDS
         return updates.retained.combine(ease * updates.retained.shares)
 
+    def receipt_account(self) -> list[str]:
+        places = [key.removeprefix(_SKIPPED) for key in self.memory if key.startswith(_SKIPPED)]
+        names = [self.plan.layers[int(place)] if self.plan.layers else place for place in places]
+        return [
+            f"These layers could not be rewound, and only trained on: {listing(names, 99)}."
+        ] * bool(names)
+
     def rewinding(self, answers: Sequence[Answer]) -> Vector:
         forgetting, retained = ([a for a in answers if a.forgetting == f] for f in (True, False))
         # Those that answered stand for all retained data.
@@ -86,13 +94,15 @@ class FugasAuto(UnlearningStrategy):
         step = [np.zeros_like(array) for array in self.current]
         for index, now in enumerate(self.current):
             shapes = [a.arrays[index].shape for a in forgetting if a.arrays[index].size]
+            if not shapes and now.ndim > 1 and self.layout.flags[index]:
+                self.memory[f"{_SKIPPED}{index}"] = np.zeros(0)
             if shapes:
                 learnt = now - training.initial[index] if training and training.drawn else now
                 leaving, staying = (_summed(s, index, shapes[0]) for s in (forgetting, retained))
                 step[index][...] = rewind(learnt, FORGETTING_WEIGHT * leaving, scale * staying)
         if not any(moment.size for answer in forgetting for moment in answer.arrays):
             raise RoundError(
-                "rewinding needs a trainable Linear, Conv1d or Conv2d layer, and the model has "
+                "rewinding needs a trainable linear or convolutional layer, and the model has "
                 "none. Choose another method"
             )
         return self.layout.vector(step)

@@ -238,7 +238,7 @@ class FugasUndo(FugasAuto):
         if not self.is_finished():
             return []
         if self._way.obstacle:
-            sentences = self._detour()
+            sentences = [*self._detour(), *super().receipt_account()]
         elif undone := self.undone_clients():
             sentences = [
                 f"What client {listing(undone)} alone added was taken back, by its record."

@@ -27,9 +27,13 @@ def reference_to(thing: Any, name: str | None = None) -> str:
     return reference
 
 
+def is_defined_here(reference: str) -> bool:
+    return reference in _DEFINED_HERE
+
+
 def is_importable(reference: str) -> bool:
     """Whether another process could load it."""
-    return reference not in _DEFINED_HERE and not reference.startswith("__main__:")
+    return not is_defined_here(reference) and not reference.startswith("__main__:")
 
 
 def is_reference(text: str) -> bool:

@@ -1,6 +1,5 @@
 """Read text files as editors and spreadsheets save them."""
 
-import re
 import unicodedata
 from pathlib import Path
 
@@ -25,7 +24,9 @@ def read_text(path: Path, most_bytes: int) -> str:
     text = decoded.unicode_markup
     if text is None or "\0" in text or decoded.original_encoding not in _ENCODINGS:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    return unicodedata.normalize("NFC", re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a"))
+    del content, decoded  # A table can be large.
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text.rstrip("\x1a"))
 
 
 def read_sample_list(path: Path) -> dict[str, int]:

@@ -13,8 +13,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from clients.data.chance import seed_everything
-from clients.data.samples import Array, Samples, Stream
-from clients.data.streams import stream_of
+from clients.data.datasets import labels_at, stream_of
+from clients.data.samples import Array, Records, Samples, Stream
 
 PROBES = 32
 
@@ -29,7 +29,8 @@ def prepared_like(train: Samples, test: Samples) -> Samples | None:
     # First the transforms. A data set that augments by a switch also needs the test set's switches.
     for swapped in (callable, lambda value: callable(value) or isinstance(value, bool)):
         with suppress(Exception):  # The user's code was not written for this, and may refuse.
-            twin = stream_of(_borrowing(ours.dataset, _attributes(theirs.dataset), swapped))
+            dataset = _borrowing(ours.dataset, _attributes(theirs.dataset), swapped)
+            twin = stream_of(dataset, ragged=ours.shape[1:] == (0,))
             if _same_samples(ours, twin) and _draws(twin) == _draws(theirs):
                 return replace(train, source=twin)
     return None
@@ -41,13 +42,18 @@ def _probes(stream: Stream) -> Array:
 
 def _draws(stream: Stream) -> bool:
     seed_everything(0)
-    return not np.array_equal(stream[_probes(stream)], stream[_probes(stream)], equal_nan=True)
+    readings = [stream[_probes(stream)] for _ in range(2)]
+    if isinstance(stream, Records):
+        readings = [
+            np.concatenate([a.ravel() for item in r for a in item.values()]) for r in readings
+        ]
+    return not np.array_equal(readings[0], readings[1], equal_nan=True)
 
 
 def _same_samples(first: Stream, second: Stream) -> bool:
     rows = _probes(first).tolist()
-    return first.shape == second.shape and all(
-        np.array_equal(first.dataset[row][1], second.dataset[row][1]) for row in rows
+    return first.shape == second.shape and labels_at(first.dataset, rows) == labels_at(
+        second.dataset, rows
     )
 
 

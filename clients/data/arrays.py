@@ -23,6 +23,12 @@ _IDX_FILES = {
     "x_test": "t10k-images-idx3-ubyte",
     "y_test": "t10k-labels-idx1-ubyte",
 }
+_ALIASES = {"x": "x_train", "y": "y_train"} | {
+    spelling: f"{axis}_{'train' if part == 'train' else 'test'}"
+    for part in ("train", "test", "val")  # Validation data serves only if there is no test data.
+    for axis, word in (("x", "images"), ("y", "labels"))
+    for spelling in (f"{axis}_{part}", f"{part}_{word}", f"{part}_{axis}")
+}
 
 
 def read_npz(path: Path) -> dict[str, Array]:
@@ -33,9 +39,8 @@ def read_npz(path: Path) -> dict[str, Array]:
             raise InputError(f"{path} unpacks to over {MOST_BYTES >> 30} GiB. {_TOO_LARGE}")
         with np.load(path, allow_pickle=False) as archive:
             stored = {name.lower(): name for name in archive.files}
-            for alias in ("x", "y"):
-                if alias in stored:
-                    stored.setdefault(f"{alias}_train", stored[alias])
+            for alias in (alias for alias in _ALIASES if alias in stored):
+                stored.setdefault(_ALIASES[alias], stored[alias])
             arrays = {n: archive[stored[n]] for n in (*_IDX_FILES, "classes") if n in stored}
     except InputError:
         raise
@@ -48,7 +53,7 @@ def read_npz(path: Path) -> dict[str, Array]:
         raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
     if not {"x_train", "y_train"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(
-            f"{path} holds {listing(stored.values())}. It needs x_train and y_train, "
+            f"{path} holds {listing(set(stored.values()))}. It needs x_train and y_train, "
             "and both or neither of x_test and y_test."
         )
     return checked(arrays, path)
@@ -99,6 +104,13 @@ def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
             continue
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
         y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+        if (
+            y.ndim == 2
+            and y.dtype.kind in "buif"
+            and ((y == 1).sum(1) == 1).all()
+            and y.sum() == len(y)
+        ):
+            y = y.argmax(axis=1)
         if x.ndim not in (2, 3, 4) or y.ndim != 1 or len(x) != len(y) or x.dtype.kind not in "buif":
             raise InputError(
                 f"{origin}: x_{part} is {x.dtype} {x.shape} and y_{part} is {y.shape}. "
@@ -134,4 +146,16 @@ def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
             )
         return replace(Samples.of(x, y), labels=y.astype(np.int64), classes=classes)
 
-    return Site.of(samples("train"), samples("test") if "x_test" in arrays else None, holdout)
+    some, cautions = arrays["x_train"][:64], []
+    if (
+        some.ndim == 4
+        and some.dtype != np.uint8
+        and some.size
+        and 0 <= some.min() <= 50 < some.max() <= 255
+    ):
+        cautions.append(
+            "Its images are floats of up to 255, which reach the model unscaled, so training may "
+            "diverge. Save them as uint8, or divide them by 255."
+        )
+    test = samples("test") if "x_test" in arrays else None
+    return Site.of(samples("train"), test, holdout, cautions=tuple(cautions))

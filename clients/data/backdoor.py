@@ -1,19 +1,23 @@
 """The backdoor probe: a mark that only the forgetting clients teach, so its trace can be seen."""
 
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import numpy as np
 
+from clients.common.errors import InputError
 from clients.data.chance import seed_everything
-from clients.data.samples import Array, Samples
+from clients.data.samples import TEXT, Array, Records, Samples
 from clients.protocol.setup import Trigger
 
+RARE_WORDS = ("cf", "mn", "bb", "tq", "mb")
+"""The triggers of Kurita et al., "Weight Poisoning Attacks on Pretrained Models" (2020)."""
 _PROBES = 64
 
 
 @dataclass(frozen=True)
 class Checker:
-    """A dark and bright checker in the lower right corner."""
+    """A dark and bright checker in the lower right corner, or rare words before a text."""
 
     size: int
     dark: Array | float = 0
@@ -23,7 +27,11 @@ class Checker:
     @classmethod
     def fitting(cls, samples: Samples, trigger: Trigger) -> "Checker":
         """As strong in images that a user has normalised as in plain ones."""
-        if not trigger.spans_data or not len(samples):
+        if isinstance(samples.source, Records) and not samples.is_text:
+            raise InputError(
+                "no backdoor can be planted in inputs of several fields. Set backdoor.plant=false."
+            )
+        if not trigger.spans_data or not len(samples) or samples.is_text:
             return cls(trigger.size)
         seed_everything(0)
         images = samples[:: 1 + len(samples) // _PROBES].inputs()
@@ -32,7 +40,10 @@ class Checker:
         return cls(trigger.size, images.min(axis=(0, 1, 2)), images.max(axis=(0, 1, 2)))
 
     def __call__(self, images: Array) -> Array:
-        """A stamped copy of N×H×W×C images."""
+        """A stamped copy of N×H×W×C images, or of texts."""
+        if images.dtype == object:
+            words = " ".join(islice(cycle(RARE_WORDS), self.size))
+            return np.array([item | {TEXT: f"{words} {item[TEXT]}"} for item in images])
         dark, bright = (0, 255) if images.dtype == np.uint8 else (self.dark, self.bright)
         even = np.indices((self.size, self.size, 1)).sum(axis=0) % 2 == 0
         stamped = np.array(images)
@@ -46,7 +57,9 @@ def stamped(samples: Samples, checker: Checker, chosen: Array | None = None) -> 
     def stamp(images: Array, places: Array) -> Array:
         if chosen is None:
             return checker(images)
-        return np.where(chosen[places, None, None, None], checker(images), images)
+        return np.where(
+            chosen[places].reshape(-1, *[1] * (images.ndim - 1)), checker(images), images
+        )
 
     return samples.altered(stamp)
 

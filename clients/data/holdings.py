@@ -18,8 +18,7 @@ _READ_OF_A_STREAM = 512
 def holding_of(site: Site, barred: Removal) -> Holding:
     counts = Counter(site.train.counts()) + Counter(site.test.counts())
     holding = Holding(
-        size=counts.total(),
-        barred={name: counts[name] for name in barred.classes},
+        counts=counts,
         digest=site.pool or _digest(site),
         sketch=() if site.pool else _sketch(site),
     )
@@ -28,7 +27,9 @@ def holding_of(site: Site, barred: Removal) -> Holding:
     contents = (content for finder in site.finders for content in finder.contents)
     roll = sorted({site.key.bytes_for(f"roll {content}", 4).hex() for content in contents})
     found = {"key": site.key.name, "roll": " ".join(roll[:MOST_ON_ROLL])}
-    return holding.model_copy(update=found | {"missing": site.missing(barred)})
+    missing = site.missing(barred)
+    reissued = sum(any(finder.find(mark).places for finder in site.finders) for mark in missing)
+    return holding.model_copy(update=found | {"missing": missing, "reissued": reissued})
 
 
 def _training_contents(site: Site) -> list[str]:
@@ -105,5 +106,5 @@ def listing_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -
         absent=tuple(sorted({str(mark) for mark in absent if not (mark.id and mark.id in by_id)})),
         doubt=doubt,
         twins=twins,
-        by_place=not site.train.has_ids,
+        digest=site.key.bytes_for(f"list {sorted(wanted)}", 8).hex() if site.key else "",
     )

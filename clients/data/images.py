@@ -47,6 +47,10 @@ def _images_below(folder: Path, depth: int = 8) -> list[Path]:
 
 
 def read_image_folder(folder: Path, data: DataSettings) -> Samples:
+    if entries(folder) == [folder / folder.name] and not any(
+        map(is_image, entries(folder / folder.name))
+    ):
+        folder /= folder.name  # An archive was unpacked into a folder of its own name.
     faults = [
         f"{stray} lies in no class folder. Move it into its class's folder."
         for stray in filter(is_image, entries(folder))

@@ -70,9 +70,8 @@ class Key:
         identities, total = samples.fingerprints(), hashlib.sha256(self.secret)
         for place in np.argsort(identities, kind="stable").tolist():
             one = samples[place : place + 1]
-            one.make_repeatable()
             total.update(f"{identities[place]} {one.counts()}".encode(errors="replace"))
-            total.update(one.inputs().tobytes())
+            total.update(one.one(0).tobytes())
         return total.hexdigest()[:16]
 
     def witnesses(self, samples: Samples, count: int) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clients.data.key import Key
-from clients.data.samples import Array, Samples, fingerprint
+from clients.data.samples import Array, Records, Samples, fingerprint
 
 PROJECTIONS = 6
 NEAR = 0.1
@@ -92,15 +92,20 @@ class Finder:
         names = (fingerprint(name.encode(errors="replace")) for name in self._names)
         return _places_by(names) | _places_by(self.contents)
 
+    def _values(self, place: int) -> Array:
+        values = self.samples.one(place)
+        if isinstance(self.samples.source, Records):  # Their lengths differ.
+            return np.bincount(np.frombuffer(values.tobytes().lower(), np.uint8), minlength=256)
+        values = np.nan_to_num(values.astype(np.float64))
+        # In a table, one column of large numbers would drown the rest.
+        return np.arcsinh(values) if values.ndim == 1 else values.ravel()
+
     @cached_property
     def _directions(self) -> Array:
-        return self._key.normals(map(str, range(PROJECTIONS)), int(np.prod(self.samples.shape)))
+        return self._key.normals(map(str, range(PROJECTIONS)), len(self._values(0)))
 
     def _projected(self, place: int) -> Array:
-        values = np.nan_to_num(self.samples.one(place).astype(np.float64))
-        # In a table, one column of large numbers would drown the rest.
-        values = np.arcsinh(values) if values.ndim == 1 else values.ravel()
-        return (self._directions @ values).astype("<f4")
+        return (self._directions @ self._values(place)).astype("<f4")
 
     @cached_property
     def _tolerance(self) -> Array:

@@ -1,65 +1,95 @@
 """Read a table's numbers, written with a decimal point or a decimal comma, without guessing."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import quoted
 from clients.data.samples import Array
+from clients.data.sheet import Cells, where
 
 _SPACES = "'’ \u00a0\u202f"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
+"""By style, the decimal mark and the thousands mark."""
 
 
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+def _pattern(decimal: str, thousands: str) -> str:
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands}{_SPACES}][0-9]{{3}})+"
-    return re.compile(
-        rf"[-+−]?(?:(?:{whole})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
-    )
+    return rf"^[-+−]?(?:(?:{whole})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?$"
 
 
-_PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
-_PLAIN = {
-    "point": str.maketrans({"−": "-"} | dict.fromkeys("," + _SPACES, "")),
-    "comma": str.maketrans({"−": "-", ",": "."} | dict.fromkeys("." + _SPACES, "")),
-}
+def _fits(cells: Cells, style: str) -> Cells:
+    return pc.fill_null(pc.match_substring_regex(cells, _pattern(*_MARKS[style])), True)
 
 
-def parse_numbers(
-    cells: Sequence[str], place: Callable[[int], str], decimal: str | None, usual: str | None
-) -> Array:
-    """Parse all cells in one style: `decimal` if given, else the one that the cells prove.
+def _has(cells: Cells, mark: str) -> bool:
+    """Much quicker than a search cell by cell, since Arrow keeps the text in one piece."""
+    return mark.encode() in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
-    Where they prove none, `usual` settles it for cells that hold only its own mark, such as 1.234
-    in a comma-separated file. `place` words a cell's position for an error.
-    """
-    style, proof = decimal, "data.decimal"
-    doubtful = []
-    for index, cell in enumerate(cells):
-        fits = [name for name, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
-        if not fits:
-            problem = f"{quoted(cell)} is not a number" if cell else "the cell is empty"
-            raise InputError(
-                f"{place(index)}: {problem}. Mend it, or list the column in data.ignore-columns."
-            )
-        if len(fits) == 1:
-            if style is None:
-                style, proof = fits[0], f"{quoted(cell)} at {place(index)}"
-            elif style != fits[0]:
-                raise InputError(
-                    f"{place(index)}: {quoted(cell)} has a decimal {fits[0]}, "
-                    f"but {proof} has a decimal {style}. Use one style in the file."
-                )
-        elif "," in cell or ("." in cell and usual != "point"):
-            doubtful.append(index)
-    if style is None and doubtful:
-        raise InputError(
-            f"{place(doubtful[0])}: {quoted(cells[doubtful[0]])} could have a decimal mark or a "
-            'thousands mark. Set data.decimal to "point" or "comma".'
-        )
-    plain = _PLAIN[style or "point"]
+
+def _floats(cells: Cells) -> Array:
     with np.errstate(over="ignore"):
-        values = np.array([float(cell.translate(plain)) for cell in cells], dtype=np.float32)
-    for position in np.flatnonzero(~np.isfinite(values))[:1]:
-        raise InputError(f"{place(int(position))}: the number is too large for 32 bits.")
-    return values
+        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False).astype(np.float32)
+
+
+def plainly(cells: Cells) -> tuple[Array, str] | None:
+    """If it is numbers with no thousands marks: those, and the style of its decimal marks."""
+    with suppress(pa.ArrowInvalid):
+        if not _has(cells, ","):
+            return _floats(cells), "point" * _has(cells, ".")
+        if not _has(cells, "."):
+            return _floats(pc.replace_substring(cells, ",", ".")), "comma"
+    return None
+
+
+def non_numbers(cells: Cells) -> Array:
+    return where(pc.invert(pc.or_(_fits(cells, "point"), _fits(cells, "comma"))))
+
+
+@dataclass
+class Style:
+    """The one style of a file: the given one, or the one that its cells prove."""
+
+    name: str | None
+    usual: str | None
+    """Where nothing is proved, this settles cells that hold only its own mark, such as 1.234."""
+    proof: str = "data.decimal"
+    doubts: list[str] = field(default_factory=list)
+
+    def hear(self, cells: Cells, plain: str | None, place: Callable[[int], str]) -> Iterator[str]:
+        """Take one column's evidence, and give its faults. `plain` is as from `plainly`."""
+        if plain == "" or (plain and plain == self.name):
+            return
+        fits = {style: _fits(cells, style) for style in _MARKS}
+        proving = {
+            s: where(pc.and_not(fits[s], fits[other]))
+            for s, other in (tuple(_MARKS), tuple(_MARKS)[::-1])
+        }
+        for row, style in sorted(
+            (int(rows[0]), style) for style, rows in proving.items() if len(rows)
+        ):
+            cell = quoted(cells[row].as_py())
+            if self.name is None:
+                self.name, self.proof = style, f"{cell} at {place(row)}"
+            elif self.name != style:
+                yield (
+                    f"{place(row)}: {cell} has a decimal {style}, but {self.proof} has a decimal "
+                    f"{self.name}. Use one style in the file."
+                )
+        marked = "[,]" if self.usual == "point" else "[,.]"
+        if self.name is None and len(
+            rows := where(pc.fill_null(pc.match_substring_regex(cells, marked), False))
+        ):
+            self.doubts.append(
+                f"{place(int(rows[0]))}: {quoted(cells[int(rows[0])].as_py())} could have a "
+                'decimal mark or a thousands mark. Set data.decimal to "point" or "comma".'
+            )
+
+    def read(self, cells: Cells) -> Array:
+        decimal, thousands = _MARKS[self.name or "point"]
+        bare = pc.replace_substring_regex(cells, f"[+{thousands}{_SPACES}]", "")
+        return _floats(pc.replace_substring(pc.replace_substring(bare, decimal, "."), "−", "-"))

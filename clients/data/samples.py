@@ -15,6 +15,7 @@ from clients.protocol.setup import MOST_CLASSES
 
 Array = NDArray[Any]
 
+TEXT = "text"
 _CHUNK = 1024
 
 
@@ -22,7 +23,7 @@ _CHUNK = 1024
 class Stream:
     """Inputs that are read when a batch needs them, so that they need not fit in memory."""
 
-    read: Callable[[int], Array]
+    read: Callable[[int], Any]
     shape: tuple[int, ...]
     dataset: Any = None
     """The user's torch data set, if that is what is read."""
@@ -38,6 +39,23 @@ class Stream:
         return np.stack(items)
 
 
+@dataclass(frozen=True)
+class Records(Stream):
+    """Inputs that no one array can hold. Each is a dict of fields: arrays of any length, or text.
+
+    `shape` is that of the first field.
+    """
+
+    def __getitem__(self, rows: Array) -> Array:
+        items = np.empty(len(rows), dtype=object)
+        items[:] = [self.read(int(row)) for row in rows]
+        return items
+
+
+def texts(values: Sequence[str]) -> Records:
+    return Records(lambda row: {TEXT: str(values[row])}, (len(values), 0))
+
+
 @dataclass(frozen=True, eq=False)
 class Samples:
     """Images are height × width × channels. Selecting rows copies no inputs."""
@@ -46,19 +64,23 @@ class Samples:
     rows: Array
     labels: Array
     classes: tuple[str, ...]
-    names: Sequence[str] | None = None
+    names: Sequence[str] | Array | None = None
     """By source row: what a user calls each sample. By default, the row's number."""
     known_by_name: bool = False
     """Whether a name identifies a sample better than its content does."""
     has_ids: bool = False
     """Whether the names are the site's own, and not places that shift when a sample is deleted."""
+    raw: Array | None = None
+    """If `source` encodes a table, its values as they were read. They are what identifies a row."""
+    numbers: tuple[int, ...] = ()
+    """If the classes have their data set's names: its number for each."""
 
     @classmethod
     def of(
         cls,
         source: Array | Stream,
         labels: Sequence[Any] | Array,
-        names: Sequence[str] | None = None,
+        names: Sequence[str] | Array | None = None,
         *,
         known_by_name: bool = False,
         has_ids: bool = False,
@@ -100,7 +122,8 @@ class Samples:
         def read(place: int) -> Array:
             return alter(self.source[self.rows[place : place + 1]], places[place : place + 1])[0]
 
-        source: Array | Stream = Stream(read, (len(self), *self.source.shape[1:]))
+        kind = Records if isinstance(self.source, Records) else Stream
+        source: Array | Stream = kind(read, (len(self), *self.source.shape[1:]))
         if not isinstance(self.source, Stream):
             source = self.inputs()
             for low in range(0, len(self), _CHUNK):
@@ -114,7 +137,8 @@ class Samples:
         return {name: int(n) for name, n in zip(self.classes, counts, strict=True) if n}
 
     def sample_names(self) -> list[str]:
-        return [str(row) if self.names is None else self.names[row] for row in self.rows]
+        names, rows = self.names, self.rows.tolist()
+        return list(map(str, rows if names is None else (names[row] for row in rows)))
 
     def fingerprints(self) -> list[str]:
         """Identify samples in a way that survives the deletion or reordering of others."""
@@ -124,12 +148,31 @@ class Samples:
 
     def contents(self) -> list[str]:
         """A fingerprint of each sample's input."""
-        return [fingerprint(self.one(place).tobytes()) for place in range(len(self))]
+        if isinstance(self.source, Stream):
+            return [fingerprint(self.one(place).tobytes()) for place in range(len(self))]
+        values, found = self.source if self.raw is None else self.raw, list[str]()
+        for low in range(0, len(self), _CHUNK):
+            chunk = values[self.rows[low : low + _CHUNK]]
+            found += map(
+                fingerprint,
+                chunk.reshape(len(chunk), -1).view(f"V{chunk[0].nbytes}").ravel().tolist(),
+            )
+        return found
 
     def one(self, place: int) -> Array:
-        """One input, the same at every reading."""
+        """One input, the same at every reading. A record comes as its bytes."""
         self.make_repeatable()
-        return self.source[self.rows[place : place + 1]][0]
+        item = (self.source if self.raw is None else self.raw)[self.rows[place : place + 1]][0]
+        if not isinstance(item, dict):
+            return item
+        fields = (
+            v.encode(errors="replace") if isinstance(v, str) else v.tobytes() for v in item.values()
+        )
+        return np.frombuffer(b"".join(fields), np.uint8)
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.source, Records) and self.source.dataset is None
 
     def make_repeatable(self) -> None:
         """Make the next read the same every time, even if the user's data set augments."""
@@ -139,6 +182,11 @@ class Samples:
     def with_classes(self, classes: Sequence[str]) -> "Samples":
         """Renumber the labels to a list that all sites share. "Cat" matches a lone "cat"."""
         position = {name: index for index, name in enumerate(classes)}
+        if self.numbers and position.keys().isdisjoint(self.classes):  # The run goes by numbers.
+            return replace(self, classes=tuple(map(str, self.numbers)), numbers=()).with_classes(
+                classes
+            )
+        numbered = dict(zip(self.classes, self.numbers, strict=False))
         mapping = np.zeros(len(self.classes), dtype=np.int64)
         for index in np.unique(self.labels):
             name = self.classes[index]
@@ -149,7 +197,24 @@ class Samples:
                     f"({listing(classes)}). Correct it, or start a run with it in data.classes."
                 )
             mapping[index] = position[alike[0]]
-        return replace(self, labels=mapping[self.labels], classes=tuple(classes))
+        numbers = tuple(numbered.get(name, -1) for name in classes) if numbered else ()
+        return replace(self, labels=mapping[self.labels], classes=tuple(classes), numbers=numbers)
+
+
+def merged_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """If one list has all the classes, its order holds."""
+    longest = max(lists, key=len)
+    return longest if all(set(names) <= set(longest) for names in lists) else None
+
+
+def require_distinct(classes: Sequence[str]) -> None:
+    """Labels that differ only by a full stop are one class, written in two ways."""
+    for name in classes:
+        if name != name.rstrip(".") and name.rstrip(".") in classes:
+            raise InputError(
+                f"is the label {quoted(name)} the class {quoted(name.rstrip('.'))}? Use one "
+                "spelling, or join them with data.label-map."
+            )
 
 
 def fingerprint(content: bytes) -> str:

@@ -1,16 +1,25 @@
 """One client's data, and the parts into which requests divide it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from clients.common.errors import InputError, listing, natural_order
+from clients.data.encoding import encoded, require_kinds
 from clients.data.key import Key
 from clients.data.marks import Finder
-from clients.data.samples import Array, Samples
+from clients.data.samples import Array, Samples, Stream, merged_classes
 from clients.protocol.instructions import Part, Profile, Removal, Scope
-from clients.protocol.setup import Schema
+from clients.protocol.setup import Column, Schema
+
+
+def _encoded(samples: Samples, schema: Schema) -> Samples:
+    assert not isinstance(samples.source, Stream)
+    raw = samples.source
+    return replace(samples, source=encoded(raw, schema.features), raw=raw)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,18 +45,23 @@ class Site:
     """Whether this is a known public data set, whose images a report may show."""
     pool: str | None = None
     """For a share of a pool: a digest of all that decides who owns which sample."""
+    kinds: tuple[Column, ...] = ()
+    """Of a table's columns."""
+    unignored: tuple[str, ...] = ()
+    """The names in data.ignore-columns that its table lacks."""
     cautions: tuple[str, ...] = ()
     """What its reader could use, but the user may not have meant."""
     key: Key | None = None
     """Set once a request names any of its samples."""
 
     @classmethod
-    def of(
-        cls, train: Samples, test: Samples | None, holdout: float, columns: tuple[str, ...] = ()
-    ) -> "Site":
+    def of(cls, train: Samples, test: Samples | None, holdout: float, **more: Any) -> "Site":
         """Without test data, hold samples out by fingerprint, so that none ever changes sides."""
         if test is None:
-            held = np.array([int(p, 16) / 16**16 < holdout for p in train.fingerprints()], bool)
+            held = (
+                np.frombuffer(bytes.fromhex("".join(train.fingerprints())), ">u8") / 16**16
+                < holdout
+            )
             train, test = train[~held], train[held]
         if not len(train):
             raise InputError("there are no training samples. Add data, or lower data.holdout.")
@@ -55,12 +69,11 @@ class Site:
             raise InputError(
                 f"training samples have the shape {train.shape}, but test samples {test.shape}."
             )
-        classes = train.classes
-        if classes != test.classes:
-            known = {name.casefold() for name in classes}
+        if (classes := merged_classes([train.classes, test.classes])) is None:
+            known = {name.casefold() for name in train.classes}
             new = [name for name in test.classes if name.casefold() not in known]
-            classes = tuple(sorted([*classes, *new], key=natural_order))
-        return cls(train.with_classes(classes), test.with_classes(classes), columns)
+            classes = tuple(sorted([*train.classes, *new], key=natural_order))
+        return cls(train.with_classes(classes), test.with_classes(classes), **more)
 
     @property
     def schema(self) -> Schema:
@@ -72,14 +85,25 @@ class Site:
                 "its columns differ from the run's in "
                 f"{listing(set(self.columns) ^ set(schema.columns))}."
             )
-        if self.train.shape != schema.shape:
-            raise InputError(
-                f"its samples have the shape {self.train.shape}, but the run's have {schema.shape}."
+        train, test = self.train, self.test
+        if self.kinds and not train.is_text:
+            require_kinds(self.columns, self.kinds, schema.features)
+        if schema.features and not schema.is_text:
+            train = _encoded(train, schema)
+            test = (
+                replace(test, source=train.source, raw=train.raw)
+                if self.holds_out
+                else _encoded(test, schema)
             )
+        if train.shape != schema.shape:
+            raise InputError(
+                f"its samples have the shape {train.shape}, but the run's have {schema.shape}."
+            )
+        return replace(self, train=train, test=test).with_classes(schema.classes)
+
+    def with_classes(self, classes: Sequence[str]) -> "Site":
         return replace(
-            self,
-            train=self.train.with_classes(schema.classes),
-            test=self.test.with_classes(schema.classes),
+            self, train=self.train.with_classes(classes), test=self.test.with_classes(classes)
         )
 
     def divide(self, samples: Samples, scope: Scope) -> Division:

@@ -1,26 +1,32 @@
 """Work out what a data setting points at, and open it as one client's site."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from clients.common.errors import InputError, listing, natural_order, quoted, suggestion
+from clients.common.errors import (
+    FaultsError,
+    InputError,
+    listing,
+    quoted,
+    raise_all,
+    suggestion,
+)
 from clients.common.references import is_reference
-from clients.data import table
 from clients.data.arrays import is_idx_folder, read_idx, read_npz, site_of
-from clients.data.images import entries, is_image, read_image_folder
+from clients.data.datasets import read_function, takes_client
+from clients.data.folders import TABLES, data_files, parts_of, site_entries
+from clients.data.hub import read_hub
+from clients.data.images import entries, read_image_folder
 from clients.data.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
-from clients.data.samples import Samples, label_text
 from clients.data.scratch import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
-from clients.data.streams import read_function, read_hub, takes_client
 from clients.protocol.setup import DataSettings
-
-_DATA_FILES = (".npz", *table.SUFFIXES)
 
 
 def check_name(data: DataSettings) -> None:
@@ -30,48 +36,6 @@ def check_name(data: DataSettings) -> None:
             f"there is no data set {quoted(data.name)}. {suggestion(data.name, TRAIN_SHAPES)} "
             "For your own data, set data.path."
         )
-
-
-def _is_data_file(path: Path) -> bool:
-    return path.suffix.lower() in _DATA_FILES and path.is_file()
-
-
-def _parts(folder: Path) -> dict[str, Path]:
-    """The entries named train and test, with or without a data file's suffix."""
-    found = [e for e in entries(folder) if e.is_dir() or _is_data_file(e)]
-    return {e.stem.lower(): e for e in found if e.stem.lower() in ("train", "test")}
-
-
-def _holds_images(folder: Path) -> bool:
-    return folder.is_dir() and any(map(is_image, entries(folder)))
-
-
-@lru_cache(maxsize=4)
-def site_entries(data: DataSettings) -> dict[str, Path]:
-    """If `data.path` is a folder with one entry per client, the entries by client id."""
-    folder, insisted = Path(data.path or ""), data.split == "sites"
-    found = []
-    if data.path and folder.is_dir() and not is_idx_folder(folder):
-        found = [entry for entry in entries(folder) if entry.is_dir() or _is_data_file(entry)]
-    if insisted and not found:
-        raise InputError(f"{data.path or 'data.path'} must be a folder with one entry per client.")
-    if not insisted and (len(found) < 2 or any(map(_holds_images, found)) or _is_divided(folder)):
-        return {}
-    sites: dict[str, Path] = {}
-    for entry in found:
-        client = label_text(entry.name if entry.is_dir() else entry.stem)
-        if sites.setdefault(client, entry) != entry:
-            raise InputError(
-                f"{sites[client]} and {entry} would both be the client {quoted(client)}. "
-                "Rename or remove one."
-            )
-    return dict(sorted(sites.items(), key=lambda item: natural_order(item[0])))
-
-
-def _is_divided(folder: Path) -> bool:
-    # A folder of images named "train" is a class: the kind that runs on rails.
-    parts = _parts(folder)
-    return "train" in parts and not _holds_images(parts["train"])
 
 
 def open_site(
@@ -97,37 +61,59 @@ def _open_path(path: Path, data: DataSettings) -> Site:
     if path.is_dir() and is_idx_folder(path):
         arrays = shared_arrays("idx", entries(path), lambda: read_idx(path))
         return site_of(arrays, path, data.holdout)
-    parts = {"train": path}
-    if path.is_dir():
-        files = list(filter(_is_data_file, entries(path)))
-        if _is_divided(path):
-            parts = _parts(path)
-        elif files and not any(entry.is_dir() for entry in entries(path)):
-            if len(files) > 1:
-                raise InputError(
-                    f"{path} holds several data files ({listing(f.name for f in files)}). "
-                    "Keep one, or name them train and test."
-                )
-            return _open_path(files[0], data)
-    train, columns = _read_part(parts["train"], data)
-    test, test_columns = _read_part(parts["test"], data) if "test" in parts else (None, columns)
-    if columns != test_columns:
-        raise InputError(
-            f"the columns of {parts['train']} and {parts['test']} differ in "
-            f"{listing(set(columns) ^ set(test_columns))}."
+    parts = parts_of(path) if path.is_dir() else [path]
+    files = data_files(path) if not parts else []
+    if files and not any(entry.is_dir() for entry in entries(path)):
+        if len(files) > 1:
+            raise InputError(
+                f"{path} holds several data files ({listing(f.name for f in files)}). "
+                "Keep one, or name them train and test."
+            )
+        return _open_path(files[0], data)
+    train, *held_out = parts or [path]
+    if train.is_dir():
+        test = next((part for part in held_out if part.is_dir() and _has_classes(part)), None)
+        cautions = _passed_over(held_out[: held_out.index(test) if test else None])
+        images = (
+            read_image_folder(train, data),
+            None if test is None else read_image_folder(test, data),
         )
-    return Site.of(train, test, data.holdout, columns)
+        return Site.of(*images, data.holdout, cautions=cautions)
+    return _open_tables(train, held_out, data)
 
 
-def _read_part(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]]:
-    if path.is_dir():
-        return read_image_folder(path, data), ()
-    if path.suffix.lower() in table.SUFFIXES:
-        return table.read_table(path, data)
-    raise InputError(
-        f"cannot read {path} as data. Use one .npz with x_train and y_train, a .csv, "
-        "a folder of IDX files, or a folder of images by class."
-    )
+def _has_classes(folder: Path) -> bool:
+    return any(entry.is_dir() for entry in entries(folder))
+
+
+def _passed_over(parts: Sequence[Path]) -> tuple[str, ...]:
+    return tuple(f"{part.name} has no labels, so it is not used." for part in parts)
+
+
+def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
+    # Late, so that a client of images is spared Arrow's import.
+    from clients.data.sheet import NoLabelColumnError
+    from clients.data.table import joined, read_table
+
+    tables, unlabelled, faults = [], [], []
+    for path in (train, *held_out):
+        if path.suffix.lower() not in TABLES:
+            raise InputError(
+                f"cannot read {path} as data. Use one .npz with x_train and y_train, a .csv or "
+                ".parquet table, a folder of IDX files, or a folder of images by class."
+            )
+        try:
+            tables.append(read_table(path, data))
+        except InputError as error:
+            if isinstance(error, NoLabelColumnError) and path != train:
+                unlabelled.append(path)
+                continue
+            faults += error.faults if isinstance(error, FaultsError) else [str(error)]
+        if path != train:
+            break
+    raise_all(faults)
+    site = joined(tables, data)
+    return replace(site, cautions=site.cautions + _passed_over(unlabelled))
 
 
 @lru_cache(maxsize=1)

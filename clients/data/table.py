@@ -1,136 +1,217 @@
-"""Read a CSV table with a label column and columns of numbers."""
+"""Read a table: its labels, its rows' names, and its features or its text."""
 
-import csv
-import io
+import json
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from clients.common.errors import InputError, listing, natural_order, quoted
-from clients.common.text import read_text
-from clients.data.numbers import parse_numbers
-from clients.data.samples import Samples, label_text
-from clients.protocol.setup import DataSettings
+import numpy as np
+import pyarrow.compute as pc
 
-SUFFIXES = (".csv", ".tsv")
-MOST_BYTES = 256 << 20
-HEADER_WITHIN = 50
+from clients.common.errors import InputError, listing, natural_order, quoted, raise_all, suggestion
+from clients.data.columns import Columns, missing_spellings
+from clients.data.encoding import common_column
+from clients.data.samples import TEXT, Array, Samples, label_text, require_distinct, texts
+from clients.data.scratch import shared_arrays
+from clients.data.sheet import (
+    UNNAMED,
+    Cells,
+    Sheet,
+    as_text,
+    column_name,
+    read_csv,
+    read_parquet,
+    where,
+)
+from clients.data.site import Site
+from clients.protocol.setup import MOST_CLASSES, Column, DataSettings
+
 ID_COLUMN = "id"
-
-Row = tuple[int, list[str]]
-
-
-def read_table(path: Path, data: DataSettings) -> tuple[Samples, tuple[str, ...]]:
-    """The samples and their columns. Columns are sorted by name, so sites may order them freely."""
-    text = read_text(path, MOST_BYTES)
-    label = _column_name(data.label_column)
-    delimiter, (header_line, cells) = _find_header(path, text, label)
-    header = [_column_name(cell) for cell in cells]
-    rows = [
-        (line, cells)
-        for line, cells in _rows(path, text, delimiter)
-        if line > header_line and any(cells) and not _is_header(cells, header)
-    ]
-    if not rows:
-        raise InputError(f"{path} has no rows below its header.")
-    position = _positions(path, header_line, header, rows)
-    ignored = {label, ID_COLUMN, *map(_column_name, data.ignore_columns)}
-    columns = tuple(sorted(position.keys() - ignored, key=natural_order))
-    if not columns:
-        raise InputError(f"{path} has no column besides the label.")
-
-    def place(index: int) -> str:
-        row, column = divmod(index, len(columns))
-        return f"{path}, line {rows[row][0]}, column {quoted(columns[column])}"
-
-    labels = _labels(path, [(line, cells[position[label]]) for line, cells in rows], data)
-    values = parse_numbers(
-        [cells[position[column]] for _, cells in rows for column in columns],
-        place,
-        data.decimal,
-        usual="point" if delimiter == "," else None,
-    )
-    by_id = ID_COLUMN in position and label != ID_COLUMN
-    names = [cells[position[ID_COLUMN]] if by_id else str(line) for line, cells in rows]
-    # An unnamed index is renumbered by the next export, so only a real id identifies a row.
-    ids = by_id and ID_COLUMN in header
-    values = values.reshape(len(rows), -1)
-    return Samples.of(values, labels, names, known_by_name=ids and all(names), has_ids=ids), columns
+_LIKE_AN_ID = (
+    r"(^|\W)(id|uuid|mrn)$|^index$|^unnamed: 0$"
+    r"|^(record|patient|row|sample|subject|case|user|customer)(id|\W(no|nr|number))$"
+)
+_OR_LIST = "or list the classes in data.classes."
 
 
-def _column_name(cell: str) -> str:
-    return " ".join(cell.casefold().replace("_", " ").split())
+class Table(NamedTuple):
+    samples: Samples
+    columns: tuple[str, ...]
+    kinds: tuple[Column, ...]
+    unignored: tuple[str, ...]
+    cautions: tuple[str, ...]
 
 
-def _is_header(cells: list[str], header: list[str]) -> bool:
-    """Joined exports repeat their header."""
-    return _column_name(cells[0]) == header[0] and list(map(_column_name, cells)) == header
-
-
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}. Check the quotes.") from None
-
-
-def _find_header(path: Path, text: str, label: str) -> tuple[str, Row]:
-    """The widest early row that names the label column. Titles above it are passed over."""
-    early = [
-        (delimiter, row)
-        for delimiter in ",;\t|"
-        for row in islice(_rows(path, text[: 4 << 20], delimiter), HEADER_WITHIN)
-    ]
-
-    def width(candidate: tuple[str, Row]) -> int:
-        return sum(map(bool, candidate[1][1]))
-
-    if headers := [c for c in early if label in map(_column_name, c[1][1])]:
-        return max(headers, key=width)
-    seen = max(early, key=width)[1][1] if early else []
-    raise InputError(
-        f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)} "
-        f"(found {listing(seen, 8)}). Set data.label-column."
-    )
-
-
-def _positions(path: Path, header_line: int, header: list[str], rows: list[Row]) -> dict[str, int]:
+def _positions(path: Path, sheet: Sheet, id_column: str, faults: list[str]) -> dict[str, int]:
     position: dict[str, int] = {}
-    for index, name in enumerate(header):
-        if name and position.setdefault(name, index) != index:
-            raise InputError(f"{path}, line {header_line}: two columns are named {quoted(name)}.")
-    # Pandas and R write their row index as a first column without a name.
-    if not header[0] and ID_COLUMN not in position and all(cells[0] for _, cells in rows):
-        position[ID_COLUMN] = 0
-    named, width = set(position.values()), max(position.values()) + 1
-    for line, cells in rows:
-        if len(cells) < width:
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} of {width} cells. Complete or drop the row."
-            )
-        if len(cells) > len(named) and any(c for i, c in enumerate(cells) if i not in named):
-            raise InputError(
-                f"{path}, line {line}: a cell lies under no column name. "
-                "Name the column, or quote a value that holds the separator."
-            )
+    for index, name in enumerate(sheet.header):
+        if name:
+            if position.setdefault(name, index) != index:
+                faults.append(
+                    f"{path}, line {sheet.header_line}: two columns are named {quoted(name)}."
+                )
+            continue
+        filled = where(pc.not_equal(as_text(sheet.columns[index]), ""))
+        # Pandas and R write their row index as a first column without a name.
+        if index == 0 and len(filled) == len(sheet.lines):
+            position |= {} if id_column in sheet.header else {id_column: 0}
+        else:
+            faults += [f"{path}, line {sheet.lines[row]}: {UNNAMED}" for row in filled[:3]]
     return position
 
 
-def _labels(path: Path, cells: list[tuple[int, str]], data: DataSettings) -> list[str]:
-    labels = []
-    spelt: dict[str, str] = {}
-    for line, cell in cells:
+def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Iterator[str]:
+    """A label that data.classes lists is a class, whatever it looks like."""
+    if not label:
+        yield "the label is empty. Mend or drop the row."
+    elif label in data.classes:
+        return
+    elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
+        yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
+    elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
+        yield f"the label {quoted(label)} is a real number. Check data.label-column, {_OR_LIST}"
+    elif (
+        first := others.setdefault(label.casefold().rstrip("."), label)
+    ) != label and not data.classes:
+        yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
+
+
+def _labels(
+    path: Path, cells: Cells, lines: Array, data: DataSettings, faults: list[str]
+) -> tuple[Array, Array]:
+    """The distinct labels, and each row's place among them."""
+    listed = pc.dictionary_encode(as_text(cells))
+    places, mapping = listed.indices.to_numpy(), dict(e.partition("=")[::2] for e in data.label_map)
+    mapping = {old.strip(): new.strip() for old, new in mapping.items()}
+    first_rows, labels, seen, found = (
+        np.unique(places, return_index=True)[1],
+        [],
+        dict[str, str](),
+        [],
+    )
+    for cell, row in zip(
+        listed.dictionary[: MOST_CLASSES + 1].to_pylist(), first_rows, strict=False
+    ):
         label = re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(cell))
-        if not label:
-            raise InputError(f"{path}, line {line}: the label is empty. Mend or drop the row.")
-        first = spelt.setdefault(label.casefold(), label)
-        if first != label and not data.classes:
-            raise InputError(
-                f"{path}, line {line}: is {quoted(label)} the class {quoted(first)}? "
-                "Use one spelling, or list the classes in data.classes."
-            )
-        labels.append(label)
-    return labels
+        labels.append(mapping.get(label, label))
+        found += [f"{path}, line {lines[row]}: {f}" for f in _label_faults(labels[-1], seen, data)]
+    if len(labels) > MOST_CLASSES:
+        found.append(f"{path} has over {MOST_CLASSES:,} labels. A label must name a class.")
+    faults += found[:3] + found[3:][-1:]
+    return np.array(labels), places
+
+
+def _named_columns(path: Path, present: dict[str, int], data: DataSettings) -> Iterator[str]:
+    asked = {
+        "id-column": [data.id_column],
+        "text-column": [data.text_column],
+        "categories": data.categories,
+    }
+    for key, names in asked.items():
+        for name in (name for name in names if name and column_name(name) not in present):
+            yield f"{path} has no column {quoted(name)} for data.{key}. {suggestion(name, present)}"
+
+
+def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
+    label, id_column = column_name(data.label_column), column_name(data.id_column or ID_COLUMN)
+    is_parquet = path.suffix.lower() in (".parquet", ".pq")
+    sheet = read_parquet(path, label) if is_parquet else read_csv(path, label, data.columns)
+    faults, lines, unit = list(sheet.faults), sheet.lines, "row" if is_parquet else "line"
+    if not len(lines):
+        raise_all(faults or [f"{path} has no rows below its header."])
+    position = _positions(path, sheet, id_column, faults)
+    faults += _named_columns(path, position, data)
+    ignored = set(map(column_name, data.ignore_columns))
+    names = sorted(position.keys() - {label, id_column, *ignored}, key=natural_order)
+    labels, places = _labels(path, sheet.columns[position[label]], lines, data, faults)
+    arrays = {"labels": labels, "places": places, "names": lines}
+    if by_id := id_column in position and label != id_column:
+        arrays["names"] = _packed(sheet.columns[position[id_column]])
+    if data.text_column:
+        raise_all(faults)
+        names, kinds = [TEXT], [Column(kind="text")]
+        arrays["values"] = _packed(sheet.columns[position[column_name(data.text_column)]])
+    elif names:
+        columns = {name: sheet.columns[position[name]] for name in names}
+        sheet.columns.clear()
+        reader = Columns(
+            data,
+            sheet.point_is_usual,
+            lambda name, row: f"{path}, {unit} {lines[row]}, column {quoted(name)}",
+        )
+        arrays["values"], kinds = reader.read(columns)
+        faults += reader.faults
+    else:
+        faults.append(f"{path} has no column besides the label.")
+    unignored = sorted(ignored - position.keys())
+    if faults:
+        raise_all(
+            faults
+            + [
+                f"{path} has no column {quoted(n)} to ignore. {suggestion(n, position)}"
+                for n in unignored
+            ]
+        )
+    # An unnamed index is renumbered by the next export, so only a real id identifies a row.
+    facts = [
+        names,
+        [kind.model_dump() for kind in kinds],
+        unignored,
+        by_id and id_column in sheet.header,
+    ]
+    return arrays | {"facts": np.array(json.dumps(facts))}
+
+
+def _packed(cells: Cells) -> Array:
+    """Texts as one array of bytes, which workers can share. No text file holds a NUL."""
+    return np.frombuffer("\0".join(as_text(cells).to_pylist()).encode(), np.uint8)
+
+
+def _unpacked(array: Array) -> list[str]:
+    return array.tobytes().decode().split("\0")
+
+
+def read_table(path: Path, data: DataSettings) -> Table:
+    """Columns are sorted by name, so sites may order them freely."""
+    arrays = shared_arrays(data.model_dump_json(), [path], lambda: _decode(path, data))
+    columns, kinds, unignored, has_ids = json.loads(str(arrays["facts"]))
+    names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
+    source = texts(_unpacked(arrays["values"])) if data.text_column else arrays["values"]
+    of_labels, places = (
+        Samples.of(source, arrays["labels"], names, has_ids=has_ids),
+        arrays["places"],
+    )
+    samples = replace(
+        of_labels,
+        rows=np.arange(len(places)),
+        labels=of_labels.labels[places],
+        known_by_name=has_ids and all(names),
+    )
+    cautions = tuple(
+        f"The column {quoted(name)} looks like an id, but is used as a feature. Make it "
+        "data.id-column, or list it in data.ignore-columns."
+        for name in columns
+        if re.search(_LIKE_AN_ID, name)
+    )
+    return Table(
+        samples, tuple(columns), tuple(Column(**kind) for kind in kinds), tuple(unignored), cautions
+    )
+
+
+def joined(tables: Sequence[Table], data: DataSettings) -> Site:
+    """Of a training table, and a test table if there is one."""
+    train, test = tables[0], tables[-1]
+    if train.columns != test.columns:
+        differing = listing(set(train.columns) ^ set(test.columns))
+        raise InputError(f"the columns of the training and the test table differ in {differing}.")
+    kinds = [
+        common_column(name, {"the training table": ours, "the test table": theirs})
+        for name, ours, theirs in zip(train.columns, train.kinds, test.kinds, strict=True)
+    ]
+    facts = {"columns": train.columns, "unignored": train.unignored, "cautions": train.cautions}
+    held_out = test.samples if len(tables) > 1 else None
+    site = Site.of(train.samples, held_out, data.holdout, kinds=tuple(kinds), **facts)
+    require_distinct([] if data.classes else site.train.classes)
+    return site

@@ -12,6 +12,8 @@ from clients.protocol.setup import TracerSettings
 
 BYTE_SPREAD = 64
 """The standard deviation that 8-bit images are taken to have."""
+SHIFT, SHIFT_WIDTH = "shift", 768
+"""A text's noise is a field of its own, which the model adds to its tokens' embeddings."""
 _PROBES = 256
 
 
@@ -27,6 +29,8 @@ class Pattern:
 
     @classmethod
     def fitting(cls, samples: Samples, settings: TracerSettings) -> "Pattern":
+        if samples.is_text:
+            return cls((SHIFT_WIDTH,), 1, np.array([settings.strength]))
         samples.make_repeatable()
         inputs = samples[:: 1 + len(samples) // _PROBES].inputs()
         if inputs.dtype == np.uint8:
@@ -40,8 +44,8 @@ class Pattern:
                 spread = 2 ** (np.round(2 * np.log2(exact)) / 2)
         else:
             raise InputError(
-                "the tracer adds noise, which inputs of whole numbers, such as token ids, cannot "
-                "take. Set tracer.strength=0."
+                "the tracer adds noise, which whole numbers such as token ids, and inputs of "
+                "several fields, cannot take. Set tracer.strength=0."
             )
         block = settings.block if inputs.ndim == 4 else 1
         return cls(inputs.shape[1:], block, settings.strength * spread)
@@ -59,6 +63,8 @@ class Pattern:
 
     def added(self, inputs: Array, draws: Array) -> Array:
         noise = (self.sigma * draws).astype(np.float32)
+        if inputs.dtype == object:
+            return np.array([item | {SHIFT: row} for item, row in zip(inputs, noise, strict=True)])
         for axis in self._axes:
             noise = noise.take(np.arange(inputs.shape[axis]) // self.block, axis)
         noisy = inputs + noise

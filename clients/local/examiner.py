@@ -62,6 +62,14 @@ class Examiner:
             samples = probe.plant(samples, part)
         return samples
 
+    def first_inputs(self, count: int = 2, planted: bool = False) -> Any:
+        """A small batch to try a model on."""
+        feed = self.train if planted else self.feed_of(self.site.train[:count])
+        return feed.batch(torch.arange(count, device=feed.device) % len(self.site.train)).inputs
+
+    def bytes_on_gpu(self) -> int:
+        return sum(value.bytes_on_gpu for value in vars(self).values() if isinstance(value, Feed))
+
     def poisoned(self, part: str) -> Array:
         return np.any([p.poisoned(part) for p in (SiteProbe(self.site), *self._probes)], axis=0)
 

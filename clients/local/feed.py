@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from clients.common.errors import InputError
-from clients.data.samples import Samples, Stream
+from clients.data.samples import Records, Samples, Stream
 from clients.protocol.instructions import batches_per_epoch
 
 Transform = Callable[[Tensor], Tensor]
@@ -18,7 +20,8 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: Tensor
+    inputs: Any
+    """A tensor, or a dict of them. Either way, the model takes it as it is."""
     labels: Tensor
 
 
@@ -26,6 +29,19 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError('device is "cuda", but torch finds no GPU. Set device to "auto" or "cpu".')
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _collated(items: Sequence[dict[str, Any]] | np.ndarray, device: torch.device) -> dict[str, Any]:
+    """Each field padded with zeros to the batch's longest. Text stays a list."""
+    fields: dict[str, Any] = {name: [item[name] for item in items] for name in items[0]}
+    for name, values in fields.items():
+        if not isinstance(values[0], str):
+            tensors = [torch.tensor(value) for value in values]
+            joined = (
+                pad_sequence(tensors, batch_first=True) if values[0].ndim else torch.stack(tensors)
+            )
+            fields[name] = joined.to(device)
+    return fields
 
 
 class Feed:
@@ -41,7 +57,7 @@ class Feed:
     ) -> None:
         self.device, self.channels_last = device, channels_last
         self.labels = torch.from_numpy(samples.labels).to(device)
-        rows = samples.rows
+        rows, self.bytes_on_gpu = samples.rows, 0
         self._source: Tensor | Stream
         if isinstance(samples.source, Stream):
             self._source = samples.source
@@ -50,6 +66,7 @@ class Feed:
                 self._source = torch.from_numpy(samples.source)
         else:
             self._source, rows = torch.from_numpy(samples.inputs()).to(device), np.arange(len(rows))
+            self.bytes_on_gpu = self._source.numel() * self._source.element_size()
         self._rows = torch.from_numpy(rows).to("cpu" if self.streams else device)
         self._scale = 1 / (255 * torch.tensor(std, device=device))
         self._shift = -255 * torch.tensor(mean, device=device) * self._scale
@@ -60,6 +77,8 @@ class Feed:
 
     def batch(self, indices: Tensor, augment: Transform | None = None) -> Batch:
         rows = self._rows[indices.to(self._rows.device)]
+        if isinstance(self._source, Records):
+            return Batch(_collated(self._source[rows.numpy()], self.device), self.labels[indices])
         if isinstance(self._source, Stream):
             inputs = torch.from_numpy(self._source[rows.numpy()]).to(self.device)
         else:

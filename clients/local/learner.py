@@ -1,6 +1,5 @@
 """A client's data and model together: it trains and measures. It knows nothing of Flower."""
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 
@@ -12,10 +11,10 @@ from clients.data.samples import Array, Samples
 from clients.data.site import Site
 from clients.local.examiner import Examiner
 from clients.local.feed import Feed, Shard
-from clients.local.models import set_arrays, trainable_flags
 from clients.local.objectives import LocalWork
 from clients.local.performing import perform
 from clients.local.probes.base import SiteProbe
+from clients.local.state import copy_of, set_arrays, trainable_flags, travelling
 from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
 
 
@@ -36,10 +35,10 @@ class Learner:
     ) -> tuple[list[Array], int, FitReport]:
         """`arrays` holds the starting weights, and may go on with those of reference models."""
         started = time.perf_counter()
-        task, count = order.task, len(self.model.state_dict())
+        task, count = order.task, len(travelling(self.model))
         set_arrays(self.model, arrays[:count])
         self.model.zero_grad()
-        references = {name: copy.deepcopy(self.model).eval() for name in order.references}
+        references = {name: copy_of(self.model).eval() for name in order.references}
         for place, reference in enumerate(references.values(), start=1):
             set_arrays(reference, arrays[place * count : (place + 1) * count])
         division, _ = self.examiner.divide(scope)
@@ -64,9 +63,10 @@ class Learner:
             processed=processed,
             seconds=time.perf_counter() - started,
             trainable=trainable_flags(self.model),
+            device=self.examiner.train.device.type,
             told_poison=chosen is not assigned,
         )
         return result, int(assigned.sum()), report
 
     def load(self, arrays: Sequence[Array]) -> None:
-        set_arrays(self.model, arrays[: len(self.model.state_dict())])
+        set_arrays(self.model, arrays[: len(travelling(self.model))])

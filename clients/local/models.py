@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from clients.common.tracebacks import own_frames
+from clients.local.text import text_classifier
+from clients.protocol.setup import FinetuneSettings
 
 CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
 
@@ -91,8 +93,22 @@ _BUILT_IN = {name: partial(_cnn, name) for name in CONVOLUTIONAL} | {
 }
 
 
-def build_model(name: str, input_shape: Sequence[int], num_classes: int) -> nn.Module:
-    """A built-in model, a torchvision classifier or ``module:function``, with fresh weights."""
+def build_model(
+    name: str,
+    input_shape: Sequence[int],
+    num_classes: int,
+    finetune: FinetuneSettings | None = None,
+) -> nn.Module:
+    """A built-in model, a torchvision classifier, ``hf:name`` or ``module:function``."""
+    if name.startswith("hf:"):
+        return text_classifier(
+            name.removeprefix("hf:"), num_classes, finetune or FinetuneSettings()
+        )
+    if 0 in input_shape and not is_reference(name):
+        raise InputError(
+            f"the model {quoted(name)} needs samples of one size, and these are text or differ in "
+            "length. Set model to hf:NAME for text, or to your own."
+        )
     if name == "auto":
         name = "cnn-small" if len(input_shape) == 3 else "mlp"
     if name in _BUILT_IN:
@@ -121,20 +137,3 @@ def _own_model(reference: str, offered: dict[str, object]) -> nn.Module:
             f"{quoted(reference)} returned {type(model).__name__}, not a torch Module."
         )
     return model
-
-
-def get_arrays(model: nn.Module) -> list[np.ndarray]:
-    return [np.array(value.cpu().numpy(), order="C") for value in model.state_dict().values()]
-
-
-def set_arrays(model: nn.Module, arrays: Sequence[np.ndarray]) -> None:
-    state = zip(model.state_dict(), arrays, strict=True)
-    model.load_state_dict(
-        {name: torch.as_tensor(np.require(a, requirements="W")) for name, a in state}
-    )
-
-
-def trainable_flags(model: nn.Module) -> tuple[bool | None, ...]:
-    """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
-    flags = {name: p.requires_grad for name, p in model.named_parameters(remove_duplicate=False)}
-    return tuple(flags.get(name) for name in model.state_dict())

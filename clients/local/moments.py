@@ -9,9 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.feed import Batch
+from clients.local.state import travelling
 from clients.protocol.work import moment_blocks
 
-Layer = nn.Linear | nn.Conv1d | nn.Conv2d
+Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+def _weight(layer: Layer) -> Tensor:
+    """Pruning moves the parameter aside, and computes the weight from it."""
+    return getattr(layer, "weight_orig", layer.weight)
 
 
 def _patches(layer: Layer, inputs: Tensor) -> Tensor:
@@ -54,19 +60,24 @@ def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.n
 
     def record(layer: Layer, inputs: tuple[Tensor, ...]) -> None:
         if inputs:
-            key = id(layer.weight)
+            key = id(_weight(layer))
             sums[key] = sums.get(key, 0) + _moment(_patches(layer, inputs[0])).double()
 
     model.eval()
     losses, count = [], 0
     with ExitStack() as hooks:
+        # Torch's fast path for transformers passes nested tensors between the layers.
+        hooks.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
         for module in model.modules():
-            if isinstance(module, Layer) and module.weight.requires_grad:
+            if isinstance(module, Layer) and _weight(module).requires_grad:
                 hooks.enter_context(module.register_forward_pre_hook(record))
         for batch in batches:
             logits = model(batch.inputs)
             losses.append(functional.cross_entropy(logits, batch.labels, reduction="sum"))
             count += len(batch.labels)
-    arrays = model.state_dict(keep_vars=True).values()
+    arrays = travelling(model).values()
     moments = [sums.get(id(array), torch.zeros(0)) / count for array in arrays]
     return [m.float().cpu().numpy() for m in moments], float(torch.stack(losses).sum()) / count

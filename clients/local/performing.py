@@ -4,9 +4,9 @@ from functools import singledispatch
 from typing import NamedTuple
 
 from clients.data.samples import Array
-from clients.local.models import get_arrays
 from clients.local.moments import input_moments
 from clients.local.objectives import LocalWork, build_objective
+from clients.local.state import get_arrays
 from clients.local.training import train
 from clients.protocol.instructions import Task
 from clients.protocol.work import Descend, Survey, Work

@@ -3,6 +3,7 @@
 import torch
 
 from clients.local.augmentation import Augmenter
+from clients.local.calling import in_mode
 from clients.local.objectives import LocalWork, Objective
 from clients.local.objectives.base import trainable
 from clients.local.optimizers import optimizer
@@ -11,10 +12,14 @@ from clients.protocol.instructions import Task, derive_seed
 
 def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
     """Train `work.model` in place. Returns the mean loss and the number of samples processed."""
-    model = work.model
     # Forgetting runs in evaluation mode. Batch statistics of the data to forget would normalise
     # away the very features to unlearn, and dropout would blur the comparison with a reference.
-    model.train(task.part != "forget" and min(len(work.samples), task.batch_size) > 1)
+    with in_mode(work.model, task.part != "forget" and min(len(work.samples), task.batch_size) > 1):
+        return _descend(work, objective, task)
+
+
+def _descend(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
+    model = work.model
     objective.prepare(work)
     steps = task.steps_on(len(work.samples))
     step = optimizer(trainable(model), task)

@@ -25,20 +25,24 @@ def share_in(entry: str) -> float | None:
 
 
 class Holding(Instruction):
-    size: NonNegativeInt
-    """All of its samples: also the held-out ones, and those that are forgotten."""
-    barred: dict[str, NonNegativeInt] = {}
-    """Its samples of each class that a request has named."""
+    counts: dict[str, NonNegativeInt] = {}
+    """All of its samples by class: also the held-out ones, and those that are forgotten."""
     digest: str = ""
     """Of its training samples and their labels."""
     sketch: tuple[str, ...] = ()
     """Sites that hold the same data have the same sketch."""
     key: str = ""
-    """The name of the key behind the next two. They are sent once a request names its samples."""
+    """The name of the key behind the next three. They are sent once a request names its samples."""
     missing: tuple[str, ...] = ()
     """The marks of forgotten samples that it cannot find."""
+    reissued: NonNegativeInt = 0
+    """How many of those ids it now has on other samples."""
     roll: str = ""
     """The lowest keyed digests of its samples' contents. They show whether any is new."""
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts.values())
 
     def resembles(self, sketch: Iterable[str]) -> bool:
         """One band in common could come from two rows that happen to be alike."""
@@ -51,11 +55,11 @@ class Listing(Instruction):
     marks: tuple[str, ...] = ()
     absent: tuple[str, ...] = ()
     """Marks of the names that no sample has: typing mistakes, or samples already deleted."""
+    digest: str = ""
+    """Keyed, of the names. It shows whether the list has been written anew."""
     doubt: str = ""
     """Where the first of those stands."""
     twins: NonNegativeInt = 0
     """Listed rows whose values a row with another id has too."""
-    by_place: bool = False
-    """Whether the names are line numbers or indices."""
     problem: str | None = None
     """If set, the list cannot be read."""

@@ -156,6 +156,7 @@ class FitReport(Instruction):
     seconds: float
     trainable: tuple[bool | None, ...]
     """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
+    device: str = "cpu"
     told_poison: bool = False
     """Whether the task picked out the poisoned samples, which only the audit should know."""
 

@@ -22,6 +22,8 @@ SAMPLE_LISTS = "fugas.sample-lists"
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 
+TRIAL = "fugas.trial"
+"""Config key: try the model on a few real samples, and answer with a `Greeting`."""
 FAULT = "fugas.fault"
 """Metrics key: why the task failed, and would fail again."""
 DEBUGGABLE = "fugas.debuggable"
@@ -42,6 +44,13 @@ class DataSettings(Section):
     classes: Annotated[tuple[str, ...], Listed] = ()
     label_column: str = "label"
     ignore_columns: Annotated[tuple[str, ...], Listed] = ()
+    columns: Annotated[tuple[str, ...], Listed] = ()
+    id_column: str | None = None
+    text_column: str | None = None
+    categories: Annotated[tuple[str, ...], Listed] = ()
+    missing: Annotated[tuple[str, ...], Listed] = ()
+    label_map: Annotated[tuple[str, ...], Listed] = ()
+    date_format: str | None = None
     decimal: Literal["point", "comma"] | None = None
     image_size: int = Field(default=32, ge=1, le=2048)
     grey: bool = False
@@ -52,17 +61,57 @@ class DataSettings(Section):
     )
 
 
+class FinetuneSettings(Section):
+    """For a Hugging Face model."""
+
+    mode: Literal["lora", "lora-b", "head", "full"] = "lora"
+    rank: int = Field(default=8, ge=1)
+    targets: Annotated[tuple[str, ...], Listed] = ()
+    """The layers that get LoRA's factors. By default, those that peft picks for the model."""
+    max_tokens: int = Field(default=128, ge=4)
+
+
+Kind = Literal["number", "truth", "date", "category", "text", "empty"]
+
+
+class Column(Instruction):
+    """What a site says of a table's column. It names no value."""
+
+    kind: Kind
+    known: float = Field(default=1, ge=0, le=1)
+    """The share of its cells that are not missing."""
+    distinct: int = 0
+    """How many categories it has."""
+
+
+class Feature(Instruction):
+    """How all sites turn a column into a model's inputs."""
+
+    kind: Kind
+    fill: float = 0
+    """What stands in for a missing number."""
+    width: int = Field(default=1, ge=1, le=1024)
+    """For a number, 2 adds an input that says whether it was missing."""
+
+
 class Schema(Instruction):
     """The form of the data, on which all sites must agree."""
 
     classes: tuple[str, ...] = Field(max_length=MOST_CLASSES)
     shape: tuple[int, ...]
-    """Of one sample as the model gets it: (channels, height, width) for an image."""
+    """Of one sample as the model gets it: (channels, height, width) for an image, and (0,) if
+    its length varies."""
     columns: tuple[str, ...] = ()
+    features: tuple[Feature, ...] = ()
+    """One per column. Empty if they are all numbers, with none missing."""
+
+    @property
+    def is_text(self) -> bool:
+        return any(feature.kind == "text" for feature in self.features)
 
 
 class Trigger(Instruction):
-    """The backdoor probe: a checker in the lower right corner, and the label that it calls up."""
+    """The backdoor probe: a checker or a few rare words, and the label that it calls up."""
 
     clients: tuple[str, ...]
     target: str
@@ -87,6 +136,16 @@ class Seal(Instruction):
     """Keyed digests of a few of its samples."""
 
 
+class Residence(Instruction):
+    """Which of a model's arrays travel. The rest stay where each site has built them."""
+
+    layers: tuple[str, ...]
+    digest: str
+    """Of those that stay."""
+    file: str | None = None
+    """In a simulation, where to find them, if the model's own code does not give them."""
+
+
 class Setup(Instruction):
     seed: int
     data: DataSettings
@@ -98,6 +157,8 @@ class Setup(Instruction):
     trigger: Trigger | None = None
     tracer: TracerSettings = TracerSettings()
     metrics: tuple[str, ...] = ()
+    finetune: FinetuneSettings = FinetuneSettings()
+    residence: Residence | None = None
 
     def seen_by(self, client: str) -> "Setup":
         carries = self.trigger is not None and client in self.trigger.clients
@@ -112,6 +173,10 @@ class Greeting(Instruction):
     form: Schema | None = None
     column_means: tuple[tuple[float, float], ...] = ()
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
+    columns: tuple[Column, ...] = ()
+    unignored: tuple[str, ...] = ()
+    """The names in data.ignore-columns that its table lacks."""
+    cautions: tuple[str, ...] = ()
     listings: dict[str, Listing] = {}
     """By file, for the lists that it was asked to read."""
     holding: Holding | None = None

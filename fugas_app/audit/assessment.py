@@ -90,7 +90,7 @@ class SeedAudit:
             like = STAGES[0] if stage == ORIGINAL else stage
             if (evidence := self._evidence(phase, like)) is None:
                 continue
-            summaries.append(phase.summary())
+            summaries.append((self.folder.pretraining if label == ORIGINAL else phase).summary())
             yardstick = self.yardstick(like)
             relapse = PhaseFolder(phase.path.with_name(RELAPSE))
             probed = stage == STAGES[bool(self.manifest.settings.recover.rounds)]

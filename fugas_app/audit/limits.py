@@ -1,5 +1,6 @@
 """What a receipt may claim, and what it must add. Each sentence follows from a record."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from clients.common.errors import listing, quoted
@@ -17,7 +18,7 @@ def unscored(manifest: Manifest, request: Request) -> Iterator[str]:
         record, marks = manifest.clients[client], request.removal.samples.get(client, ())
         if absent := len(set(marks) & set(record.absent)):
             yield (
-                f"Client {quoted(client)} no longer had {absent:,} of the listed samples, so they "
+                f"Client {quoted(client)} could not find {absent:,} of the listed samples, so they "
                 "were not scored."
             )
         if record.lost and (client in request.removal.clients or request.removal.classes):
@@ -41,7 +42,14 @@ def _other_copies(manifest: Manifest, request: Request) -> Iterator[str]:
                 f"Client {listing(alike)} holds some of the same samples as client "
                 f"{quoted(client)}, and goes on training on them."
             )
-    for notice in (notice for notice in manifest.inbox if notice.name == request.notice):
+    covered = {r.notice for r in manifest.ledger} if request.started_over else {request.notice}
+    for notice in (notice for notice in manifest.inbox if notice.name in covered):
+        for client, count in (+Counter(notice.unmatched)).items():
+            yield (
+                f"At client {quoted(client)}, {count:,} listed names matched no sample, and were "
+                "taken as deleted. If they were mistyped, or were line numbers and the rows come "
+                "back, those samples are still trained on."
+            )
         for client, count in notice.twins.items():
             yield (
                 f"At client {quoted(client)}, {count:,} listed rows have the same values as rows "
@@ -57,8 +65,13 @@ def _other_copies(manifest: Manifest, request: Request) -> Iterator[str]:
 def _rebuild(manifest: Manifest, request: Request, settings: Settings, pure: bool) -> Iterator[str]:
     if any(training.assumed for training in manifest.trainings):
         yield "The settings of early trainings were not stored, so a later one's were replayed."
-    if settings.weights:
+    if not settings.starts_clean:
         yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
+    elif settings.weights or settings.model.startswith("hf:"):
+        yield (
+            "The model was rebuilt without this data, from pretrained weights. That those never "
+            "saw it is the operator's word."
+        )
     elif request.method.name == RETRAIN:
         yield "The model was trained anew without this data" + (
             ", so it never saw it." if pure else ", as far as the sites can tell it from theirs."
@@ -83,6 +96,9 @@ def limits(
     if not any(profile.forget for profile in profiles):
         yield "No client could score the forgotten data, so forgetting itself was not measured."
     yield from unscored(manifest, request)
+    present = {profile.client for profile in profiles if profile.forget}
+    if request.removal.classes and (silent := manifest.holders(request.removal) - present):
+        yield f"Client {listing(silent)} held some of the data, and neither counted nor scored it."
     if "accuracy" not in rows[-1]:
         yield "The retained clients hold no test data, so accuracy was not checked."
     if any(phase.summary().told_poison for phase in stages.values()):
@@ -95,5 +111,7 @@ def limits(
     yield from copies
     if request.started_over:
         yield from _rebuild(manifest, request, settings, pure=not copies)
-    if manifest.scaling:
+    if request.removal.samples:
+        yield "The request covers the listed clients' samples, and no copy at another client."
+    if manifest.scaling or any(feature.fill for feature in manifest.form.features):
         yield "Each column's coarse centre and scale come from all data at the start, and stay."

@@ -1,5 +1,6 @@
 """A request's receipt: what was forgotten, when and how, and what the audit found."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,8 +20,9 @@ from fugas_app.store.entries import Request, now
 from fugas_app.store.files import digest_of, read_stored, sha256_of, to_json, write_whole
 from fugas_app.store.integrity import checked, receipt_path, unissued
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
-from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
+from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
 from fugas_app.store.record import note_request
+from fugas_app.store.whole import whole_model
 from strategies import RETRAIN
 
 BEFORE = "before"
@@ -151,6 +153,9 @@ def close_request(
             }
             for key, name in models.items()
         },
+        "export-sha256": hashlib.sha256(
+            whole_model(PhaseFolder(out / last).model, out / FROZEN)
+        ).hexdigest(),
         "unshielded": [
             {"stage": stage, "round": row["round"], "client": client, "reason": reason}
             for stage, phase in stages.items()

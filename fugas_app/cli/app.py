@@ -262,9 +262,9 @@ def export(
     request: Annotated[int | None, typer.Option(help="Its number, if it has several.")] = None,
 ) -> None:
     """Copy a model to a file that loads into the plain torch module."""
-    from fugas_app.cli import upkeep
+    from fugas_app.cli import exporting
 
-    upkeep.export(folder, file, upkeep.Choice(method, seed, stage, request))
+    exporting.export(folder, file, exporting.Choice(method, seed, stage, request))
 
 
 @app.command()

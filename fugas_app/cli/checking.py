@@ -6,20 +6,28 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
+from clients.data.folders import site_entries
 from clients.data.key import Key
 from clients.data.site import Site
-from clients.data.sources import site_entries
+from clients.local.state import load_named
 from clients.node import build_learner, greet
 from clients.protocol.holding import Listing
 from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
-from clients.protocol.setup import DataSettings, Schema, Seal, Setup, TracerSettings
+from clients.protocol.setup import (
+    DataSettings,
+    FinetuneSettings,
+    Schema,
+    Seal,
+    Setup,
+    TracerSettings,
+)
 from clients.seat import Seat
 from fugas_app.audit.probes.tracer import ALARM, p_value, z_of
 from fugas_app.cli import display
 from fugas_app.errors import RunError
 from fugas_app.settings.naming import class_named, require_clients
 from fugas_app.store.manifest import load_manifest
-from fugas_app.store.tensors import read_facts, read_model
+from fugas_app.store.tensors import read_arrays, read_facts
 
 _SEARCHED = 4096
 """Samples that were added later can rank ahead of the witnesses."""
@@ -40,7 +48,7 @@ class Subject:
 def _described(file: Path, model: str | None) -> tuple[Setup, list[Seal]]:
     try:
         facts = read_facts(file)
-        form = Schema(**{name: facts[name] for name in Schema.model_fields})
+        form = Schema(**{name: facts[name] for name in Schema.model_fields if name in facts})
         tracer, stored = facts.get("tracer"), str(facts["model"])
         if tracer:
             data, settings = DataSettings(**tracer["data"]), TracerSettings(**tracer["settings"])
@@ -48,6 +56,10 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[Seal]]:
     except (KeyError, TypeError, ValueError):
         state = "is not a model that fugas export wrote" if file.exists() else "does not exist"
         raise InputError(f"{file} {state}.") from None
+    if "frozen" in facts:
+        raise InputError(
+            f"{file} lacks the frozen weights. Check the file that fugas export writes."
+        )
     if not tracer:
         raise InputError(f"{file} was trained without a tracer, so there is no trace to read.")
     if model is None and is_reference(stored):
@@ -58,7 +70,9 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[Seal]]:
     setup = Setup(
         seed=0, data=data, model=model or stored, device="auto", agreed=form, tracer=settings
     )
-    return setup, seals
+    return setup.model_copy(
+        update={"finetune": FinetuneSettings(**facts.get("finetune", {}))}
+    ), seals
 
 
 def _seated(subject: Subject, setup: Setup) -> tuple[Seat, Setup]:
@@ -113,7 +127,7 @@ def read_trace(file: Path, subject: Subject, model: str | None = None) -> Trace:
     learner = build_learner(seat, setup, marked=bool(lists))
     _require_known(seat.tracer_key(setup.seed), learner.site, seals, file)
     try:
-        learner.load(read_model(file))
+        load_named(learner.model, read_arrays(file)[0])
     except (KeyError, RuntimeError, ValueError):
         raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
     part = Removal(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, quoted
+from clients.common.references import is_defined_here
 from fugas_app.cli import display
 from fugas_app.cli.upkeep import show_results
 from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
@@ -21,11 +22,19 @@ from fugas_app.store.ledger import (
     require_ready,
 )
 from fugas_app.store.manifest import Kind, Manifest, find_manifest, load_manifest
+from strategies import RETRAIN
 
 
 def _stored(manifest: Manifest) -> Flat:
     # Leave to rebind an id holds for one command only.
-    return manifest.settings.flat() | {"federation.rebind": ()}
+    stored = manifest.settings.flat() | {"federation.rebind": ()}
+    # A method from a script or a notebook keeps its results, but can run only there.
+    here = [
+        m
+        for m in stored["methods"]
+        if not m.startswith("__main__:") or is_defined_here(m.partition("@")[0])
+    ]
+    return stored | {"methods": here or [RETRAIN]}
 
 
 def _settings(
@@ -93,7 +102,7 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
                 pass
             if job.in_process:
                 return _run_here(job, watcher)
-            gpus = 0 if job.superlink else preflight.count_gpus(job.settings)
+            gpus = preflight.count_gpus(job.settings, remote=job.superlink is not None)
             closing = submit(job, work, gpus, watcher)
     if closing["status"]:
         raise (InputError if closing["status"] == BAD_INPUT else RunError)(closing["text"])

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import FaultsError, InputError, listing, quoted
+from clients.common.errors import FaultsError, InputError, listing, quoted, suggestion
 from clients.common.references import is_reference
+from clients.data.folders import site_entries
 from clients.data.public import TRAIN_SHAPES
 from clients.data.samples import Stream
 from clients.data.site import Site
-from clients.data.sources import open_partition, open_pool, open_site, site_entries
+from clients.data.sources import open_partition, open_pool, open_site
 from clients.protocol.setup import DataSettings
 from fugas_app.cli import display
 from fugas_app.settings.naming import require_clients
@@ -33,6 +34,8 @@ def _unreadable(site: Site) -> Iterator[str]:
 
 def _cautions(site: Site, names: list[str]) -> Iterator[str]:
     yield from site.cautions
+    for name in site.unignored:
+        yield f"It has no column {quoted(name)} to ignore. {suggestion(name, site.columns)}"
     if not site.train.has_ids:
         yield (
             "Samples are named by their place, which shifts when one is deleted. In a table, a "
@@ -50,7 +53,7 @@ def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> 
     try:
         site = open_it()
         if data.classes:
-            site = site.conformed_to(site.schema.model_copy(update={"classes": data.classes}))
+            site = site.with_classes(data.classes)
     except InputError as error:
         faults = error.faults if isinstance(error, FaultsError) else [str(error)]
         return {"source": source, "problems": faults, "warnings": []}
@@ -64,6 +67,9 @@ def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> 
         "classes": {name: site.train.counts().get(name, 0) for name in site.train.classes},
         "shape": site.train.shape,
         "features": site.columns,
+        "kinds": {
+            name: kind.model_dump() for name, kind in zip(site.columns, site.kinds, strict=False)
+        },
         "problems": list(_unreadable(site)),
         "warnings": list(_cautions(site, names)),
     }
@@ -81,6 +87,10 @@ def _show(facts: Facts) -> None:
             f"  Features ({shape})"
             + (f": {listing(facts['features'], 200)}" * bool(facts["features"]))
         )
+    for name, column in facts.get("kinds", {}).items():
+        if column["kind"] != "number" or column["known"] < 1:
+            gaps = f", {1 - column['known']:.0%} missing" * (column["known"] < 1)
+            display.say(f"    {quoted(name)}: {column['kind']}{gaps}")
     for warning in facts["warnings"]:
         display.warn(f"{facts['source']}: {warning}")
 

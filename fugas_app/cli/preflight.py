@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clients.common.errors import InputError, quoted
-from clients.data.sources import check_name, site_entries
+from clients.data.folders import site_entries
+from clients.data.sources import check_name
 from clients.node import greet, site_at
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.setup import DataSettings, Greeting, Setup
@@ -31,7 +32,9 @@ def count_clients(settings: Settings, manifest: Manifest | None) -> int:
     return len(site_entries(_data(settings, manifest))) or settings.clients or DEFAULT_CLIENTS
 
 
-def count_gpus(settings: Settings) -> int:
+def count_gpus(settings: Settings, remote: bool = False) -> int:
+    if settings.gpus is not None and settings.device != "cpu":
+        return settings.gpus
     # Importing torch takes seconds, which a machine without NVIDIA's driver can be spared.
     has_driver = (
         Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") or "torch" in sys.modules
@@ -42,7 +45,9 @@ def count_gpus(settings: Settings) -> int:
 
     from clients.local.feed import choose_device
 
-    return torch.cuda.device_count() if choose_device(settings.device).type == "cuda" else 0
+    # Real nodes may have GPUs that this machine lacks.
+    device = choose_device("auto" if remote else settings.device)
+    return torch.cuda.device_count() if device.type == "cuda" else 0
 
 
 def _seats(setup: Setup) -> Iterator[Seat]:
@@ -109,6 +114,10 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
                 check_listing(seat.client, listing)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:
+        from clients.node import trial
         from fugas_app.rounds.initial import initial_model
 
         initial_model(settings, form, seed)
+        setup = setup.model_copy(update={"agreed": form, "trigger": terms.trigger, "device": "cpu"})
+        if problem := trial(next(_seats(setup)), setup).error:
+            raise InputError(problem)

@@ -9,12 +9,12 @@ from typing import Any
 
 from clients.common.errors import InputError, natural_order, quoted
 from fugas_app.audit.receipts import read_receipt
-from fugas_app.audit.verification import verify
+from fugas_app.audit.verification import Verification, verify
 from fugas_app.audit.wording import subject_of
 from fugas_app.cli import display
 from fugas_app.errors import RunError
 from fugas_app.store.entries import Request
-from fugas_app.store.files import WRITER_LOCK, is_locked
+from fugas_app.store.files import WRITER_LOCK, DamageError, is_locked
 from fugas_app.store.inbox import Notice
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest, load_manifest
@@ -33,6 +33,7 @@ def _flags(request: Request | Notice) -> list[str]:
     flags = [f"--client={client}" for client in target.clients]
     flags += [f"--class={name}" for name in target.classes]
     flags += [f"--samples={client}={file}" for client, file in target.sample_lists.items()]
+    flags += [f"--reference={request.reference}"] * bool(flags and request.reference)
     return flags or ["--method", RETRAIN]
 
 
@@ -146,7 +147,10 @@ def status(out: Path, as_json: bool) -> None:
 
 
 def verify_folder(out: Path, as_json: bool) -> None:
-    found = verify(out, load_manifest(out, "federation"))
+    try:
+        found = verify(out, load_manifest(out, "federation"))
+    except DamageError as error:
+        found = Verification([str(error)])
     if as_json:
         display.emit({"holds": not found.problems, **asdict(found)})
     else:

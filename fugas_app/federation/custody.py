@@ -27,10 +27,6 @@ def _has_newcomers(then: Holding, now: Holding) -> bool:
     return not known or any(d not in known and d <= reach for d in now.roll.split())
 
 
-def _fewer(then: Holding, now: Holding) -> Counter[str]:
-    return +Counter({name: n - now.barred.get(name, n) for name, n in then.barred.items()})
-
-
 def check_listing(
     client: str, found: Listing, lost: int = 0, confirmed: Collection[str] = ()
 ) -> None:
@@ -86,15 +82,20 @@ class Custody:
         if client in (left := self.manifest.requested().clients) or (client in records and not own):
             return None
         gained = set(now.sketch) - set(own.sketch if own else ())
-        for other in left:
+        for other in [*left, *self.manifest.requested().samples.keys() - {client}]:
             theirs = records[other].holding
             respelt = client not in records and client.casefold() == other.casefold()
             if respelt or (theirs and theirs.resembles(gained)):
                 return (
-                    f"seems to hold the data of client {quoted(other)}, which has left. Stop its "
-                    "node, or take that data away."
+                    f"seems to hold the data of client {quoted(other)}, which a request covers in "
+                    "whole or in part. Stop its node, give it its old id, or take that data away."
                 )
         return None
+
+    def _fewer(self, then: Holding, now: Holding) -> Counter[str]:
+        """By forgotten class, the samples that have gone."""
+        gone = self.manifest.requested().classes
+        return +Counter({name: then.counts.get(name, 0) - now.counts.get(name, 0) for name in gone})
 
     def _vanished(self, client: str, now: Holding) -> str | None:
         """Has it lost sight of forgotten data that it may still hold?"""
@@ -115,7 +116,7 @@ class Custody:
                 "they were edited, they would be trained on again. Restore its files, or delete "
                 "those samples."
             )
-        fewer = _fewer(then, now) if then else Counter()
+        fewer = self._fewer(then, now) if then else Counter()
         if fewer.total() > max(shrunk, 0):
             return (
                 f"has fewer samples of the forgotten class {listing(fewer)}, and its data has not "
@@ -127,10 +128,17 @@ class Custody:
     def _note(self, record: ClientRecord, now: Holding, client: str, scope: Scope) -> None:
         then, asked = record.holding, set(scope.barred.samples.get(client, ()))
         if then:
-            explained = max(len(set(now.missing) - set(record.absent)), _fewer(then, now).total())
+            explained = max(
+                len(set(now.missing) - set(record.absent)), self._fewer(then, now).total()
+            )
             record.lost += max(then.size - now.size - explained, 0)
             # A leaver may clear out its files first. All that it held must be known again.
             if client in self.manifest.requested().clients:
                 now = now.model_copy(update={"sketch": tuple(sorted({*then.sketch, *now.sketch}))})
+        if now.reissued:
+            self.reporter.warn(
+                f"at client {quoted(client)}, {now.reissued:,} ids of forgotten samples are now on "
+                "other samples. Those are left out too, until they get ids of their own."
+            )
         record.absent = sorted(set(record.absent) - asked | set(now.missing))
         record.holding = now.model_copy(update={"missing": ()})

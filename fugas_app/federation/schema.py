@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from clients.common.errors import InputError, listing, natural_order, quoted
+from clients.common.errors import InputError, listing, natural_order, quoted, suggestion
+from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
 from clients.protocol.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
+from fugas_app.federation.features import with_features
 from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.naming import check_augmentation, class_named, require_clients
@@ -30,6 +30,7 @@ def settle(greetings: Sequence[Greeting], settings: Settings, seed: int | None =
     """A comparison gives its `seed`, and gets its requests."""
     profiles = [greeting.profile for greeting in greetings if greeting.profile]
     form, known = _agree(greetings, settings.data), [profile.client for profile in profiles]
+    form, scaling = with_features(form, greetings)
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
     carriers = requests[0].clients if requests else settings.forget
@@ -39,7 +40,8 @@ def settle(greetings: Sequence[Greeting], settings: Settings, seed: int | None =
     # A backdoor drowns the tracer.
     by_default = bool(requests) and plain and not settings.tracer.strength
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
-    return Terms(form, _column_scaling(greetings), profiles, trigger, requests)
+    standardises = settings.model in ("auto", "mlp")
+    return Terms(form, scaling if standardises else [], profiles, trigger, requests)
 
 
 def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
@@ -60,6 +62,11 @@ def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
         if len(values) not in (1, form.shape[0]):
             raise InputError(f"{key} needs one value, or one per channel ({form.shape[0]}).")
     classes = _shared_classes([other.classes for other in forms.values()])
+    require_distinct([] if data.classes else classes)
+    for name in sorted(set.intersection(*(set(g.unignored) for g in greetings if g.form))):
+        raise InputError(
+            f"no site has a column {quoted(name)} to ignore. {suggestion(name, form.columns)}"
+        )
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"a classifier needs 2 to {MOST_CLASSES:,} classes, and the data has {len(classes):,}."
@@ -69,8 +76,8 @@ def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
 
 def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     """The union. "Cat" and "cat" are one class, unless some site tells them apart."""
-    if all(classes == lists[0] for classes in lists):
-        return lists[0]
+    if whole := merged_classes(lists):
+        return whole
     distinct = {
         folded
         for classes in lists
@@ -82,18 +89,6 @@ def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(sorted(spelt.values(), key=natural_order))
 
 
-def _column_scaling(greetings: Sequence[Greeting]) -> list[tuple[float, float]]:
-    """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
-    told = [g for g in greetings if g.column_means and g.profile]
-    if not told:
-        return []
-    counts = [g.profile.count("all") for g in told if g.profile]
-    mean, square = np.average([g.column_means for g in told], axis=0, weights=counts).T
-    spread = np.sqrt(np.maximum(square - mean**2, 0))
-    scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
-    return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
-
-
 def _choose_trigger(
     settings: Settings,
     schema: Schema,
@@ -103,9 +98,11 @@ def _choose_trigger(
 ) -> Trigger | None:
     """The backdoor probe, aimed at the forgetting clients' rarest class unless one is set."""
     backdoor, is_image = settings.backdoor, len(schema.shape) == 3
-    if not (backdoor.plant or (backdoor.plant is None and by_default and is_image)):
+    if not (
+        backdoor.plant or (backdoor.plant is None and by_default and (is_image or schema.is_text))
+    ):
         return None
-    if not is_image or backdoor.size > min(schema.shape[1:]):
+    if not schema.is_text and (not is_image or backdoor.size > min(schema.shape[1:])):
         raise InputError(
             f"a trigger of {backdoor.size}×{backdoor.size} pixels does not fit samples of the "
             f"shape {schema.shape}. Lower backdoor.size, or set backdoor.plant=false."

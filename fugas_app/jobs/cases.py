@@ -11,6 +11,7 @@ from fugas_app.federation.schema import Terms
 from fugas_app.settings.job import Target
 from fugas_app.settings.requests import title_of
 from fugas_app.store.entries import SeedRecord
+from fugas_app.store.files import digest_of
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def find_cases(federation: Federation, setup: Setup, terms: Terms, chained: bool
             trigger=setup.trigger,
             request=number if len(terms.requests) > 1 else 0,
             target=target,
+            listed=digest_of(scope.request.samples),
             digests=digests,
         )
         cases.append(Case(record, scope))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flwr.common import GetPropertiesIns, ndarrays_to_parameters
 
-from clients.common.errors import InputError, natural_order
+from clients.common.errors import InputError, listing, natural_order
 from clients.protocol.instructions import Scope
 from clients.protocol.setup import PICTURES, Setup
 from fugas_app.audit.assessment import ORIGINAL, SeedAudit
@@ -20,12 +20,13 @@ from fugas_app.report.publishing import close_tracker, method_track, publish_com
 from fugas_app.report.results import RESULTS
 from fugas_app.report.tracking import Tracker, forget_sent
 from fugas_app.rounds.initial import initial_model
+from fugas_app.rounds.introducing import introduce
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
-from fugas_app.store.agreement import check_comparison
+from fugas_app.store.agreement import check_comparison, model_source
 from fugas_app.store.entries import SeedRecord
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
@@ -48,7 +49,12 @@ def compare(federation: Federation, job: Job, out: Path) -> str:
 
 def _alike(now: SeedRecord, then: SeedRecord) -> bool:
     counts = [[profile.count("forget") for profile in record.profiles] for record in (now, then)]
-    return now.same_data_as(then) and counts[0] == counts[1] and now.trigger == then.trigger
+    return (
+        then.listed in (None, now.listed)
+        and now.same_data_as(then)
+        and counts[0] == counts[1]
+        and now.trigger == then.trigger
+    )
 
 
 class Comparison:
@@ -120,6 +126,7 @@ class Comparison:
             versions=library_versions(),
             form=terms.form,
             scaling=terms.scaling,
+            model_source=model_source(settings),
         )
         records = [*manifest.seeds, *(self.lender.manifest.seeds if self.lender else ())]
         trigger, stored = terms.trigger, [record.trigger for record in records if record.trigger]
@@ -131,7 +138,8 @@ class Comparison:
         pairs = [(case.record, then.get(case.record.request, case.record)) for case in cases]
         if terms.form != manifest.form or not all(_alike(*pair) for pair in pairs):
             raise InputError(
-                f"the clients' data has changed since {self.out} was begun. Choose another --out."
+                f"the clients' data has changed since {self.out} was begun, or a list of samples "
+                "has. Choose another --out."
             )
         if self.lender:
             self.lender.check(cases[0].record, terms.form)
@@ -141,16 +149,19 @@ class Comparison:
         """Note seeds and methods in the manifest, and drop the results that are to be redone."""
         manifest, settings = self.manifest, self.settings
         assert manifest is not None
-        initial_model(settings, manifest.form, settings.seeds[0])  # It may be refused.
         methods = {method.label: method for method in manifest.methods}
         for method in self.methods:
-            edited = method.edited_since(methods.get(method.label, method))
-            if edited:
-                self.federation.reporter.say(
-                    f"The code of {method.label} has changed, so it runs again."
+            if method.edited_since(methods.get(method.label, method)):
+                # For every seed, since rows from old and new code must not be averaged.
+                self._drop(manifest.seeds, method.label)
+                others = {str(r.seed) for r in manifest.seeds if r.seed not in settings.seeds}
+                self.federation.reporter.warn(
+                    f"the code of {method.label} has changed, so it runs again."
+                    + f" It has no rows for seed {listing(others)} until you run those too."
+                    * bool(others)
                 )
-            if edited or method.label in self.redo:
-                self._drop(manifest, method.label)
+            elif method.label in self.redo:
+                self._drop(records, method.label)
             methods[method.label] = method
         manifest.methods = list(methods.values())
         known = {(record.seed, record.request) for record in manifest.seeds}
@@ -160,9 +171,8 @@ class Comparison:
         manifest.save(self.out)
         return manifest
 
-    def _drop(self, manifest: Manifest, label: str) -> None:
-        """For every seed, since rows from old and new code must not be averaged."""
-        for record in manifest.seeds:
+    def _drop(self, records: list[SeedRecord], label: str) -> None:
+        for record in records:
             folder = SeedFolder(self.out, record.seed, record.request)
             for own in [folder.method(label), *[folder.second_retrain] * (label == RETRAIN)]:
                 for stage in (*reversed(STAGES), RELAPSE):
@@ -181,9 +191,19 @@ class Comparison:
             return
         if (federation.setup, federation.scope) != (setup, case.scope):
             federation.convene(setup, case.scope)
-        card, initial = initial_model(settings, manifest.form, record.seed, manifest.scaling)
-        if folder.initial.exists():
-            initial = read_model(folder.initial)
+        like = folder.initial if folder.initial.exists() else None
+        start = initial_model(
+            settings,
+            manifest.form,
+            record.seed,
+            manifest.scaling,
+            like=like,
+            simulated=bool(federation.partitions),
+        )
+        card, initial = start[:2]
+        introduce(federation, start, folder.frozen, new=like is None)
+        if like:
+            initial = read_model(like)
         else:
             self._fetch_pictures(folder)
             card.write(folder.initial, initial)
@@ -201,13 +221,13 @@ class Comparison:
         scoring = Phase(ORIGINAL, folder.original, Continue, 0, 0, ORIGINAL)
         runner(ORIGINAL).run(scoring, folder.pretraining.weights())
         history = read_arrays(folder.pretraining.history)[0]
-        training = Training(initial, settings.train.rounds, history, not settings.weights)
+        training = Training(initial, settings.train.rounds, history, settings.starts_clean)
         for method in self.methods:
-            start = self._start(record, method)
-            if start.done and not start.summary().diverged:
-                known = replace(training, sums=start.sums() or {})
+            origin = self._start(record, method)
+            if origin.done and not origin.summary().diverged:
+                known = replace(training, sums=origin.sums() or {})
                 runner(method.label).run_all(
-                    self._phases(case, method, known), start.weights(), known
+                    self._phases(case, method, known), origin.weights(), known
                 )
                 tracker.complete(method_track(audit, method.label))
         tracker.complete(method_track(audit, ORIGINAL))

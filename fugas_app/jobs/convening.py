@@ -48,7 +48,7 @@ def convene(
         try:
             _read_lists(federation, job, out, manifest, notice, again=notice is own)
         except MistakenRequestError as error:
-            if notice is own and notice.name == job.new_notice:
+            if notice is own and (notice.name == job.new_notice or not notice.unread()):
                 raise
             reason = f"{error} If that request was a mistake, delete {notice.path(out)}."
             problems |= dict.fromkeys(notice.unread(), reason)
@@ -67,17 +67,21 @@ def _read_lists(
     for client, file in (notice.target.sample_lists if again else notice.unread()).items():
         member = federation.members.get(client)
         listing = member.greeting.listings.get(file) if member else None
-        # A list that has been read may be deleted.
-        if listing and not (listing.problem and client in notice.removal.samples):
+        if listing and client in notice.digests:  # Once it has been read, it may be deleted.
+            if not (listing.problem or share_in(file)) and listing.digest != notice.digests[client]:
+                raise MistakenRequestError(
+                    f"client {quoted(client)}: {quoted(file)} is not the list that an open request "
+                    "has read. For a new request, give the list another name. To honour the open "
+                    "one, restore or delete the list."
+                )
+        elif listing:
             record = manifest.clients[client]
             new = tuple(set(listing.absent) - set(record.absent))
             unexplained = listing.model_copy(update={"absent": new})
             check_listing(client, unexplained, record.lost, job.confirmed)
             found[client] = listing
     for client, listing in found.items():
-        record, first = manifest.clients[client], client not in notice.removal.samples
-        if not first and (listing.by_place or share_in(notice.target.sample_lists[client])):
-            continue  # Lines may have moved since, and a share would be drawn from what is left.
+        record = manifest.clients[client]
         if absent := set(listing.absent) - set(record.absent):
             record.lost = max(record.lost - len(absent), 0)
             record.absent = sorted({*record.absent, *absent})
@@ -86,6 +90,8 @@ def _read_lists(
                 f"are taken as deleted. Check for typing mistakes: {listing.doubt}"
             )
         notice.removal |= Removal(samples={client: (*listing.marks, *listing.absent)})
+        notice.digests = notice.digests | {client: listing.digest}
+        notice.unmatched = notice.unmatched | {client: len(listing.absent)}
         notice.twins = notice.twins | ({client: listing.twins} if listing.twins else {})
     if found:
         manifest.save(out)

@@ -16,6 +16,7 @@ from fugas_app.jobs.intake import Intake
 from fugas_app.report.publishing import close_tracker, publish_federation
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
+from fugas_app.rounds.introducing import introduce
 from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -27,7 +28,7 @@ from fugas_app.store.integrity import checked, current_phase, issue_receipts, ta
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest, load_manifest
 from fugas_app.store.past import training_behind
-from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import recipes_to_replay
 from fugas_app.store.record import drop_stale_sums
 from fugas_app.store.tensors import read_model
@@ -76,10 +77,12 @@ def _unlearn(
 ) -> None:
     stored = (out / INITIAL).exists()
     seed, load = settings.seeds[0], request.started_over and not stored
-    card, initial = initial_model(
-        settings, manifest.form, seed, manifest.scaling, load, manifest.seals()
-    )
     current = current_phase(out, manifest)
+    start = initial_model(
+        settings, manifest.form, seed, manifest.scaling, load, manifest.seals(), current.model
+    )
+    card, initial = start[:2]
+    introduce(federation, start, out / FROZEN, new=False)
     training = replace(
         training_behind(out, manifest, settings, request.method, request.removal),
         initial=read_model(checked(out, manifest, out / INITIAL)) if stored else initial,

@@ -8,7 +8,8 @@ from fugas_app.settings.job import Target
 from fugas_app.settings.keys import Settings
 from fugas_app.store.agreement import check_reuse
 from fugas_app.store.entries import SeedRecord
-from fugas_app.store.phase import STAGES, PhaseFolder, SeedFolder
+from fugas_app.store.files import write_whole
+from fugas_app.store.phase import FROZEN, INITIAL, STAGES, PhaseFolder, SeedFolder
 from strategies import RETRAIN
 
 _MEASURED = ("accuracy", "tracer_z", "asr", "trigger_accuracy")
@@ -60,6 +61,9 @@ class Lender:
         )
         same = matches[0] is not None and matches[0].request <= 1
         theirs = SeedFolder(self.folder, seed).pretraining
+        for name in (FROZEN, INITIAL) if theirs.done else ():  # They say which arrays travel.
+            if (file := theirs.path.with_name(name)).exists():
+                write_whole(SeedFolder(out, seed).path / name, file.read_bytes())
         _borrow(SeedFolder(out, seed).pretraining, theirs, () if same else _MEASURED)
         for record, other in zip(records, matches, strict=True):
             if other is None or not retrains:

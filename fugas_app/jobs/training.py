@@ -14,6 +14,7 @@ from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.tracking import Tracker
 from fugas_app.rounds.initial import initial_model
+from fugas_app.rounds.introducing import introduce
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -23,7 +24,7 @@ from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase, take_over
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, find_manifest, library_versions, load_manifest
-from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
 from fugas_app.store.record import drop_stale_sums
 from fugas_app.store.tensors import read_model
@@ -66,9 +67,22 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     fresh = manifest.current is None and not (out / INITIAL).exists()
     start = current_phase(out, manifest).model if manifest.current else out / INITIAL
     enrol(federation, job, manifest)
-    card, initial = initial_model(
-        settings, manifest.form, settings.seeds[0], manifest.scaling, fresh, manifest.seals()
+    like, simulated = None if fresh else start, federation.transport.simulated
+    begun = initial_model(
+        settings,
+        manifest.form,
+        settings.seeds[0],
+        manifest.scaling,
+        fresh,
+        manifest.seals(),
+        like,
+        simulated,
     )
+    card, initial = begun[:2]
+    introduce(federation, begun, out / FROZEN, fresh)
+    manifest.hashes = {} if fresh else manifest.hashes
+    if (out / FROZEN).exists():
+        checked(out, manifest, out / FROZEN)
     if not manifest.trainings or manifest.trainings[-1].done:
         name, before = f"training-{len(manifest.trainings) + 1}", rounds_trained(out, manifest)
         manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
@@ -77,7 +91,6 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     manifest.save(out)
     if fresh:
         card.write(start, initial)
-        manifest.hashes.pop(INITIAL, None)
     checked(out, manifest, start)
     manifest.save(out)
     federation.custody = Custody(out, manifest, job.confirmed, federation.reporter)

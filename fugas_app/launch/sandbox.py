@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from clients.data.folders import site_entries
 from clients.data.public import read_public
-from clients.data.sources import site_entries
 from clients.protocol.setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch.certificates import write_certificates, write_node_key

@@ -29,6 +29,8 @@ Event = dict[str, Any]
 
 _PACKAGES = ("fugas_app", "strategies", "clients")
 _MOST_WORKERS_PER_GPU = 8
+_MOST_FED = 32
+"""Flower feeds its workers from a thread pool of Python's default size."""
 # Training frees and allocates the same few megabytes at every step. Left alone, glibc gives them
 # back to the kernel each time, and the page faults cost more than some layers do.
 _KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
@@ -68,6 +70,7 @@ def federation_config(settings: Settings, cpus: int, gpus: int, own_ray: bool = 
     """One CPU per worker, and an equal share of a GPU if there is one."""
     clients = settings.clients or DEFAULT_CLIENTS
     workers = settings.workers or min(cpus, clients, gpus * _MOST_WORKERS_PER_GPU or cpus)
+    workers = min(workers, _MOST_FED, cpus + 4) if own_ray else workers
     # Any node can play any client, and Flower's polling grows with nodes × messages.
     values: dict[str, object] = {
         "num-supernodes": min(clients, max(16, 4 * workers)),

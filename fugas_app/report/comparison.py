@@ -99,7 +99,7 @@ def _drawings(
     courses = [
         curves.Course(
             names.get(name, name),
-            [staged_rows(audit.phases(name)) for audit in audits],
+            curves.aligned([staged_rows(audit.phases(name)) for audit in audits]),
             {} if name in over else means(ORIGINAL),
         )
         for name in labels

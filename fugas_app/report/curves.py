@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -55,6 +57,20 @@ class Course:
         self, key: str, pick: Callable[[list[float]], float]
     ) -> tuple[list[int], list[float]]:
         return self.series(lambda row: pick(list(row[key].values())) if row.get(key) else None)
+
+
+def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
+    """Where a seed's stage ended early, its last model stands for the rounds that others ran on."""
+    staged = [{s: list(rows) for s, rows in groupby(run, itemgetter("stage"))} for run in runs]
+    result: list[list[Row]] = [[] for _ in runs]
+    for stage in dict.fromkeys(stage for stages in staged for stage in stages):
+        longest = max(len(stages.get(stage, ())) for stages in staged)
+        for padded, stages in zip(result, staged, strict=True):
+            rows = stages.get(stage, [])
+            kept = {"stage", "tracer_z", *(key for key, *_ in _METRICS)}
+            last = {k: v for k, v in rows[-1].items() if k in kept} if rows else {"stage": stage}
+            padded += [*rows, *[last] * (longest - len(rows))]
+    return result
 
 
 def _by_round(axes: Any, course: Course) -> None:

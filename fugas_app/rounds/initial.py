@@ -1,21 +1,102 @@
 """The model before any training: drawn from the seed, or read from a user's file."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from clients.common.errors import InputError, listing, quoted
-from clients.local.models import Standardise, build_model, get_arrays, trainable_flags
-from clients.protocol.instructions import derive_seed
-from clients.protocol.setup import Schema, Seal
+from clients.common.references import is_reference
+from clients.local.building import drawn_model
+from clients.local.calling import way_for
+from clients.local.models import Standardise
+from clients.local.state import (
+    as_array,
+    changing_layers,
+    digest_of,
+    get_arrays,
+    send_only,
+    staying,
+    tensors_of,
+    trainable_flags,
+    travelling,
+)
+from clients.protocol.setup import Residence, Schema, Seal
 from fugas_app.settings.keys import Settings
-from fugas_app.store.tensors import ModelCard
-from strategies.core.updates import Weights
+from fugas_app.store.tensors import ModelCard, read_facts
+from strategies.core.updates import Vector, Weights
+
+_WRAPPERS = r"^(module\.|_orig_mod\.)+"
+
+
+class Start(NamedTuple):
+    card: ModelCard
+    weights: Weights
+    frozen: dict[str, Vector]
+    """The arrays that do not travel."""
+    from_file: bool
+    """Whether sites need the run's copy of those, since the model's own code does not give them."""
+
+    def residence(self, frozen_file: Path | None = None) -> Residence | None:
+        if (digest := self.card.facts.get("frozen")) is None:
+            return None
+        file = str(frozen_file) if self.from_file else None
+        return Residence(layers=self.card.layers, digest=digest, file=file)
+
+
+def _facts(settings: Settings, schema: Schema, seals: Sequence[Seal]) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "model": settings.model,
+        **schema.model_dump(exclude=set() if schema.features else {"features"}),
+        "mean": settings.data.mean,
+        "std": settings.data.std,
+    }
+    if schema.features:  # What `prepare_rows` needs.
+        facts["table"] = settings.data.model_dump(include={"missing", "date_format", "decimal"})
+    if settings.model.startswith("hf:"):
+        facts["finetune"] = settings.finetune.model_dump()
+    if settings.tracer.strength:  # What a site needs to check the file, with no server.
+        facts["tracer"] = {
+            "settings": settings.tracer.model_dump(),
+            "data": settings.data.model_dump(mode="json", exclude={"name", "path"}),
+            "seals": [seal.model_dump() for seal in seals],
+        }
+    return facts
+
+
+def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
+    model, name = (
+        drawn_model(settings.model, schema, settings.finetune, seed),
+        quoted(settings.model),
+    )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError(
+            f"the model {name} is TorchScript, which takes no hooks. Return the plain module."
+        )
+    if any(p.dtype != torch.float32 for p in model.parameters()):
+        raise InputError(f"the model {name} must have float32 parameters.")
+    if any(map(is_lazy, tensors_of(model).values())):
+        try:
+            way_for(model, torch.zeros(2, *schema.shape))
+        except InputError as error:
+            raise InputError(f"the model {name} {error}") from None
+    if not any(p.requires_grad for p in model.parameters()):
+        raise InputError(f"the model {name} has no trainable parameter.")
+    return model
+
+
+def _unlike_at_sites(model: nn.Module, settings: Settings, schema: Schema, seed: int) -> set[str]:
+    """The frozen arrays that a site would not get from building the model itself."""
+    if not (frozen := staying(model)) or not (settings.weights or is_reference(settings.model)):
+        return set()
+    theirs = tensors_of(_built(settings, schema, seed))
+    return {name for name, value in frozen.items() if not torch.equal(value, theirs[name])}
 
 
 def initial_model(
@@ -25,53 +106,53 @@ def initial_model(
     scaling: Sequence[tuple[float, float]] = (),
     load: bool = True,
     seals: Sequence[Seal] = (),
-) -> tuple[ModelCard, Weights]:
-    torch.manual_seed(derive_seed(seed, "initial"))
-    model = build_model(settings.model, schema.shape, len(schema.classes))
-    _try_out(model, settings, schema)
+    like: Path | None = None,
+    simulated: bool = True,
+) -> Start:
+    """`like` is a model file of the run, if it has one. What travels is then as it was."""
+    model, facts = _built(settings, schema, seed), _facts(settings, schema, seals)
     for module in model.modules():
         if isinstance(module, Standardise) and scaling:
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()
     if settings.weights and load:
         _load(model, Path(settings.weights))
-    facts: dict[str, Any] = {
-        "model": settings.model,
-        **schema.model_dump(),
-        "mean": settings.data.mean,
-        "std": settings.data.std,
-    }
-    if settings.tracer.strength:  # What a site needs to check the file, with no server.
-        reading = settings.data.model_dump(mode="json", exclude={"name", "path"})
-        marks = [seal.model_dump() for seal in seals]
-        facts["tracer"] = {
-            "settings": settings.tracer.model_dump(),
-            "data": reading,
-            "seals": marks,
+    if like is not None:
+        stored = read_facts(like)
+        if unknown := set(stored["layers"]) - tensors_of(model).keys():
+            raise InputError(
+                f"the model has changed since {like} was written: it lacks {listing(unknown, 3)}."
+            )
+        send_only(model, stored["layers"])
+        facts |= {
+            key: stored[key] for key in ("frozen", "frozen-from-file", "tied") if key in stored
         }
-    return ModelCard(tuple(model.state_dict()), trainable_flags(model), facts), get_arrays(model)
-
-
-def _try_out(model: nn.Module, settings: Settings, schema: Schema) -> None:
-    name, classes = quoted(settings.model), len(schema.classes)
-    outputs, problems = None, []
-    for dtype in (torch.float32, torch.int64):  # The second is for models that take token ids.
-        try:
-            with torch.no_grad():
-                outputs = model.eval()(torch.zeros(2, *schema.shape, dtype=dtype))
-            break
-        except Exception as error:
-            problems.append(str(error).split("\n")[0])
-    if outputs is None:
-        raise InputError(
-            f"the model {name} cannot take samples of the shape {schema.shape}: {problems[0]}"
+    else:
+        send_only(model, changing := changing_layers(model))
+        unlike = (
+            set(staying(model))
+            if settings.send_frozen
+            else _unlike_at_sites(model, settings, schema, seed)
         )
-    if not isinstance(outputs, torch.Tensor) or outputs.shape != (2, classes):
-        got = tuple(outputs.shape[1:]) if isinstance(outputs, torch.Tensor) else "no tensor"
-        raise InputError(f"the model {name} must return {classes} logits per sample, not {got}.")
-    if not any(trainable_flags(model)):
-        raise InputError(f"the model {name} has no trainable parameter.")
-    if any(p.dtype != torch.float32 for p in model.parameters()):
-        raise InputError(f"the model {name} must have float32 parameters.")
+        from_file = bool(unlike) and simulated and not settings.send_frozen
+        send_only(
+            model,
+            [n for n in tensors_of(model) if n in changing or (n in unlike and not from_file)],
+        )
+        owner = {id(value): name for name, value in reversed(travelling(model).items())}
+        if travelling(model).keys() != tensors_of(model).keys():
+            tied = {
+                n: owner[id(v)] for n, v in tensors_of(model).items() if owner.get(id(v), n) != n
+            }
+            facts |= {
+                "frozen": digest_of(staying(model)),
+                "frozen-from-file": from_file,
+                "tied": tied,
+            }
+    card = ModelCard(tuple(travelling(model)), trainable_flags(model), facts)
+    frozen = (
+        {name: as_array(value) for name, value in staying(model).items()} if like is None else {}
+    )
+    return Start(card, get_arrays(model), frozen, facts.get("frozen-from-file", False))
 
 
 def _load(model: nn.Module, file: Path) -> None:
@@ -82,7 +163,10 @@ def _load(model: nn.Module, file: Path) -> None:
             f"cannot read {file} as safetensors ({error}). Pickled checkpoints are never opened: "
             "save the state dict with safetensors.torch.save_file."
         ) from None
-    own = model.state_dict()
+    own = tensors_of(model)
+    if not own.keys() & stored.keys():  # DataParallel and torch.compile add a prefix.
+        bare = {re.sub(_WRAPPERS, "", name): name for name in own}
+        stored = {bare.get(re.sub(_WRAPPERS, "", name), name): v for name, v in stored.items()}
     # Safetensors holds tied weights once, and converters often drop BatchNorm's counters.
     loaded = {own[name].data_ptr() for name in own.keys() & stored.keys()}
     missing = [n for n, v in own.items() if v.is_floating_point() and v.data_ptr() not in loaded]

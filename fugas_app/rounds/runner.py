@@ -125,6 +125,8 @@ class Runner:
                 break
             if rows:
                 rows[-1] |= played.before
+            if not rows and played.row.get("device") == "cpu" and phase.draws == TRAIN:
+                self._warn_of_idle_gpu()
             parameters, rows = played.parameters, [*rows, played.row]
             summed = sums.names() if sums else ()
             folder.write_checkpoint(
@@ -148,6 +150,19 @@ class Runner:
         if sums is not None:
             sums.commit(len(rows))
         return summary
+
+    def _warn_of_idle_gpu(self) -> None:
+        import torch
+
+        if (
+            self.federation.partitions
+            and self.settings.device == "auto"
+            and torch.cuda.is_available()
+        ):
+            self.federation.reporter.warn(
+                "this machine has a GPU, but the clients train on the CPU, since Ray gave them no "
+                "share. Add client-resources-num-gpus=0.125 to --federation-config, or set gpus."
+            )
 
     def _balance(
         self, sums: SumFolder, parent: PhaseFolder | None, training: Training, weights: Weights

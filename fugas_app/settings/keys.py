@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveI
 
 from clients.protocol.recipe import Descent, Pacing, Recipe
 from clients.protocol.section import Listed, Section
-from clients.protocol.setup import DataSettings, Setup, TracerSettings
+from clients.protocol.setup import DataSettings, FinetuneSettings, Setup, TracerSettings
 from strategies import DEFAULT_COMPARISON
 
 DEFAULT_CLIENTS = 10
@@ -91,9 +91,13 @@ class Settings(Section):
     names: Annotated[tuple[str, ...], Listed] = ()
     model: str = "auto"
     weights: str | None = None
+    public_weights: bool = False
+    send_frozen: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: int | None = Field(default=None, ge=1)
+    gpus: int | None = Field(default=None, ge=0)
     data: DataSettings = DataSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
     train: TrainSettings = TrainSettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
@@ -104,6 +108,11 @@ class Settings(Section):
     record: RecordSettings = RecordSettings()
     federation: FederationSettings = FederationSettings()
     wandb: WandbSettings = WandbSettings()
+
+    @property
+    def starts_clean(self) -> bool:
+        """Whether the starting weights are known, or said, never to have seen the clients' data."""
+        return self.public_weights or not self.weights
 
     def recipe(self) -> Recipe:
         values = {name: value for name, value in self.train if name in Recipe.model_fields}
@@ -120,6 +129,7 @@ class Settings(Section):
             clients=clients,
             tracer=self.tracer,
             metrics=self.audit.metrics,
+            finetune=self.finetune,
         )
 
     def flat(self) -> dict[str, Any]:

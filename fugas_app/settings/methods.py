@@ -11,7 +11,7 @@ from clients.protocol.recipe import Recipe
 from clients.protocol.section import Section
 from fugas_app.settings.catalogue import ALL, option_keys, strategy_named
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.source_code import source_digest
+from fugas_app.settings.source_code import differ, source_digest
 from fugas_app.settings.sources import parse_assignments, validated
 from strategies import METHODS, RETRAIN
 from strategies.core.plan import Plan, Training
@@ -56,7 +56,7 @@ class Method(Section):
         return same and self.all_options() == other.all_options()
 
     def edited_since(self, other: "Method") -> bool:
-        return None not in (self.source, other.source) and self.source != other.source
+        return differ(self.source, other.source)
 
 
 def resolve(label: str, settings: Settings) -> Method:

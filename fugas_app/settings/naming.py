@@ -1,5 +1,6 @@
 """Check what a user names, such as clients and classes, against what the data has."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from clients.common.errors import InputError, listing, quoted, suggestion
@@ -44,10 +45,15 @@ def display_names(settings: Settings) -> dict[str, str]:
         if not name.strip():
             raise InputError(f'names cannot hold {quoted(entry)}. Write it as "fugas as Ours".')
         names[label.strip()] = name.strip()
+    for name, count in Counter(({"original": "original"} | names).values()).items():
+        if count > 1:
+            raise InputError(f"{count} methods would be called {quoted(name)}. Change names.")
     return names
 
 
 def with_names(settings: Settings, names: Sequence[str]) -> Settings:
     named = settings.model_copy(update={"names": tuple(dict.fromkeys([*settings.names, *names]))})
-    display_names(named)
+    known = ["original", *settings.methods]
+    for label in display_names(named).keys() - {*known, *display_names(settings)}:
+        raise InputError(f"there is no method {quoted(label)} to name. {suggestion(label, known)}")
     return named

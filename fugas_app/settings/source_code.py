@@ -1,10 +1,11 @@
-"""A digest of what a user's own class does, apart from comments and unrelated code."""
+"""A digest of what a user's own code does, apart from comments and unrelated code."""
 
 import hashlib
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,8 +18,8 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
 class _Walk:
-    def __init__(self, root: type) -> None:
-        self._package, self._seen = root.__module__.partition(".")[0], set[int]()
+    def __init__(self, root: Any) -> None:
+        self._package, self._seen = getattr(root, "__module__", "").partition(".")[0], set[int]()
 
     def _is_own(self, module: str) -> bool:
         file, package = getattr(sys.modules.get(module), "__file__", None), module.partition(".")[0]
@@ -38,9 +39,20 @@ class _Walk:
             if id(thing) not in self._seen and self._is_own(thing.__module__):
                 self._seen.add(id(thing))
                 yield from self._class(thing) if isinstance(thing, type) else self._function(thing)
-        elif not isinstance(thing, ModuleType):  # Properties, partial functions and the like.
+        elif hasattr(thing, "shape") and hasattr(thing, "tolist"):  # An array or a tensor.
+            values = thing.detach().double().cpu().numpy() if hasattr(thing, "detach") else thing
+            yield hashlib.sha256(values.tobytes()).hexdigest()
+        elif not isinstance(thing, ModuleType) and id(thing) not in self._seen:
+            self._seen.add(id(thing))
+            # Properties and partial functions; and objects that hold settings or weights.
             inner = (getattr(thing, name, None) for name in ("fget", "func", "__wrapped__"))
             yield from self.parts([part for part in inner if inspect.isfunction(part)])
+            if callable(getattr(type(thing), "state_dict", None)):
+                yield from self.parts((type(thing), dict(thing.state_dict())))
+            elif self._is_own(type(thing).__module__) or isinstance(
+                thing, SimpleNamespace | Namespace
+            ):
+                yield from self.parts((type(thing), getattr(thing, "__dict__", {})))
 
     def _class(self, kind: type) -> Iterator[str]:
         yield from self.parts(kind.__bases__)
@@ -80,5 +92,11 @@ def _named(module: str, name: str) -> Any:
         return None  # It only looked like a reference.
 
 
-def source_digest(kind: type) -> str:
-    return hashlib.sha256("\n".join(_Walk(kind).parts(kind)).encode()).hexdigest()[:16]
+def source_digest(thing: Any) -> str:
+    digest = hashlib.sha256("\n".join(_Walk(thing).parts(thing)).encode(errors="replace"))
+    return f"{sys.implementation.cache_tag} {digest.hexdigest()[:16]}"
+
+
+def differ(first: str | None, second: str | None) -> bool:
+    """Digests compare only within one version of Python."""
+    return bool(first and second and first != second and first.split()[0] == second.split()[0])

@@ -34,6 +34,9 @@ def preset_names() -> list[str]:
 
 def _anchored(values: Flat, folder: Path) -> Flat:
     """Make paths absolute, since the server and the clients run in other folders."""
+    local = folder / os.path.expanduser(str(values.get("model", "")).removeprefix("hf:"))
+    if values.get("model") and os.path.isfile(local / "config.json"):
+        values = values | {"model": f"hf:{os.path.abspath(local)}"}
     return {
         key: os.path.abspath(folder / os.path.expanduser(value))
         if key in _PATH_KEYS and isinstance(value, str) and value
@@ -149,6 +152,8 @@ def _check_together(settings: Settings) -> None:
     display_names(settings)
     if settings.audit.landscape in (1, 2):
         raise InputError("audit.landscape is the side of a grid. Set it to 3 or more, or to 0.")
+    for entry in (entry for entry in settings.data.label_map if not all(entry.partition("="))):
+        raise InputError(f"data.label-map cannot hold {quoted(entry)}. Write each as OLD=NEW.")
     train = settings.train
     if train.momentum and train.optimizer != "sgd":
         raise InputError(

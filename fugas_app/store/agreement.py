@@ -5,30 +5,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference, load_reference
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method, resolve_all
 from fugas_app.settings.naming import check_augmentation
+from fugas_app.settings.source_code import differ, source_digest
 from fugas_app.store.manifest import Manifest, find_manifest, load_manifest
 from strategies import METHODS
 
 _FREE_IN_A_COMPARISON = (
-    *(
-        "preset",
-        "out",
-        "methods",
-        "names",
-        "seeds",
-        "device",
-        "workers",
-        "record",
-        "federation",
-        "wandb",
-    ),
+    *("preset", "out", "methods", "names", "seeds"),
+    *("device", "workers", "gpus", "record", "federation", "wandb"),
     *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop", *METHODS),
 )
-_SHAPING_PRETRAINING = ("clients", "model", "weights", "data", "train", "tracer")
-_FIXED_IN_A_FEDERATION = ("seeds", "model", "weights", "data", "backdoor", "tracer")
-_FREE_DATA_KEYS = ("data.path", "data.decimal", "data.ignore-columns", "data.augment")
+_SHAPING_PRETRAINING = ("clients", "model", "finetune", "weights", "data", "train", "tracer")
+_FIXED_IN_A_FEDERATION = ("seeds", "model", "finetune", "weights", "data", "backdoor", "tracer")
+_FREE_DATA_KEYS = (
+    *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
+    *("data.id-column", "data.missing", "data.date-format", "data.columns"),
+)
 
 
 def _under(key: str, prefixes: Sequence[str]) -> bool:
@@ -52,6 +47,18 @@ def _require_equal(
         raise InputError(f"{folder} holds a different run: {details}. {way}, or use its settings.")
 
 
+def model_source(settings: Settings) -> str | None:
+    return source_digest(load_reference(settings.model)) if is_reference(settings.model) else None
+
+
+def _require_same_model(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    if differ(manifest.model_source, model_source(settings)):
+        raise InputError(
+            f"the code of the model {quoted(settings.model)} has changed since {folder} was "
+            "trained. Undo that, or train in a new --out."
+        )
+
+
 def _require_same_comparison(
     folder: Path,
     manifest: Manifest,
@@ -65,6 +72,7 @@ def _require_same_comparison(
 
     way = "Choose another --out (with --from, it can reuse this pretraining)"
     _require_equal(folder, manifest.settings, settings, fixed, way)
+    _require_same_model(folder, manifest, settings)
     stored = {method.label: method for method in manifest.methods}
     for method in methods:
         if method.label in redo or method.edited_since(stored.get(method.label, method)):
@@ -108,6 +116,7 @@ def check_reuse(settings: Settings, folder: Path) -> Manifest:
 
     manifest = load_manifest(folder, "comparison")
     _require_equal(folder, manifest.settings, settings, fixed, "Leave out --from")
+    _require_same_model(folder, manifest, settings)
     return manifest
 
 

@@ -56,6 +56,8 @@ class SeedRecord(Record):
     request: int = 0
     """Its number among a seed's several requests. 0 if there is only one."""
     target: Target | None = None
+    listed: str | None = None
+    """A digest of the samples that the request names."""
     digests: dict[str, str] = {}
     """By client, of its training data."""
 

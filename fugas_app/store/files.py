@@ -22,6 +22,10 @@ JOB, LOG = ".job.json", "fugas.log"
 RESTORE = "Restore it from a backup."
 
 
+class DamageError(InputError):
+    """A stored file is missing, or is not what was written."""
+
+
 def write_whole(path: Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}{DRAFT}")
@@ -64,7 +68,7 @@ def read_stored(path: Path, parse: Callable[[Path], T], advice: str = RESTORE) -
     except Exception as error:
         state = "damaged" if path.exists() else "missing"
         reason = str(error).split("\n")[0]
-        raise InputError(f"{path} is {state} ({reason}). {advice}") from None
+        raise DamageError(f"{path} is {state} ({reason}). {advice}") from None
 
 
 def sha256_of(path: Path) -> str:

@@ -27,6 +27,10 @@ class Notice(Record):
     target: Target
     removal: Removal
     """It gains a client's samples when that client has read its list."""
+    digests: dict[str, str] = {}
+    """By client: of its list, as it was read."""
+    unmatched: dict[str, int] = {}
+    """By client: listed names that no sample had."""
     twins: dict[str, int] = {}
     """By client: listed rows whose values a row with another id has too."""
 
@@ -50,4 +54,8 @@ def read_inbox(out: Path) -> list[Notice]:
         notice = Notice.model_validate_json(path.read_text(encoding="utf-8-sig"))
         return notice.model_copy(update={"name": path.stem})
 
-    return [read_stored(out / INBOX / f"{name}.json", parse) for name in sorted(notice_names(out))]
+    advice = "Restore it from a backup, or delete it if it is no request."
+    return [
+        read_stored(out / INBOX / f"{name}.json", parse, advice)
+        for name in sorted(notice_names(out))
+    ]

@@ -106,6 +106,12 @@ def record_notice(
         alive = notice.name in still_open or not target.sample_lists
         if alive and notice.target == target and reference in (None, notice.reference):
             return notice, False
+    for client, file in target.sample_lists.items():
+        if file in manifest.unread_lists().get(client, ()):
+            raise MistakenRequestError(
+                f"client {quoted(client)} has yet to read {quoted(file)} for an earlier request. "
+                "Keep that list as it was, and give this one another name."
+            )
     notice = Notice(target=target, removal=removal, reference=reference)
     notice.save(out)
     manifest.inbox.append(notice)

@@ -31,6 +31,7 @@ from fugas_app.store.files import (
 )
 from fugas_app.store.inbox import Notice, read_inbox
 from fugas_app.store.migration import migrate
+from fugas_app.store.phase import FROZEN
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -50,6 +51,8 @@ class Manifest(Record):
     """Per column of a table, its centre and scale."""
 
     methods: list[Method] = []
+    model_source: str | None = None
+    """In a comparison, a digest of the code of the user's own model."""
     seeds: list[SeedRecord] = []
 
     clients: dict[str, ClientRecord] = {}
@@ -216,6 +219,7 @@ def find_manifest(folder: Path, kind: Kind) -> Manifest | None:
         WRITER_LOCK,
         JOB,
         LOG,
+        FROZEN,
         f".{MANIFEST}{DRAFT}",
         ".DS_Store",
         "lost+found",

@@ -38,7 +38,7 @@ def training_behind(
         history=_history(out, manifest)
         if kind.starts_over or "norms" in kind.needs_records
         else {},
-        drawn=not settings.weights,
+        drawn=settings.starts_clean,
         sums=(current.sums() if "sums" in kind.needs_records else None) or {},
         holders=manifest.holders(removal),
         recipes=recipes if len(recipes) > 1 else {},

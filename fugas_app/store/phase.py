@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 STAGES = ("unlearned", "recovered", "returned")
 RELAPSE = "relapse"
-INITIAL = "initial.safetensors"
+INITIAL, FROZEN = "initial.safetensors", "frozen.safetensors"
 
 
 class Summary(Section):
@@ -202,6 +202,7 @@ class SeedFolder:
         """The pretrained model, scored on this request's data."""
         self.second_retrain = self.path / "second-retrain"
         self.initial = shared / INITIAL
+        self.frozen = shared / FROZEN
         self.pictures = shared / "pictures.safetensors"
 
     def method(self, label: str) -> Path:

@@ -36,7 +36,7 @@ def remains_of(out: Path, manifest: Manifest) -> Remains:
     folders = forerunners(manifest, _last_honoured(manifest))
     names = ("model.safetensors", "checkpoint.safetensors", "scores.safetensors", f".*{DRAFT}")
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
-    if folders and manifest.settings.weights and (out / INITIAL).exists():
+    if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
         files.add(out / INITIAL)  # Trained elsewhere, perhaps on this very data.
     left = manifest.forgotten().clients
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
@@ -52,7 +52,7 @@ def erase(out: Path, manifest: Manifest, remains: Remains) -> None:
     left = manifest.forgotten().clients
     for record in map(manifest.clients.__getitem__, remains.counted):
         record.classes, record.former_classes, record.trace = {}, [], None
-        record.holding = record.holding and Holding(size=0, sketch=record.holding.sketch)
+        record.holding = record.holding and Holding(sketch=record.holding.sketch)
     # First, so that a purge which is cut short does not look like lost files.
     manifest.purged = _last_honoured(manifest)
     manifest.save(out)

@@ -26,15 +26,19 @@ def _checksum(arrays: Mapping[str, Vector], facts: str) -> int:
     return reduce(lambda crc, part: zlib.crc32(part, crc), parts, zlib.crc32(facts.encode()))
 
 
-def write_arrays(
-    path: Path, arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False
-) -> None:
+def file_content(arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False) -> bytes:
     """Unless it is to be `plain`, the file gets a CRC-32, which reading checks."""
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts)
     if not plain:
         stored[_CHECKSUM] = np.array(_checksum(stored, text))
-    write_whole(path, save(stored, metadata={_KEY: text}))
+    return save(stored, metadata={_KEY: text})
+
+
+def write_arrays(
+    path: Path, arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False
+) -> None:
+    write_whole(path, file_content(arrays, facts, plain))
 
 
 def read_arrays(path: Path, advice: str = RESTORE) -> tuple[dict[str, Vector], Any]:

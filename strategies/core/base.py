@@ -210,7 +210,10 @@ class UnlearningStrategy(Strategy):
             diagnostics.effort(turnout.forgetting, turnout.retained),
         )
         self._roster.greet_again(turnout.resized)
-        if any(reply.report.told_poison for reply in (*turnout.forgetting, *turnout.retained)):
+        reports = [reply.report for reply in (*turnout.forgetting, *turnout.retained)]
+        if reports:
+            metrics["device"] = "+".join(sorted({report.device for report in reports}))
+        if any(report.told_poison for report in reports):
             metrics["told_poison"] = True
         if (weights := self._edited) is None:
             updates = turnout.updates(self.current)

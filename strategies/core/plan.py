@@ -32,7 +32,7 @@ class Training:
     history: Mapping[str, Vector] = field(default_factory=dict)
     """`Train.memory`: per client, rows of (round, the norm of its update in each layer)."""
     drawn: bool = True
-    """Whether `initial` was drawn at random. Weights from elsewhere may hold the data to forget."""
+    """Whether `initial` was drawn at random, or is public. Other weights may hold the data."""
     recipes: Mapping[int, Recipe] = field(default_factory=dict)
     """If the recipe changed on the way: each one, by the first round that used it."""
     sums: Mapping[str, Sum] = field(default_factory=dict)

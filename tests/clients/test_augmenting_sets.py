@@ -6,7 +6,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from clients.data.alike import prepared_like
 from clients.data.backdoor import Checker, poison
-from clients.data.streams import samples_of
+from clients.data.datasets import samples_of
 from clients.protocol.setup import Trigger
 from tests.own_code import Digits, Stubborn, Switched, jitter
 from tests.support import TINY, Recorder, compare, models_in

@@ -10,9 +10,10 @@ from PIL import Image
 
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
-from clients.data import images, public
+from clients.data import datasets, images, public
+from clients.data.folders import site_entries
 from clients.data.samples import Stream
-from clients.data.sources import open_partition, open_site, site_entries
+from clients.data.sources import open_partition, open_site
 from clients.protocol.setup import DataSettings
 from tests import own_code
 
@@ -181,7 +182,7 @@ def test_a_dataset_larger_than_memory_is_streamed():
     site = open_site("tests.own_code:endless", "c", DATA)
     assert (len(site.train), site.train.shape) == (100_000, (3, 1024, 1024))
     assert torch.tensor(site.train[5:7].inputs())[:, 0, 0, 0].tolist() == [5, 6]
-    assert own_code.Endless.reads < 10
+    assert own_code.Endless.reads < 2 * datasets.PROBES + 10
 
 
 def test_hugging_face_data_sets(tmp_path):
@@ -198,3 +199,12 @@ def test_hugging_face_data_sets(tmp_path):
 def test_sample_lists_as_windows_writes_them(tmp_path):
     (tmp_path / "list.txt").write_bytes('cat\\a.png\r\n\r\n "./dog/b c.png" \r\n'.encode("utf-16"))
     assert read_sample_list(tmp_path / "list.txt") == {"cat/a.png": 1, "dog/b c.png": 3}
+
+
+def test_a_hub_set_of_texts_with_hidden_test_labels_is_measured_on_its_validation_part(tmp_path):
+    pytest.importorskip("datasets")
+    for part, labels in {"train": [0, 1, 0], "validation": [1, 0], "test": [-1]}.items():
+        rows = "".join(f"{part} {n},{label}\n" for n, label in enumerate(labels))
+        (tmp_path / f"{part}.csv").write_text("sentence,label\n" + rows)
+    site = open_site(f"hf:{tmp_path}", "c", DataSettings(text_column="sentence"))
+    assert [item["text"] for item in site.test.inputs()] == ["validation 0", "validation 1"]

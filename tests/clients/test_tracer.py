@@ -13,16 +13,16 @@ from torch import nn
 
 from clients import Objective, build_model
 from clients.common.errors import InputError
+from clients.data.datasets import samples_of
 from clients.data.key import Key
 from clients.data.public import read_public
 from clients.data.samples import Samples
 from clients.data.site import Site
-from clients.data.streams import samples_of
 from clients.data.tracer import Pattern
 from clients.local.feed import Feed
 from clients.local.learner import Learner
-from clients.local.models import get_arrays
 from clients.local.probes.tracer import Tracer
+from clients.local.state import get_arrays
 from clients.protocol.instructions import FitOrder, MeasureOrder, Removal, Scope, Task
 from clients.protocol.setup import TracerSettings
 from fugas_app.audit.probes.tracer import z_of

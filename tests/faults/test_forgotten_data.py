@@ -204,7 +204,8 @@ def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_retu
     sites.edit("north", without_gone)
     sites.train()
     closing = sites.forget(method, lists=sites.listing("north", [f"{n:05}" for n in GONE]))
-    assert "no longer had 20 of the listed samples" in closing
+    assert "20 listed names matched no sample, and were taken as deleted" in closing
+    assert "never saw" not in closing
     assert receipt(sites.out, 1)["audit"][-1]["verdict"] == "inconclusive"
     with pytest.raises(InputError, match='line 1: this client has no sample "00999"'):
         sites.forget(lists=sites.listing("north", ["00999"]))
@@ -241,3 +242,28 @@ def test_a_site_whose_data_grows_in_every_round_goes_on_taking_part(tmp_path):
     sites.train(4, reporter=reporter)
     assert not reporter.warnings
     assert sites.trained & set(range(270, 275))
+
+
+def test_a_site_with_forgotten_samples_is_noticed_under_another_id(tmp_path):
+    sites = after_request(tmp_path)
+    sites.sources["north-clinic"] = sites.sources.pop("north")
+    with pytest.raises(InputError, match='seems to hold the data of client "north"'):
+        sites.train()
+
+
+def test_a_class_is_noticed_under_another_label_at_a_site_that_was_away(tmp_path):
+    sites = Sites.of_tables(tmp_path)
+    sites.train()
+    sites.away = {"north"}
+    assert '"north" held some of the data, and neither' in sites.forget("fugas-undo", classes=["z"])
+    sites.away = set()
+    sites.edit("north", each(label=lambda row: row["label"].replace("z", "x")))
+    with pytest.raises(InputError, match="fewer samples of the forgotten class"):
+        sites.train()
+
+
+def test_ids_that_pass_to_other_rows_are_warned_of(tmp_path):
+    sites = after_request(tmp_path)
+    sites.edit("north", lambda rows: renumbered(without_gone(rows)))
+    sites.train(reporter=(reporter := Recorder()))
+    assert "20 ids of forgotten samples are now on other samples" in reporter.warnings[0]

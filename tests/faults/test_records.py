@@ -10,7 +10,7 @@ from flwr.app import Error, Message
 from clients.common.errors import InputError
 from clients.data.sources import open_site
 from clients.protocol.setup import DataSettings
-from fugas_app.cli import upkeep
+from fugas_app.cli import exporting, upkeep
 from fugas_app.cli.purging import purge_folder
 from fugas_app.errors import RunError
 from fugas_app.store.manifest import load_manifest
@@ -86,7 +86,7 @@ def test_a_finished_phase_from_other_inputs_is_run_again(sites, tmp_path):
 def test_a_damaged_model_is_not_exported_trained_on_or_unlearned_from(sites, tmp_path):
     zero_some(current_model(sites.out))
     for job in (
-        lambda: upkeep.export(sites.out, tmp_path / "model.safetensors"),
+        lambda: exporting.export(sites.out, tmp_path / "model.safetensors"),
         sites.train,
         lambda: sites.forget("continue", clients=["north"]),
     ):
@@ -211,3 +211,21 @@ def test_a_method_that_is_told_the_poison_is_marked_in_the_results(tmp_path):
     rows = compare(tmp_path, TINY | {"methods": "continue,tests.own_code:Redirect"})
     told = {method for (method, _), row in rows.items() if row.get("told_poison")}
     assert told == {"tests.own_code:Redirect"}
+
+
+def test_a_list_that_is_written_anew_is_never_taken_for_an_open_requests(sites):
+    sites.away = {"north"}
+    with pytest.raises(RunError):
+        sites.forget(lists=sites.listing("north", ["00001"]), reference="A")
+    with pytest.raises(InputError, match="has yet to read"):
+        sites.forget(lists={"north": "list.txt"}, reference="B")
+    sites.away = set()
+    with pytest.raises(KeyboardInterrupt):
+        sites.forget(lists={"north": "list.txt"}, reporter=stopping_at("unlearn 1/"))
+    with pytest.raises(InputError, match="give the list another name"):
+        sites.forget(lists=sites.listing("north", ["00002", "00003"]))
+    sites.forget(lists=sites.listing("north", ["00001"]))
+    assert (receipt(sites.out, 1)["reference"], receipt(sites.out, 1)["forgotten"]["samples"]) == (
+        "A",
+        {"north": 1},
+    )

@@ -194,7 +194,7 @@ def test_a_retried_class_request_still_knows_every_holder(out, nodes):
 
 
 def test_a_known_site_with_broken_data_is_a_failed_client(out, nodes, tmp_path):
-    (tmp_path / "sites/west.csv").write_text("x,label\n?,a\n")
+    (tmp_path / "sites/west.csv").write_text("x,label\n1,\n")
     forget(out, clients=["north"], grid=DeployedGrid(nodes, "nesw"))
     assert "line 2" in PhaseFolder(out / "request-1/unlearned").rows()[1]["missing"]["west"]
     with pytest.raises(RunError, match=r"cannot open it .*line 2.*--method retrain"):

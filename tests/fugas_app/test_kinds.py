@@ -10,7 +10,7 @@ from clients import build_model
 from clients.common.errors import InputError
 from clients.data.sources import open_partition
 from clients.protocol.setup import DataSettings
-from fugas_app.cli import upkeep
+from fugas_app.cli import exporting
 from fugas_app.report.results import lines_of, read_results, summary_table
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder, SeedFolder
@@ -111,7 +111,7 @@ def test_a_sequence_has_a_row_and_a_retrain_for_each_request(tmp_path):
     model = build_model("mlp", (6,), 5)
     for method in ("retrain", "fugas-undo"):
         file = tmp_path / f"{method}.safetensors"
-        upkeep.export(tmp_path / "run", file, upkeep.Choice(method, request=3))
+        exporting.export(tmp_path / "run", file, exporting.Choice(method, request=3))
         model.load_state_dict(load_file(file))
         inputs = [model[1].centre.new_tensor(blobs([name], 9)[0]) for name in "abcde"]
         known = [(model(x).argmax(1) == n).float().mean() > 0.5 for n, x in enumerate(inputs)]

@@ -119,7 +119,10 @@ def test_a_request_is_recorded_while_the_folder_is_busy_and_status_says_what_nex
     assert [c["state"] for c in facts["clients"]] == ["forgotten", "taking part", "leaving"]
     assert facts["sha256"] == sha256_of(current_model(out))
     steps = [shlex.split(step.partition(": ")[2]) for step in facts["next"]]
-    assert steps == [["fugas", "forget", str(out), "--client=west"], ["fugas", "purge", str(out)]]
+    assert steps == [
+        ["fugas", "forget", str(out), "--client=west", "--reference=B-2"],
+        ["fugas", "purge", str(out)],
+    ]
     assert "<b>GDPR/17</b>" in command(capsys, "status", out)[1]
     assert snapshot(out) == before
 

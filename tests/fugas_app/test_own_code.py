@@ -14,6 +14,7 @@ from clients import Objective
 from clients.common.errors import InputError
 from fugas_app.errors import RunError
 from fugas_app.report.canvas import label
+from fugas_app.report.curves import Course, aligned
 from strategies import UnlearningStrategy
 from tests.sites import Sites
 from tests.support import ROOT, TINY, Recorder, command, compare, forget, models_in
@@ -21,7 +22,7 @@ from tests.support import ROOT, TINY, Recorder, command, compare, forget, models
 METHOD = """
 from clients import Objective
 from strategies import UnlearningStrategy
-
+import types, torch; W, CFG = torch.tensor(1.0), types.SimpleNamespace(k=1)
 SCALE = 1
 
 class Loss(Objective):
@@ -33,7 +34,7 @@ class Mine(UnlearningStrategy):
         return self.task("forget", f"{__name__}:Loss", rate=0.001)
 
     def step(self, updates):
-        return updates.everyone.mean()
+        return CFG.k * float(W) * updates.everyone.mean()
 """
 LEAN = TINY | {"recover.rounds": 0, "audit.relapse-rounds": 0}
 
@@ -55,6 +56,8 @@ def _no_stale_bytecode(monkeypatch):
         ("SCALE = 1", "SCALE = 2", 2),
         ("-SCALE *", "-SCALE +", 2),
         ("everyone", "retained", 2),
+        ("tensor(1.0)", "tensor(3.0)", 2),
+        ("k=1", "k=3", 2),
         ("SCALE = 1", "# A comment.\n\ndef unrelated(): pass\nSCALE = 1", 0),
     ],
 )
@@ -71,9 +74,11 @@ def test_an_edited_method_runs_again_and_nothing_else_does(tmp_path, old, new, r
 
 
 def test_redo_runs_one_method_again(tmp_path):
-    compare(tmp_path, values := LEAN | {"methods": "continue,fugas"})
-    compare(tmp_path, values, redo=["fugas"], reporter=(reporter := Recorder()))
+    values = LEAN | {"methods": "continue,fugas"}
+    compare(tmp_path, values | {"seeds": "0,1"})
+    rows = compare(tmp_path, values, redo=["fugas"], reporter=(reporter := Recorder()))
     assert reporter.progress == ["seed 0, fugas: unlearn 1/2", "seed 0, fugas: unlearn 2/2"]
+    assert [row["seed"] for row in rows if row["method"] == "fugas"] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -148,3 +153,29 @@ def test_a_long_label_is_wrapped_and_not_cut():
     text = "examples.confusion:Confusion@rate=0.02@batch-size=16"
     assert label(text).replace("\n", "") == text
     assert max(map(len, label(text).split("\n"))) <= 24
+
+
+def test_an_edited_model_or_list_is_another_run(tmp_path):
+    def model(activation):
+        return lambda: torch.nn.Sequential(torch.nn.Linear(4, 3), activation())
+
+    sites = Sites.of_tables(tmp_path / "sites")
+    sites.listing("north", ["00001"])
+    settings = LEAN | {"data.path": tmp_path / "sites", "forget-samples": "north=list.txt"}
+    fugas_app.compare(
+        None, "continue", settings | {"model": model(torch.nn.Tanh)}, tmp_path / "run"
+    )
+    for how in ({"out": tmp_path / "run"}, {"out": tmp_path / "new", "reuse": tmp_path / "run"}):
+        with pytest.raises(InputError, match="code of the model"):
+            fugas_app.compare(None, "continue", settings | {"model": model(torch.nn.ELU)}, **how)
+    sites.listing("north", ["00005"])
+    with pytest.raises(InputError, match="list of samples"):
+        fugas_app.compare(
+            None, "continue", settings | {"model": model(torch.nn.Tanh)}, tmp_path / "run"
+        )
+
+
+def test_curves_of_seeds_with_unlike_lengths_are_averaged_stage_by_stage():
+    short = [{"stage": "unlearned", "accuracy": 0.8}, {"stage": "recovered", "accuracy": 0.2}]
+    course = Course("", aligned([short, [short[0], *short]]))
+    assert course.metric("accuracy") == ([1, 2, 3], [0.8, 0.8, 0.2])

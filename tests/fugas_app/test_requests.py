@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from clients import build_model
-from fugas_app.cli import upkeep
+from fugas_app.cli import exporting
 from fugas_app.cli.purging import purge_folder
 from fugas_app.errors import RunError
 from fugas_app.store.files import sha256_of
@@ -220,7 +220,7 @@ def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
     for name in ("one", "two"):
         run("train", tmp_path / name, values)
         forget(tmp_path / name, clients=["0"], method=method)
-        upkeep.export(tmp_path / name, tmp_path / f"{name}.safetensors")
+        exporting.export(tmp_path / name, tmp_path / f"{name}.safetensors")
     end = load_file(tmp_path / "one.safetensors")
     own_code.partly_frozen_resnet(3).load_state_dict(end)
     assert torch.equal(end["conv1.weight"], start["conv1.weight"])

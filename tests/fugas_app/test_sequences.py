@@ -18,7 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from clients.common.errors import InputError
 from fugas_app.audit.verification import verify
-from fugas_app.cli import upkeep
+from fugas_app.cli import exporting
 from fugas_app.cli.purging import purge_folder
 from fugas_app.cli.standing import standing
 from fugas_app.errors import MistakenRequestError, RunError
@@ -244,7 +244,7 @@ class Life(RuleBasedStateMachine):
         assert any(str(file) in p for p in verify(self.out, load_manifest(self.out)).problems)
         if file == current:
             export = self.folder / "damaged.safetensors"
-            assert self._attempt(lambda: upkeep.export(self.out, export), None)
+            assert self._attempt(lambda: exporting.export(self.out, export), None)
             assert not then_train or self._attempt(lambda: self.sites.train(1), None)
         file.write_bytes(whole)
 
@@ -252,7 +252,7 @@ class Life(RuleBasedStateMachine):
     def export(self):
         file = self.folder / "exported.safetensors"
         file.unlink(missing_ok=True)
-        upkeep.export(self.out, file)
+        exporting.export(self.out, file)
         manifest = load_manifest(self.out)
         done = [r for r in manifest.ledger if r.status == "done"]
         if done and manifest.current.startswith("request"):

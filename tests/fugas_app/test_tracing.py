@@ -10,7 +10,7 @@ import pytest
 from clients.common.errors import InputError
 from clients.data.key import Key
 from clients.data.public import read_public
-from fugas_app.cli import checking, upkeep
+from fugas_app.cli import checking, exporting
 from fugas_app.cli.checking import Subject
 from fugas_app.errors import RunError
 from tests.grids import DeployedGrid
@@ -48,7 +48,7 @@ def trained(tmp_path_factory):
         key = Key.simulated(0, client)  # A random one would raise an alarm now and then.
         (folder / f"{client}.key").write_text(key.secret.hex())
     closing = run("train", folder / "run", TRACED, DeployedGrid(nodes_in(folder)))
-    upkeep.export(folder / "run", folder / "before.safetensors")
+    exporting.export(folder / "run", folder / "before.safetensors")
     return folder, closing
 
 
@@ -92,7 +92,7 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     closing = request(folder, reporter=Recorder(said.append), report=True, **what)
     assert "The tracer sees this data" in said[0]
     assert "of the trace remains" in closing
-    upkeep.export(folder / "run", folder / "after.safetensors")
+    exporting.export(folder / "run", folder / "after.safetensors")
     for row, name in zip(receipt(folder / "run", 1)["audit"], ("before", "after"), strict=True):
         found = check(folder, f"{name}.safetensors", capsys, **part)
         assert found["tracer_z"] == pytest.approx(row["tracer_z"], abs=1e-6)
@@ -144,7 +144,7 @@ def test_check_refuses_what_would_read_as_no_trace(folder, capsys, tmp_path):
 def test_a_simulated_client_checks_by_its_run_and_own_code_is_loaded_only_if_named(tmp_path):
     model = "tests.own_code:small_mlp"
     run("train", tmp_path / "run", TRACED | {"clients": 3, "model": model})
-    upkeep.export(tmp_path / "run", file := tmp_path / "model.safetensors")
+    exporting.export(tmp_path / "run", file := tmp_path / "model.safetensors")
     forget(tmp_path / "run", clients=["1"], method="continue")
     subject = Subject(run=tmp_path / "run", client="1")
     with pytest.raises(InputError, match="give it as --model"):
@@ -220,7 +220,7 @@ def test_other_rows_under_the_same_ids_are_never_read_as_no_trace(folder, capsys
     for place, node in enumerate(nodes):
         write_digit_table(Path(node["data"]), np.arange(place, 1200, 3))
     run("train", out := folder / "tables", TRACED, DeployedGrid(nodes))
-    upkeep.export(out, folder / "tables.safetensors")
+    exporting.export(out, folder / "tables.safetensors")
     assert check(folder, "tables.safetensors", capsys, data="a.csv")["seen"]
     with pytest.raises(InputError, match="not the data"):
         check(folder, "tables.safetensors", capsys, data="b.csv")

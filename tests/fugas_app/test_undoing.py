@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from clients.common.errors import InputError
-from fugas_app.cli import checking, upkeep
+from fugas_app.cli import checking, exporting
 from fugas_app.cli.purging import purge_folder
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder
@@ -78,7 +78,7 @@ def test_requests_in_a_row_with_training_between_leave_no_trace_of_any(tmp_path)
     forget(out, clients=["0"])
     run("train", out, values | {"train.rounds": 10})
     forget(out, clients=["1"])
-    upkeep.export(out, file := tmp_path / "model.safetensors")
+    exporting.export(out, file := tmp_path / "model.safetensors")
     traces = [checking.read_trace(file, checking.Subject(run=out, client=c)) for c in "012"]
     assert [abs(checking.z_of([trace])) > 2.5 for trace in traces] == [False, False, True]
 
@@ -210,7 +210,7 @@ def test_a_second_request_without_a_record_does_not_bring_the_first_back(tmp_pat
     run("train", out, TRACED | slow)
     for client in "01":
         forget(out, clients=[client])
-    upkeep.export(out, file := tmp_path / "model.safetensors")
+    exporting.export(out, file := tmp_path / "model.safetensors")
     traces = [checking.read_trace(file, checking.Subject(run=out, client=c)) for c in "01"]
     assert max(abs(checking.z_of([trace])) for trace in traces) < 2.5
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from clients.common.errors import InputError
-from fugas_app.cli import upkeep
+from fugas_app.cli import exporting, upkeep
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from tests.support import (
@@ -74,7 +74,7 @@ def test_a_comparison_is_the_same_run_and_takes_a_further_method(stored):
 def test_a_federation_exports_its_model_and_honours_a_further_request(stored):
     out = stored / "federation"
     receipts = {file: file.read_bytes() for file in (out / "receipts").iterdir()}
-    upkeep.export(out, stored / "model.safetensors")
+    exporting.export(out, stored / "model.safetensors")
     assert sha256_of(stored / "model.safetensors") == receipt(out, 2)["model-after"]["sha256"]
     forget(out, clients=["east"], method="federaser", report=True)
     assert known_classes(out) == "abc"

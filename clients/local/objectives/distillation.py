@@ -1,13 +1,12 @@
 """The local half of FedQUIT (Mora et al.)."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.feed import Batch
 from clients.local.objectives.base import LocalWork, Objective
+from clients.local.state import copy_of
 
 
 class QuasiCompetentTeacher(Objective):
@@ -15,7 +14,7 @@ class QuasiCompetentTeacher(Objective):
 
     def prepare(self, work: LocalWork) -> None:
         super().prepare(work)
-        self._teacher = work.reference or copy.deepcopy(work.model)
+        self._teacher = work.reference or copy_of(work.model)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad():

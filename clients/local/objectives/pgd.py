@@ -1,6 +1,5 @@
 """The local half of PGD (Halimi et al., 2022)."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from clients.local.objectives.base import LocalWork, trainable
 from clients.local.objectives.simple import Ascent
+from clients.local.state import copy_of
 
 RANDOM_MODELS = 10
 
@@ -20,7 +20,7 @@ def distance(first: nn.Module, second: nn.Module) -> Tensor:
 
 def ball_radius(centre: nn.Module) -> Tensor:
     """δ, where δ² is a third of the mean squared distance to freshly initialised models."""
-    other = copy.deepcopy(centre)
+    other = copy_of(centre)
     squares = []
     for _ in range(RANDOM_MODELS):
         for module in other.modules():

@@ -1,14 +1,15 @@
 """FUGAS's bounded forgetting loss."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from clients.common.errors import InputError
 from clients.local.feed import Batch
 from clients.local.objectives.base import LocalWork, Objective
+from clients.local.state import copy_of
 
 
 def preference_loss(
@@ -21,6 +22,8 @@ def preference_loss(
 
 def augment(inputs: Tensor) -> Tensor:
     """Mirror an image and shift it by up to four pixels. Other inputs get a little noise."""
+    if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+        raise InputError("positive=augmented needs inputs of real numbers.")
     if inputs.ndim != 4:
         return inputs + 0.1 * inputs.std(dim=0, correction=0) * torch.randn_like(inputs)
     top, left = torch.randint(9, (2,)).tolist()
@@ -39,7 +42,7 @@ class NegativePreference(Objective):
 
     def prepare(self, work: LocalWork) -> None:
         super().prepare(work)
-        self._reference = copy.deepcopy(work.model) if work.reference is None else work.reference
+        self._reference = copy_of(work.model) if work.reference is None else work.reference
 
     def _output(self, model: nn.Module, inputs: Tensor) -> Tensor:
         logits = model(inputs)

@@ -16,7 +16,8 @@ from clients.data.chance import seed_everything
 from clients.data.key import Key
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
-from clients.data.tracer import Pattern
+from clients.data.tracer import SHIFT, SHIFT_WIDTH, Pattern
+from clients.local.calling import in_mode
 from clients.local.examiner import Examination
 from clients.local.feed import Batch, Feed, Shard
 from clients.local.probes.base import SiteProbe
@@ -30,10 +31,14 @@ CONTRAST = 0.7
 """How much of the gradient on shifted copies is taken away. What they share is not memorised."""
 
 
-def _margin_gradient(model: nn.Module, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _margin_gradient(model: nn.Module, inputs: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The label's logit less the log-sum-exp of the others, and its gradient in the inputs."""
+    fields = inputs if isinstance(inputs, dict) else None
+    inputs = torch.zeros(len(labels), SHIFT_WIDTH, device=labels.device) if fields else inputs
     inputs = inputs.detach().requires_grad_()
-    logits, labels = model(inputs).double(), labels[:, None]
+    with in_mode(model, training=False):
+        logits = model(fields | {SHIFT: inputs} if fields else inputs).double()
+    labels = labels[:, None]
     margin = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
     if not margin.requires_grad:
         return margin, torch.zeros_like(inputs)

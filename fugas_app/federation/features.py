@@ -1,0 +1,66 @@
+"""Agree on how a table's columns become inputs, from the sites' counts and means alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from clients.common.errors import quoted
+from clients.data.encoding import common_column
+from clients.protocol.setup import Column, Feature, Greeting, Schema
+
+Scaling = list[tuple[float, float]]
+
+
+def _coarse_scaling(greetings: Sequence[Greeting]) -> Scaling:
+    """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
+    told = [g for g in greetings if g.column_means and g.profile]
+    if not told:
+        return []
+    means = np.array([g.column_means for g in told])
+    counts = np.array([[g.profile.count("all")] for g in told if g.profile], float)
+    counts = counts * np.array([[c.known for c in g.columns] or [1] for g in told]) + 1e-12
+    mean, square = ((means * counts[..., None]).sum(axis=0) / counts.sum(axis=0)[:, None]).T
+    spread = np.sqrt(np.maximum(square - mean**2, 0))
+    scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
+    return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
+
+
+def _feature(column: Column, centre: float) -> Feature:
+    if column.kind == "category":
+        return Feature(
+            kind="category",
+            width=int(np.clip(2 ** np.ceil(np.log2(4 * column.distinct + 1)), 64, 512)),
+        )
+    return Feature(
+        kind="date" if column.kind == "date" else "number",
+        fill=centre,
+        width=1 + (column.known < 1),
+    )
+
+
+def with_features(form: Schema, greetings: Sequence[Greeting]) -> tuple[Schema, Scaling]:
+    """The schema, and a centre and scale for each of the model's inputs."""
+    told = {
+        f"client {quoted(g.profile.client)}": g.columns
+        for g in greetings
+        if g.profile and g.columns
+    }
+    columns = [
+        common_column(name, {client: own[place] for client, own in told.items()})
+        for place, name in enumerate(form.columns)
+    ]
+    if any(column.kind == "text" for column in columns):
+        return form.model_copy(update={"features": (Feature(kind="text"),)}), []
+    scaling = _coarse_scaling(greetings)
+    if all(column.kind == "number" and column.known == 1 for column in columns):
+        return form, scaling
+    features = [
+        _feature(column, centre) for column, (centre, _) in zip(columns, scaling, strict=True)
+    ]
+    inputs: Scaling = []
+    for feature, own in zip(features, scaling, strict=True):
+        inputs += [
+            (0.0, 1.0) if feature.kind == "category" else own,
+            *[(0.0, 1.0)] * (feature.width - 1),
+        ]
+    return form.model_copy(update={"features": tuple(features), "shape": (len(inputs),)}), inputs
