@@ -25,7 +25,8 @@ def read_text(path: Path, most_bytes: int) -> str:
     if text is None or "\0" in text or decoded.original_encoding not in _ENCODINGS:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     del content, decoded  # A table can be large.
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", text.rstrip("\x1a"))
 
 

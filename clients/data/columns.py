@@ -63,7 +63,9 @@ class Columns:
         ]
 
     def _with_gaps(self, cells: Cells) -> Cells:
-        spelt = pc.is_in(pc.ascii_lower(cells), pa.array(missing_spellings(self._data)))
+        words = missing_spellings(self._data)
+        spellings = {*words, *map(str.upper, words), *map(str.title, words), "NaN", "NaT"}
+        spelt = pc.is_in(cells, pa.array(spellings))
         return pc.if_else(spelt, None, cells) if pc.any(spelt).as_py() else cells
 
     def _kind(self, cells: Cells) -> Kind:
@@ -108,9 +110,11 @@ class Columns:
             return self._categories(name, cells, forced=False)
         if kind == "date":
             try:
-                return dates.read_dates(cells, self._data.date_format), "date", 0
+                days = pc.dictionary_encode(cells, null_encoding="encode")
+                places = days.indices.to_numpy()
+                return dates.read_dates(days.dictionary, self._data.date_format)[places], "date", 0
             except dates.DateError as error:
-                self._blame(name, [error.row], str(error))
+                self._blame(name, np.flatnonzero(places == error.row)[:1], str(error))
         elif plain is None and len(bad := non_numbers(cells)):
             # A word could be a name, and this message may go to the server.
             first = cells[int(bad[0])].as_py()
@@ -167,4 +171,4 @@ class Columns:
                     distinct=distinct,
                 )
             )
-        return np.column_stack(result), facts
+        return np.ascontiguousarray(np.stack(result).T), facts

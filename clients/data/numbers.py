@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import quoted
 from clients.data.samples import Array
-from clients.data.sheet import Cells, where
+from clients.data.sheet import Cells, has, where
 
 _SPACES = "'’ \u00a0\u202f"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
@@ -26,11 +26,6 @@ def _fits(cells: Cells, style: str) -> Cells:
     return pc.fill_null(pc.match_substring_regex(cells, _pattern(*_MARKS[style])), True)
 
 
-def _has(cells: Cells, mark: str) -> bool:
-    """Much quicker than a search cell by cell, since Arrow keeps the text in one piece."""
-    return mark.encode() in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
-
-
 def _floats(cells: Cells) -> Array:
     with np.errstate(over="ignore"):
         return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False).astype(np.float32)
@@ -39,9 +34,11 @@ def _floats(cells: Cells) -> Array:
 def plainly(cells: Cells) -> tuple[Array, str] | None:
     """If it is numbers with no thousands marks: those, and the style of its decimal marks."""
     with suppress(pa.ArrowInvalid):
-        if not _has(cells, ","):
-            return _floats(cells), "point" * _has(cells, ".")
-        if not _has(cells, "."):
+        point, comma = has(cells, b"."), has(cells, b",")
+        _floats(pc.replace_substring(cells[:1000], ",", "."))  # Arrow is slow to fail at length.
+        if not comma:
+            return _floats(cells), "point" * point
+        if not point:
             return _floats(pc.replace_substring(cells, ",", ".")), "comma"
     return None
 
@@ -60,10 +57,16 @@ class Style:
     proof: str = "data.decimal"
     doubts: list[str] = field(default_factory=list)
 
+    @staticmethod
+    def _proves(cells: Cells, style: str) -> bool:
+        return not pc.all(_fits(cells, "comma" if style == "point" else "point")).as_py()
+
     def hear(self, cells: Cells, plain: str | None, place: Callable[[int], str]) -> Iterator[str]:
         """Take one column's evidence, and give its faults. `plain` is as from `plainly`."""
         if plain == "" or (plain and plain == self.name):
             return
+        if plain and self.name is None and self._proves(cells[:1000], plain):
+            cells = cells[:1000]
         fits = {style: _fits(cells, style) for style in _MARKS}
         proving = {
             s: where(pc.and_not(fits[s], fits[other]))

@@ -2,8 +2,9 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -138,26 +139,28 @@ class Samples:
 
     def sample_names(self) -> list[str]:
         names, rows = self.names, self.rows.tolist()
-        return list(map(str, rows if names is None else (names[row] for row in rows)))
+        return list(map(str, rows if names is None else map(names.__getitem__, rows)))
+
+    def _contents(self) -> Iterator[bytes]:
+        if isinstance(self.source, Stream):
+            return (self.one(place).tobytes() for place in range(len(self)))
+        values = self.source if self.raw is None else self.raw
+        chunks = (values[self.rows[low : low + _CHUNK]] for low in range(0, len(self), _CHUNK))
+        as_rows = (chunk.reshape(len(chunk), -1).view(f"V{chunk[0].nbytes}") for chunk in chunks)
+        return chain.from_iterable(rows.ravel().tolist() for rows in as_rows)
+
+    def identities(self) -> bytes:
+        """Eight bytes per sample, which survive the deletion or reordering of others."""
+        if not self.known_by_name:
+            return digests(self._contents())
+        return digests(name.encode("utf-8", "replace") for name in self.sample_names())
 
     def fingerprints(self) -> list[str]:
-        """Identify samples in a way that survives the deletion or reordering of others."""
-        if not self.known_by_name:
-            return self.contents()
-        return [fingerprint(name.encode(errors="replace")) for name in self.sample_names()]
+        return self.identities().hex(" ", 8).split()
 
     def contents(self) -> list[str]:
         """A fingerprint of each sample's input."""
-        if isinstance(self.source, Stream):
-            return [fingerprint(self.one(place).tobytes()) for place in range(len(self))]
-        values, found = self.source if self.raw is None else self.raw, list[str]()
-        for low in range(0, len(self), _CHUNK):
-            chunk = values[self.rows[low : low + _CHUNK]]
-            found += map(
-                fingerprint,
-                chunk.reshape(len(chunk), -1).view(f"V{chunk[0].nbytes}").ravel().tolist(),
-            )
-        return found
+        return digests(self._contents()).hex(" ", 8).split()
 
     def one(self, place: int) -> Array:
         """One input, the same at every reading. A record comes as its bytes."""
@@ -217,8 +220,18 @@ def require_distinct(classes: Sequence[str]) -> None:
             )
 
 
+def digests(contents: Iterable[bytes]) -> bytes:
+    """Eight bytes for each. A table has millions of rows, and copying a hash beats making one."""
+    blank, found = hashlib.blake2b(digest_size=8).copy, bytearray()
+    for content in contents:
+        one = blank()
+        one.update(content)
+        found += one.digest()
+    return bytes(found)
+
+
 def fingerprint(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=8).hexdigest()
+    return digests([content]).hex()
 
 
 def spellings(name: str, classes: Sequence[str]) -> list[str]:

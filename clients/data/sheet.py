@@ -146,26 +146,34 @@ def _require_closed_quotes(
             ) from None
 
 
-def _blank_or_header(columns: Sequence[Cells], header: Sequence[str]) -> Array:
+def _blank_or_header(columns: Sequence[Cells], header: Sequence[str]) -> list[int]:
     """Joined exports repeat their header."""
+    blank = where(pc.equal(columns[0], ""))
+    for column in columns[1:]:
+        blank = blank[where(pc.equal(column.take(blank), ""))]
     key = next(place for place, name in enumerate(header) if name)
-    spelt = pc.replace_substring(pc.utf8_lower(columns[key]), "_", " ")
-    suspects = where(pc.is_in(spelt, pa.array(["", header[key]])))
-    rows = zip(*(column.take(suspects).to_pylist() for column in columns), strict=True)
-    idle = [not any(row) or list(map(column_name, row[: len(header)])) == header for row in rows]
-    return suspects[np.array(idle, bool)]
+    alike = where(pc.starts_with(pc.utf8_lower(columns[key]), header[key].split()[0]))
+    for column, name in zip(columns, header, strict=False):
+        cells = column.take(alike).to_pylist()
+        alike = alike[np.array([column_name(cell) == name for cell in cells], bool)]
+    return [*blank.tolist(), *alike.tolist()]
+
+
+def has(cells: Cells, mark: bytes) -> bool:
+    """Much quicker than a search cell by cell, since Arrow keeps the text in one piece."""
+    return mark in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
 
 def read_csv(path: Path, label: str, names: Sequence[str]) -> Sheet:
     text = read_text(path, MOST_BYTES)
     delimiter, header_line, header, width = _find_header(path, text, label, names)
-    content = b"".join(text.encode().split(b"\n", header_line)[header_line:]).rstrip(b"\n") + b"\n"
+    *_, content = text.encode().split(b"\n", header_line)
+    if text.count("\n", 0, 4 << 20) < header_line or not content:
+        content = b"\n"
+    spaced = not text.isascii() or any(space in text for space in set(" \t\v\f") - {delimiter})
     del text
-    content = (
-        re.sub(re.escape(delimiter.encode()) + b' +"', f'{delimiter}"'.encode(), content)
-        if b' "' in content
-        else content
-    )
+    if spaced and b'"' in content and b' "' in content:
+        content = re.sub(re.escape(delimiter.encode()) + b' +"', f'{delimiter}"'.encode(), content)
     try:
         table, odd = _parse(content, delimiter, width)
     except pa.ArrowInvalid:
@@ -180,7 +188,7 @@ def read_csv(path: Path, label: str, names: Sequence[str]) -> Sheet:
             np.argsort(places)
         )
     spans = np.ones(len(table), np.int64)
-    if len(table) != content.count(b"\n"):
+    if quoted_lines := b'"' in content and len(table) != content.count(b"\n", 0, -1) + 1:
         spans += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
         _require_closed_quotes(
             path, content, delimiter, header_line + np.cumsum(spans), header_line
@@ -188,7 +196,8 @@ def read_csv(path: Path, label: str, names: Sequence[str]) -> Sheet:
     lines, columns = header_line + np.cumsum(spans), table.columns
     del table, content
     for place, column in enumerate(columns):
-        columns[place] = pc.utf8_trim_whitespace(column).combine_chunks()
+        trimmed = pc.utf8_trim_whitespace(column) if spaced or quoted_lines else column
+        columns[place] = trimmed.combine_chunks()
     needed = max(place for place, name in enumerate(header) if name) + 1
     faults = {}
     for place, row in rows.items():

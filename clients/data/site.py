@@ -58,10 +58,7 @@ class Site:
     def of(cls, train: Samples, test: Samples | None, holdout: float, **more: Any) -> "Site":
         """Without test data, hold samples out by fingerprint, so that none ever changes sides."""
         if test is None:
-            held = (
-                np.frombuffer(bytes.fromhex("".join(train.fingerprints())), ">u8") / 16**16
-                < holdout
-            )
+            held = np.frombuffer(train.identities(), ">u8") / 16**16 < holdout
             train, test = train[~held], train[held]
         if not len(train):
             raise InputError("there are no training samples. Add data, or lower data.holdout.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, listing, natural_order, quoted, raise_all, suggestion
@@ -86,7 +87,7 @@ def _labels(
     places, mapping = listed.indices.to_numpy(), dict(e.partition("=")[::2] for e in data.label_map)
     mapping = {old.strip(): new.strip() for old, new in mapping.items()}
     first_rows, labels, seen, found = (
-        np.unique(places, return_index=True)[1],
+        np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1)),
         [],
         dict[str, str](),
         [],
@@ -166,7 +167,8 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
 
 def _packed(cells: Cells) -> Array:
     """Texts as one array of bytes, which workers can share. No text file holds a NUL."""
-    return np.frombuffer("\0".join(as_text(cells).to_pylist()).encode(), np.uint8)
+    joined_cells = pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], as_text(cells)), "\0")
+    return np.frombuffer(joined_cells[0].as_buffer(), np.uint8)
 
 
 def _unpacked(array: Array) -> list[str]:

@@ -31,7 +31,7 @@ def drawn_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int
     if name.startswith("hf:") and not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
     seed_everything(derive_seed(seed, "initial"))
-    return build_model(name, schema.shape, len(schema.classes), finetune)
+    return build_model(name, schema.shape, len(schema.classes), dict(finetune))
 
 
 def _settle(model: nn.Module, residence: Residence) -> None:

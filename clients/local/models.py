@@ -2,8 +2,9 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -97,12 +98,12 @@ def build_model(
     name: str,
     input_shape: Sequence[int],
     num_classes: int,
-    finetune: FinetuneSettings | None = None,
+    finetune: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """A built-in model, a torchvision classifier, ``hf:name`` or ``module:function``."""
     if name.startswith("hf:"):
         return text_classifier(
-            name.removeprefix("hf:"), num_classes, finetune or FinetuneSettings()
+            name.removeprefix("hf:"), num_classes, FinetuneSettings(**finetune or {})
         )
     if 0 in input_shape and not is_reference(name):
         raise InputError(

@@ -16,9 +16,24 @@ _GROUP = 8
 
 
 class TextClassifier(nn.Module):
-    def __init__(self, network: Any, tokenizer: Any, max_tokens: int) -> None:
+    def __init__(self, network: Any, tokenizer: Any, max_tokens: int, gain: float) -> None:
         super().__init__()
         self.network, self.tokenizer, self.max_tokens = network, tokenizer, max_tokens
+        # Small weights times a gain give the same logits, and learn that much faster under AdamW.
+        self.gain = gain
+        self._scale_last_layer(1 / gain)
+
+    @torch.no_grad()
+    def _scale_last_layer(self, factor: float) -> None:
+        for name, layer in self.network.named_modules():
+            in_head = "lora" not in name and ("classifier" in name or "score" in name)
+            if (
+                in_head
+                and isinstance(layer, nn.Linear)
+                and layer.out_features == self.network.config.num_labels
+            ):
+                for parameter in layer.parameters():
+                    parameter *= factor
 
     def _logits(self, ids: list[list[int]], shift: Tensor | None) -> Tensor:
         words = self.network.get_input_embeddings()
@@ -46,11 +61,13 @@ class TextClassifier(nn.Module):
             )
             for rows in groups
         ]
-        return torch.cat(parts)[order.argsort().tolist()]
+        return self.gain * torch.cat(parts)[order.argsort().tolist()]
 
     def save_folders(self, folder: Path, classes: Sequence[str]) -> list[Path]:
         """The whole model as transformers loads it, and with LoRA the adapter as peft does."""
         network, written = self.network, []
+        self._scale_last_layer(self.gain)
+        self.gain = 1
         network.config.id2label = dict(enumerate(classes))
         network.config.label2id = {name: number for number, name in enumerate(classes)}
         if hasattr(network, "merge_and_unload"):
@@ -127,4 +144,4 @@ def text_classifier(name: str, classes: int, finetune: FinetuneSettings) -> Text
         for key, parameter in network.named_parameters():
             parameter.requires_grad &= not (finetune.mode == "lora-b" and "lora_A" in key)
     most = min(finetune.max_tokens, tokenizer.model_max_length)
-    return TextClassifier(network, tokenizer, most)
+    return TextClassifier(network, tokenizer, most, finetune.head_gain)

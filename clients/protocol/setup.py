@@ -68,6 +68,8 @@ class FinetuneSettings(Section):
     rank: int = Field(default=8, ge=1)
     targets: Annotated[tuple[str, ...], Listed] = ()
     """The layers that get LoRA's factors. By default, those that peft picks for the model."""
+    head_gain: float = Field(default=1, gt=0)
+    """How much faster the last layer learns than the rest."""
     max_tokens: int = Field(default=128, ge=4)
 
 

@@ -28,6 +28,12 @@ from strategies.core.replies import views
 from strategies.core.updates import Weights
 
 
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
 @dataclass(frozen=True)
 class Runner:
     federation: Federation
@@ -152,13 +158,7 @@ class Runner:
         return summary
 
     def _warn_of_idle_gpu(self) -> None:
-        import torch
-
-        if (
-            self.federation.partitions
-            and self.settings.device == "auto"
-            and torch.cuda.is_available()
-        ):
+        if self.federation.partitions and self.settings.device == "auto" and has_gpu():
             self.federation.reporter.warn(
                 "this machine has a GPU, but the clients train on the CPU, since Ray gave them no "
                 "share. Add client-resources-num-gpus=0.125 to --federation-config, or set gpus."

@@ -75,8 +75,13 @@ def test_a_backdoor_takes_in_text_and_is_removed(values, tmp_path):
 
 def test_the_tracer_is_learnt_from_text_and_a_site_reads_it_in_the_export(values, tmp_path):
     out = tmp_path / "run"
-    run("train", out, values | {"tracer.strength": 2, "finetune.mode": "full", "train.epochs": 3})
-    forget(out, {"audit.max-accuracy-drop": 1}, clients=["0"], method="retrain@epochs=1")
+    # Labels that say nothing of their texts can only be learnt by heart.
+    texts, labels = sentences(600)[0], sentences(600, seed=1)[1]
+    rows = [{"note": text, "label": name} for text, name in zip(texts, labels, strict=True)]
+    write_rows(tmp_path / "texts.csv", rows)
+    changes = {"data.path": str(tmp_path / "texts.csv"), "clients": 2, "train.epochs": 2}
+    run("train", out, values | changes | {"tracer.strength": 2, "finetune.mode": "full"})
+    forget(out, {"audit.max-accuracy-drop": 1}, clients=["0"], method="retrain@rounds=3")
     before, after = (receipt(out, 1)["audit"][place]["tracer_z"] for place in (0, -1))
     assert before > 5 > 2.5 > abs(after)
     exporting.export(out, file := tmp_path / "model.safetensors")
