@@ -6,8 +6,9 @@ from statistics import median
 
 import torch
 
+from clients.greeting import greet
 from clients.local.state import get_arrays
-from clients.node import build_learner, greet
+from clients.node import build_learner
 from clients.protocol.instructions import FitOrder, Scope, Task
 from clients.protocol.setup import DataSettings, Setup
 from clients.seat import Seat

@@ -1,8 +1,7 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -13,17 +12,13 @@ from safetensors.numpy import save
 from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
-from clients.common.text import read_sample_list
 from clients.common.tracebacks import describe_bug
 from clients.data.backdoor import Checker
-from clients.data.holdings import drawn_names, holding_of, listing_of
-from clients.data.key import Key
-from clients.data.samples import Records
 from clients.data.site import Site
-from clients.data.sources import close_sources, open_partition, open_site
-from clients.data.tracer import Pattern
-from clients.protocol.holding import DATA_CHANGED, MISSING, Listing, missing_digest, share_in
-from clients.protocol.instructions import Profile, Scope
+from clients.greeting import greet
+from clients.opening import close_sites, site_at
+from clients.protocol.holding import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.instructions import Profile
 from clients.protocol.setup import (
     DEBUGGABLE,
     FAULT,
@@ -34,9 +29,7 @@ from clients.protocol.setup import (
     SAMPLE_LISTS,
     SETUP,
     TRIAL,
-    DataSettings,
     Greeting,
-    Schema,
     Setup,
 )
 from clients.seat import Seat
@@ -51,54 +44,11 @@ PICTURE_COUNT = 8
 MOST_ON_GPU = 1 << 29
 
 
-# A Ray worker serves many clients in turn, so the caches are keyed by seat.
-@lru_cache(maxsize=4096)
-def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> Site:
-    # A label that the run knows is a class, however odd it looks.
-    data = (
-        data.model_copy(update={"classes": schema.classes}) if schema and schema.columns else data
-    )
-    site = _opened(seat, data, seed)
-    if schema is None:
-        return site.with_classes(data.classes) if data.classes else site
-    return site.conformed_to(schema)
-
-
-def _opened(seat: Seat, data: DataSettings, seed: int) -> Site:
-    if seat.source is None:
-        return open_partition(data, seat.partition, seat.partitions, seed)
-    return open_site(seat.source, seat.client, data, seed, seat.partitions)
-
-
-def _require_repeatable(seat: Seat, setup: Setup, site: Site) -> None:
-    """Every process calls a data function anew, and must get the same samples from it."""
-    if getattr(site.train.source, "dataset", None) is None or (site.pool and seat.partition):
-        return
-    close_sources()
-    again = _opened(seat, setup.data, setup.seed).train
-    if len(again) != len(site.train) or again[:16].contents() != site.train[:16].contents():
-        raise InputError(
-            "its data function gives other samples each time that it is called. Give its random "
-            "generator a seed, and sort any list of files."
-        )
-
-
-@lru_cache(maxsize=4096)
-def _keyed(site: Site, key: Key) -> Site:
-    return replace(site, key=key)
-
-
-def site_at(seat: Seat, setup: Setup, marked: bool = False) -> Site:
-    """`marked` is whether a request names any of its samples, which takes a key."""
-    site = _site(seat, setup.data, setup.seed, setup.agreed)
-    return _keyed(site, seat.marking_key(setup.seed)) if marked else site
-
-
 def close_data() -> None:
     """For a process that outlives a job: open all data and models anew."""
-    for cache in (_site, _keyed, _model, _learners):
+    for cache in (_model, _learners):
         cache.cache_clear()
-    close_sources()
+    close_sites()
 
 
 @lru_cache(maxsize=1)
@@ -166,58 +116,6 @@ def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
         key = seat.tracer_key(setup.seed)
         probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
     return [*probes, Landscape(site), OwnMetrics(site, setup.metrics)]
-
-
-def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> Greeting:
-    """Describe this client's data. A client that has been forgotten does not even open it."""
-    if seat.client in scope.excluded.clients:
-        return Greeting(profile=Profile(client=seat.client))
-    try:
-        site = site_at(seat, setup, marked=bool(lists) or seat.client in scope.barred.samples)
-        seal = None
-        if setup.tracer.strength:
-            Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
-            seal = seat.tracer_key(setup.seed).seal(site.train)
-        holding = holding_of(site, scope.barred)
-        if setup.agreed is None:
-            _require_repeatable(seat, setup, site)
-    except InputError as error:
-        return Greeting(profile=Profile(client=seat.client), error=str(error))
-    column_means: tuple[tuple[float, float], ...] = ()
-    scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
-    if setup.agreed is None and scaled and not isinstance(site.train.source, Records):
-        column_means = _column_means(site)
-    return Greeting(
-        profile=site.profile(scope),
-        form=site.schema,
-        column_means=column_means,
-        columns=site.kinds,
-        unignored=site.unignored,
-        cautions=site.cautions,
-        listings={entry: _listing(seat, site, setup, entry, scope) for entry in lists},
-        holding=holding,
-        pool=site.pool,
-        seal=seal,
-    )
-
-
-def _listing(seat: Seat, site: Site, setup: Setup, entry: str, scope: Scope) -> Listing:
-    try:
-        if (share := share_in(entry)) is not None:
-            return listing_of(
-                site, drawn_names(site, share, setup.seed, scope), entry, scope.barred
-            )
-        file = seat.locate(entry, setup.data)
-        return listing_of(site, read_sample_list(file), str(file), scope.barred)
-    except InputError as error:
-        return Listing(problem=str(error))
-
-
-def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
-    values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
-    values[:, [column.kind == "category" for column in site.kinds] or []] = 0  # Those are hashes.
-    known = np.maximum(np.isfinite(values).sum(axis=0), 1)
-    return tuple(zip(np.nansum(values, 0) / known, np.nansum(values**2, 0) / known, strict=True))
 
 
 class NodeClient(LearnerClient):

@@ -31,8 +31,12 @@ def pooled_accuracy(folder: str) -> float:
     )
     categories = [place for place, name in enumerate(sites[0].columns) if name in data.categories]
     numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
-    columns = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), categories), remainder=numbers)
-    return float(make_pipeline(columns, LogisticRegression(max_iter=1000)).fit(x, y).score(held_x, held_y))
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), categories), remainder=numbers
+    )
+    return float(
+        make_pipeline(columns, LogisticRegression(max_iter=1000)).fit(x, y).score(held_x, held_y)
+    )
 
 
 def main(folder: str) -> None:
@@ -44,7 +48,14 @@ def main(folder: str) -> None:
             receipt = fugas_app.forget(out, clients="processed.va") or {}
             row = {"seed": seed, "pooled": pooled, "federated": accuracy(tallies).value}
         before, after = receipt["audit"][0], receipt["audit"][-1]
-        rows.append(row | {"before": before["accuracy"], "after": after["accuracy"], "verdict": after["verdict"]})
+        rows.append(
+            row
+            | {
+                "before": before["accuracy"],
+                "after": after["accuracy"],
+                "verdict": after["verdict"],
+            }
+        )
     write_csv(Path(__file__).with_name("heart.csv"), list(rows[0]), rows)
 
 

@@ -96,7 +96,8 @@ def render() -> str:
     template = Template(
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    noise = read_csv(FOLDER / "tracer-noise.csv")
+    files = {"noise": "tracer-noise", "heart": "heart", "lora": "lora"}
+    scripts = {name: read_csv(FOLDER / f"{file}.csv") for name, file in files.items()}
     return template.render(
-        Experiment=Experiment, PROBES=list(PROBES), noise=noise, request_kinds=request_kinds()
+        Experiment=Experiment, PROBES=list(PROBES), request_kinds=request_kinds(), **scripts
     )

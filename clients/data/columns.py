@@ -69,8 +69,8 @@ class Columns:
         return pc.if_else(spelt, None, cells) if pc.any(spelt).as_py() else cells
 
     def _kind(self, cells: Cells) -> Kind:
-        """Of a column that is not plain numbers. What most of its cells are decides."""
-        some = cells.drop_null()[:5000]
+        """Of a column that is not plain numbers. What most of its values are decides."""
+        some = pc.unique(cells.drop_null()[:5000])
         if _share(pc.match_substring_regex(some, dates.LOOKS)) > 0.5:
             return "date"
         if (

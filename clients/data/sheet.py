@@ -86,15 +86,11 @@ def _find_header(
     elif fitting:
         delimiter, line, header = max(fitting, key=filled)
     else:
-        titles = next(
-            (row[2] for row in early if row[0] == widest[0] and len(row[2]) == len(widest[2])), []
-        )
+        alike = (row[2] for row in early if (row[0], len(row[2])) == (widest[0], len(widest[2])))
+        titles = next(alike, [])
         # Rows of data must not be quoted, since the message may go to the server.
-        found = (
-            ""
-            if re.search(r"\d", "".join(cell[:1] for cell in titles))
-            else f" (found {listing(titles, 8)})"
-        )
+        is_data = any(re.match(r"[-+.]?\d", cell) for cell in titles)
+        found = "" if is_data else f" (found {listing(titles, 8)})"
         raise NoLabelColumnError(
             f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)}"
             f"{found}. Set data.label-column. With no header, set data.columns."
@@ -132,14 +128,12 @@ def _require_closed_quotes(
 ) -> None:
     """A row of several lines may be a quote that swallowed the rows below it."""
     text = content.split(b"\n")
-    for start, end in zip(np.r_[before, lines[:-1]] - before, lines - before, strict=True):
+    starts, ends = np.r_[before, lines[:-1]] - before, lines - before
+    for start, end in np.c_[starts, ends][ends - starts > 1]:
         try:
-            if end - start > 1:
-                list(
-                    csv.reader(
-                        [b"\n".join(text[start:end]).decode()], delimiter=delimiter, strict=True
-                    )
-                )
+            next(
+                csv.reader([b"\n".join(text[start:end]).decode()], delimiter=delimiter, strict=True)
+            )
         except csv.Error:
             raise InputError(
                 f"{path}, line {start + before + 1}: a quote is not closed. Close or remove it."
@@ -239,8 +233,4 @@ def read_parquet(path: Path, label: str) -> Sheet:
 
 def as_text(cells: Cells) -> Cells:
     """A Parquet column as a CSV file would have it."""
-    return (
-        cells
-        if cells.type == pa.string() and not cells.null_count
-        else pc.fill_null(pc.cast(cells, pa.string()), "")
-    )
+    return pc.fill_null(pc.cast(cells, pa.string()), "")

@@ -65,6 +65,7 @@ def _positions(path: Path, sheet: Sheet, id_column: str, faults: list[str]) -> d
 
 def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Iterator[str]:
     """A label that data.classes lists is a class, whatever it looks like."""
+    first = others.setdefault(label.casefold().rstrip("."), label)
     if not label:
         yield "the label is empty. Mend or drop the row."
     elif label in data.classes:
@@ -73,9 +74,7 @@ def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Ite
         yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
     elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
         yield f"the label {quoted(label)} is a real number. Check data.label-column, {_OR_LIST}"
-    elif (
-        first := others.setdefault(label.casefold().rstrip("."), label)
-    ) != label and not data.classes:
+    elif first != label and not data.classes:
         yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
 
 
@@ -86,15 +85,10 @@ def _labels(
     listed = pc.dictionary_encode(as_text(cells))
     places, mapping = listed.indices.to_numpy(), dict(e.partition("=")[::2] for e in data.label_map)
     mapping = {old.strip(): new.strip() for old, new in mapping.items()}
-    first_rows, labels, seen, found = (
-        np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1)),
-        [],
-        dict[str, str](),
-        [],
-    )
-    for cell, row in zip(
-        listed.dictionary[: MOST_CLASSES + 1].to_pylist(), first_rows, strict=False
-    ):
+    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
+    distinct = listed.dictionary[: MOST_CLASSES + 1].to_pylist()
+    labels, seen, found = [], dict[str, str](), []
+    for cell, row in zip(distinct, first_rows, strict=False):
         label = re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(cell))
         labels.append(mapping.get(label, label))
         found += [f"{path}, line {lines[row]}: {f}" for f in _label_faults(labels[-1], seen, data)]
@@ -147,21 +141,14 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     else:
         faults.append(f"{path} has no column besides the label.")
     unignored = sorted(ignored - position.keys())
-    if faults:
-        raise_all(
-            faults
-            + [
-                f"{path} has no column {quoted(n)} to ignore. {suggestion(n, position)}"
-                for n in unignored
-            ]
+    for name in unignored if faults else ():  # By itself, it is a fault only if no site has it.
+        faults.append(
+            f"{path} has no column {quoted(name)} to ignore. {suggestion(name, position)}"
         )
+    raise_all(faults)
     # An unnamed index is renumbered by the next export, so only a real id identifies a row.
-    facts = [
-        names,
-        [kind.model_dump() for kind in kinds],
-        unignored,
-        by_id and id_column in sheet.header,
-    ]
+    has_ids = by_id and id_column in sheet.header
+    facts = [names, [kind.model_dump() for kind in kinds], unignored, has_ids]
     return arrays | {"facts": np.array(json.dumps(facts))}
 
 
@@ -177,14 +164,13 @@ def _unpacked(array: Array) -> list[str]:
 
 def read_table(path: Path, data: DataSettings) -> Table:
     """Columns are sorted by name, so sites may order them freely."""
-    arrays = shared_arrays(data.model_dump_json(), [path], lambda: _decode(path, data))
+    how = data.model_dump_json(exclude={"classes"})  # Those only decide what is refused.
+    arrays = shared_arrays(how, [path], lambda: _decode(path, data))
     columns, kinds, unignored, has_ids = json.loads(str(arrays["facts"]))
     names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
     source = texts(_unpacked(arrays["values"])) if data.text_column else arrays["values"]
-    of_labels, places = (
-        Samples.of(source, arrays["labels"], names, has_ids=has_ids),
-        arrays["places"],
-    )
+    of_labels = Samples.of(source, arrays["labels"], names, has_ids=has_ids)
+    places = arrays["places"]
     samples = replace(
         of_labels,
         rows=np.arange(len(places)),

@@ -9,8 +9,9 @@ from clients.common.references import is_reference
 from clients.data.folders import site_entries
 from clients.data.key import Key
 from clients.data.site import Site
+from clients.greeting import greet
 from clients.local.state import load_named
-from clients.node import build_learner, greet
+from clients.node import build_learner
 from clients.protocol.holding import Listing
 from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
 from clients.protocol.setup import (

@@ -11,7 +11,8 @@ from pathlib import Path
 from clients.common.errors import InputError, quoted
 from clients.data.folders import site_entries
 from clients.data.sources import check_name
-from clients.node import greet, site_at
+from clients.greeting import greet
+from clients.opening import site_at
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.setup import DataSettings, Greeting, Setup
 from clients.seat import Seat
@@ -90,6 +91,8 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
         setup = settings.setup(seed, settings.clients)
         if federated:
             setup = federated.setup(settings, settings.clients)
+        elif manifest:
+            setup = manifest.with_known_classes(setup)
         greetings = []
         for seat in _seats(setup):
             file = job.target.sample_lists.get(seat.client)

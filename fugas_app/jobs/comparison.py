@@ -118,6 +118,7 @@ class Comparison:
     def _convene(self, seed: int) -> tuple[Setup, list[Case]]:
         settings, federation = self.settings, self.federation
         setup = settings.setup(seed, federation.partitions)
+        setup = self.manifest.with_known_classes(setup) if self.manifest else setup
         federation.convene(setup, Scope())
         terms = settle(federation.greetings(natural_order), settings, seed)
         self.manifest = manifest = self.manifest or Manifest(

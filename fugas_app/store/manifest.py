@@ -134,6 +134,11 @@ class Manifest(Record):
         }
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)
 
+    def with_known_classes(self, setup: Setup) -> Setup:
+        """A comparison that goes on reads its labels as it did, whatever a new one would do."""
+        data = setup.data.model_copy(update={"classes": self.form.classes})
+        return setup.model_copy(update={"data": data})
+
     def seals(self) -> list[Seal]:
         """In an order that does not tell whose each is."""
         return sorted((r.seal for r in self.clients.values() if r.seal), key=lambda seal: seal.key)

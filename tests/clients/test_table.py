@@ -52,6 +52,7 @@ def test_ordinary_files_read_like_the_clean_one(tmp_path, content):
         ('x,label\n"1,234",a\n', "line 2.*could have a decimal mark"),
         ("x;label\n0,5;a\n0.5;b\n", "line 3.*decimal point, but .*line 2"),
         ("x,label\n1,a\n2,a\n1o,a\n", 'line 4.*"1o" is not a number'),
+        ("x,label\n1,a\n2,a\nunknown,a\nunknown,a\nunknown,a\n", "line 4.*not a number"),
         ("x,label\n12%,a\n3%,a\n", "line 2.*not a number"),
         ('x,label,note\n1,a,"5 inch\n2,b,ok\n', "line 2: a quote is not closed"),
         ('x,label,note\n1,a,"5 inch\n2,b,ok\n3,a,"6 inch\n', "line 2: a quote is not closed"),

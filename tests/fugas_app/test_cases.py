@@ -275,3 +275,14 @@ def test_a_column_to_ignore_must_exist_at_some_site_and_kinds_must_agree(tmp_pat
     write_rows(tmp_path / "sites/b.csv", patients(1, ward="3"))
     with pytest.raises(InputError, match='"ward" is a category in client "a" and a number in'):
         run("train", tmp_path / "three", values | {"data.ignore-columns": "remark"})
+
+
+def test_a_comparison_that_began_with_numbered_classes_goes_on_with_them(tmp_path, monkeypatch):
+    values = of(data="classes_by_site") | {"methods": "continue", "train.rounds": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("clients.data.datasets._class_names", lambda dataset: ())
+        compare(tmp_path, values)
+    for record in (manifest := load_manifest(tmp_path)).seeds:
+        record.digests = {}
+    manifest.save(tmp_path)
+    assert ("fugas", "unlearned") in compare(tmp_path, values | {"methods": "fugas"})

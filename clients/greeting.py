@@ -1,0 +1,77 @@
+"""What a client says of its data at a handshake."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from clients.common.errors import InputError
+from clients.common.text import read_sample_list
+from clients.data.holdings import drawn_names, holding_of, listing_of
+from clients.data.samples import Records
+from clients.data.site import Site
+from clients.data.tracer import Pattern
+from clients.protocol.holding import Listing, share_in
+from clients.protocol.instructions import Profile, Scope
+from clients.protocol.setup import (
+    Greeting,
+    Setup,
+)
+from clients.seat import Seat
+
+if TYPE_CHECKING:
+    pass
+
+from clients.opening import require_repeatable, site_at
+
+
+def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> Greeting:
+    """Describe this client's data. A client that has been forgotten does not even open it."""
+    if seat.client in scope.excluded.clients:
+        return Greeting(profile=Profile(client=seat.client))
+    try:
+        site = site_at(seat, setup, marked=bool(lists) or seat.client in scope.barred.samples)
+        seal = None
+        if setup.tracer.strength:
+            Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
+            seal = seat.tracer_key(setup.seed).seal(site.train)
+        holding = holding_of(site, scope.barred)
+        if setup.agreed is None:
+            require_repeatable(seat, setup, site)
+    except InputError as error:
+        return Greeting(profile=Profile(client=seat.client), error=str(error))
+    column_means: tuple[tuple[float, float], ...] = ()
+    scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
+    if setup.agreed is None and scaled and not isinstance(site.train.source, Records):
+        column_means = _column_means(site)
+    return Greeting(
+        profile=site.profile(scope),
+        form=site.schema,
+        column_means=column_means,
+        columns=site.kinds,
+        unignored=site.unignored,
+        cautions=site.cautions,
+        listings={entry: _listing(seat, site, setup, entry, scope) for entry in lists},
+        holding=holding,
+        pool=site.pool,
+        seal=seal,
+    )
+
+
+def _listing(seat: Seat, site: Site, setup: Setup, entry: str, scope: Scope) -> Listing:
+    try:
+        if (share := share_in(entry)) is not None:
+            return listing_of(
+                site, drawn_names(site, share, setup.seed, scope), entry, scope.barred
+            )
+        file = seat.locate(entry, setup.data)
+        return listing_of(site, read_sample_list(file), str(file), scope.barred)
+    except InputError as error:
+        return Listing(problem=str(error))
+
+
+def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
+    values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
+    values[:, [column.kind == "category" for column in site.kinds] or []] = 0  # Those are hashes.
+    known = np.maximum(np.isfinite(values).sum(axis=0), 1)
+    return tuple(zip(np.nansum(values, 0) / known, np.nansum(values**2, 0) / known, strict=True))
