@@ -35,7 +35,12 @@ class Measuring(Continue):
 
 
 def main(folder: str) -> None:
-    settings = {"data.path": folder, "data.test-size": 20, "backdoor.plant": False}
+    settings = {
+        "data.path": folder,
+        "data.train-size": 2000,
+        "data.test-size": 20,
+        "backdoor.plant": False,
+    }
     settings |= {
         "train.rounds": 0,
         "unlearn.rounds": 2,

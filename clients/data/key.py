@@ -33,7 +33,7 @@ class Key:
         text = read_text(file, 1 << 20).strip()
         if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
             raise InputError(
-                f"{file} is not a site's key, which has 64 hexadecimal digits. Restore it from a "
+                f"{file} is not a tracer key, which has 64 hexadecimal digits. Restore it from a "
                 "backup, or name another file."
             )
         return cls(bytes.fromhex(text))
@@ -51,7 +51,7 @@ class Key:
                     with suppress(FileExistsError):  # Unlike a rename, it never replaces a key.
                         os.link(draft.name, file)
         except OSError as error:
-            raise InputError(f"cannot create the key {file}: {error.strerror}.") from None
+            raise InputError(f"cannot create the tracer key {file}: {error.strerror}.") from None
         return cls.read(file)
 
     def bytes_for(self, subject: str, count: int) -> bytes:

@@ -33,7 +33,7 @@ class TextClassifier(nn.Module):
                 and layer.out_features == self.network.config.num_labels
             ):
                 for parameter in layer.parameters():
-                    parameter *= factor
+                    parameter.mul_(factor)
 
     def _logits(self, ids: list[list[int]], shift: Tensor | None) -> Tensor:
         words = self.network.get_input_embeddings()
