@@ -58,7 +58,8 @@ def test_killed_in_each_phase_one_worker_ends_with_the_bits_of_two(calm, tmp_pat
         (method / "recovered", lambda command: command.descendant("ray::ClientAppActor").kill(), 1),
         (method / "returned", lambda command: command.process.kill(), -signal.SIGKILL),
     ):
-        command = Command(*arguments, sets=sets)
+        here = ["--in-process"] * (phase.name == "returned")
+        command = Command(*arguments, *here, sets=sets)
         command.wait_until((phase / "checkpoint.safetensors").exists)
         kill(command)
         assert "Traceback" not in command.finish(status)
