@@ -1,5 +1,6 @@
 """What a client says of its data at a handshake."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -39,7 +40,10 @@ def greet(seat: Seat, setup: Setup, scope: Scope, lists: Sequence[str] = ()) -> 
         if setup.agreed is None:
             require_repeatable(seat, setup, site)
     except InputError as error:
-        return Greeting(profile=Profile(client=seat.client), error=str(error))
+        # What was taken for a header may be a patient's row, and the server stores errors.
+        stored = setup.agreed is not None or not seat.simulated
+        problem = re.sub(r" \(found .*\)(?=\. Set)", "", str(error)) if stored else str(error)
+        return Greeting(profile=Profile(client=seat.client), error=problem)
     column_means: tuple[tuple[float, float], ...] = ()
     scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
     if setup.agreed is None and scaled and not isinstance(site.train.source, Records):

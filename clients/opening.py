@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 # A Ray worker serves many clients in turn, so the caches are keyed by seat.
 @lru_cache(maxsize=4096)
 def _site(seat: Seat, data: DataSettings, seed: int, schema: Schema | None) -> Site:
-    # A label that the run knows is a class, however odd it looks.
+    # What the run knows as a class or a category is one, however it looks at this site.
     if schema and schema.columns:
-        data = data.model_copy(update={"classes": schema.classes})
+        pairs = zip(schema.columns, schema.features, strict=False)
+        categories = tuple(name for name, feature in pairs if feature.kind == "category")
+        data = data.model_copy(update={"classes": schema.classes, "categories": categories})
     site = _opened(seat, data, seed)
     if schema is None:
         return site.with_classes(data.classes) if data.classes else site

@@ -1,5 +1,6 @@
 """Tell what each column of a table holds, and read it as one number per row."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -8,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.errors import quoted
 from clients.data import dates
 from clients.data.encoding import TRUTHS, category_code
-from clients.data.numbers import Style, non_numbers, plainly
+from clients.data.numbers import Style, floats, non_numbers, plainly
 from clients.data.samples import Array
 from clients.data.sheet import Cells, as_text, column_name, where
 from clients.protocol.setup import Column, DataSettings, Kind
@@ -40,8 +40,12 @@ Place = Callable[[str, int], str]
 
 
 def missing_spellings(data: DataSettings) -> list[str]:
-    extra = [word + end for word in data.missing for end in ("", ".0", ",0")]
-    return [*MISSING, *(word.casefold() for word in extra)]
+    return [*MISSING, *(word.casefold() for word in data.missing)]
+
+
+def _is_typed_number(cells: Cells) -> bool:
+    kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
+    return any(is_kind(cells.type) for is_kind in kinds)
 
 
 def _share(mask: Cells) -> float:
@@ -54,6 +58,8 @@ class Columns:
     def __init__(self, data: DataSettings, point_is_usual: bool, place: Place) -> None:
         self._data, self._place = data, place
         self._style = Style(data.decimal, "point" if point_is_usual else None)
+        numeric = (word for word in data.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", word))
+        self._missing = np.array(list(map(float, numeric)), np.float32)
         self.faults: list[str] = []
 
     def _blame(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
@@ -63,21 +69,18 @@ class Columns:
         ]
 
     def _with_gaps(self, cells: Cells) -> Cells:
-        words = missing_spellings(self._data)
-        spellings = {*words, *map(str.upper, words), *map(str.title, words), "NaN", "NaT"}
-        spelt = pc.is_in(cells, pa.array(spellings))
+        spelt = pc.is_in(pc.utf8_lower(cells), pa.array(missing_spellings(self._data)))
         return pc.if_else(spelt, None, cells) if pc.any(spelt).as_py() else cells
 
     def _kind(self, cells: Cells) -> Kind:
-        """Of a column that is not plain numbers. What most of its values are decides."""
-        some = pc.unique(cells.drop_null()[:5000])
-        if _share(pc.match_substring_regex(some, dates.LOOKS)) > 0.5:
+        """Of a column that is not plain numbers. Most cells, or most values, decide."""
+        first = cells.drop_null()[:5000]
+        if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
             return "date"
-        if (
-            _share(pc.match_substring_regex(some, _WITH_UNIT)) >= 0.5
-            or len(non_numbers(some)) < len(some) / 2
-        ):
-            return "number"
+        for some in (first, pc.unique(first)):
+            with_units = _share(pc.match_substring_regex(some, _WITH_UNIT))
+            if with_units >= 0.5 or len(non_numbers(some)) < len(some) / 2:
+                return "number"
         return "category"
 
     def _categories(self, name: str, cells: Cells, forced: bool) -> tuple[Array, Kind, int]:
@@ -102,7 +105,7 @@ class Columns:
         place = partial(self._place, name)
         if forced:
             return self._categories(name, self._with_gaps(cells), forced=True)
-        plain = None if self._data.missing else plainly(cells)
+        plain = plainly(cells)
         if plain is None:
             cells = self._with_gaps(cells)
             plain = plainly(cells)
@@ -116,10 +119,8 @@ class Columns:
             except dates.DateError as error:
                 self._blame(name, np.flatnonzero(places == error.row)[:1], str(error))
         elif plain is None and len(bad := non_numbers(cells)):
-            # A word could be a name, and this message may go to the server.
-            first = cells[int(bad[0])].as_py()
-            shown = quoted(first[:20]) if len(bad) == 1 and any(map(str.isdigit, first)) else "it"
-            self._blame(name, bad, f"{shown} is not a number. {_WAYS_OUT}")
+            # The cell could hold a name, and this message may go to the server.
+            self._blame(name, bad, f"it is not a number. {_WAYS_OUT}")
         else:
             self.faults += self._style.hear(cells, plain[1] if plain else None, place)
             settled = plain is not None and plain[1] in ("", self._style.name)
@@ -134,17 +135,8 @@ class Columns:
         found: dict[str, tuple[Any, Kind, int]] = {}
         for name in list(columns):
             cells, kind = columns.pop(name), (forced | dict(kinds or {})).get(name)
-            if (
-                kind != "category"
-                and (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type))
-                and not self._data.missing
-            ):
-                with np.errstate(over="ignore"):
-                    found[name] = (
-                        cells.to_numpy(zero_copy_only=False).astype(np.float32),
-                        "number",
-                        0,
-                    )
+            if kind != "category" and _is_typed_number(cells):
+                found[name] = floats(cells), "number", 0
                 continue
             try:
                 found[name] = self._one(name, as_text(cells), kind == "category")
@@ -161,7 +153,9 @@ class Columns:
             self._blame(
                 name, np.flatnonzero(np.isinf(result[-1])), "the number is too large for 32 bits"
             )
-            gaps = np.isnan(result[-1])
+            gaps = np.isnan(result[-1]) | np.isin(
+                result[-1], self._missing if kind == "number" else []
+            )
             result[-1][gaps] = np.nan  # One pattern of bits, since rows are known by their bytes.
             known = 1 - float(gaps.mean())
             facts.append(

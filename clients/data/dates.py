@@ -11,10 +11,7 @@ LOOKS = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
     r"|\d\d?[- ]\pL{3,9}[- ](\d\d){1,2}|\pL{3,9} \d\d?,? \d{4})([ T]\d\d?:.*)?$"
 )
-_FORMATS = (
-    "%Y-%m-%d",
-    *(f"{order}-{year}" for order in ("%d-%m", "%m-%d", "%d-%b", "%b-%d") for year in ("%Y", "%y")),
-)
+_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%b-%d-%Y")
 _YEAR, _START = 365.25 * 86400, 946_684_800
 
 
@@ -31,18 +28,22 @@ def _years(cells: Cells, form: str) -> Array:
 
 
 def read_dates(cells: Cells, form: str | None) -> Array:
-    """The time of day is dropped. `form` is tried first, and settles any doubt."""
+    """The time of day is dropped. A year of two digits needs a `form`."""
     days = pc.replace_substring_regex(cells, r"[ T]\d\d?:.*$", "")
     known = cells.is_valid().to_numpy(zero_copy_only=False)
-    if form and not np.isnan(own := _years(cells if "%H" in form else days, form))[known].any():
-        return own
     dotted = pc.any(pc.match_substring(days, ".")).as_py()  # Nobody puts the month first there.
     dashed = pc.replace_substring_regex(days, r"[/., ]+", "-")
     readings = [_years(dashed, f) for f in _FORMATS if not (dotted and f.startswith("%m"))]
+    if form:  # Another site, or a Parquet file, may have ISO dates, which leave no doubt.
+        own = _years(cells if "%H" in form else days, form)
+        readings = [np.where(np.isnan(own), readings[0], own)]
     failures = [np.flatnonzero(np.isnan(reading) & known) for reading in readings]
     fitting = [reading for reading, rows in zip(readings, failures, strict=True) if not len(rows)]
     if not fitting:
-        raise DateError(int(min(failures, key=len)[0]), "it is no date like the others. Mend it")
+        raise DateError(
+            int(min(failures, key=len)[0]),
+            "it is no date that can be read. Mend it, or set data.date-format",
+        )
     if len(differing := np.flatnonzero((fitting[0] != fitting[-1]) & known)):
         raise DateError(
             int(differing[0]),

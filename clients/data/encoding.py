@@ -25,8 +25,10 @@ _ABSENT = 2
 
 def category_code(text: str) -> int:
     """24 bits, which a float32 holds exactly. Truth values keep theirs, 0 and 1."""
-    word = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", " ".join(text.casefold().split()))
-    return TRUTHS.get(word, int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big"))
+    word = re.sub(r"^(-?)0*([0-9]+?)(?:[.,]0+)?$", r"\1\2", " ".join(text.casefold().split()))
+    return (TRUTHS | {"0": 0, "1": 1}).get(
+        word, int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big")
+    )
 
 
 def _category(codes: Array, width: int) -> Array:

@@ -26,20 +26,24 @@ def _fits(cells: Cells, style: str) -> Cells:
     return pc.fill_null(pc.match_substring_regex(cells, _pattern(*_MARKS[style])), True)
 
 
-def _floats(cells: Cells) -> Array:
+def floats(cells: Cells) -> Array:
     with np.errstate(over="ignore"):
-        return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False).astype(np.float32)
+        return (
+            pc.cast(cells, pa.float64(), safe=False)
+            .to_numpy(zero_copy_only=False)
+            .astype(np.float32)
+        )
 
 
 def plainly(cells: Cells) -> tuple[Array, str] | None:
     """If it is numbers with no thousands marks: those, and the style of its decimal marks."""
     with suppress(pa.ArrowInvalid):
         point, comma = has(cells, b"."), has(cells, b",")
-        _floats(pc.replace_substring(cells[:1000], ",", "."))  # Arrow is slow to fail at length.
+        floats(pc.replace_substring(cells[:1000], ",", "."))  # Arrow is slow to fail at length.
         if not comma:
-            return _floats(cells), "point" * point
+            return floats(cells), "point" * point
         if not point:
-            return _floats(pc.replace_substring(cells, ",", ".")), "comma"
+            return floats(pc.replace_substring(cells, ",", ".")), "comma"
     return None
 
 
@@ -95,4 +99,4 @@ class Style:
     def read(self, cells: Cells) -> Array:
         decimal, thousands = _MARKS[self.name or "point"]
         bare = pc.replace_substring_regex(cells, f"[+{thousands}{_SPACES}]", "")
-        return _floats(pc.replace_substring(pc.replace_substring(bare, decimal, "."), "−", "-"))
+        return floats(pc.replace_substring(pc.replace_substring(bare, decimal, "."), "−", "-"))

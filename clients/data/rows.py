@@ -3,8 +3,10 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from safetensors import safe_open
 
@@ -14,6 +16,14 @@ from clients.data.encoding import encoded, require_kinds
 from clients.data.samples import Array
 from clients.data.sheet import column_name
 from clients.protocol.setup import DataSettings, Feature
+
+
+def _cell(value: Any, kind: str | None) -> str:
+    """A number is written with no mark, which no decimal style can then misread."""
+    if isinstance(value, float | np.floating) and kind != "category" and np.isfinite(value):
+        sign, digits, exponent = Decimal(str(value)).as_tuple()
+        return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+    return "" if value is None else str(value).strip()
 
 
 def prepare_rows(model_file: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) -> Array:
@@ -26,15 +36,14 @@ def prepare_rows(model_file: str | os.PathLike[str], rows: Iterable[Mapping[str,
         raise InputError(f"a row lacks the columns {listing(lacking)}.")
     if not (names and given) or any(feature.kind == "text" for feature in features):
         raise InputError(f"there are no rows, or {model_file} is not a model of a table's columns.")
-    cells = {n: pa.array(["" if r[n] is None else str(r[n]).strip() for r in given]) for n in names}
+    agreed = {name: feature.kind for name, feature in zip(names, features, strict=False)}
+    cells = {n: pa.array([_cell(row[n], agreed.get(n)) for row in given]) for n in names}
     reader = Columns(
         DataSettings(**facts.get("table", {})),
-        True,
+        False,
         lambda name, row: f"row {row}, column {quoted(name)}",
     )
-    raw, kinds = reader.read(
-        cells, {name: f.kind for name, f in zip(names, features, strict=False)}
-    )
+    raw, kinds = reader.read(cells, agreed)
     raise_all(reader.faults)
     require_kinds(names, kinds, features)
     return encoded(raw, features) if features else raw

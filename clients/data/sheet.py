@@ -207,6 +207,12 @@ def read_csv(path: Path, label: str, names: Sequence[str]) -> Sheet:
     return Sheet(padded_header, header_line, columns, lines[kept], delimiter == ",", said)
 
 
+def _trimmed(cells: Cells) -> Cells:
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+    return pc.utf8_trim_whitespace(cells) if is_text else cells
+
+
 def read_parquet(path: Path, label: str) -> Sheet:
     from pyarrow import parquet
 
@@ -227,7 +233,11 @@ def read_parquet(path: Path, label: str) -> Sheet:
             "Set data.label-column."
         )
     return Sheet(
-        header, 0, [c.combine_chunks() for c in table.columns], np.arange(len(table)), True
+        header,
+        0,
+        [_trimmed(c.combine_chunks()) for c in table.columns],
+        np.arange(len(table)),
+        True,
     )
 
 

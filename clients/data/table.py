@@ -63,6 +63,10 @@ def _positions(path: Path, sheet: Sheet, id_column: str, faults: list[str]) -> d
     return position
 
 
+def _plain(label: str) -> str:
+    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(label))
+
+
 def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Iterator[str]:
     """A label that data.classes lists is a class, whatever it looks like."""
     first = others.setdefault(label.casefold().rstrip("."), label)
@@ -70,6 +74,8 @@ def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Ite
         yield "the label is empty. Mend or drop the row."
     elif label in data.classes:
         return
+    elif column_name(label) == column_name(data.label_column):
+        yield "this is a header, with its columns in another order. Use one order."
     elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
         yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
     elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
@@ -84,13 +90,12 @@ def _labels(
     """The distinct labels, and each row's place among them."""
     listed = pc.dictionary_encode(as_text(cells))
     places, mapping = listed.indices.to_numpy(), dict(e.partition("=")[::2] for e in data.label_map)
-    mapping = {old.strip(): new.strip() for old, new in mapping.items()}
+    mapping = {_plain(old).casefold(): new.strip() for old, new in mapping.items()}
     first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
     distinct = listed.dictionary[: MOST_CLASSES + 1].to_pylist()
     labels, seen, found = [], dict[str, str](), []
     for cell, row in zip(distinct, first_rows, strict=False):
-        label = re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(cell))
-        labels.append(mapping.get(label, label))
+        labels.append(mapping.get(_plain(cell).casefold(), _plain(cell)))
         found += [f"{path}, line {lines[row]}: {f}" for f in _label_faults(labels[-1], seen, data)]
     if len(labels) > MOST_CLASSES:
         found.append(f"{path} has over {MOST_CLASSES:,} labels. A label must name a class.")

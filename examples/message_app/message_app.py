@@ -16,7 +16,8 @@ from fugas_app import shield_ray
 from strategies import Fugas, MessageStrategy, Plan
 
 SITES = 4
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 shield_ray()  # Optional: keeps a simulation's Ray from asking cloud metadata addresses.
 
 

@@ -24,7 +24,13 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.entries import Request
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.inbox import read_inbox
-from fugas_app.store.integrity import checked, current_phase, issue_receipts, take_over
+from fugas_app.store.integrity import (
+    checked,
+    current_phase,
+    issue_receipts,
+    require_starting_weights,
+    take_over,
+)
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest, load_manifest
 from fugas_app.store.past import training_behind
@@ -61,6 +67,8 @@ def _honour(federation: Federation, job: Job, out: Path, notice: str | None) -> 
         return "done", "\n".join([message, *still_open(manifest)])
     if new := removal - manifest.forgotten():
         intake.check_holders(new)
+    if intake.method.strategy.starts_over:
+        require_starting_weights(out, manifest)
     request = intake.enter(removal)
     _unlearn(federation, job.settings, out, manifest, request)
     manifest.inbox = read_inbox(out)

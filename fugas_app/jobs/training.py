@@ -80,6 +80,8 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     )
     card, initial = begun[:2]
     introduce(federation, begun, out / FROZEN, fresh)
+    if fresh and settings.weights:
+        manifest.weights_sha256 = sha256_of(Path(settings.weights))
     manifest.hashes = {} if fresh else manifest.hashes
     if (out / FROZEN).exists():
         checked(out, manifest, out / FROZEN)

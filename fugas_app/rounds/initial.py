@@ -57,8 +57,9 @@ def _facts(settings: Settings, schema: Schema, seals: Sequence[Seal]) -> dict[st
         "mean": settings.data.mean,
         "std": settings.data.std,
     }
-    if schema.features:  # What `prepare_rows` needs.
-        facts["table"] = settings.data.model_dump(include={"missing", "date_format", "decimal"})
+    reading = {"missing", "date_format", "decimal"}
+    if table := settings.data.model_dump(include=reading, exclude_defaults=True):
+        facts["table"] = table  # For `prepare_rows`.
     if settings.model.startswith("hf:"):
         facts["finetune"] = settings.finetune.model_dump()
     if settings.tracer.strength:  # What a site needs to check the file, with no server.

@@ -8,7 +8,7 @@ from clients.common.errors import InputError
 from fugas_app.store.entries import Request
 from fugas_app.store.files import read_stored, require_hash, sha256_of
 from fugas_app.store.manifest import MANIFEST, Manifest
-from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.phase import INITIAL, PhaseFolder
 
 
 def checked(out: Path, manifest: Manifest, file: Path) -> Path:
@@ -87,3 +87,15 @@ def take_over(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> Non
         warn(f"{out / MANIFEST} was out of date. It has been replaced by its newer spare copy.")
         manifest.save(out)
     issue_receipts(out, manifest)
+
+
+def require_starting_weights(out: Path, manifest: Manifest) -> None:
+    """Once a purge has deleted the run's copy, a rebuild reads the user's own file again."""
+    if (out / INITIAL).exists() or not manifest.settings.weights:
+        return
+    file = Path(manifest.settings.weights)
+    if not file.is_file() or manifest.weights_sha256 not in (None, sha256_of(file)):
+        raise InputError(
+            f"a rebuild needs the weights that the run began from, and {file} no longer holds "
+            "them. Restore that file, or use another method."
+        )

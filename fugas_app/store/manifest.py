@@ -63,6 +63,8 @@ class Manifest(Record):
     """The folder of the current model."""
     hashes: dict[str, str] = {}
     """The SHA-256 of the starting weights and of each model that was, or could become, current."""
+    weights_sha256: str | None = None
+    """Of the file that the run began from."""
     purged: int = 0
     """The number of the last request whose forerunners a purge has deleted."""
     serial: int = 0

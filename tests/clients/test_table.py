@@ -1,4 +1,5 @@
 from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +52,7 @@ def test_ordinary_files_read_like_the_clean_one(tmp_path, content):
         ("x;label\n2;a\n1.234;b\n", 'line 3, column "x": "1.234" could have a decimal mark'),
         ('x,label\n"1,234",a\n', "line 2.*could have a decimal mark"),
         ("x;label\n0,5;a\n0.5;b\n", "line 3.*decimal point, but .*line 2"),
-        ("x,label\n1,a\n2,a\n1o,a\n", 'line 4.*"1o" is not a number'),
+        ("x,label\n1,a\n2,a\n1o,a\n", "line 4.*it is not a number"),
         ("x,label\n1,a\n2,a\nunknown,a\nunknown,a\nunknown,a\n", "line 4.*not a number"),
         ("x,label\n12%,a\n3%,a\n", "line 2.*not a number"),
         ('x,label,note\n1,a,"5 inch\n2,b,ok\n', "line 2: a quote is not closed"),
@@ -60,6 +61,9 @@ def test_ordinary_files_read_like_the_clean_one(tmp_path, content):
         ("x,label\n1,a\n2,?\n", "line 3: the label .* is missing"),
         ("x,label\n1,0.37\n", "line 2: the label .* is a real number"),
         ("x,label\n1,low\n2,low.\n", 'line 3: is "low." the class "low"'),
+        ("day,label\n15/03/55,a\n", "line 2.*set data.date-format"),
+        ("x,label\n" + "1,a\n" * 9 + "lost,a\nlate,a\n", "line 11.*not a number"),
+        ("x,y,label\nu,v,a\ny,x,label\n", "line 3: this is a header"),
         ("day,label\n01/02/2024,a\n", "line 2.*day or the month first"),
         ("day,label\n2024-01-02,a\n2024-01-03,a\n2024-13-40,a\n", "line 4.*no date"),
         ("0.5,1.5,0\n", 'names a column "label". Set .* data.columns'),
@@ -173,3 +177,21 @@ def test_all_that_is_wrong_comes_in_one_message_that_names_nobody(tmp_path):
     assert 'Did you mean "name"' in message
     assert "Smith" not in message
     assert "Person" not in message
+
+
+def test_a_date_that_defies_the_given_format_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 3"):
+        read(tmp_path, "day,label\n01/02/2024,a\n05/13/2024,a\n", date_format="%d/%m/%Y")
+
+
+def test_typed_numbers_have_no_decimal_style(tmp_path):
+    columns = {"x": [1.234, -9.0], "y": [Decimal("1.250")] * 2, "z": ["yes ", " "], "label": [0, 1]}
+    parquet.write_table(pa.table(columns), tmp_path / "site.parquet")
+    found = table.read_table(tmp_path / "site.parquet", DataSettings(decimal="comma", missing="-9"))
+    np.testing.assert_allclose(found.samples.inputs(), [[1.234, 1.25, 1], [np.nan, 1.25, np.nan]])
+
+
+def test_a_category_is_the_same_however_a_site_writes_it(tmp_path):
+    content = "x,label\nyes,a\n1.0,a\n07,a\n7,a\nNot Recorded,a\n"
+    values = read(tmp_path, content, categories="x", missing="not recorded")[0].inputs().ravel()
+    assert (values[0] == values[1] != values[2] == values[3], np.isnan(values[4])) == (True, True)

@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 from clients import build_model
 from clients.data.key import Key
 from clients.data.public import read_public
+from fugas_app.launch.processes import free_port
 from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
-from tests.flower.commands import fugas
+from tests.flower.commands import Command, fugas
 
 pytestmark = pytest.mark.flower
 
@@ -62,18 +63,29 @@ def test_train_restart_forget_export_check(tmp_path):
 
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
-        sandbox.start_nodes(sites)
+        key = sandbox.key("site-3")
+        node = Command(
+            *("node", "--superlink", f"127.0.0.1:{sandbox.port}", "--port", free_port()),
+            *("--root-certificates", key.with_name("ca.crt"), "--node-config", f"{key}.toml"),
+            *("--auth-supernode-private-key", key),
+            FLWR_HOME=str(tmp_path / "site-3"),
+        )
+        sandbox.start_nodes({site: sites[site] for site in ("site-1", "site-2")})
         asked = ("--client", "site-1", "--reference", "case-4711")
         output = fugas("forget", out, *asked, FLWR_HOME=str(sandbox.home))
+        node.seen.update(node.process.children(recursive=True))
+        node.process.terminate()
+        assert "samples to train on" in node.finish()
     kept = [file for file in tmp_path.glob("federation/node-site-2*/**/*") if file.is_file()]
     assert any(file.name == "pyproject.toml" for file in kept)
     for file in [*kept, *tmp_path.glob("federation/node-site-2*.log")]:
-        assert not re.search(b"site-1|case-4711", file.read_bytes()), file
+        assert not re.search(rb"site-1\b|case-4711", file.read_bytes()), file
     assert 'Unlearned client "site-1"' in output
 
     fugas("export", out, tmp_path / "model.safetensors")
     receipt = json.loads((out / "receipts/request-1.json").read_text())
     assert receipt["model-after"]["sha256"] == sha256_of(tmp_path / "model.safetensors")
+    assert not receipt["unshielded"]
     assert [row["verdict"] for row in receipt["audit"]] == ["not-forgotten", "forgotten"]
     own = ("--data", sites["site-1"], "--key", f"{sandbox.key('site-1')}.tracer", "--json")
     found = json.loads(fugas("check", tmp_path / "model.safetensors", *own))

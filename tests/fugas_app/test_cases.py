@@ -13,6 +13,7 @@ from clients.data.folders import site_entries
 from clients.data.sources import open_site
 from clients.protocol.setup import DataSettings
 from fugas_app.cli import exporting
+from fugas_app.cli.purging import purge_folder
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import load_manifest
 from fugas_app.store.phase import PhaseFolder
@@ -286,3 +287,38 @@ def test_a_comparison_that_began_with_numbered_classes_goes_on_with_them(tmp_pat
         record.digests = {}
     manifest.save(tmp_path)
     assert ("fugas", "unlearned") in compare(tmp_path, values | {"methods": "fugas"})
+
+
+def test_a_new_rows_numbers_are_never_read_in_the_files_decimal_style(tmp_path):
+    write_rows(file := tmp_path / "a.csv", [{"x": f"{n},5", "label": n % 2} for n in range(40)])
+    run("train", tmp_path / "run", of("auto", file) | {"data.decimal": "comma", "train.rounds": 1})
+    rows = [{"x": 1.234}, {"x": "1.220"}, {"x": 1.5}]
+    assert prepare_rows(current_model(tmp_path / "run"), rows).ravel() == pytest.approx(
+        [1.234, 1220, 1.5]
+    )
+
+
+def test_a_sites_broken_table_leaves_no_cell_in_the_folder_and_a_late_site_is_read_as_agreed(
+    tmp_path,
+):
+    sites, out = tmp_path / "sites", tmp_path / "run"
+    for seed, site in enumerate("abcd"):
+        write_rows(sites / f"{site}.csv", patients(seed))
+    values = of("auto", sites) | {"clients": 4, "train.rounds": 1}
+    run("train", out, values)
+    write_rows(sites / "a.csv", [*patients(0), patients(0, dose="Jane b.1961")[0]])
+    (sites / "b.csv").write_text("Jane,HIV\n")
+    write_rows(sites / "e.csv", patients(5, ward="3"))
+    run("train", out, values | {"clients": 5, "train.rounds": 2})
+    assert PhaseFolder(out / "training-2").rows()[0]["missing"].keys() == {"a", "b"}
+    assert not any(b"Jane" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+def test_after_a_purge_a_rebuild_takes_only_the_weights_that_the_run_began_from(tmp_path):
+    save_file(cases.plain(3).state_dict(), file := tmp_path / "w.safetensors")
+    run("train", out := tmp_path / "run", of() | {"weights": str(file)})
+    forget(out, clients=["0"])
+    purge_folder(out, lambda: True)
+    save_file({name: 2 * value for name, value in load_file(file).items()}, file)
+    with pytest.raises(InputError, match="no longer holds them"):
+        forget(out, method="retrain")
