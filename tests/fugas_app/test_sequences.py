@@ -14,7 +14,7 @@ from unittest import mock
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from clients.common.errors import InputError
 from fugas_app.audit.verification import verify
@@ -68,6 +68,12 @@ class Life(RuleBasedStateMachine):
         self.stack.enter_context(mock.patch.object(runner, "play_round", self._tracing()))
         self.sites.train(1)
         self.back_up()
+
+    @initialize(site=st.none() | LEAVERS, start=st.integers(0, 9))
+    def begin_with_forgotten_samples(self, site, start):
+        """Most faults take a request, an edit and a training in a row, which is seldom drawn."""
+        if site:
+            self.forget_samples(site, start, 4, "continue", None)
 
     def teardown(self):
         self.stack.close()
@@ -167,8 +173,12 @@ class Life(RuleBasedStateMachine):
         if site not in load_manifest(self.out).unread_lists():
             self.sites.edit(site, change)
 
-    @rule(site=LEAVERS, edits=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=2))
-    def edit(self, site, edits):
+    @rule(
+        site=LEAVERS,
+        edits=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=3),
+        then_train=st.integers(0, 1),
+    )
+    def edit(self, site, edits, then_train):
         # Rows that were accepted as deleted are known again only if they return as they were.
         returned = {row["a"] for row in self.deleted[site]}
 
@@ -182,6 +192,7 @@ class Life(RuleBasedStateMachine):
 
         self.edited.add(site)
         self._rewrite(site, change)
+        self.train(then_train, None)
 
     @rule(site=LEAVERS, forgotten=st.booleans(), confirm=st.booleans())
     def delete(self, site, forgotten, confirm):
@@ -234,6 +245,7 @@ class Life(RuleBasedStateMachine):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, target)
         self.restored = True
+        self.export()
 
     @rule(which=st.integers(0, 9), then_train=st.booleans())
     def damage_and_mend(self, which, then_train):
