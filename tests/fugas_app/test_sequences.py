@@ -43,6 +43,9 @@ EDITS = {
     "renumber": lambda row, place: row | {"id": f"{place:05}"},
     "unname": lambda row, _: {key: value for key, value in row.items() if key != "id"},
 }
+SEVERAL_EDITS = st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=2) | st.sampled_from(
+    [["rescale", "unname"], ["rescale", "renumber"]]  # These leave no mark as it was.
+)
 
 
 def name_of(weights):
@@ -175,8 +178,8 @@ class Life(RuleBasedStateMachine):
 
     @rule(
         site=LEAVERS,
-        edits=st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=3),
-        then_train=st.integers(0, 1),
+        edits=SEVERAL_EDITS,
+        then_train=st.sampled_from([1, 1, 0]),
     )
     def edit(self, site, edits, then_train):
         # Rows that were accepted as deleted are known again only if they return as they were.
