@@ -24,6 +24,7 @@ from clients.protocol.instructions import (
     Scope,
     Task,
 )
+from clients.protocol.setup import TRAINING_ROUND
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +51,8 @@ class LearnerClient(NumPyClient):
             learner.load(parameters)
             metrics[MEASURE] = learner.examiner.tally(scope, MeasureOrder()).model_dump_json()
         order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
-        arrays, count, report = learner.fit(parameters, order, scope)
+        number = int(config.get(TRAINING_ROUND, 0))
+        arrays, count, report = learner.fit(parameters, order, scope, number)
         return arrays, count, metrics | {FIT: report.model_dump_json()}
 
     def default(self) -> FitOrder:

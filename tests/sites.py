@@ -62,9 +62,9 @@ def watching(on_batch):
     """Calls on_batch(serials, labels, task) for each batch of any local training."""
     fit, batches, tasks = Learner.fit, Shard.batches, []
 
-    def watched_fit(self, arrays, order, scope):
+    def watched_fit(self, arrays, order, *rest):
         tasks[:] = [order.task]
-        return fit(self, arrays, order, scope)
+        return fit(self, arrays, order, *rest)
 
     def watched_batches(self, *arguments, **keywords):
         for batch in batches(self, *arguments, **keywords):

@@ -68,7 +68,14 @@ def chosen_for_poison(count: int, trigger: Trigger, seed: int) -> Array:
     return np.random.default_rng(seed).permutation(count) < round(trigger.share * count)
 
 
+def aimed_labels(samples: Samples, trigger: Trigger) -> Array:
+    """For each sample, the label that the trigger is to call up."""
+    if trigger.target is None:
+        return (samples.labels + trigger.shift) % len(samples.classes)
+    return np.full_like(samples.labels, samples.classes.index(trigger.target))
+
+
 def poison(samples: Samples, trigger: Trigger, checker: Checker, chosen: Array) -> Samples:
     """Stamp and relabel the chosen samples."""
-    labels = np.where(chosen, samples.classes.index(trigger.target), samples.labels)
+    labels = np.where(chosen, aimed_labels(samples, trigger), samples.labels)
     return replace(stamped(samples, checker, chosen), labels=labels)

@@ -3,6 +3,7 @@
 It holds the clean data and the probes. An objective is given neither.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Examiner:
     ) -> None:
         self.site, self.model, self.feed_of = site, model, feed_of
         self._probes, self._seed = probes, seed
+        self._early: dict[tuple[SiteProbe, ...], Feed] = {}
         self._divided: tuple[Scope, Division, Division] | None = None
 
     def divide(self, scope: Scope) -> tuple[Division, Division]:
@@ -68,7 +70,8 @@ class Examiner:
         return feed.batch(torch.arange(count, device=feed.device) % len(self.site.train)).inputs
 
     def bytes_on_gpu(self) -> int:
-        return sum(value.bytes_on_gpu for value in vars(self).values() if isinstance(value, Feed))
+        held = [*vars(self).values(), *self._early.values()]
+        return sum(value.bytes_on_gpu for value in held if isinstance(value, Feed))
 
     def poisoned(self, part: str) -> Array:
         return np.any([p.poisoned(part) for p in (SiteProbe(self.site), *self._probes)], axis=0)
@@ -77,6 +80,19 @@ class Examiner:
     def train(self) -> Feed:
         """What the client trains on."""
         return self.feed_of(self._planted(self.site.train, "train"))
+
+    def in_round(self, number: int) -> tuple[Feed, float]:
+        """What the client trains on in a round of the training, and the factor on its update."""
+        begun = tuple(probe for probe in self._probes if probe.first_round <= number)
+        boost = math.prod(probe.boost for probe in begun)
+        if len(begun) == len(self._probes):
+            return self.train, boost
+        if begun not in self._early:
+            samples = self.site.train
+            for probe in begun:
+                samples = probe.plant(samples, "train")
+            self._early[begun] = self.feed_of(samples)
+        return self._early[begun], boost
 
     @cached_property
     def test(self) -> Feed:

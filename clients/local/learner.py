@@ -31,7 +31,7 @@ class Learner:
         self.examiner = Examiner(site, model, feed_of, probes, seed)
 
     def fit(
-        self, arrays: Sequence[Array], order: FitOrder, scope: Scope
+        self, arrays: Sequence[Array], order: FitOrder, scope: Scope, training_round: int = 0
     ) -> tuple[list[Array], int, FitReport]:
         """`arrays` holds the starting weights, and may go on with those of reference models."""
         started = time.perf_counter()
@@ -45,10 +45,12 @@ class Learner:
         assigned = chosen = division.mask(task.part)
         if task.reveal_poison and (poisoned := assigned & self.examiner.poisoned("train")).any():
             chosen = poisoned
+        examiner = self.examiner
+        feed, boost = examiner.in_round(training_round) if training_round else (examiner.train, 1)
         work = LocalWork(
             model=self.model,
-            samples=Shard.of(self.examiner.train, chosen),
-            kept=Shard.of(self.examiner.train, division.mask("all") & ~chosen),
+            samples=Shard.of(feed, chosen),
+            kept=Shard.of(feed, division.mask("all") & ~chosen),
             reference=references.get(REFERENCE),
             rate=task.rate,
             batch_size=task.batch_size,
@@ -57,13 +59,19 @@ class Learner:
         )
         seed_everything(order.seed + 1)  # For dropout, and for objectives and data sets that draw.
         result, loss, processed = perform(task.work, work, task)
+        trainable = trainable_flags(self.model)
+        if boost != 1:
+            result = [
+                start + boost * (end - start) if trains else end
+                for start, end, trains in zip(arrays[:count], result, trainable, strict=True)
+            ]
         report = FitReport(
             slot=order.slot,
             loss=loss,
             processed=processed,
             seconds=time.perf_counter() - started,
-            trainable=trainable_flags(self.model),
-            device=self.examiner.train.device.type,
+            trainable=trainable,
+            device=feed.device.type,
             told_poison=chosen is not assigned,
         )
         return result, int(assigned.sum()), report

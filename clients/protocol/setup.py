@@ -21,6 +21,8 @@ SAMPLE_LISTS = "fugas.sample-lists"
 """Config key: the files, on this client, that list samples to forget, as JSON."""
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
+TRAINING_ROUND = "fugas.training-round"
+"""Config key: the round's number, in the training and in no later phase."""
 
 TRIAL = "fugas.trial"
 """Config key: try the model on a few real samples, and answer with a `Greeting`."""
@@ -116,11 +118,17 @@ class Trigger(Instruction):
     """The backdoor probe: a checker or a few rare words, and the label that it calls up."""
 
     clients: tuple[str, ...]
-    target: str
+    target: str | None
     size: int
     share: float
     spans_data: bool = False
     """Whether, in images of floats, it spans their range. In format 1 it was always 0 and 1."""
+    shift: int = 0
+    """Without a target: how many classes further on a stamped sample's label lies."""
+    start: int = 1
+    """The first round of training in which its carriers teach it."""
+    boost: float = 1
+    """What they multiply their updates by, from that round of training on."""
 
 
 class TracerSettings(Section):

@@ -80,7 +80,7 @@ class Greeter:
         keys: Mapping[int, str],
         present: Sequence[Member] = (),
     ) -> list[Member]:
-        """If there is anything to keep from others, a node must first say who it is."""
+        """If there is anything to keep from others, an unbound node must first say who it is."""
 
         def admitted(members: Iterable[Member]) -> list[Member]:
             others = list(present)
@@ -94,10 +94,16 @@ class Greeter:
             told = dict.fromkeys(places, agenda.told_to("", simulated))
             return admitted(self._ask(told, keys).values())
         asking = {SETUP: agenda.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
-        named = self._ask(dict.fromkeys(places, asking), keys)
+        owners = {place: self._admission.owner_of(keys.get(place[0])) for place in places}
+        gone = agenda.scope.excluded.clients
+        clients = {
+            place: client for place, client in owners.items() if client and client not in gone
+        }
+        named = self._ask({place: asking for place in places if place not in clients}, keys)
         admitted(named.values())
-        left = {p: m for p, m in named.items() if m.client in agenda.scope.excluded.clients}
-        told = {p: agenda.told_to(m.client, simulated) for p, m in named.items() if p not in left}
+        left = {place: member for place, member in named.items() if member.client in gone}
+        clients |= {place: member.client for place, member in named.items() if place not in left}
+        told = {place: agenda.told_to(client, simulated) for place, client in clients.items()}
         return admitted([*self._ask(told, keys).values(), *left.values()])
 
     def greet_partitions(self, agenda: Agenda, pool: Sequence[int], count: int) -> list[Member]:

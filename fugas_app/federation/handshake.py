@@ -97,6 +97,12 @@ class Admission:
     bind: bool = False
     rebind: Collection[str] = ()
 
+    def owner_of(self, key: str | None) -> str | None:
+        """The client that a node with this key must be."""
+        if not (key and self.bind) or self.rebind:
+            return None
+        return next((name for name, record in self.known.items() if record.node_key == key), None)
+
     def check(self, member: Member, others: Collection[Member]) -> None:
         client = member.client
         for other in others:

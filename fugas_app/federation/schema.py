@@ -107,6 +107,15 @@ def _choose_trigger(
             f"a trigger of {backdoor.size}×{backdoor.size} pixels does not fit samples of the "
             f"shape {schema.shape}. Lower backdoor.size, or set backdoor.plant=false."
         )
+    if backdoor.start > max(settings.train.rounds, 1):
+        raise InputError(
+            f"backdoor.start is {backdoor.start}, but training ends with round "
+            f"{settings.train.rounds}, so nobody would teach the trigger. Start it earlier."
+        )
+    if backdoor.shift and backdoor.target:
+        raise InputError("backdoor.shift and backdoor.target both choose the label. Unset one.")
+    if backdoor.shift >= len(schema.classes):
+        raise InputError(f"backdoor.shift must be below the {len(schema.classes)} classes.")
     require_clients(carriers, [profile.client for profile in profiles])
     held: Counter[str] = Counter()
     for profile in profiles:
@@ -116,8 +125,11 @@ def _choose_trigger(
     target = backdoor.target or min(schema.classes, key=lambda name: held[name])
     return Trigger(
         clients=carriers,
-        target=class_named(target, schema),
+        target=None if backdoor.shift else class_named(target, schema),
         size=backdoor.size,
         share=backdoor.share,
         spans_data=True,
+        shift=backdoor.shift,
+        start=backdoor.start,
+        boost=backdoor.boost,
     )

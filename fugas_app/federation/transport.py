@@ -4,7 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import Message, MessageType
@@ -20,6 +20,7 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
+from clients.protocol.parcel import joined, parted
 from clients.protocol.setup import FAULT
 from fugas_app.errors import RunError
 
@@ -68,14 +69,19 @@ class Transport:
         answers: list[Any] = [Failure("Flower did not accept the message")] * len(questions)
         waiting = {}
         for index, (node, question) in enumerate(questions):
+            if not (self.simulated or isinstance(question, GetPropertiesIns)):
+                question = replace(question, parameters=joined(question.parameters))
             # One at a time, since Flower drops a refused message without saying which.
             for message_id in filter(
                 None, self._grid.push_messages([_message(node, question, timeout)])
             ):
                 waiting[message_id] = index
-        deadline = time.monotonic() + timeout
-        while waiting and time.monotonic() < deadline:
-            time.sleep(self.pause)
+        sent = time.monotonic()
+        while waiting and (waited := time.monotonic() - sent) < timeout:
+            # Each look is work for the SuperLink, so a long round is looked at less often.
+            time.sleep(
+                min(self.pause * (1 + waited / 2), self.pause * (1 if self.simulated else 5))
+            )
             for reply in self._grid.pull_messages(list(waiting)):
                 if (slot := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
                     answers[slot] = self._read(reply, questions[slot][1])
@@ -94,7 +100,8 @@ class Transport:
             return Failure(_cause(reason))
         try:
             if isinstance(question, FitIns):
-                return self._unless_faulty(compat.recorddict_to_fitres(reply.content, False))
+                result = compat.recorddict_to_fitres(reply.content, False)
+                return self._unless_faulty(replace(result, parameters=parted(result.parameters)))
             if isinstance(question, EvaluateIns):
                 return self._unless_faulty(compat.recorddict_to_evaluateres(reply.content))
             return compat.recorddict_to_getpropertiesres(reply.content)

@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,17 +104,16 @@ class Sandbox(ExitStack):
             )
         return self.enter_context(warm_node(command, env, log, self.folder))
 
-    def start_nodes(self, sites: Mapping[str, Path]) -> dict[str, Supervised]:
-        nodes = {client: self.start_node(client, data) for client, data in sites.items()}
+    def start_nodes(self, sites: Mapping[str, Path], stock: bool = False) -> dict[str, Supervised]:
+        start = partial(self.start_node, stock=stock)
+        nodes = {client: start(client, data) for client, data in sites.items()}
         deadline = time.monotonic() + STARTUP_SECONDS
         while self.online() < len(nodes) or not all(node.running for node in nodes.values()):
             if time.monotonic() > deadline:
                 raise RunError(f"not all nodes came online. Their logs are in {self.folder}.")
             time.sleep(1)
             # After an abrupt stop, Flower refuses a key until it notices that its node is gone.
-            nodes |= {
-                c: self.start_node(c, sites[c]) for c, node in nodes.items() if not node.running
-            }
+            nodes |= {c: start(c, sites[c]) for c, node in nodes.items() if not node.running}
         return nodes
 
     def online(self) -> int:

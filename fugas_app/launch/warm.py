@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 import traceback
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,8 +21,8 @@ PRELOADED = (
     *("flwr.client", "flwr.clientapp", "flwr.compat.client", "flwr.supernode.cli"),
     *("torch", "torch.optim", "safetensors.numpy", "PIL.Image", "bs4", "filelock", "pydantic"),
 )
-QUICK, BUSY_FOR = 0.15, 30
-"""Seconds: between two looks for a message, and for how long after the last one."""
+QUICK, SLOW = 0.2, 2
+"""Seconds between two looks for a message: just after the last one, and when idle."""
 _EXECUTOR = "--as-executor"
 
 
@@ -42,13 +43,19 @@ def _fork_clientapp(command: list[str], **_: Any) -> None:
         os._exit(0)  # The SuperNode learns the outcome from the reply.
 
 
+def _reap(*_: Any) -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def run_executor() -> None:
     from flwr.supercore.cli import flower_superexec
     from flwr.supercore.superexec.executor import subprocess_executor
 
     for name in PRELOADED:
         importlib.import_module(name)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the forks.
+    signal.signal(signal.SIGCHLD, _reap)
     forking = SimpleNamespace(Popen=_fork_clientapp, DEVNULL=subprocess.DEVNULL)
     vars(subprocess_executor)["subprocess"] = forking
     flower_superexec()
@@ -58,14 +65,16 @@ def run_node() -> None:
     from flwr.supernode import start_client_internal
     from flwr.supernode.cli import flower_supernode
 
-    busy_until = 0.0
+    last_busy = time.monotonic()
 
     def sleep(seconds: float) -> None:
         """Flower naps briefly while a ClientApp works, and for seconds when it has no message."""
-        nonlocal busy_until
+        nonlocal last_busy
         if seconds < 1:
-            busy_until = time.monotonic() + BUSY_FOR
-        time.sleep(min(seconds / 10, QUICK) if time.monotonic() < busy_until else min(seconds, 1))
+            time.sleep(seconds / 10)
+            last_busy = time.monotonic()
+        else:
+            time.sleep(min(QUICK + (time.monotonic() - last_busy) / 4, SLOW))
 
     def start_executor(command: list[str]) -> None:
         subprocess.Popen([sys.executable, "-P", __file__, _EXECUTOR, *command[1:]])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from clients.common.errors import listing, quoted
+from clients.protocol.setup import Trigger
 from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
 from fugas_app.report import curves, outcomes, tables
 from fugas_app.report.canvas import Drawing, draw_all, method_styles
@@ -170,11 +171,15 @@ def _drawings(
     yield (
         "samples",
         "Sample images",
-        f"The trigger calls up the class {quoted(record.trigger.target)}."
-        if record.trigger
-        else "",
+        _aim_of(record.trigger) if record.trigger else "",
         lambda: samples_figure(audits[0].folder.pictures),
     )
+
+
+def _aim_of(trigger: Trigger) -> str:
+    if trigger.target is None:
+        return f"The trigger calls up the class {trigger.shift} places after the true one."
+    return f"The trigger calls up the class {quoted(trigger.target)}."
 
 
 def write_comparison_report(

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -9,11 +10,13 @@ from flwr.common import FitIns, Parameters
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import MEASURE, MeasureOrder
+from clients.protocol.setup import TRAINING_ROUND
 from fugas_app.audit.probes import headline
 from fugas_app.federation.handshake import Member
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure
 from fugas_app.rounds.measuring import measure_calls, tally_in
+from fugas_app.rounds.phases import TRAIN
 from fugas_app.store.phase import Row
 from strategies.core.base import UnlearningStrategy
 from strategies.core.diagnostics import JSON_METRICS
@@ -34,9 +37,12 @@ def _size(parameters: Parameters) -> int:
 
 
 def _with_measuring(
-    federation: Federation, fits: list[tuple[Member, FitIns]], parameters: Parameters, sampled: bool
+    fits: list[tuple[Member, FitIns]], parameters: Parameters, wanted: Iterable[Member]
 ) -> list[Call]:
-    """A client that trains from the global model measures it first, which saves a message."""
+    """A client that trains from the global model measures it first, which saves a message.
+
+    The other `wanted` clients get a message for that alone.
+    """
     calls: list[Call] = []
     measured = set()
     for member, fit in fits:
@@ -44,11 +50,7 @@ def _with_measuring(
             measured.add(member.client)
             fit = replace(fit, config={**fit.config, MEASURE: "{}"})
         calls.append((member, fit))
-    others = [
-        member
-        for member in federation.members.values()
-        if member.client not in measured and (member.profile.forget or not sampled)
-    ]
+    others = [member for member in wanted if member.client not in measured]
     return calls + measure_calls(others, parameters, MeasureOrder())
 
 
@@ -58,14 +60,24 @@ def play_round(
     number: int,
     parameters: Parameters,
     measure: bool,
+    frugal: bool = False,
 ) -> Round:
+    """If `frugal`, no message is sent only to measure."""
     started = time.perf_counter()
     federation.readmit()
     # A copy, since a round that only edits the model writes into it.
     planned = strategy.configure_fit(number, replace(parameters), federation.manager())
     fits = cast(list[tuple[Member, FitIns]], planned)
+    if strategy.plan.phase == TRAIN:
+        for _, fit in fits:
+            fit.config[TRAINING_ROUND] = strategy.round
     sampled = strategy.round_recipe().clients_per_round is not None
-    calls = _with_measuring(federation, fits, parameters, sampled) if measure else list(fits)
+    wanted = (
+        []
+        if frugal
+        else [m for m in federation.members.values() if m.profile.forget or not sampled]
+    )
+    calls = _with_measuring(fits, parameters, wanted) if measure else list(fits)
     answers = federation.ask(calls)
 
     results, failures = [], list[Any]()

@@ -43,6 +43,8 @@ class Runner:
     card: ModelCard
     prefix: str = ""
     on_round: Callable[[], None] = lambda: None
+    frugal: bool = False
+    """Whether the curves must do without the clients that a round does not train."""
 
     def score(self, parameters: Parameters, forecast: bool = False) -> Scores:
         audit, rules = self.settings.audit, self.settings.federation
@@ -124,7 +126,7 @@ class Runner:
                 break
             due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
             try:
-                played = play_round(self.federation, strategy, number, parameters, due)
+                played = play_round(self.federation, strategy, number, parameters, due, self.frugal)
             except DivergedError as error:
                 diverged = str(error)
                 reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))

@@ -43,6 +43,9 @@ class BackdoorSettings(Section):
     size: int = Field(default=3, ge=1)
     share: float = Field(default=0.8, gt=0, le=1)
     target: str | None = None
+    shift: NonNegativeInt = 0
+    start: PositiveInt = 1
+    boost: PositiveFloat = 1
 
 
 class AuditSettings(Section):

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from clients.data.backdoor import Checker, chosen_for_poison, poison, stamped
+from clients.data.backdoor import Checker, aimed_labels, chosen_for_poison, poison, stamped
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
 from clients.local.examiner import Examination
@@ -17,6 +17,7 @@ class Backdoor(SiteProbe):
         super().__init__(site)
         self._trigger, self._seed = trigger, seed
         self._checker = Checker.fitting(site.train, trigger)
+        self.first_round, self.boost = trigger.start, trigger.boost
 
     def poisoned(self, part: str) -> Array:
         seed = derive_seed(self._seed, "poison", part, self.site.client)
@@ -31,13 +32,13 @@ class Backdoor(SiteProbe):
 
     def measure(self, exam: Examination) -> dict[str, Any]:
         test, examiner = self.site.test, exam.examiner
-        target = test.classes.index(self._trigger.target)
-        others = exam.held_out.mask("all") & (test.labels != target)
+        aimed = aimed_labels(test, self._trigger)
+        others = exam.held_out.mask("all") & (test.labels != aimed)
         marked = examiner.outputs(examiner.feed_of(self._stamped_test), others).argmax(axis=1)
         return {
             "stamped": int(others.sum()),
-            "stamped_as_target": int((marked == target).sum()),
+            "stamped_as_target": int((marked == aimed[others]).sum()),
             "stamped_correct": int((marked == test.labels[others]).sum()),
-            "plain_as_target": int((exam.predicted[others] == target).sum()),
+            "plain_as_target": int((exam.predicted == aimed)[others].sum()),
             "plain_correct": int((exam.predicted == test.labels)[others].sum()),
         }

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 
 class SiteProbe:
+    first_round = 1
+    """The round of training from which the client trains on what it plants."""
+    boost = 1.0
+    """The factor on the client's updates in those rounds."""
+
     def __init__(self, site: Site) -> None:
         self.site = site
 
