@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+# Modules are compiled when first used, not on installing. Each new process would repeat that.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint bench
 
 install: $(READY)
@@ -23,5 +26,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	@$(BIN)/python -m benchmarks $(if $(DATA),--data '$(DATA)')
+# pfl's own environment. It borrows torch from ours, so that the kernels are the same.
+.venv-pfl/.installed: $(READY)
+	$(PYTHON) -m venv .venv-pfl
+	.venv-pfl/bin/pip install --quiet pfl==0.6.0
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo .venv-pfl/lib/python*/site-packages)/torch.pth
+	touch $@
+
+bench: .venv-pfl/.installed
+	@$(BIN)/python -m benchmarks $(if $(DATA),--data '$(DATA)') $(if $(ONLY),--only $(ONLY))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import local, rounds, server
+from benchmarks import deployed, local, rounds, server, tables
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -14,10 +14,15 @@ BENCHMARKS = {
         server.startup,
         server.history,
         server.aggregation,
+        tables.tables,
         local.augmentation,
+        local.kernels,
+        local.evidence,
         rounds.scale,
         rounds.memory,
+        rounds.skew,
         rounds.speed,
+        deployed.deployed,
     )
 }
 
@@ -45,4 +50,5 @@ def main() -> None:
                 print(line, flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

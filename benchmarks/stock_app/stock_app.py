@@ -21,11 +21,12 @@ server = ServerApp()
 shield_ray()
 
 
-def cnn4() -> nn.Module:
+def cnn(name: str) -> nn.Module:
+    first, second, hidden = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}[name]
     return nn.Sequential(
-        *(nn.Conv2d(3, 32, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(1600, 512), nn.ReLU(), nn.Linear(512, 10)),
+        *(nn.Conv2d(3, first, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(first, second, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(25 * second, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
     )
 
 
@@ -50,9 +51,13 @@ images_at = cache(Images)
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    images, node = images_at(context.run_config["data"]), context.node_config
-    share = Subset(images, range(node["partition-id"], len(images), node["num-partitions"]))
-    model = cnn4()
+    node = context.node_config
+    if "data" in node:
+        share = images_at(node["data"])
+    else:
+        images = images_at(context.run_config["data"])
+        share = Subset(images, range(node["partition-id"], len(images), node["num-partitions"]))
+    model = cnn(context.run_config["model"])
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
     total = 0.0
@@ -69,9 +74,10 @@ def train(message: Message, context: Context) -> Message:
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    FedAvg(fraction_evaluate=0, min_available_nodes=10, min_train_nodes=10).start(
+    clients = int(context.run_config["clients"])
+    FedAvg(fraction_evaluate=0, min_available_nodes=clients, min_train_nodes=clients).start(
         grid,
-        ArrayRecord(cnn4().state_dict()),
+        ArrayRecord(cnn(context.run_config["model"]).state_dict()),
         num_rounds=int(context.run_config["rounds"]),
         evaluate_fn=lambda number, _: print(f"round {number} ended at {time.time()}"),
     )

@@ -6,6 +6,7 @@ This is the one file that reaches into Flower's internals. It runs as a script a
 package of the app, so every message runs its own bundle's code, and reads the data anew.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -19,7 +20,8 @@ from typing import Any
 
 PRELOADED = (
     *("flwr.client", "flwr.clientapp", "flwr.compat.client", "flwr.supernode.cli"),
-    *("torch", "torch.optim", "safetensors.numpy", "PIL.Image", "bs4", "filelock", "pydantic"),
+    *("torch", "torch.optim", "numpy.ma", "numpy.random", "safetensors.numpy", "PIL.ImageOps"),
+    *("bs4", "filelock", "httpcore", "pydantic"),
 )
 QUICK, SLOW = 0.2, 2
 """Seconds between two looks for a message: just after the last one, and when idle."""
@@ -55,6 +57,7 @@ def run_executor() -> None:
 
     for name in PRELOADED:
         importlib.import_module(name)
+    gc.freeze()  # Or each fork would copy the pages of all that its collector looks at.
     signal.signal(signal.SIGCHLD, _reap)
     forking = SimpleNamespace(Popen=_fork_clientapp, DEVNULL=subprocess.DEVNULL)
     vars(subprocess_executor)["subprocess"] = forking

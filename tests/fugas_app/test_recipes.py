@@ -10,7 +10,6 @@ from tests.grids import DeployedGrid
 from tests.support import (
     ROOT,
     TINY,
-    Recorder,
     compare,
     current_model,
     forget,
@@ -18,6 +17,7 @@ from tests.support import (
     models_in,
     receipt,
     run,
+    stopping_at,
     write_sites,
 )
 
@@ -35,14 +35,6 @@ def tasks(monkeypatch):
 
 def rates(tasks):
     return [rate for rate, _ in itertools.groupby(t.rate for t in tasks if t.part != "forget")]
-
-
-def stopping_at(moment):
-    def stop(text):
-        if moment in text:
-            raise KeyboardInterrupt
-
-    return Recorder(stop)
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from tests.support import (
     receipt,
     run,
     snapshot,
+    stopping_at,
     write_sites,
     write_table,
 )
@@ -155,13 +156,8 @@ def test_an_interrupted_request_resumes_to_the_same_weights(out, tmp_path):
     shutil.copytree(out, tmp_path / "calm")
     forget(tmp_path / "calm", clients=["north"])
     for moment in ("unlearn 4/", "recover 1/", "relapse 1/"):
-
-        def kill(text, moment=moment):
-            if moment in text:
-                raise KeyboardInterrupt
-
         with pytest.raises(KeyboardInterrupt):
-            forget(out, clients=["north"], reporter=Recorder(kill))
+            forget(out, clients=["north"], reporter=stopping_at(moment))
     forget(out, clients=["north"])
     assert len(load_manifest(out).ledger) == 1
     assert current_model(out).read_bytes() == current_model(tmp_path / "calm").read_bytes()

@@ -21,6 +21,7 @@ from tests.support import (
     known_classes,
     receipt,
     run,
+    stopping_at,
     write_sites,
 )
 
@@ -180,13 +181,9 @@ def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
 
 
 def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(tmp_path, values):
-    def stop(text):
-        if "unlearn 2/" in text:
-            raise KeyboardInterrupt
-
     run("train", out := tmp_path / "run", values)
     with pytest.raises(KeyboardInterrupt):
-        forget(out, clients=["north"], reporter=Recorder(stop))
+        forget(out, clients=["north"], reporter=stopping_at("unlearn 2/"))
     shutil.rmtree(sums_of(out).path)
     forget(out, clients=["north"])
     assert (sums_of(out), known_classes(out)) == (None, "abce")

@@ -1,0 +1,78 @@
+"""Run the same training as `fugas train`, as the stock app or in pfl, and time its rounds."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from fugas_app.launch.processes import environment, free_port
+from fugas_app.store.phase import PhaseFolder, Row
+
+PFL_PYTHON = Path(__file__).parents[1] / ".venv-pfl/bin/python"
+Watch = Callable[[list[psutil.Process], int], None]
+
+
+def train(
+    settings: Mapping[str, object],
+    *flags: str,
+    env: Mapping[str, str] | None = None,
+    watch: Watch | None = None,
+) -> list[Row]:
+    """`watch` sees its processes and finished rounds every second."""
+    values = {"train.measure-every": 0, "device": "cpu", **settings}
+    sets = [f"--set={key}={value}" for key, value in values.items()]
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+        folder = PhaseFolder(Path(out) / "training-1")
+        command = [sys.executable, "-m", "fugas_app", "train", "--out", out, *flags, *sets]
+        with psutil.Popen(command, stdout=log, stderr=log, env=env) as process:
+            while watch and process.poll() is None:
+                time.sleep(1)
+                with suppress(psutil.Error):
+                    watch([process, *process.children(recursive=True)], len(folder.rows()))
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+        return folder.rows()
+
+
+def ends_of(rows: Sequence[Row]) -> list[float]:
+    return [row["ended"] for row in rows]
+
+
+def train_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str]) -> list[float]:
+    """`config` is its run config."""
+    command = ["flwr", "run", str(Path(__file__).with_name("stock_app")), "--stream", *flags]
+    command += ["--run-config", " ".join(f"{key}={json.dumps(v)}" for key, v in config.items())]
+    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    if log.count(f"{config['clients']} results and 0 failures") != config["rounds"]:
+        sys.exit(f"the stock app failed:\n{log}")
+    return _ends_in(log)
+
+
+def train_pfl(data: Path, rounds: int, workers: int) -> list[float]:
+    """One process for each worker, as pfl spreads a simulation."""
+    command = [PFL_PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += [Path(__file__).with_name("pfl_app.py"), data, str(rounds)]
+    env = environment(PFL_PYTORCH_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"pfl failed:\n{done.stderr}")
+    return _ends_in(done.stdout)
+
+
+def _ends_in(log: str) -> list[float]:
+    return [float(end) for end in re.findall(r"round [1-9]\d* ended at ([\d.]+)", log)]
+
+
+def spread(values: Sequence[float], unit: str = "") -> str:
+    """The median, and the range."""
+    return f"{median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"

@@ -1,0 +1,68 @@
+"""Reading a CSV file of 200 MB, against pandas."""
+
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+from clients.data.sources import open_site
+from clients.data.table import read_table
+from clients.protocol.setup import DataSettings
+
+
+def write_numbers(file: Path, rows: int = 1_340_000) -> None:
+    rng = np.random.default_rng(0)
+    columns = {f"x{n}": rng.normal(size=rows).round(4) for n in range(20)}
+    csv.write_csv(pa.table(columns | {"label": rng.integers(0, 3, rows)}), file)
+
+
+def write_mixed(file: Path, rows: int = 1_900_000) -> None:
+    rng = np.random.default_rng(0)
+    columns = {f"x{n}": rng.normal(size=rows).round(4) for n in range(10)}
+    columns |= {
+        "x0": pa.array(columns["x0"], mask=rng.random(rows) < 0.1),
+        "id": np.arange(rows),
+        "ward": rng.choice(["north", "south", "east"], rows),
+        "ok": rng.choice(["yes", "no"], rows),
+        "day": np.datetime64("2020-01-01") + rng.integers(0, 999, rows),
+        "label": rng.integers(0, 3, rows),
+    }
+    csv.write_csv(pa.table(columns), file, csv.WriteOptions(quoting_style="none"))
+
+
+def read(file: Path) -> None:
+    read_table(file, DataSettings())
+
+
+def hold_out(file: Path) -> None:
+    open_site(str(file), "site", DataSettings())
+
+
+def _cost(work: Callable[[Path], object], file: Path) -> tuple[float, float]:
+    started = time.process_time()
+    work(file)
+    return time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def tables(_: Path) -> Iterator[str]:
+    """CPU seconds and peak memory, each in a new process."""
+    fresh = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
+    with fresh, tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "table.csv")
+        for kind, write in (("numbers", write_numbers), ("mixed columns", write_mixed)):
+            fresh.submit(write, file).result()
+            (theirs, _), (reading, _), (opening, peak) = (
+                fresh.submit(_cost, work, file).result() for work in (pd.read_csv, read, hold_out)
+            )
+            yield (
+                f"a table of {kind}: read in {reading / theirs:.1f}x the time of pandas, "
+                f"{opening / theirs:.1f}x with the hold-out, in {peak:.1f} GB"
+            )
