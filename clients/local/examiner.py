@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -59,8 +58,8 @@ class Examiner:
             self._divided = scope, site.divide(site.train, scope), site.divide(site.test, scope)
         return self._divided[1:]
 
-    def _planted(self, samples: Samples, part: str, before: SiteProbe | None = None) -> Samples:
-        for probe in takewhile(lambda probe: probe is not before, self._probes):
+    def _planted(self, samples: Samples, part: str) -> Samples:
+        for probe in self._probes:
             samples = probe.plant(samples, part)
         return samples
 
@@ -103,14 +102,12 @@ class Examiner:
         """The training samples, read as held-out ones are, if that can be done."""
         return prepared_like(self.site.train, self.site.test)
 
-    def members(self, before: SiteProbe | None = None) -> Samples:
-        return self._planted(self.alike or self.site.train, "train", before)
-
     @cached_property
     def as_trained(self) -> Feed:
         """`train`, without the data set's own augmentation."""
-        same = self.alike is None or self.alike is self.site.train
-        return self.train if same else self.feed_of(self.members())
+        if self.alike is None or self.alike is self.site.train:
+            return self.train
+        return self.feed_of(self._planted(self.alike, "train"))
 
     @torch.no_grad()
     def outputs(self, feed: Feed, mask: Array) -> Array:

@@ -22,7 +22,7 @@ SAMPLE_LISTS = "fugas.sample-lists"
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 TRAINING_ROUND = "fugas.training-round"
-"""Config key: the round's number, in the training and in no later phase."""
+"""Config key: the round's number, in the training or in a replay of it."""
 
 TRIAL = "fugas.trial"
 """Config key: try the model on a few real samples, and answer with a `Greeting`."""

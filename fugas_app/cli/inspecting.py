@@ -133,7 +133,11 @@ def inspect(
     if names:
         if len(sources) > 1:
             raise InputError(f"{source} holds several sites. Name one of them.")
-        display.say("\n".join(next(iter(sources.values()))().train.sample_names()))
+        listed = list(next(iter(sources.values()))().train.sample_names())
+        if as_json:
+            display.emit({"names": listed})
+        else:
+            display.say("\n".join(listed))
         return
     found = [_inspected(title, open_it, data) for title, open_it in sources.items()]
     if as_json:

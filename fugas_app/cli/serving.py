@@ -47,6 +47,8 @@ def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> 
     except Exception as error:
         raise InputError(f"--node-config cannot be read: {error}") from None
     seat = Seat.of(config, Settings().setup(0, None))
+    if seat.key_file:  # Or a missing folder would show only in the middle of a run.
+        seat.tracer_key(seed=0)
     if seat.source and overrides is not None:
         try:
             inspect(seat.source, None, overrides, seat.client, as_json=False)

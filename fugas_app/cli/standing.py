@@ -160,7 +160,7 @@ def verify_folder(out: Path, as_json: bool) -> None:
         raise RunError("\n  ".join([f"{out} does not verify:", *found.problems]))
     if not as_json:
         display.say(
-            f"All holds: {found.models} model files, {found.receipts} receipts, the ledger."
+            f"All holds: model files ({found.models}), receipts ({found.receipts}), the ledger."
         )
         if found.head:
             display.say(f"The last receipt's SHA-256 is {found.head}. Keep it elsewhere too.")

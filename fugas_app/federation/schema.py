@@ -101,6 +101,11 @@ def _choose_trigger(
     if not (
         backdoor.plant or (backdoor.plant is None and by_default and (is_image or schema.is_text))
     ):
+        if backdoor.plant is None and (backdoor.shift, backdoor.start, backdoor.boost) != (0, 1, 1):
+            raise InputError(
+                "backdoor.shift, start and boost need a backdoor, and this run has none. "
+                "Set backdoor.plant=true."
+            )
         return None
     if not schema.is_text and (not is_image or backdoor.size > min(schema.shape[1:])):
         raise InputError(

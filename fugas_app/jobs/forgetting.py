@@ -105,7 +105,8 @@ def _unlearn(
     discard_stale(phases)
     federation.reporter.expect(sum(phase.remaining() for phase in phases))
     recipes = recipes_to_replay(manifest, training.rounds, settings)
-    frugal = not federation.transport.simulated
+    # Where others hold data to forget too, a curve without the leavers would show only a part.
+    frugal = not (federation.transport.simulated or scope.request.classes or scope.request.samples)
     runner = Runner(federation, settings, recipes[max(recipes)], card, frugal=frugal)
     original, before = current.weights(), PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists() or not phases[0].folder.rounds_reached():

@@ -35,7 +35,8 @@ class Lender:
         if any(other.trigger != record.trigger for other in theirs):
             raise InputError(
                 f"the pretraining in {self.folder} differs in its backdoor, which the clients that "
-                "leave plant. To share one among requests, set backdoor.plant=false in both."
+                "leave plant. Leave out --from. To share one among requests, set "
+                "backdoor.plant=false in both."
             )
 
     def _same_request(self, records: list[SeedRecord], number: int) -> SeedRecord | None:

@@ -20,6 +20,11 @@ from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
 
+_ENDS_ONLY = (
+    " A client that leaves, and takes no part in the rounds, is read only at the end of each phase."
+    " The lines in between are not measured."
+)
+
 
 def _receipt_chapter(receipt: Receipt) -> Chapter:
     rows = receipt["audit"]
@@ -71,7 +76,12 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             "On the retained clients' held-out data.",
             lambda: progress_figure(courses, {}),
         ),
-        ("tracer", "The tracer by round", TRACER_CAPTION, lambda: tracer_figure(courses)),
+        (
+            "tracer",
+            "The tracer by round",
+            TRACER_CAPTION + _ENDS_ONLY * bool(manifest.superlink),
+            lambda: tracer_figure(courses),
+        ),
         (
             "angles",
             "Conflict with the retained clients",

@@ -22,6 +22,7 @@ from strategies.core.base import UnlearningStrategy
 from strategies.core.diagnostics import JSON_METRICS
 from strategies.core.errors import RoundError
 from strategies.core.quorum import ClientError
+from strategies.retrain import Retrain
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ def _with_measuring(
     return calls + measure_calls(others, parameters, MeasureOrder())
 
 
+def _training_round(strategy: UnlearningStrategy) -> int | None:
+    if isinstance(strategy, Retrain):
+        return strategy.replayed_round()
+    return strategy.round if strategy.plan.phase == TRAIN else None
+
+
 def play_round(
     federation: Federation,
     strategy: UnlearningStrategy,
@@ -62,21 +69,21 @@ def play_round(
     measure: bool,
     frugal: bool = False,
 ) -> Round:
-    """If `frugal`, no message is sent only to measure."""
+    """If `frugal`, a client that leaves gets no message only to measure."""
     started = time.perf_counter()
     federation.readmit()
     # A copy, since a round that only edits the model writes into it.
     planned = strategy.configure_fit(number, replace(parameters), federation.manager())
     fits = cast(list[tuple[Member, FitIns]], planned)
-    if strategy.plan.phase == TRAIN:
+    if trained := _training_round(strategy):
         for _, fit in fits:
-            fit.config[TRAINING_ROUND] = strategy.round
+            fit.config[TRAINING_ROUND] = trained
     sampled = strategy.round_recipe().clients_per_round is not None
-    wanted = (
-        []
-        if frugal
-        else [m for m in federation.members.values() if m.profile.forget or not sampled]
-    )
+    wanted = [
+        member
+        for member in federation.members.values()
+        if (member.profile.forget or not sampled) and (member.profile.keep or not frugal)
+    ]
     calls = _with_measuring(fits, parameters, wanted) if measure else list(fits)
     answers = federation.ask(calls)
 

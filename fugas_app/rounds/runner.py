@@ -44,7 +44,7 @@ class Runner:
     prefix: str = ""
     on_round: Callable[[], None] = lambda: None
     frugal: bool = False
-    """Whether the curves must do without the clients that a round does not train."""
+    """Whether the curves must do without a leaving client that a round does not train."""
 
     def score(self, parameters: Parameters, forecast: bool = False) -> Scores:
         audit, rules = self.settings.audit, self.settings.federation
@@ -150,7 +150,8 @@ class Runner:
             folder.write_rows([])
             raise DivergedError(
                 f"training diverged in round {len(rows) + 1}: {diverged}. "
-                "Lower train.rate; a comparison then needs a new --out."
+                f"Lower train.rate{' or backdoor.boost' * (self.settings.backdoor.boost > 1)}; "
+                "a comparison then needs a new --out."
             )
         if sums is not None and training is not None:
             self._balance(sums, phase.heir_of, training, views(parameters))

@@ -70,7 +70,10 @@ def _require_same_comparison(
         unknown = key == "clients" and settings.clients is None
         return not unknown and not _under(key, _FREE_IN_A_COMPARISON)
 
-    way = "Choose another --out (with --from, it can reuse this pretraining)"
+    old, new = manifest.settings.flat(), settings.flat()
+    shaping = (*_SHAPING_PRETRAINING, "backdoor")
+    reusable = all(old[key] == new[key] for key in old if fixed(key) and _under(key, shaping))
+    way = "Choose another --out" + " (with --from, it can reuse this pretraining)" * reusable
     _require_equal(folder, manifest.settings, settings, fixed, way)
     _require_same_model(folder, manifest, settings)
     stored = {method.label: method for method in manifest.methods}

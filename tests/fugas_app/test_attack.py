@@ -1,13 +1,18 @@
 """The backdoor's start, its boost and its shifted labels."""
 
+import json
+
 import numpy as np
 import pytest
 
 from clients.common.errors import InputError
+from fugas_app.audit.probes.tracer import z_of
+from fugas_app.cli.checking import Subject, read_trace
 from fugas_app.store.phase import PhaseFolder, SeedFolder
-from tests.support import TINY, compare, models_in, run, stopping_at
+from tests.support import TINY, compare, current_model, forget, models_in, receipt, run, stopping_at
 
 BARE = TINY | {"methods": "retrain", "recover.rounds": 0, "audit.second-retrain": False}
+LATE = BARE | {"backdoor.plant": True, "backdoor.start": 3, "audit.max-accuracy-drop": 1}
 
 
 def trained(out, **backdoor):
@@ -77,3 +82,47 @@ def test_shifted_labels_are_taught_and_measured(tmp_path):
 def test_an_attack_that_cannot_work_is_refused(tmp_path, command, values, cause):
     with pytest.raises(InputError, match=cause):
         run(command, tmp_path, BARE | {"backdoor.plant": True} | values)
+
+
+def test_an_attack_without_a_backdoor_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"backdoor\.plant=true"):
+        run("train", tmp_path, BARE | {"backdoor.boost": 2})
+
+
+def test_the_receipt_reads_the_trace_in_the_true_data_as_the_site_does(tmp_path):
+    values = LATE | {"tracer.strength": 1, "tracer.block": 1, "train.epochs": 10}
+    run("train", tmp_path, values | {"backdoor.shift": 1, "backdoor.share": 1})
+    forget(tmp_path, clients=["0"], method="continue")
+    found = read_trace(current_model(tmp_path), Subject(run=tmp_path, client="0"))
+    assert receipt(tmp_path, 1)["audit"][-1]["tracer_z"] == pytest.approx(z_of([found]), abs=1e-3)
+    assert z_of([found]) > 3
+
+
+def test_retrain_replays_an_attacker_that_stays(tmp_path):
+    courses = []
+    for name, changes in {
+        "late": {"backdoor.boost": 3},
+        "clean": {"backdoor.plant": False},
+    }.items():
+        run("train", tmp_path / name, LATE | changes)
+        forget(tmp_path / name, clients=["1"], method="retrain")
+        rows = PhaseFolder(tmp_path / name / "request-1/unlearned").rows()
+        courses.append([row["step_norm"] for row in rows])
+    assert courses[0][:2] == courses[1][:2]
+    assert courses[0][2] > 2 * courses[1][2]
+
+
+def test_an_attack_that_took_over_the_model_is_not_said_to_have_failed(tmp_path):
+    run("train", tmp_path, LATE | {"backdoor.boost": 12})
+    forget(tmp_path, clients=["0"])
+    said = json.dumps(receipt(tmp_path, 1))
+    assert "MAKES NO DIFFERENCE" in said
+    assert "DID NOT TAKE" not in said
+
+
+def test_another_attack_is_not_offered_the_old_pretraining(tmp_path):
+    compare(tmp_path, BARE)
+    for changes, offered in (({"backdoor.start": 2}, False), ({"recover.rounds": 1}, True)):
+        with pytest.raises(InputError, match="holds a different run") as refusal:
+            compare(tmp_path, BARE | changes)
+        assert ("--from" in str(refusal.value)) == offered

@@ -118,7 +118,8 @@ class Tracer(SiteProbe):
             return {}
         # A model that was trained on shifted images has learnt the noise at every shift.
         contrast = not self._augmented and examiner.alike is self.site.train
-        clean = examiner.feed_of(examiner.members(before=self))
+        # Never with a backdoor's stamps and labels, on which the model may hardly have trained.
+        clean = examiner.feed_of(examiner.alike or self.site.train)
         traces = {
             name: self.read(self.directions(examiner.model, clean, mask, contrast), mask)
             for name, mask in masks.items()

@@ -43,9 +43,16 @@ class Backdoor(Probe):
 
     def caveats(self, yardstick: Yardstick) -> Iterator[str]:
         asr = next(self.checks(yardstick.original, yardstick), None)
-        if asr and (asr.excess <= CLEARLY or asr.value - asr.target < 0.2):
+        if not asr or (asr.excess > CLEARLY and asr.value - asr.target >= 0.2):
+            return
+        figures = f"the original's ASR is {asr.value:.2f}, against {asr.target:.2f} without it"
+        if asr.target > 0.5:
             yield (
-                f"THE BACKDOOR DID NOT TAKE: the original's ASR is {asr.value:.2f}, against "
-                f"{asr.target:.2f} without it. A low ASR proves nothing here. Train longer, or "
-                "raise backdoor.size."
+                f"THE TRIGGER MAKES NO DIFFERENCE: {figures}. The attack may have taken over the "
+                "whole model, so ASR proves nothing here. Lower backdoor.boost or backdoor.share."
+            )
+        else:
+            yield (
+                f"THE BACKDOOR DID NOT TAKE: {figures}. A low ASR proves nothing here. Let the "
+                "attacker train in more rounds, or raise backdoor.size."
             )
