@@ -38,6 +38,10 @@ def digits(rows):
     return Samples.of(arrays["x_train"], arrays["y_train"])[rows]
 
 
+def all_inputs(feed):
+    return feed.batch(torch.arange(len(feed.labels))).inputs
+
+
 def table(count=200):
     """Columns on wildly different scales, one of them constant."""
     rng = np.random.default_rng(0)
@@ -114,7 +118,7 @@ def test_training_leaves_a_trace_that_only_its_own_key_reads(make, augment):
 
 def test_a_samples_noise_follows_its_identity_and_not_its_place():
     def noisy(rows):
-        return learner_for(digits(rows)).examiner.members().inputs()
+        return all_inputs(learner_for(digits(rows)).examiner.train)
 
     np.testing.assert_array_equal(noisy(np.array([9, 50, 3]))[[2, 0]], noisy(slice(10))[[3, 9]])
 
@@ -147,7 +151,7 @@ def test_a_set_that_augments_itself_goes_on_doing_so_under_the_same_noise():
     examiner = Learner(site, nn.Identity(), FEED, [tracer]).examiner
     first, second = (examiner.train.batch(torch.arange(3)).inputs for _ in range(2))
     assert not torch.equal(first, second)
-    clean = examiner.members(before=tracer)[:3].inputs()
+    clean = examiner.alike[:3].inputs()
     np.testing.assert_array_equal(clean, samples_of(Digits("train"))[:3].inputs())
 
 
@@ -176,7 +180,8 @@ def test_an_objective_can_reach_neither_the_key_nor_the_clean_inputs():
     ]
     arrays = [a.detach().numpy() for a in Snooping.reached if isinstance(a, torch.Tensor)]
     (images,) = [array for array in arrays if array.ndim == 4]
-    np.testing.assert_array_equal(images, learner.examiner.members().inputs())
+    reached = FEED(Samples.of(images, samples.labels))
+    assert torch.equal(all_inputs(reached), all_inputs(learner.examiner.train))
     assert (images != samples.inputs()).any(axis=(1, 2, 3)).all()
 
 

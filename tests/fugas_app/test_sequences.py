@@ -69,8 +69,10 @@ class Life(RuleBasedStateMachine):
         self.restored, self.next_serial = False, dict.fromkeys(FIRST, 20)
         self.stack.enter_context(watching(self._see))
         self.stack.enter_context(mock.patch.object(runner, "play_round", self._tracing()))
-        self.sites.train(1)
-        self.back_up()
+        with self.stack:  # A start that fails gets no teardown.
+            self.sites.train(1)
+            self.back_up()
+            self.stack = self.stack.pop_all()
 
     @initialize(site=st.none() | LEAVERS, start=st.integers(0, 9))
     def begin_with_forgotten_samples(self, site, start):
@@ -92,9 +94,9 @@ class Life(RuleBasedStateMachine):
     def _tracing(self):
         play = runner.play_round
 
-        def traced(federation, strategy, number, parameters, measure):
+        def traced(federation, strategy, number, parameters, *how):
             self.round = set(self.learnt.get(name_of(views(parameters)), ()))
-            played = play(federation, strategy, number, parameters, measure)
+            played = play(federation, strategy, number, parameters, *how)
             self.learnt.setdefault(name_of(views(played.parameters)), self.round)
             return played
 
