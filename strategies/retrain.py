@@ -34,7 +34,6 @@ class Retrain(Continue):
         return self.options.rounds or self.training.rounds
 
     def replayed_round(self) -> int:
-        """The round of the training that the present one stands for."""
         trained = self.training.rounds
         return 1 + (self.round - 1) * trained // (self.rounds(trained) or 1)
 

@@ -22,7 +22,6 @@ from strategies.core.base import UnlearningStrategy
 from strategies.core.diagnostics import JSON_METRICS
 from strategies.core.errors import RoundError
 from strategies.core.quorum import ClientError
-from strategies.retrain import Retrain
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def _with_measuring(
 
 
 def _training_round(strategy: UnlearningStrategy) -> int | None:
-    if isinstance(strategy, Retrain):
-        return strategy.replayed_round()
-    return strategy.round if strategy.plan.phase == TRAIN else None
+    return strategy.replayed_round() or (strategy.round if strategy.plan.phase == TRAIN else None)
 
 
 def play_round(

@@ -109,6 +109,10 @@ class UnlearningStrategy(Strategy):
         """At the end: the clients whose sums it took back, and began anew."""
         return []
 
+    def replayed_round(self) -> int | None:
+        """If it starts over: the round of the training that the present one stands for."""
+        return None
+
     def round_recipe(self) -> Recipe:
         """How retained clients train in the present round."""
         return self.plan.recipe.in_round(self.round)
