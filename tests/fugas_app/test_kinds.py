@@ -1,6 +1,7 @@
 """Comparisons of every kind of request, and pretrainings that serve several."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
@@ -203,7 +204,9 @@ def test_the_landscape_is_added_on_request_and_has_the_models_loss_at_its_centre
 
 def test_a_pools_sample_names_can_be_listed_and_requested(tmp_path, capsys):
     run("train", tmp_path / "run", TINY)
-    names = command(capsys, "inspect", tmp_path / "run", "--client", "1", "--names")[1].split()
+    listing = ("inspect", tmp_path / "run", "--client", "1", "--names")
+    names = command(capsys, *listing)[1].split()
+    assert json.loads(command(capsys, *listing, "--json")[1])["names"] == names
     (tmp_path / "list.txt").write_text("\n".join(names[:30]))
     asked = ("forget", tmp_path / "run", f"--samples=1={tmp_path}/list.txt", "--dry-run")
     assert (len(names), "covers 30 training samples" in command(capsys, *asked)[1]) == (80, True)
