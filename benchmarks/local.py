@@ -90,10 +90,9 @@ def evidence(data: Path) -> Iterator[str]:
 
 
 def kernels(data: Path) -> Iterator[str]:
-    """Ways to speed up a step that are not offered as settings."""
-    plain, compiled = timer(cnn4_learner(data)), cnn4_learner(data)
-    halved = torch.autocast("cpu", torch.bfloat16)(plain)
-    yield f"with bfloat16, a cnn4 step takes {ratio(halved, plain, 3):.2f}x as long"
+    learner, compiled = cnn4_learner(data), cnn4_learner(data)
+    plain, halved = timer(learner), timer(learner, precision="bfloat16")
+    yield f"with bfloat16, a cnn4 step takes {ratio(halved, plain, 5):.2f}x as long"
     started = time.perf_counter()
     compiled.model.compile()
     ready = timer(compiled)

@@ -1,5 +1,7 @@
 """The local training loop: an optimizer's steps on an objective."""
 
+from contextlib import nullcontext
+
 import torch
 
 from clients.local.augmentation import Augmenter
@@ -26,10 +28,12 @@ def _descend(work: LocalWork, objective: Objective, task: Task) -> tuple[float, 
     # A generator of its own, so that the order of the batches is the same with and without.
     draws = torch.Generator().manual_seed(derive_seed(work.generator.initial_seed(), "augment"))
     augment = Augmenter(task.augment, draws) if task.augment else None
-    total = torch.zeros((), device=work.samples.feed.device)
+    device, halved = work.samples.feed.device, task.precision == "bfloat16"
+    total = torch.zeros((), device=device)
     processed = 0
     for batch in work.samples.batches(task.batch_size, work.generator, steps, augment):
-        loss = objective.loss(model, batch)
+        with torch.autocast(device.type, torch.bfloat16) if halved else nullcontext():
+            loss = objective.loss(model, batch)
         loss.backward()
         objective.before_step(model)
         step()

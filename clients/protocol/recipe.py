@@ -22,6 +22,8 @@ class Descent(Instruction):
     weight_decay: float = Field(default=0, ge=0)
     clip: float | None = Field(default=None, gt=0)
     """The largest norm of a step's gradient."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of a step's convolutions and matrix products. The weights keep their own type."""
 
 
 class Pacing(Instruction):

@@ -43,6 +43,18 @@ def test_two_hundred_steps_have_the_bits_of_torchs_own_class(kind, options, clip
     torch.testing.assert_close(work.model.state_dict(), twin.model.state_dict(), rtol=0, atol=0)
 
 
+def test_bfloat16_computes_in_it_and_ends_near_float32s_weights():
+    models, computed = {}, {}
+    for precision in ("float32", "bfloat16"):
+        work, seen = work_for(), computed.setdefault(precision, set())
+        work.model.register_forward_hook(lambda _, __, logits, seen=seen: seen.add(logits.dtype))
+        train(work, build_objective("cross-entropy", {}), Task(steps=50, precision=precision))
+        models[precision] = work.model.state_dict()
+    assert computed == {"float32": {torch.float32}, "bfloat16": {torch.bfloat16}}
+    assert (models["float32"]["weight"] - work_for().model.weight).abs().max() > 0.3
+    torch.testing.assert_close(models["bfloat16"], models["float32"], rtol=0, atol=0.003)
+
+
 def test_no_optimizer_imports_the_compiler():
     code = """
 import sys, torch

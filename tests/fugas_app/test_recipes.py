@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from clients.local import performing
+from strategies import METHODS
 from tests.grids import DeployedGrid
 from tests.support import (
     ROOT,
@@ -79,6 +80,15 @@ def test_a_run_resumed_under_a_schedule_has_the_weights_of_an_undisturbed_one(tm
             compare(tmp_path / "stopped", values, reporter=stopping_at(moment))
     compare(tmp_path / "stopped", values)
     assert models_in(tmp_path / "stopped") == models_in(tmp_path / "calm")
+
+
+def test_every_method_runs_in_bfloat16_and_its_own_rates_stay_in_float32(tmp_path, tasks):
+    values = TINY | {"methods": "all", "train.precision": "bfloat16", "recover.rounds": 0}
+    values |= {"audit.second-retrain": False, "audit.relapse-rounds": 0, "unlearn.rounds": 1}
+    rows = compare(tmp_path, values)
+    assert all(rows[method, "unlearned"]["accuracy"] is not None for method in METHODS)
+    assert {t.precision for t in tasks if t.part == "keep"} == {"bfloat16"}
+    assert {t.precision for t in tasks if t.objective == "negative-preference"} == {"float32"}
 
 
 def test_with_momentum_and_augmentation_retrains_attacks_are_at_chance(tmp_path):
