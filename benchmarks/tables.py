@@ -54,7 +54,8 @@ def _cost(work: Callable[[Path], object], file: Path) -> tuple[float, float]:
 
 def tables(_: Path) -> Iterator[str]:
     """CPU seconds and peak memory, each in a new process."""
-    fresh = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
+    # A spawned process would inherit this one's peak.
+    fresh = ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1)
     with fresh, tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "table.csv")
         for kind, write in (("numbers", write_numbers), ("mixed columns", write_mixed)):

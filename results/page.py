@@ -1,6 +1,6 @@
 """Fill page.md.jinja with the figures of the result files beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jinja2 import StrictUndefined, Template
@@ -12,83 +12,64 @@ from fugas_app.settings.sources import build_settings
 
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"
-PROBES = ("accuracy", "asr", "trigger_accuracy", "js_to_retrain")
-_HEADINGS = HEADINGS | {
-    "relapse_asr": "ASR after relapse",
-    "relapse_tracer_z": "z after relapse",
-    "original_z": "z before",
-    "forget_accuracy": "Forget acc.",
-}
+_HEADINGS = HEADINGS | {"original_z": "z before", "work": "Work", "verdict": "Verdict"}
 
 
-def _judged(lines: Sequence[Line], columns: Sequence[str], retrain: Line) -> str:
-    def work(line: Line) -> str:
-        spent, whole = (sum(side.values("samples_processed")) for side in (line, retrain))
-        return "" if line.method == "original" else f"{spent / whole:.0%}"
-
-    body = [[line.method, *map(line.cell, columns), work(line), line.verdict()] for line in lines]
-    return markdown([["Method", *(_HEADINGS[c] for c in columns), "Work", "Verdict"], *body])
+def work(line: Line, retrain: Line) -> str:
+    spent, whole = (sum(side.values("samples_processed")) for side in (line, retrain))
+    return "" if line.method == "original" else f"{spent / whole:.0%}"
 
 
-def request_kinds() -> dict[str, str]:
-    """A table for each kind of request."""
+def request_kinds() -> str:
     lines = lines_of(read_csv(FOLDER / "requests.csv"))
-    columns = ("accuracy", "original_z", "tracer_z", "relapse_tracer_z", "js_to_retrain")
-    kinds = {line.stage: [other for other in lines if other.stage == line.stage] for line in lines}
-    return {kind: _judged(pair, columns, pair[0]) for kind, pair in kinds.items()}
+    retrains = {line.stage: line for line in lines if line.method == "retrain"}
+    columns = ("accuracy", "original_z", "tracer_z")
+    body = [
+        [kind, line.method, *map(line.cell, columns), work(line, retrain), line.verdict()]
+        for kind, retrain in retrains.items()
+        for line in lines
+        if line.stage == kind
+    ]
+    return markdown(
+        [["Request", "Method", *map(_HEADINGS.__getitem__, columns), "Work", "Verdict"], *body]
+    )
 
 
 class Experiment:
     """The rows that NAME.toml asks for. A missing one is an error, so none can be left out."""
 
-    def __init__(self, name: str, folder: str | None = None) -> None:
-        folder = folder or name
-        self.command = f"fugas compare results/{name}.toml --out runs/{folder}"
+    def __init__(self, name: str) -> None:
         settings = build_settings(str(FOLDER / f"{name}.toml"), {})
-        self.methods = [method.label for method in resolve_all(settings.methods, settings)]
-        self.seeds = settings.seeds
-        rows = [row for row in read_csv(FOLDER / f"{folder}.csv") if row["seed"] in settings.seeds]
-        self.lines = {(line.method, line.stage): line for line in lines_of(rows)}
-        for method in self.methods:
-            if len(self.line(method).rows) != len(settings.seeds):
-                raise ValueError(f"{folder}.csv lacks a seed of {method}")
+        methods = [method.label for method in resolve_all(settings.methods, settings)]
+        found = {
+            (line.method, line.stage): line for line in lines_of(read_csv(FOLDER / f"{name}.csv"))
+        }
+        for method in methods:
+            if [row["seed"] for row in found[method, "unlearned"].rows] != list(settings.seeds):
+                raise ValueError(f"{name}.csv lacks a seed of {method}")
+        self.lines = {"original": found["original", "original"]}
+        self.lines |= {method: found[method, "unlearned"] for method in methods}
 
-    def line(self, method: str, stage: str = "unlearned") -> Line:
-        return self.lines[method, "original" if method == "original" else stage]
+    def cell(self, method: str, column: str) -> str:
+        line = self.lines[method]
+        if column == "work":
+            return work(line, self.lines["retrain"])
+        return line.verdict() if column == "verdict" else line.cell(column)
 
-    def mean(self, method: str, column: str, stage: str = "unlearned") -> float:
-        value = self.line(method, stage).mean(column)
-        if value is None:
-            raise ValueError(f"{method} has no {column} at the stage {stage}")
-        return value
+    def cells(self, *columns: str, heading: str = "{}") -> list[list[str]]:
+        """A row of headings, and one for each method."""
+        body = [[self.cell(method, column) for column in columns] for method in self.lines]
+        return [[heading.format(_HEADINGS[column]) for column in columns], *body]
 
-    def gap(self, method: str, column: str, stage: str = "unlearned") -> float:
-        return self.mean(method, column, stage) - self.mean("retrain", column, stage)
+    def quoted(self, heading: str, figures: Mapping[str, str]) -> list[list[str]]:
+        """As `cells`, for what others have published of some of the methods."""
+        return [[heading], *([figures.get(method, "")] for method in self.lines)]
 
-    def table(self, columns: Sequence[str] = PROBES, stage: str = "unlearned") -> str:
-        lines = [self.line("original")] if stage == "unlearned" else []
-        # A method that diverged has no later stage.
-        lines += [self.line(m, stage) for m in self.methods if (m, stage) in self.lines]
-        body = [[line.method, *map(line.cell, columns), line.verdict()] for line in lines]
-        cells = [["Method", *(_HEADINGS[c] for c in columns), "Note"], *body]
-        return markdown(cells if any(row[-1] for row in body) else [row[:-1] for row in cells])
-
-    def judged(self, columns: Sequence[str]) -> str:
-        """With each method's client work, as a share of Retrain's, and its verdicts."""
-        lines = [self.line(method) for method in ("original", *self.methods)]
-        return _judged(lines, columns, self.line("retrain"))
-
-    def costs(self) -> str:
-        def row(method: str) -> list[str]:
-            shares = (
-                f"{self.mean(method, column) / self.mean('retrain', column):.0%}"
-                for column in ("samples_processed", "bytes_sent")
-            )
-            line = self.line(method)
-            return [method, line.cell("rounds"), *shares, line.cell("bytes_stored")]
-
-        heading = ["Method", "Rounds", "Samples processed", "Bytes sent", "Bytes stored"]
-        return markdown([heading, *map(row, self.methods)])
+    def table(self, *columns: str, beside: Sequence[list[str]] = ()) -> str:
+        """`beside` holds further `cells`, of the same methods."""
+        own = self.cells(*columns)
+        rows = zip(["Method", *self.lines], own, beside or [[]] * len(own), strict=True)
+        return markdown([[name, *left, *right] for name, left, right in rows])
 
 
 def render() -> str:
@@ -96,8 +77,8 @@ def render() -> str:
     template = Template(
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    files = {"noise": "tracer-noise", "heart": "heart", "lora": "lora"}
-    scripts = {name: read_csv(FOLDER / f"{file}.csv") for name, file in files.items()}
     return template.render(
-        Experiment=Experiment, PROBES=list(PROBES), request_kinds=request_kinds(), **scripts
+        Experiment=Experiment,
+        request_kinds=request_kinds(),
+        rows_of=lambda name: read_csv(FOLDER / f"{name}.csv"),
     )

@@ -16,12 +16,11 @@ def test_the_results_page_is_current():
 
 def test_the_readme_repeats_rows_of_the_results_page():
     def rows(text):
-        return [line.strip("| ").split(" | ") for line in text.splitlines() if " ± " in line]
+        return [line for line in text.splitlines() if re.match(r"\| .* \| 0\.\d+ \|", line)]
 
     quoted, published = rows(PAGES[0].read_text()), rows(page.render())
     assert quoted
-    for *cells, verdict in quoted:
-        assert any(row[: len(cells)] == cells and row[-1] == verdict for row in published), cells
+    assert set(quoted) <= set(published)
 
 
 def test_a_result_file_that_lacks_a_seed_is_refused(tmp_path, monkeypatch):
