@@ -4,6 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from fugas_app.audit.probes.tracer import ALARM
 from fugas_app.report.canvas import BLUE, GREY, RED
 from results.page import Experiment
 
@@ -11,7 +12,6 @@ PANELS = (
     ("traced", "tracer_z", "Ordinary data: tracer z"),
     ("backdoor", "asr", "A backdoor: ASR"),
 )
-NO_TRACE = 2.5
 
 
 def draw(file: Path) -> None:
@@ -33,7 +33,7 @@ def draw(file: Path) -> None:
             axes.set_title(heading, fontsize=11)
             axes.grid(axis="y", alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)
-    panels[0].axvspan(-NO_TRACE, NO_TRACE, color=GREY, alpha=0.15, linewidth=0)
+    panels[0].axvspan(-ALARM, ALARM, color=GREY, alpha=0.15, linewidth=0)
     methods = list(Experiment(PANELS[0][0]).lines)
     panels[0].set_yticks(range(len(methods)), methods)
     panels[0].invert_yaxis()
