@@ -1,24 +1,34 @@
-"""A program written against the release keeps working."""
+"""A program written against a release keeps working."""
 
 import inspect
 import json
 import pkgutil
 from importlib import import_module
+from unittest import mock
 
+import numpy as np
 import pytest
 import typer
 
-from fugas_app.cli.app import app
-from fugas_app.report.results import COLUMNS
-from fugas_app.settings.methods import resolve
-from fugas_app.settings.sources import build_settings
-from strategies import Plan, Task
-from tests.support import ROOT
+from clients import Objective
+from strategies import Plan, Task, UnlearningStrategy
+from tests.support import ROOT, TINY, build_settings, command, run, stopping_at
 
-RELEASED = json.loads((ROOT / "tests/format_1/surface.json").read_text())
+RELEASED = {
+    release: json.loads((ROOT / f"tests/{release}/surface.json").read_text())
+    for release in ("format_1", "format_2")
+}
 
 
-@pytest.mark.parametrize(("name", "parameters"), RELEASED["names"].items())
+def entries(part):
+    return [
+        pytest.param(name, value, id=f"{release}-{name}")
+        for release, surface in RELEASED.items()
+        for name, value in surface[part].items()
+    ]
+
+
+@pytest.mark.parametrize(("name", "parameters"), entries("names"))
 def test_a_name_takes_every_call_that_it_took(name, parameters):
     package, exported, *_ = name.split(".")
     assert exported in import_module(package).__all__
@@ -40,29 +50,75 @@ def test_the_training_keywords_keep_their_defaults_and_can_be_read_back():
         assert (changed.rate, changed.batch_size, changed.epochs) == (-0.3, 7, 0.5)
 
 
-@pytest.mark.parametrize(("command", "flags"), RELEASED["commands"].items())
-def test_a_command_has_its_flags_and_its_arguments_in_order(command, flags):
-    found = [p.opts[0] for p in typer.main.get_command(app).commands[command].params]
+class Peeking(Objective):
+    def loss(self, model, batch):
+        assert self.work.reference is not None
+        assert list(self.work.references.values()) == [self.work.reference]
+        return model(batch.inputs)[0, batch.labels[0]]
+
+
+class Curious(UnlearningStrategy):
+    """Reads the documented members that a class does not show, but only its instances."""
+
+    def forget_task(self):
+        return self.task("forget", Peeking, **({"survey": 4} if self.round == 1 else {}))
+
+    def reference(self):
+        return self.original
+
+    def step(self, updates):
+        self.memory["seen"] = np.array([self.plan.seed, self.plan.recipe.rate])
+        assert isinstance(self.options, self.options_type)
+        for answer in updates.answers:
+            assert (answer.client, answer.forgetting) == ("0", True)
+            assert answer.samples
+            assert answer.arrays
+        updates.notes["heard"] = len(updates.answers) + 10 * len(updates.forgetting.clients)
+        return next(iter(updates.retained))
+
+
+def test_a_method_of_ones_own_finds_the_members_that_the_manual_names(tmp_path):
+    run("compare", tmp_path, TINY | {"methods": [f"{__name__}:Curious"]})
+    (rounds,) = tmp_path.glob("seed-0/methods/*curious*/unlearned/rounds.jsonl")
+    assert [json.loads(line)["heard"] for line in rounds.read_text().splitlines()] == [1, 10]
+
+
+@pytest.mark.parametrize(("name", "flags"), entries("commands"))
+def test_a_command_has_its_flags_and_its_arguments_in_order(name, flags, capsys):
+    with mock.patch.object(typer.Typer, "__call__", autospec=True, side_effect=SystemExit) as call:
+        command(capsys)
+    found = [p.opts[0] for p in typer.main.get_command(call.call_args[0][0]).commands[name].params]
     assert set(flags) <= set(found)
     arguments = [[flag for flag in side if flag[0] != "-"] for side in (flags, found)]
     assert arguments[1][: len(arguments[0])] == arguments[0]
 
 
-def test_every_key_is_accepted_and_has_its_default():
-    for given in ({}, RELEASED["keys"]):
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_key_is_accepted_and_has_its_default(release):
+    keys = RELEASED[release]["keys"]
+    for given in ({}, keys):
         found = build_settings(None, given).flat()
-        assert {key: found[key] for key in RELEASED["keys"]} == RELEASED["keys"]
+        assert {key: found[key] for key in keys} == keys
 
 
-@pytest.mark.parametrize(("preset", "changes"), RELEASED["presets"].items())
+@pytest.mark.parametrize(("preset", "changes"), entries("presets"))
 def test_a_preset_means_what_it_meant(preset, changes):
     assert build_settings(preset, {}).flat() == build_settings(None, {}).flat() | changes
 
 
-@pytest.mark.parametrize(("method", "options"), RELEASED["methods"].items())
-def test_a_method_has_its_options(method, options):
-    assert options.items() <= resolve(method, build_settings(None, {})).options.items()
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_method_has_its_options(release, tmp_path):
+    methods = RELEASED[release]["methods"]
+    with pytest.raises(KeyboardInterrupt):
+        run("compare", tmp_path, TINY | {"methods": [*methods]}, reporter=stopping_at("train 1/"))
+    recorded = json.loads((tmp_path / "manifest.json").read_text())["methods"]
+    found = {method["label"]: method["options"] for method in recorded}
+    for method, options in methods.items():
+        assert options.items() <= found[method].items(), method
 
 
-def test_the_columns_keep_their_places():
-    assert list(COLUMNS[: len(RELEASED["columns"])]) == RELEASED["columns"]
+@pytest.mark.parametrize("release", RELEASED)
+def test_the_columns_keep_their_places(release, tmp_path):
+    run("compare", tmp_path, TINY | {"methods": "retrain", "audit.second-retrain": False})
+    found = (tmp_path / "results.csv").read_text().splitlines()[0].split(",")
+    assert found[: len(RELEASED[release]["columns"])] == RELEASED[release]["columns"]
