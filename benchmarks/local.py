@@ -18,13 +18,13 @@ import torch
 import fugas_app
 from benchmarks.rounds import WORKERS
 from benchmarks.sides import ends_of
-from clients.greeting import greet
+from clients.handshake import greet
 from clients.local.learner import Learner
-from clients.local.state import get_arrays
+from clients.local.state_dict import get_arrays
 from clients.node import build_learner, close_data
+from clients.node_config import NodeConfig
 from clients.protocol.instructions import FitOrder, Scope, Task
-from clients.protocol.setup import DataSettings, Setup, TracerSettings
-from clients.seat import Seat
+from clients.protocol.run_setup import DataSettings, Setup, TracerSettings
 from fugas_app.store.phase import PhaseFolder
 
 PAIRS, STEPS, CLIENTS = 25, 10, 10
@@ -33,10 +33,10 @@ PAIRS, STEPS, CLIENTS = 25, 10, 10
 def cnn4_learner(data: Path, **changes: Any) -> Learner:
     torch.set_num_threads(1)
     close_data()
-    seat = Seat("0", partitions=CLIENTS, simulated=True)
+    node_config = NodeConfig("0", partitions=CLIENTS, simulated=True)
     setup = Setup(seed=0, data=DataSettings(path=str(data)), model="cnn4", device="cpu", **changes)
     return build_learner(
-        seat, setup.model_copy(update={"agreed": greet(seat, setup, Scope()).form})
+        node_config, setup.model_copy(update={"agreed": greet(node_config, setup, Scope()).form})
     )
 
 

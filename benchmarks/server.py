@@ -14,10 +14,10 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.server import SimpleClientManager
 
 from clients.local.models import build_model
-from clients.local.state import get_arrays
+from clients.local.state_dict import get_arrays
 from clients.protocol.instructions import FIT, FitOrder, FitReport, Profile
-from clients.protocol.setup import Greeting
-from fugas_app.federation.handshake import Member
+from clients.protocol.run_setup import HandshakeReply
+from fugas_app.federation.admission import Member
 from fugas_app.store.tensors import write_arrays
 from strategies import Fugas, RoundUpdates, Train, Updates
 
@@ -44,7 +44,7 @@ def aggregation(_: Path) -> Iterator[str]:
     manager, strategy = SimpleClientManager(), Fugas(["0"])
     for index in range(len(matrix)):
         profile = Profile(client=str(index), **{"keep" if index else "forget": {"a": 100}})
-        manager.register(Member(Greeting(profile=profile), index))
+        manager.register(Member(HandshakeReply(profile=profile), index))
     results = []
     for member, fit in strategy.configure_fit(1, ndarrays_to_parameters(start), manager):
         parts = zip(start, np.split(matrix[int(member.client)], cuts[:-1]), strict=True)

@@ -13,9 +13,9 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from clients.data.sources import open_site
-from clients.data.table import read_table
-from clients.protocol.setup import DataSettings
+from clients.data.readers.sources import open_site
+from clients.data.readers.table import read_table
+from clients.protocol.run_setup import DataSettings
 
 
 def write_numbers(file: Path, rows: int = 1_340_000) -> None:

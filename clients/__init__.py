@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from clients.client import UnlearningClient
-    from clients.data.rows import prepare_rows
+    from clients.data.tables.inference import prepare_rows
     from clients.local.models import build_model
     from clients.local.objectives import Batch, Objective
-    from clients.messages import serve_unlearning
+    from clients.message_api import serve_unlearning
 
 __all__ = [
     "Batch",
@@ -26,8 +26,8 @@ _MODULES = {
     "Objective": "local.objectives",
     "UnlearningClient": "client",
     "build_model": "local.models",
-    "prepare_rows": "data.rows",
-    "serve_unlearning": "messages",
+    "prepare_rows": "data.tables.inference",
+    "serve_unlearning": "message_api",
 }
 
 

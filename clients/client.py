@@ -11,7 +11,7 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.common.errors import InputError
-from clients.data.datasets import samples_of
+from clients.data.readers.torch_datasets import samples_of
 from clients.data.site import Site
 from clients.protocol.instructions import (
     FIT,
@@ -24,7 +24,7 @@ from clients.protocol.instructions import (
     Scope,
     Task,
 )
-from clients.protocol.setup import TRAINING_ROUND
+from clients.protocol.run_setup import TRAINING_ROUND
 
 if TYPE_CHECKING:
     from torch import nn
@@ -49,7 +49,7 @@ class LearnerClient(NumPyClient):
         metrics: Config = {}
         if MEASURE in config:
             learner.load(parameters)
-            metrics[MEASURE] = learner.examiner.tally(scope, MeasureOrder()).model_dump_json()
+            metrics[MEASURE] = learner.evaluator.tally(scope, MeasureOrder()).model_dump_json()
         order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
         number = int(config.get(TRAINING_ROUND, 0))
         arrays, count, report = learner.fit(parameters, order, scope, number)
@@ -65,9 +65,9 @@ class LearnerClient(NumPyClient):
         order = MeasureOrder.model_validate_json(str(config.get(MEASURE, "{}")))
         learner.load(parameters)
         metrics: Config = {}
-        if order.scores and (scores := learner.examiner.scores(scope, order.scores)):
+        if order.scores and (scores := learner.evaluator.scores(scope, order.scores)):
             metrics[SCORES] = save(scores)
-        tally = learner.examiner.tally(scope, order)  # Last, since it may run a user's metric.
+        tally = learner.evaluator.tally(scope, order)  # Last, since it may run a user's metric.
         metrics[MEASURE] = tally.model_dump_json()
         correct, total = (sum(pair[i] for pair in tally.keep.values()) for i in (0, 1))
         accuracy = correct / max(total, 1)
@@ -84,7 +84,7 @@ class UnlearningClient(LearnerClient):
     def __init__(
         self, client_id: str, model: "nn.Module", train: Any, test: Any = None, device: str = "auto"
     ) -> None:
-        from clients.local.feed import Feed, choose_device
+        from clients.local.batches import BatchLoader, choose_device
         from clients.local.learner import Learner
 
         samples = samples_of(train, by_name=False)
@@ -97,7 +97,9 @@ class UnlearningClient(LearnerClient):
         site = site.with_classes(classes)
         chosen = choose_device(device)
         self._learner = Learner(
-            replace(site, client=str(client_id)), model.to(chosen), partial(Feed, device=chosen)
+            replace(site, client=str(client_id)),
+            model.to(chosen),
+            partial(BatchLoader, device=chosen),
         )
 
     def learner(self, config: Config) -> "Learner":
@@ -113,15 +115,15 @@ class UnlearningClient(LearnerClient):
 
     def _adapted(self) -> ExitStack:
         """Only for the length of a task, since the model is the user's."""
-        from clients.local.calling import adapt, way_for
+        from clients.local.model_adapter import adapt, way_for
 
         learner = self._learner
-        return adapt(learner.model, way_for(learner.model, learner.examiner.first_inputs()))
+        return adapt(learner.model, way_for(learner.model, learner.evaluator.first_inputs()))
 
     def get_properties(self, config: Config) -> Config:
         return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}
 
     def get_parameters(self, config: Config) -> NDArrays:
-        from clients.local.state import get_arrays
+        from clients.local.state_dict import get_arrays
 
         return get_arrays(self._learner.model)

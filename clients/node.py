@@ -13,13 +13,13 @@ from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
 from clients.common.tracebacks import describe_bug
-from clients.data.backdoor import Checker
+from clients.data.planted.backdoor import Checkerboard
 from clients.data.site import Site
-from clients.greeting import greet
-from clients.opening import close_sites, site_at
-from clients.protocol.holding import DATA_CHANGED, MISSING, missing_digest
+from clients.handshake import greet
+from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile
-from clients.protocol.setup import (
+from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.run_setup import (
     DEBUGGABLE,
     FAULT,
     GREETING,
@@ -29,16 +29,16 @@ from clients.protocol.setup import (
     SAMPLE_LISTS,
     SETUP,
     TRIAL,
-    Greeting,
+    HandshakeReply,
     Setup,
 )
-from clients.seat import Seat
+from clients.site_cache import close_sites, site_at
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from clients.local.evaluator import SiteProbe
     from clients.local.learner import Learner
-    from clients.local.probes.base import SiteProbe
 
 PICTURE_COUNT = 8
 MOST_ON_GPU = 1 << 29
@@ -53,57 +53,57 @@ def close_data() -> None:
 
 @lru_cache(maxsize=1)
 def _model(setup: Setup) -> "nn.Module":
-    from clients.local.building import site_model
-    from clients.local.feed import choose_device
+    from clients.local.batches import choose_device
+    from clients.local.model_setup import site_model
 
     return site_model(setup, choose_device(setup.device))
 
 
 @lru_cache(maxsize=1)
-def _learners(setup: Setup) -> dict[tuple[Seat, bool], "Learner"]:
+def _learners(setup: Setup) -> dict[tuple[NodeConfig, bool], "Learner"]:
     """The learners of the current setup only, so that a finished seed frees its GPU memory."""
     return {}
 
 
-def build_learner(seat: Seat, setup: Setup, marked: bool = False) -> "Learner":
-    from clients.local.building import fit_to, runs_channels_last
-    from clients.local.feed import Feed, choose_device
+def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -> "Learner":
+    from clients.local.batches import BatchLoader, choose_device
     from clients.local.learner import Learner
+    from clients.local.model_setup import fit_to, runs_channels_last
 
     assert setup.agreed is not None
     feed_of = partial(
-        Feed,
+        BatchLoader,
         device=choose_device(setup.device),
         mean=setup.data.mean,
         std=setup.data.std,
         channels_last=runs_channels_last(setup.model),
     )
-    site = site_at(seat, setup, marked)
-    learner = Learner(site, _model(setup), feed_of, _probes(seat, site, setup), setup.seed)
-    fit_to(learner.model, learner.examiner.first_inputs(), setup)
+    site = site_at(node_config, setup, marked)
+    learner = Learner(site, _model(setup), feed_of, _probes(node_config, site, setup), setup.seed)
+    fit_to(learner.model, learner.evaluator.first_inputs(), setup)
     return learner
 
 
-def trial(seat: Seat, setup: Setup) -> Greeting:
+def trial(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     """Whether the model works on this client's data."""
-    from clients.local.building import fit_to, site_model
-    from clients.local.trial import try_out
+    from clients.local.model_check import try_out
+    from clients.local.model_setup import fit_to, site_model
 
-    profile = Profile(client=seat.client)
+    profile = Profile(client=node_config.client)
     try:
-        examiner, twin = build_learner(seat, setup).examiner, None
+        evaluator, twin = build_learner(node_config, setup).evaluator, None
         if is_reference(setup.model):
-            twin = site_model(setup, examiner.train.device, setup.seed + 1)
-            fit_to(twin, examiner.first_inputs(), setup)
+            twin = site_model(setup, evaluator.train.device, setup.seed + 1)
+            fit_to(twin, evaluator.first_inputs(), setup)
     except InputError as error:
-        return Greeting(profile=profile, error=str(error))
+        return HandshakeReply(profile=profile, error=str(error))
     try:
-        return Greeting(profile=profile, cautions=tuple(try_out(examiner, twin)))
+        return HandshakeReply(profile=profile, cautions=tuple(try_out(evaluator, twin)))
     except InputError as error:
-        return Greeting(profile=profile, error=f"the model {quoted(setup.model)} {error}")
+        return HandshakeReply(profile=profile, error=f"the model {quoted(setup.model)} {error}")
 
 
-def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
+def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProbe"]:
     from clients.local.probes.backdoor import Backdoor
     from clients.local.probes.landscape import Landscape
     from clients.local.probes.metrics import OwnMetrics
@@ -113,7 +113,7 @@ def _probes(seat: Seat, site: Site, setup: Setup) -> list["SiteProbe"]:
     if setup.trigger and site.client in setup.trigger.clients:
         probes.append(Backdoor(site, setup.trigger, setup.seed))
     if setup.tracer.strength:
-        key = seat.tracer_key(setup.seed)
+        key = node_config.tracer_key(setup.seed)
         probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
     return [*probes, Landscape(site), OwnMetrics(site, setup.metrics)]
 
@@ -122,36 +122,40 @@ class NodeClient(LearnerClient):
     def __init__(self, node_config: Mapping[str, Scalar]) -> None:
         self._node_config = node_config
 
-    def _seat(self, config: Config) -> tuple[Seat, Setup]:
+    def _seat(self, config: Config) -> tuple[NodeConfig, Setup]:
         setup = Setup.model_validate_json(str(config[SETUP]))
         played = {"partition-id": config[PARTITION]} if PARTITION in config else {}
-        return Seat.of({**self._node_config, **played}, setup, bool(played)), setup
+        return NodeConfig.of({**self._node_config, **played}, setup, bool(played)), setup
 
     def learner(self, config: Config) -> "Learner":
-        seat, setup = self._seat(config)
-        learners, marked = _learners(setup), seat.client in scope_in(config).barred.samples
-        if (seat, marked) not in learners:
+        node_config, setup = self._seat(config)
+        learners, marked = _learners(setup), node_config.client in scope_in(config).barred.samples
+        if (node_config, marked) not in learners:
             # Any worker can get any client, so in time each would hold all data on its GPU.
-            if sum(other.examiner.bytes_on_gpu() for other in learners.values()) > MOST_ON_GPU:
+            if sum(other.evaluator.bytes_on_gpu() for other in learners.values()) > MOST_ON_GPU:
                 learners.clear()
-            learners[seat, marked] = build_learner(seat, setup, marked)
-        return learners[seat, marked]
+            learners[node_config, marked] = build_learner(node_config, setup, marked)
+        return learners[node_config, marked]
 
     def get_properties(self, config: Config) -> Config:
         if SETUP not in config:
             return {key: self._node_config[key] for key in ("partition-id", "num-partitions")}
         try:
-            seat, setup = self._seat(config)
+            node_config, setup = self._seat(config)
         except ValueError as error:
-            return {GREETING: Greeting(error=str(error)).model_dump_json()}
+            return {GREETING: HandshakeReply(error=str(error)).model_dump_json()}
         if PICTURES in config:
-            return _pictures(site_at(seat, setup), setup)
+            return _pictures(site_at(node_config, setup), setup)
         if TRIAL in config:
-            return {GREETING: trial(seat, setup).model_dump_json()}
+            return {GREETING: trial(node_config, setup).model_dump_json()}
         if NAME_ONLY in config:
-            return {GREETING: Greeting(profile=Profile(client=seat.client)).model_dump_json()}
+            return {
+                GREETING: HandshakeReply(
+                    profile=Profile(client=node_config.client)
+                ).model_dump_json()
+            }
         lists = json.loads(str(config.get(SAMPLE_LISTS, "[]")))
-        return {GREETING: greet(seat, setup, scope_in(config), lists).model_dump_json()}
+        return {GREETING: greet(node_config, setup, scope_in(config), lists).model_dump_json()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         try:
@@ -186,5 +190,5 @@ def _pictures(site: Site, setup: Setup) -> Config:
         return {}
     pictures = {"clean": np.array(site.test[:PICTURE_COUNT].inputs())}
     if setup.trigger is not None:
-        pictures["stamped"] = Checker(setup.trigger.size)(pictures["clean"])
+        pictures["stamped"] = Checkerboard(setup.trigger.size)(pictures["clean"])
     return {PICTURES: save(pictures)}

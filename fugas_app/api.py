@@ -8,12 +8,12 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_importable, is_reference, reference_to
-from fugas_app.cli import commands, standing, tuning
+from fugas_app.operations import commands, status, tuning
 from fugas_app.report.results import Row, read_results
-from fugas_app.settings.job import Target
+from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import flatten
-from fugas_app.settings.sources import Flat
-from fugas_app.store.manifest import load_manifest
+from fugas_app.settings.loading import Flat
+from fugas_app.store.manifest_file import load_manifest
 
 Place = str | os.PathLike[str]
 MethodLike = str | type | tuple[str | type, Mapping[str, Any]]
@@ -115,7 +115,7 @@ def train(
 ) -> dict[str, Any]:
     """`fugas train`. Returns what `fugas status --json` prints."""
     values = _values(settings, out, in_process)
-    return standing.standing(
+    return status.status_of(
         commands.train(_named(preset, "", True), values, None, in_process=in_process)
     )
 
@@ -140,7 +140,7 @@ def forget(
         folder,
         _values(settings, None, in_process),
         None,
-        target=Target(clients=_names(clients), classes=_names(classes), sample_lists=lists),
+        target=RequestSpec(clients=_names(clients), classes=_names(classes), sample_lists=lists),
         method=None if method is None else _label(method, in_process),
         reference=reference,
         in_process=in_process,

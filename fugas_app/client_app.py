@@ -6,7 +6,7 @@ from flwr.clientapp import ClientApp
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, GetPropertiesIns, GetPropertiesRes
 
 from clients.node import NodeClient
-from clients.protocol.parcel import is_joined, joined, parted
+from clients.protocol.packing import is_joined, joined, parted
 from fugas_app.offline import restore_home, shield_ray
 
 

@@ -8,9 +8,9 @@ from flwr.serverapp import Grid, ServerApp
 from fugas_app.errors import explain, explain_any
 from fugas_app.events import Reporter
 from fugas_app.federation.transport import Transport
-from fugas_app.jobs.running import run_job
+from fugas_app.jobs.run_job import run_job
 from fugas_app.settings.job import Job
-from fugas_app.settings.sources import from_run_config
+from fugas_app.settings.loading import from_run_config
 from fugas_app.store.files import read_stored
 
 app = ServerApp()

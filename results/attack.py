@@ -11,7 +11,7 @@ from typing import Any
 import fugas_app
 from fugas_app.audit.probes import headline
 from fugas_app.report.results import write_csv
-from fugas_app.settings.sources import parse_assignments
+from fugas_app.settings.loading import parse_assignments
 from fugas_app.store.phase import PhaseFolder
 
 SMALL = {"seeds": 100, "train.rate": 0.003, "train.momentum": 0.9, "train.measure-every": 0}

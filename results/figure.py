@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from fugas_app.audit.probes.tracer import ALARM
-from fugas_app.report.canvas import BLUE, GREY, RED
+from fugas_app.report.figure_style import BLUE, GREY, RED
 from results.page import Experiment
 
 PANELS = (

@@ -12,11 +12,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import fugas_app
-from clients.data.folders import site_entries
-from clients.data.sources import open_site
+from clients.data.readers.folders import site_entries
+from clients.data.readers.sources import open_site
 from fugas_app.audit.measures import accuracy
 from fugas_app.report.results import write_csv
-from fugas_app.settings.sources import build_settings
+from fugas_app.settings.loading import build_settings
 from fugas_app.store.phase import PhaseFolder
 
 SEEDS = (0, 1, 2)

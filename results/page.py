@@ -7,8 +7,8 @@ from jinja2 import StrictUndefined, Template
 
 from fugas_app.report.results import HEADINGS, Line, lines_of, read_csv
 from fugas_app.report.tables import markdown
+from fugas_app.settings.loading import build_settings
 from fugas_app.settings.methods import resolve_all
-from fugas_app.settings.sources import build_settings
 
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"

@@ -5,15 +5,16 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from clients.data.sources import open_partition
-from fugas_app.audit.evidence import Evidence, Yardstick
+from clients.data.readers.sources import open_partition
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.tracer import z_of
 from fugas_app.audit.receipts import BEFORE, read_receipt
 from fugas_app.audit.verdict import judge
-from fugas_app.cli import checking, commands
+from fugas_app.cli import check
+from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
-from fugas_app.settings.job import Target
-from fugas_app.store.manifest import load_manifest
+from fugas_app.settings.job import RequestSpec
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import RELAPSE, PhaseFolder
 from strategies import DEFAULT_METHOD, RETRAIN
 
@@ -34,7 +35,7 @@ COLUMNS = (
 )
 
 
-def _requests(trained: Path) -> dict[str, list[Target]]:
+def _requests(trained: Path) -> dict[str, list[RequestSpec]]:
     settings = load_manifest(trained).settings
     site = open_partition(settings.data, 0, SETTINGS["clients"], settings.seeds[0])
     names = site.train.sample_names()
@@ -42,13 +43,13 @@ def _requests(trained: Path) -> dict[str, list[Target]]:
         "\n".join(names[: len(names) * 3 // 10])
     )
     return {
-        "30% of a client's samples": [Target(sample_lists={"0": str(listed)})],
-        "a class": [Target(classes=("3",))],
-        "three clients in a row": [Target(clients=(client,)) for client in "012"],
+        "30% of a client's samples": [RequestSpec(sample_lists={"0": str(listed)})],
+        "a class": [RequestSpec(classes=("3",))],
+        "three clients in a row": [RequestSpec(clients=(client,)) for client in "012"],
     }
 
 
-def _honour(trained: Path, out: Path, targets: list[Target], method: str) -> Path:
+def _honour(trained: Path, out: Path, targets: list[RequestSpec], method: str) -> Path:
     """Returns the last request's folder."""
     shutil.copytree(trained, out)
     for target in targets:
@@ -73,12 +74,12 @@ def _rows(folder: Path, seed: int) -> Iterator[Row]:
             )
             relapse = PhaseFolder(request / RELAPSE)
             relapsed = Evidence(relapse.scores()) if relapse.done else None
-            verdict = judge(model, Yardstick(before, retrain), 0.05, relapsed)
+            verdict = judge(model, Baselines(before, retrain), 0.05, relapsed)
             row = receipts[-1]["audit"][-1] | {"seed": seed, "method": method, "stage": stage}
             if len(targets) > 1:  # The trace of all three, in the last model.
                 file, run = PhaseFolder(request / "unlearned").model, request.parent
-                subjects = (checking.Subject(run=run, client=t.clients[0]) for t in targets)
-                row["tracer_z"] = z_of([checking.read_trace(file, s) for s in subjects])
+                subjects = (check.CheckedData(run=run, client=t.clients[0]) for t in targets)
+                row["tracer_z"] = z_of([check.read_trace(file, s) for s in subjects])
             yield row | {
                 "original_z": receipts[-1]["audit"][0]["tracer_z"],
                 "js_to_retrain": model.divergence(retrain),

@@ -8,7 +8,7 @@ from statistics import fmean
 from clients.protocol.instructions import Tally
 from fugas_app.audit.probes import headline
 from fugas_app.audit.probes.tracer import z_of
-from fugas_app.cli import commands
+from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.store.phase import PhaseFolder
 

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from strategies.core.errors import DivergedError, RoundError
     from strategies.core.fedavg import Continue, Train
     from strategies.core.geometry import project_onto_cone, remove_span
-    from strategies.core.messages import MessageStrategy
+    from strategies.core.message_api import MessageStrategy
     from strategies.core.options import Options
     from strategies.core.plan import Plan, Training
     from strategies.core.recovery import GuardedRecovery
@@ -67,7 +67,7 @@ _MACHINERY = {
     "strategies.core.errors": ("DivergedError", "RoundError"),
     "strategies.core.fedavg": ("Train",),
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
-    "strategies.core.messages": ("MessageStrategy",),
+    "strategies.core.message_api": ("MessageStrategy",),
     "strategies.core.options": ("Options",),
     "strategies.core.plan": ("Plan", "Training"),
     "strategies.core.recovery": ("GuardedRecovery",),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clients.common.errors import listing, quoted
+from clients.common.errors import quoted, quoted_list
 from clients.protocol.instructions import MOST_SAMPLES
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
@@ -82,7 +82,7 @@ class FugasAuto(UnlearningStrategy):
         places = [key.removeprefix(_SKIPPED) for key in self.memory if key.startswith(_SKIPPED)]
         names = [self.plan.layers[int(place)] if self.plan.layers else place for place in places]
         return [
-            f"These layers could not be rewound, and only trained on: {listing(names, 99)}."
+            f"These layers could not be rewound, and only trained on: {quoted_list(names, 99)}."
         ] * bool(names)
 
     def rewinding(self, answers: Sequence[Answer]) -> Vector:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clients.common.errors import listing
+from clients.common.errors import quoted_list
 from clients.protocol.instructions import derive_seed
 from clients.protocol.recipe import Recipe
 from strategies.core.assignment import Assignment
@@ -241,7 +241,7 @@ class FugasUndo(FugasAuto):
             sentences = [*self._detour(), *super().receipt_account()]
         elif undone := self.undone_clients():
             sentences = [
-                f"What client {listing(undone)} alone added was taken back, by its record."
+                f"What client {quoted_list(undone)} alone added was taken back, by its record."
             ]
         else:
             sentences = ["By the record, the data added nothing to this model."]

@@ -5,7 +5,7 @@ import random
 from flwr.app import Error, Message
 from flwr.superlink.grid import InMemoryGrid
 
-from fugas_app.launch.local import LocalNodes
+from fugas_app.launch.in_process import LocalNodes
 
 
 class DeployedGrid(LocalNodes):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from clients import Objective
-from clients.data.public import read_public
+from clients.data.readers.public import read_public
 from strategies import Continue, Retrain, UnlearningStrategy
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 from PIL import Image
 
-from clients.local.feed import Shard
+from clients.local.batches import Shard
 from clients.local.learner import Learner
 from tests.grids import DeployedGrid
 from tests.support import forget, forget_cached_data, run
@@ -119,7 +119,7 @@ class Sites:
         with self._watch():
             return forget(self.out, method=method, grid=self.grid(), **what)
 
-    def listing(self, client, names, file="list.txt"):
+    def quoted_list(self, client, names, file="list.txt"):
         source = self.sources[client]
         folder = source if source.is_dir() else source.parent
         (folder / file).write_text("\n".join(map(str, names)))

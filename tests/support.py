@@ -15,11 +15,11 @@ from clients import build_model, node
 from fugas_app import cli
 from fugas_app.events import Reporter
 from fugas_app.federation.transport import Transport
-from fugas_app.jobs.running import run_job
+from fugas_app.jobs.run_job import run_job
 from fugas_app.report.results import read_results
-from fugas_app.settings.job import Job, Target
-from fugas_app.settings.sources import build_settings
-from fugas_app.store.manifest import load_manifest
+from fugas_app.settings.job import Job, RequestSpec
+from fugas_app.settings.loading import build_settings
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from tests.grids import SimulatedGrid
 
@@ -69,7 +69,7 @@ def compare(out, values, **how):
 
 
 def forget(out, changes=None, clients=(), classes=(), lists=None, **how):
-    target = Target(clients=clients, classes=classes, sample_lists=lists or {})
+    target = RequestSpec(clients=clients, classes=classes, sample_lists=lists or {})
     values = load_manifest(out).settings.flat() | (changes or {})
     return run("forget", out, values, target=target, **how)
 

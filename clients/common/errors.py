@@ -21,7 +21,7 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def listing(names: Iterable[str], most: int = 12) -> str:
+def quoted_list(names: Iterable[str], most: int = 12) -> str:
     shown = [quoted(name) for name in sorted(names, key=natural_order)]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
     return (", ".join(shown[:most]) or "none") + more
@@ -31,7 +31,9 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     """The nearest choice to a misspelt name, or all of them if none is near."""
     known = list(choices)
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {listing(known)}."
+    return (
+        f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {quoted_list(known)}."
+    )
 
 
 class FaultsError(InputError):

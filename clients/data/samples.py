@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.common.errors import InputError, listing, natural_order, quoted
-from clients.data.chance import seed_everything
-from clients.protocol.setup import MOST_CLASSES
+from clients.common.errors import InputError, natural_order, quoted, quoted_list
+from clients.data.seeding import seed_everything
+from clients.protocol.run_setup import MOST_CLASSES
 
 Array = NDArray[Any]
 
@@ -41,7 +41,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Records(Stream):
+class DictInputs(Stream):
     """Inputs that no one array can hold. Each is a dict of fields: arrays of any length, or text.
 
     `shape` is that of the first field.
@@ -53,8 +53,8 @@ class Records(Stream):
         return items
 
 
-def texts(values: Sequence[str]) -> Records:
-    return Records(lambda row: {TEXT: str(values[row])}, (len(values), 0))
+def texts(values: Sequence[str]) -> DictInputs:
+    return DictInputs(lambda row: {TEXT: str(values[row])}, (len(values), 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class Samples:
         def read(place: int) -> Array:
             return alter(self.source[self.rows[place : place + 1]], places[place : place + 1])[0]
 
-        kind = Records if isinstance(self.source, Records) else Stream
+        kind = DictInputs if isinstance(self.source, DictInputs) else Stream
         source: Array | Stream = kind(read, (len(self), *self.source.shape[1:]))
         if not isinstance(self.source, Stream):
             source = self.inputs()
@@ -175,7 +175,7 @@ class Samples:
 
     @property
     def is_text(self) -> bool:
-        return isinstance(self.source, Records) and self.source.dataset is None
+        return isinstance(self.source, DictInputs) and self.source.dataset is None
 
     def make_repeatable(self) -> None:
         """Make the next read the same every time, even if the user's data set augments."""
@@ -197,7 +197,7 @@ class Samples:
             if len(alike) != 1:
                 raise InputError(
                     f"the label {quoted(name)} is not one of this run's classes "
-                    f"({listing(classes)}). Correct it, or start a run with it in data.classes."
+                    f"({quoted_list(classes)}). Correct it, or start a run with it in data.classes."
                 )
             mapping[index] = position[alike[0]]
         numbers = tuple(numbered.get(name, -1) for name in classes) if numbered else ()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from clients.common.errors import InputError, listing, natural_order
-from clients.data.encoding import encoded, require_kinds
-from clients.data.key import Key
-from clients.data.marks import Finder
+from clients.common.errors import InputError, natural_order, quoted_list
+from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Array, Samples, Stream, merged_classes
+from clients.data.site_key import SiteKey
+from clients.data.tables.feature_encoding import encoded, require_kinds
 from clients.protocol.instructions import Part, Profile, Removal, Scope
-from clients.protocol.setup import Column, Schema
+from clients.protocol.run_setup import Column, Schema
 
 
 def _encoded(samples: Samples, schema: Schema) -> Samples:
@@ -51,7 +51,7 @@ class Site:
     """The names in data.ignore-columns that its table lacks."""
     cautions: tuple[str, ...] = ()
     """What its reader could use, but the user may not have meant."""
-    key: Key | None = None
+    key: SiteKey | None = None
     """Set once a request names any of its samples."""
 
     @classmethod
@@ -80,7 +80,7 @@ class Site:
         if set(self.columns) != set(schema.columns):
             raise InputError(
                 "its columns differ from the run's in "
-                f"{listing(set(self.columns) ^ set(schema.columns))}."
+                f"{quoted_list(set(self.columns) ^ set(schema.columns))}."
             )
         train, test = self.train, self.test
         if self.kinds and not train.is_text:
@@ -124,9 +124,11 @@ class Site:
         return self.test.source is self.train.source
 
     @cached_property
-    def finders(self) -> tuple[Finder, Finder]:
+    def finders(self) -> tuple[MarkFinder, MarkFinder]:
         """For training and test samples. A test set of its own may reuse the others' names."""
-        return Finder(self.train, self.key), Finder(self.test, self.key, by_name=self.holds_out)
+        return MarkFinder(self.train, self.key), MarkFinder(
+            self.test, self.key, by_name=self.holds_out
+        )
 
     def missing(self, removal: Removal) -> tuple[str, ...]:
         marks = removal.samples.get(self.client, ())

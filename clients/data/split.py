@@ -8,7 +8,7 @@ from clients.common.errors import InputError
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
 from clients.protocol.instructions import derive_seed
-from clients.protocol.setup import DataSettings
+from clients.protocol.run_setup import DataSettings
 
 MOST_DRAWS = 100
 

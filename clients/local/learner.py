@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from clients.data.chance import seed_everything
 from clients.data.samples import Array, Samples
+from clients.data.seeding import seed_everything
 from clients.data.site import Site
-from clients.local.examiner import Examiner
-from clients.local.feed import Feed, Shard
+from clients.local.batches import BatchLoader, Shard
+from clients.local.dispatch import perform
+from clients.local.evaluator import Evaluator, SiteProbe
 from clients.local.objectives import LocalWork
-from clients.local.performing import perform
-from clients.local.probes.base import SiteProbe
-from clients.local.state import copy_of, set_arrays, trainable_flags, travelling
+from clients.local.state_dict import copy_of, set_arrays, trainable_flags, travelling
 from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
 
 
@@ -23,12 +22,12 @@ class Learner:
         self,
         site: Site,
         model: nn.Module,
-        feed_of: Callable[[Samples], Feed],
+        feed_of: Callable[[Samples], BatchLoader],
         probes: Sequence[SiteProbe] = (),
         seed: int = 0,
     ) -> None:
         self.site, self.model = site, model
-        self.examiner = Examiner(site, model, feed_of, probes, seed)
+        self.evaluator = Evaluator(site, model, feed_of, probes, seed)
 
     def fit(
         self, arrays: Sequence[Array], order: FitOrder, scope: Scope, training_round: int = 0
@@ -41,12 +40,12 @@ class Learner:
         references = {name: copy_of(self.model).eval() for name in order.references}
         for place, reference in enumerate(references.values(), start=1):
             set_arrays(reference, arrays[place * count : (place + 1) * count])
-        division, _ = self.examiner.divide(scope)
+        division, _ = self.evaluator.divide(scope)
         assigned = chosen = division.mask(task.part)
-        if task.reveal_poison and (poisoned := assigned & self.examiner.poisoned("train")).any():
+        if task.reveal_poison and (poisoned := assigned & self.evaluator.poisoned("train")).any():
             chosen = poisoned
-        examiner = self.examiner
-        feed, boost = examiner.in_round(training_round) if training_round else (examiner.train, 1)
+        evaluator = self.evaluator
+        feed, boost = evaluator.in_round(training_round) if training_round else (evaluator.train, 1)
         work = LocalWork(
             model=self.model,
             samples=Shard.of(feed, chosen),

@@ -14,7 +14,7 @@ from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from clients.common.tracebacks import own_frames
 from clients.local.text import text_classifier
-from clients.protocol.setup import FinetuneSettings
+from clients.protocol.run_setup import FinetuneSettings
 
 CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
 

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from clients.protocol.recipe import Descent
+from clients.protocol.recipe import OptimizerSettings
 
 State = dict[Tensor, Any]
 
 
-def _sgd(parameters: list[Tensor], gradients: list[Any], state: State, how: Descent) -> None:
+def _sgd(
+    parameters: list[Tensor], gradients: list[Any], state: State, how: OptimizerSettings
+) -> None:
     velocities = [state.get(parameter) for parameter in parameters]
     sgd(
         parameters,
@@ -34,7 +36,9 @@ def _sgd(parameters: list[Tensor], gradients: list[Any], state: State, how: Desc
     state.update(zip(parameters, velocities, strict=True))
 
 
-def _adamw(parameters: list[Tensor], gradients: list[Any], state: State, how: Descent) -> None:
+def _adamw(
+    parameters: list[Tensor], gradients: list[Any], state: State, how: OptimizerSettings
+) -> None:
     for parameter in parameters:
         if parameter not in state:
             zeros = (torch.zeros_like(parameter) for _ in range(2))
@@ -57,7 +61,7 @@ def _adamw(parameters: list[Tensor], gradients: list[Any], state: State, how: De
     )
 
 
-def optimizer(parameters: list[Tensor], how: Descent) -> Callable[[], None]:
+def optimizer(parameters: list[Tensor], how: OptimizerSettings) -> Callable[[], None]:
     """A function that takes one step along the parameters' gradients, and clears them."""
     update, state = {"sgd": _sgd, "adamw": _adamw}[how.optimizer], State()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
-from clients.protocol.setup import FinetuneSettings
+from clients.protocol.run_setup import FinetuneSettings
 
 _GROUP = 8
 """On a CPU, so many texts of like length are padded together. That halves the work."""

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 
 from clients.local.augmentation import Augmenter
-from clients.local.calling import in_mode
+from clients.local.model_adapter import in_mode
 from clients.local.objectives import LocalWork, Objective
 from clients.local.objectives.base import trainable
 from clients.local.optimizers import optimizer

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
 
-from clients.protocol.recipe import Augmentation, Descent
-from clients.protocol.section import Instruction
-from clients.protocol.work import Descend, Survey, Work
+from clients.protocol.base_models import Instruction
+from clients.protocol.recipe import Augmentation, OptimizerSettings
+from clients.protocol.work import LocalTraining, Survey, Work
 
 FIT = "fugas.fit"
 """Config key of a :class:`FitOrder`; metrics key of a :class:`FitReport`."""
@@ -114,7 +114,7 @@ class Profile(Instruction):
         return {"keep": keep, "forget": forget, "all": keep + forget}[part]
 
 
-class Task(Descent):
+class Task(OptimizerSettings):
     """One piece of local work."""
 
     part: Part = "keep"
@@ -137,7 +137,7 @@ class Task(Descent):
 
     @property
     def work(self) -> Work:
-        return Survey(self.survey) if self.survey else Descend()
+        return Survey(self.survey) if self.survey else LocalTraining()
 
 
 class FitOrder(Instruction):

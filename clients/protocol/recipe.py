@@ -5,12 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from clients.protocol.section import Instruction
+from clients.protocol.base_models import Instruction
 
 Augmentation = Literal["crop", "flip"]
 
 
-class Descent(Instruction):
+class OptimizerSettings(Instruction):
     """The steps of one task. The optimizer's state starts afresh with each."""
 
     rate: float = 0.05
@@ -26,7 +26,7 @@ class Descent(Instruction):
     """Of a step's convolutions and matrix products. The weights keep their own type."""
 
 
-class Pacing(Instruction):
+class RoundSchedule(Instruction):
     """What changes from round to round."""
 
     rate_decay: float = Field(default=1, gt=0, le=1)
@@ -36,7 +36,7 @@ class Pacing(Instruction):
     """How many retained clients to sample. Forgetting clients always take part in unlearning."""
 
 
-class Recipe(Descent, Pacing):
+class Recipe(OptimizerSettings, RoundSchedule):
     """How retained clients train over the rounds of a phase."""
 
     augment: tuple[Augmentation, ...] = ()

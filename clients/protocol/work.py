@@ -18,7 +18,7 @@ class Work:
         raise NotImplementedError
 
 
-class Descend(Work):
+class LocalTraining(Work):
     """Train, and reply with the new weights."""
 
     gives_weights = True

@@ -54,7 +54,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baselines:
     """The models that another is judged by."""
 
     original: Evidence

@@ -6,29 +6,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clients.common.errors import listing
+from clients.common.errors import quoted_list
 from clients.protocol.instructions import Profile
-from fugas_app.audit.assessment import ORIGINAL, cost
-from fugas_app.audit.evidence import Evidence, Yardstick
-from fugas_app.audit.limits import limits, unscored
+from fugas_app.audit.caveats import limits, unscored
+from fugas_app.audit.comparison_audit import ORIGINAL, cost
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import class_groups
 from fugas_app.audit.probes import caveats, figures
+from fugas_app.audit.receipt_text import Receipt, still_open
 from fugas_app.audit.verdict import Verdict, judge
-from fugas_app.audit.wording import Receipt, still_open
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import Request, now
+from fugas_app.store.export import whole_model
 from fugas_app.store.files import digest_of, read_stored, sha256_of, to_json, write_whole
 from fugas_app.store.integrity import checked, receipt_path, unissued
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
+from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
 from fugas_app.store.record import note_request
-from fugas_app.store.whole import whole_model
 from strategies import RETRAIN
 
 BEFORE = "before"
 
 
-def read_receipt(out: Path, request: Request) -> Receipt:
+def read_receipt(out: Path, request: LedgerRequest) -> Receipt:
     def parse(path: Path) -> Receipt:
         if sha256_of(path) != request.receipt_sha256:
             raise ValueError("it is not the receipt that was issued")
@@ -37,7 +37,7 @@ def read_receipt(out: Path, request: Request) -> Receipt:
     return read_stored(receipt_path(out, request), parse)
 
 
-def ledger_digest(request: Request) -> str:
+def ledger_digest(request: LedgerRequest) -> str:
     """It ties a receipt to the very samples, which it does not name."""
     return digest_of(request.removal.model_dump(mode="json"))
 
@@ -64,12 +64,12 @@ def _audit(
         probed = relapse.done and stage == list(evidence)[-1]
         relapsed = Evidence(relapse.scores(), groups) if probed else None
         verdict = judge(
-            model, Yardstick(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
+            model, Baselines(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
         )
         if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
             verdict = Verdict(
                 "inconclusive",
-                f"Client {listing(unmeasured)} held some of the data, and could not score it.",
+                f"Client {quoted_list(unmeasured)} held some of the data, and could not score it.",
             )
         row = {"stage": stage} | figures(model, evidence[ORIGINAL], relapsed)
         if stage in stages:
@@ -82,7 +82,11 @@ def _audit(
 
 
 def _adopted_stages(
-    out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
+    out: Path,
+    manifest: Manifest,
+    request: LedgerRequest,
+    profiles: Sequence[Profile],
+    settings: Settings,
 ) -> tuple[dict[str, PhaseFolder], list[Row], list[str]]:
     """The stages that count, their audit, and the method's account."""
     folder, holders = out / request.folder, manifest.holders(request.removal)
@@ -99,7 +103,7 @@ def _adopted_stages(
     return stages, rows, account
 
 
-def _adopt(out: Path, manifest: Manifest, request: Request, folder: str) -> None:
+def _adopt(out: Path, manifest: Manifest, request: LedgerRequest, folder: str) -> None:
     note_request(manifest, request, PhaseFolder(out / request.folder / STAGES[0]).summary().undone)
     request.status, manifest.current = "done", folder
     gone = manifest.forgotten().classes
@@ -109,7 +113,11 @@ def _adopt(out: Path, manifest: Manifest, request: Request, folder: str) -> None
 
 
 def close_request(
-    out: Path, manifest: Manifest, request: Request, profiles: Sequence[Profile], settings: Settings
+    out: Path,
+    manifest: Manifest,
+    request: LedgerRequest,
+    profiles: Sequence[Profile],
+    settings: Settings,
 ) -> Receipt:
     """Adopt or reject its model, and draw up its receipt. Saving the manifest makes both hold."""
     stages, rows, account = _adopted_stages(out, manifest, request, profiles, settings)
@@ -117,7 +125,7 @@ def close_request(
     before = Evidence(PhaseFolder(out / request.folder / BEFORE).scores())
     said = [
         *limits(manifest, request, profiles, settings, stages, rows),
-        *caveats(Yardstick(before)),
+        *caveats(Baselines(before)),
     ]
     settled = manifest.settled()
     previous = next((r.receipt_sha256 for r in reversed(manifest.ledger) if r.closed), None)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import checks, doubts
 from fugas_app.audit.probes.base import CLEARLY, MOST_LEFT
 
@@ -21,20 +21,20 @@ def _said(word: str, clause: str) -> Verdict:
 
 
 def judge(
-    model: Evidence, yardstick: Yardstick, most_drop: float, relapsed: Evidence | None = None
+    model: Evidence, baselines: Baselines, most_drop: float, relapsed: Evidence | None = None
 ) -> Verdict:
     # Poison can hold the original below Retrain, and that is not damage done by unlearning.
-    models = filter(None, (yardstick.original, yardstick.retrain))
+    models = filter(None, (baselines.original, baselines.retrain))
     usual = min((e.accuracy.value for e in models if e.accuracy.value is not None), default=0)
     accuracy = model.accuracy.value
     if accuracy is not None and accuracy < usual - most_drop:
         return _said("damaged", f"accuracy is {accuracy:.2f} where {usual:.2f} is expected")
 
-    found, doubted = checks(model, yardstick), doubts(model, yardstick)
+    found, doubted = checks(model, baselines), doubts(model, baselines)
     if not found:
         few = "there are too few samples of the data to forget to test"
         return _said("inconclusive", doubted[0] if doubted else few)
-    before = {check.key: check for check in checks(yardstick.original, yardstick)}
+    before = {check.key: check for check in checks(baselines.original, baselines)}
     seeing = [check for check in found if check.key in before and before[check.key].excess > 1]
     if seeing and seeing[0].excess > 1:
         left = {check.key: check.excess / before[check.key].excess for check in seeing}
@@ -49,13 +49,13 @@ def judge(
     if alarms:
         lead = f"{seeing[0].name} fell to {seeing[0].value:.2f}, but " if seeing else ""
         return _said("masked", f"{lead if alarms[0] not in seeing[:1] else ''}{alarms[0]}")
-    for check in checks(relapsed, yardstick) if relapsed else ():
+    for check in checks(relapsed, baselines) if relapsed else ():
         if check.relapses and check.alarmed and any(check.key == seen.key for seen in seeing):
             return _said("masked", f"after a few rounds of ordinary training, {check}")
 
     if doubted:
         return _said("inconclusive", doubted[0])
-    other = "Retrain" if yardstick.retrain else "one that never saw the data"
+    other = "Retrain" if baselines.retrain else "one that never saw the data"
     clear = [check for check in seeing if before[check.key].excess > CLEARLY]
     if not clear:
         return _said(

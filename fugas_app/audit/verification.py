@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from clients.common.errors import InputError
+from fugas_app.audit.receipt_text import Receipt
 from fugas_app.audit.receipts import ledger_digest, read_receipt
-from fugas_app.audit.wording import Receipt
-from fugas_app.store.entries import Request
 from fugas_app.store.files import require_hash
 from fugas_app.store.integrity import out_of_date, strays
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
-from fugas_app.store.remains import forerunners
+from fugas_app.store.purge import forerunners
 from fugas_app.store.sums import SUMS
 from fugas_app.store.tensors import read_arrays
 
@@ -38,7 +38,7 @@ class Verification:
             return None
 
 
-def _disagreements(manifest: Manifest, request: Request, receipt: Receipt) -> Iterator[str]:
+def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt) -> Iterator[str]:
     removal, said = request.removal, receipt["forgotten"]
     counts = {client: len(marks) for client, marks in removal.samples.items()}
     pairs = {

@@ -79,7 +79,7 @@ def compare(
     in_process: InProcess = False,
 ) -> None:
     """Train once per seed, unlearn with each method, and audit the results."""
-    from fugas_app.cli import commands
+    from fugas_app.operations import commands
 
     values = overrides(sets, methods=methods, seeds=seeds, out=out, names=names, then=then)
     values |= overrides(None, forget=clients, forget_classes=classes, forget_samples=samples)
@@ -106,7 +106,7 @@ def tune(
     in_process: InProcess = False,
 ) -> None:
     """Search each method's settings for the result nearest to Retrain."""
-    from fugas_app.cli.tuning import parse_grid, search
+    from fugas_app.operations.tuning import parse_grid, search
 
     values = overrides(sets, seeds=seeds, out=out)
     values |= overrides(None, forget=clients, forget_classes=classes, forget_samples=samples)
@@ -124,7 +124,7 @@ def train(
     in_process: InProcess = False,
 ) -> None:
     """Train a federation, or train it further."""
-    from fugas_app.cli import commands
+    from fugas_app.operations import commands
 
     commands.train(
         source,
@@ -157,11 +157,11 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Remove clients, classes or samples from a trained model, and write a receipt."""
-    from fugas_app.cli import commands
-    from fugas_app.settings.job import Target
+    from fugas_app.operations import commands
+    from fugas_app.settings.job import RequestSpec
     from fugas_app.settings.requests import sample_lists
 
-    target = Target(
+    target = RequestSpec(
         clients=tuple(clients or ()),
         classes=tuple(classes or ()),
         sample_lists=sample_lists(samples or ()),
@@ -178,9 +178,9 @@ def forget(
         **request,
     )
     if dry_run:
-        from fugas_app.cli import previewing
+        from fugas_app.cli.dry_run import show_dry_run
 
-        previewing.dry_run(job, as_json)
+        show_dry_run(job, as_json)
     else:
         commands.forget(job)
 
@@ -188,17 +188,17 @@ def forget(
 @app.command()
 def status(folder: Folder, as_json: Json = False) -> None:
     """The current model, the clients, each request, and what to do next."""
-    from fugas_app.cli import standing
+    from fugas_app.cli.status import show_status
 
-    standing.status(folder, as_json)
+    show_status(folder, as_json)
 
 
 @app.command()
 def verify(folder: Folder, as_json: Json = False) -> None:
     """Check the models' hashes, the chain of receipts and the ledger."""
-    from fugas_app.cli import standing
+    from fugas_app.cli.verify import verify_folder
 
-    standing.verify_folder(folder, as_json)
+    verify_folder(folder, as_json)
 
 
 @app.command()
@@ -215,9 +215,9 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """At a site: what is read from my files, and what is wrong with them?"""
-    from fugas_app.cli import inspecting
+    from fugas_app.cli.inspect import inspect
 
-    inspecting.inspect(data, source, overrides(sets), client, as_json, names)
+    inspect(data, source, overrides(sets), client, as_json, names)
 
 
 @app.command()
@@ -230,12 +230,12 @@ def report(
     names: Names = None,
 ) -> None:
     """Write report.html, with its tables and figures, from what is stored."""
-    from fugas_app.cli import upkeep
+    from fugas_app.cli.report import report, report_several
 
     if others or out:
-        upkeep.report_several([folder, *(others or ())], out, names or ())
+        report_several([folder, *(others or ())], out, names or ())
     else:
-        upkeep.report(folder, names or ())
+        report(folder, names or ())
 
 
 @app.command()
@@ -245,9 +245,9 @@ def upload(
     again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
 ) -> None:
     """Send a stored run to W&B. The wandb.* settings say where."""
-    from fugas_app.cli import upkeep
+    from fugas_app.cli.upload import upload
 
-    upkeep.upload(folder, overrides(sets), again)
+    upload(folder, overrides(sets), again)
 
 
 @app.command()
@@ -262,9 +262,9 @@ def export(
     request: Annotated[int | None, typer.Option(help="Its number, if it has several.")] = None,
 ) -> None:
     """Copy a model to a file that loads into the plain torch module."""
-    from fugas_app.cli import exporting
+    from fugas_app.cli.export import ModelChoice, export
 
-    exporting.export(folder, file, exporting.Choice(method, seed, stage, request))
+    export(folder, file, ModelChoice(method, seed, stage, request))
 
 
 @app.command()
@@ -292,10 +292,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """At a site: does this model still carry my data?"""
-    from fugas_app.cli import checking
+    from fugas_app.cli.check import CheckedData, check
 
-    subject = checking.Subject(data, key, client, run, tuple(classes or ()), samples)
-    checking.check(file, subject, model, as_json)
+    subject = CheckedData(data, key, client, run, tuple(classes or ()), samples)
+    check(file, subject, model, as_json)
 
 
 @app.command()
@@ -304,7 +304,7 @@ def purge(
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
 ) -> None:
     """List, and on confirmation delete, what still carries forgotten data."""
-    from fugas_app.cli.purging import purge_folder
+    from fugas_app.cli.purge import purge_folder
 
     purge_folder(folder, lambda: yes or (sys.stdin.isatty() and typer.confirm("Delete these?")))
 
@@ -318,7 +318,7 @@ def sandbox(
     ] = None,
 ) -> None:
     """Run a real federation on this machine, with TLS and node authentication, until Ctrl-C."""
-    from fugas_app.cli.serving import serve
+    from fugas_app.cli.sandbox import serve
 
     serve(folder, sites)
 
@@ -331,7 +331,7 @@ def node(
     check: Annotated[bool, typer.Option(help="Read the data before connecting.")] = True,
 ) -> None:
     """Run a site's SuperNode, quickly. Every other flag is flower-supernode's."""
-    from fugas_app.cli.serving import run_node
+    from fugas_app.cli.node import run_node
 
     run_node(context.args, node_config, overrides(sets) if check else None)
 
@@ -352,8 +352,8 @@ def run() -> None:
             print("Interrupted. Give the same command to resume.", file=sys.stderr)
         raise
     except Exception as error:
-        from fugas_app.cli.display import complain
         from fugas_app.errors import explain_any
+        from fugas_app.terminal import complain
 
         exit_status, message = explain_any(error)
         complain(message)

@@ -58,7 +58,7 @@ InProcess = Annotated[
 
 
 def overrides(sets: list[str] | None, **flags: str | list[str] | None) -> dict[str, Any]:
-    from fugas_app.settings.sources import parse_assignments
+    from fugas_app.settings.loading import parse_assignments
 
     given = {k.replace("_", "-"): value for k, value in flags.items() if value not in (None, [])}
     for key in (

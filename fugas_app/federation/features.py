@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from clients.common.errors import quoted
-from clients.data.encoding import common_column
-from clients.protocol.setup import Column, Feature, Greeting, Schema
+from clients.data.tables.feature_encoding import common_column
+from clients.protocol.run_setup import Column, Feature, HandshakeReply, Schema
 
 Scaling = list[tuple[float, float]]
 
 
-def _coarse_scaling(greetings: Sequence[Greeting]) -> Scaling:
+def _coarse_scaling(greetings: Sequence[HandshakeReply]) -> Scaling:
     """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
     told = [g for g in greetings if g.column_means and g.profile]
     if not told:
@@ -38,7 +38,7 @@ def _feature(column: Column, centre: float) -> Feature:
     )
 
 
-def with_features(form: Schema, greetings: Sequence[Greeting]) -> tuple[Schema, Scaling]:
+def with_features(form: Schema, greetings: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
     """The schema, and a centre and scale for each of the model's inputs."""
     told = {
         f"client {quoted(g.profile.client)}": g.columns

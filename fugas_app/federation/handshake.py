@@ -1,131 +1,144 @@
-"""Find out which clients are connected, and check that each is who it says."""
+"""Carry out one handshake: with all simulated clients, or with real nodes as they come up."""
 
+import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
-from flwr.common import Code, GetPropertiesIns, GetPropertiesRes, Scalar, Status
-from flwr.server.client_proxy import ClientProxy
-from pydantic import ValidationError
+from flwr.common import GetPropertiesIns
 
-from clients.common.errors import InputError, quoted
-from clients.protocol.instructions import MOST_SAMPLES, PROFILE, Profile
-from clients.protocol.setup import GREETING, Greeting
+from clients.protocol.instructions import SCOPE, Scope
+from clients.protocol.run_setup import NAME_ONLY, PARTITION, SAMPLE_LISTS, SETUP, Setup
 from fugas_app.errors import RunError
+from fugas_app.events import Reporter
+from fugas_app.federation.admission import Admission, Member, read_greeting
 from fugas_app.federation.transport import Failure, Transport
-from fugas_app.store.entries import ClientRecord
+from fugas_app.settings.keys import FederationSettings
 
-
-class Member(ClientProxy):
-    """A client as a strategy sees it. The round loop, not this proxy, carries its messages."""
-
-    def __init__(
-        self, greeting: Greeting, node: int | None, partition: int | None = None, key: str = ""
-    ) -> None:
-        assert greeting.profile is not None
-        self.greeting, self.profile, self.client = (
-            greeting,
-            greeting.profile,
-            greeting.profile.client,
-        )
-        self.node, self.partition, self.key = node, partition, key
-        super().__init__(f"{self.client}@{node}")
-
-    @classmethod
-    def absent(cls, client: str, record: ClientRecord, reason: str) -> "Member":
-        """A known client that cannot take part. It counts against the quorum."""
-        return cls(
-            Greeting(profile=Profile(client=client, keep=record.classes), error=reason), None
-        )
-
-    @property
-    def connected(self) -> bool:
-        return self.node is not None or self.partition is not None
-
-    def get_properties(self, *_: Any, **__: Any) -> GetPropertiesRes:
-        return GetPropertiesRes(Status(Code.OK, ""), {PROFILE: self.profile.model_dump_json()})
-
-    def _unused(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("return instructions from configure_fit; the loop sends them")
-
-    get_parameters = fit = evaluate = reconnect = _unused
-
-
-def read_greeting(answer: GetPropertiesRes | Failure, who: str) -> Greeting | Failure:
-    if isinstance(answer, Failure):
-        return answer
-    try:
-        greeting = Greeting.model_validate_json(str(answer.properties.get(GREETING)))
-    except ValidationError:
-        return Failure("its handshake is malformed")
-    if greeting.profile is None:
-        raise InputError(f"{who}: {greeting.error}")
-    if (count := greeting.profile.count("all")) > MOST_SAMPLES:
-        raise InputError(
-            f"client {quoted(greeting.profile.client)} claims {count:,} samples, and the limit is "
-            f"{MOST_SAMPLES:,}. Check that node, or stop it."
-        )
-    return greeting
-
-
-def simulated_nodes(transport: Transport, wait: float) -> list[int]:
-    """All nodes of a simulation, in the order in which Flower looks for their messages."""
-    deadline = time.monotonic() + wait
-    while time.monotonic() < deadline:
-        nodes = list(transport.nodes())
-        answers = transport.exchange([(node, GetPropertiesIns({})) for node in nodes], wait)
-        places: list[Mapping[str, Scalar]] = [
-            answer.properties for answer in answers if not isinstance(answer, Failure)
-        ]
-        if places and len(places) == len(nodes) == places[0]["num-partitions"]:
-            return [
-                n
-                for _, n in sorted(
-                    zip((int(p["partition-id"]) for p in places), nodes, strict=True)
-                )
-            ]
-        time.sleep(0.1)
-    raise RunError(f"the simulated nodes did not start within {wait:g} s. Raise federation.wait.")
+Place = tuple[int, int | None]
+"""A node, and in a simulation the partition that it is to play."""
 
 
 @dataclass(frozen=True)
-class Admission:
-    """The clients that a run knows, and the rule that ties their ids to their nodes' keys."""
+class HandshakePlan:
+    """What a handshake is about. Each client hears only its own part."""
 
-    known: Mapping[str, ClientRecord] = field(default_factory=dict)
-    bind: bool = False
-    rebind: Collection[str] = ()
+    setup: Setup
+    scope: Scope
+    lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def owner_of(self, key: str | None) -> str | None:
-        """The client that a node with this key must be."""
-        if not (key and self.bind) or self.rebind:
-            return None
-        return next((name for name, record in self.known.items() if record.node_key == key), None)
+    @property
+    def private(self) -> bool:
+        return bool(self.lists or self.setup.trigger) or self.scope != Scope()
 
-    def check(self, member: Member, others: Collection[Member]) -> None:
-        client = member.client
-        for other in others:
-            if other.client == client:
-                raise InputError(
-                    f"nodes {other.node} and {member.node} both claim to be client "
-                    f"{quoted(client)}. Give each its own client-id, or stop one."
-                )
-        record = self.known.get(client)
-        if record and member.greeting.form and record.pool != member.greeting.pool:
-            raise InputError(
-                f"client {quoted(client)} is a share of a pooled data set, and that data or the "
-                "number of clients has changed. The shares would be dealt anew, and forgotten "
-                "samples would return. Restore the data, or start a run with one source per client."
+    def told_to(self, client: str, simulated: bool) -> dict[str, Any]:
+        # A simulated node plays every client, and caches its work by the setup.
+        setup = self.setup if simulated else self.setup.seen_by(client)
+        told = {SETUP: setup.model_dump_json(), SCOPE: self.scope.seen_by(client).model_dump_json()}
+        return told | (
+            {SAMPLE_LISTS: json.dumps(self.lists[client])} if client in self.lists else {}
+        )
+
+
+class Handshake:
+    def __init__(
+        self,
+        transport: Transport,
+        rules: FederationSettings,
+        admission: Admission,
+        reporter: Reporter,
+    ) -> None:
+        self._transport, self._rules = transport, rules
+        self._admission, self._reporter = admission, reporter
+        self._greeted: set[int] = set()
+
+    def _ask(
+        self, told: Mapping[Place, dict[str, Any]], keys: Mapping[int, str]
+    ) -> dict[Place, Member]:
+        questions = [
+            (node, GetPropertiesIns(config | ({} if partition is None else {PARTITION: partition})))
+            for (node, partition), config in told.items()
+        ]
+        members = {}
+        answers = self._transport.exchange(questions, self._rules.timeout)
+        for (node, partition), answer in zip(told, answers, strict=True):
+            who = f"node {node}" if partition is None else f"partition {partition}"
+            if not isinstance(greeting := read_greeting(answer, who), Failure):
+                real = node if partition is None else None
+                members[node, partition] = Member(greeting, real, partition, keys.get(node, ""))
+            elif partition is None:
+                self._reporter.warn(f"{who} failed the handshake: {greeting.reason}")
+            else:
+                raise RunError(f"{who} failed the handshake: {greeting.reason}")
+        return members
+
+    def _greet(
+        self,
+        agenda: HandshakePlan,
+        places: Sequence[Place],
+        keys: Mapping[int, str],
+        present: Sequence[Member] = (),
+    ) -> list[Member]:
+        """If there is anything to keep from others, an unbound node must first say who it is."""
+
+        def admitted(members: Iterable[Member]) -> list[Member]:
+            others = list(present)
+            for member in members:
+                self._admission.check(member, [m for m in others if m.node in keys] if keys else ())
+                others.append(member)
+            return others[len(present) :]
+
+        simulated = self._transport.simulated
+        if not agenda.private:
+            told = dict.fromkeys(places, agenda.told_to("", simulated))
+            return admitted(self._ask(told, keys).values())
+        asking = {SETUP: agenda.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
+        owners = {place: self._admission.owner_of(keys.get(place[0])) for place in places}
+        gone = agenda.scope.excluded.clients
+        clients = {
+            place: client for place, client in owners.items() if client and client not in gone
+        }
+        named = self._ask({place: asking for place in places if place not in clients}, keys)
+        admitted(named.values())
+        left = {place: member for place, member in named.items() if member.client in gone}
+        clients |= {place: member.client for place, member in named.items() if place not in left}
+        told = {place: agenda.told_to(client, simulated) for place, client in clients.items()}
+        return admitted([*self._ask(told, keys).values(), *left.values()])
+
+    def greet_partitions(
+        self, agenda: HandshakePlan, pool: Sequence[int], count: int
+    ) -> list[Member]:
+        return self._greet(agenda, [(pool[i % len(pool)], i) for i in range(count)], {})
+
+    def greet_new_nodes(self, agenda: HandshakePlan, present: Sequence[Member]) -> list[Member]:
+        online = self._transport.nodes()
+        new = sorted(online.keys() - self._greeted)
+        self._greeted.update(new)
+        return self._greet(agenda, [(node, None) for node in new], online, present)
+
+    def greet_again(self, agenda: HandshakePlan, members: Sequence[Member]) -> list[Member]:
+        """Real nodes whose data has changed."""
+        told: dict[Place, dict[str, Any]] = {
+            (m.node, None): agenda.told_to(m.client, False) for m in members if m.node
+        }
+        names = {member.node: member.client for member in members}
+        fresh = [m for m in self._ask(told, self._transport.nodes()).values() if m.greeting.form]
+        for member in fresh:
+            self._admission.check(member, ())
+        return [member for member in fresh if member.client == names[member.node]]
+
+    def await_nodes(self, agenda: HandshakePlan, fewest: int, awaited: set[str]) -> list[Member]:
+        deadline = time.monotonic() + self._rules.wait
+        members = self.greet_new_nodes(agenda, [])
+        while len(members) < fewest or awaited - {member.client for member in members}:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(self._transport.pause)
+            members += self.greet_new_nodes(agenda, members)
+        if len(members) < fewest:
+            raise RunError(
+                f"{len(members)} of the {max(fewest, len(awaited))} clients connected within "
+                f"{self._rules.wait:g} s. Start their SuperNodes, or raise federation.wait."
             )
-        if not self.bind or client in self.rebind:
-            return
-        for name, record in self.known.items():
-            if record.node_key and (name == client) != (record.node_key == member.key):
-                fact = "another node's key" if name == client else f"this node, as {quoted(name)}"
-                raise InputError(
-                    f"node {member.node} claims to be client {quoted(client)}, but the run has "
-                    f"bound an id to {fact}. Stop that node. If its key was replaced on purpose, "
-                    "name the client in federation.rebind. Without node authentication, "
-                    "set federation.bind-ids=false."
-                )
+        return members

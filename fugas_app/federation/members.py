@@ -9,16 +9,16 @@ from flwr.common import FitIns, FitRes
 from flwr.server.client_manager import SimpleClientManager
 
 from clients.common.errors import InputError, quoted
-from clients.protocol.holding import DATA_CHANGED, MISSING, missing_digest
 from clients.protocol.instructions import Part, Scope
-from clients.protocol.setup import PARTITION, Greeting, Seal, Setup
+from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.run_setup import PARTITION, HandshakeReply, KeyFingerprint, Setup
 from fugas_app.events import Reporter
-from fugas_app.federation.custody import Custody, NewRequestError
-from fugas_app.federation.greeter import Agenda, Greeter
-from fugas_app.federation.handshake import Admission, Member, simulated_nodes
+from fugas_app.federation.admission import Admission, Member, simulated_nodes
+from fugas_app.federation.handshake import Handshake, HandshakePlan
+from fugas_app.federation.return_guard import NewRequestError, ReturnGuard
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import ClientRecord
+from fugas_app.store.manifest_entries import ClientRecord
 
 Call = tuple[Member, Question]
 
@@ -29,7 +29,7 @@ KEY_CHANGED = "its tracer key is not the one that it trained with"
 class Federation:
     setup: Setup
     scope: Scope
-    _greeter: Greeter
+    _greeter: Handshake
 
     def __init__(self, transport: Transport, settings: Settings, reporter: Reporter) -> None:
         self.transport, self.reporter = transport, reporter
@@ -37,8 +37,8 @@ class Federation:
         self.unusable: dict[str, str] = {}
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
-        self.custody: Custody | None = None
-        self._seals: dict[str, Seal] = {}
+        self.custody: ReturnGuard | None = None
+        self._seals: dict[str, KeyFingerprint] = {}
         self._pool: list[int] = []
         self.partitions: int | None = None
         """The number of simulated clients. Any simulated node can play any of them."""
@@ -52,7 +52,7 @@ class Federation:
             manager.register(member)
         return manager
 
-    def greetings(self, order: Callable[[str], Any] = str) -> list[Greeting]:
+    def greetings(self, order: Callable[[str], Any] = str) -> list[HandshakeReply]:
         return [self.members[client].greeting for client in sorted(self.members, key=order)]
 
     def convene(
@@ -65,9 +65,9 @@ class Federation:
     ) -> None:
         """Shake hands with every client. It does not wait for the `dispensable`."""
         self.setup, self.scope, admission = setup, scope, admission or Admission()
-        self._greeter = Greeter(self.transport, self._rules, admission, self.reporter)
+        self._greeter = Handshake(self.transport, self._rules, admission, self.reporter)
         known = admission.known.keys() - scope.excluded.clients
-        agenda = Agenda(setup, scope, lists or {})
+        agenda = HandshakePlan(setup, scope, lists or {})
         if self.partitions is None:
             fewest = 1 if admission.known else self._expected or 2
             found = self._greeter.await_nodes(agenda, fewest, known - set(dispensable))
@@ -116,7 +116,7 @@ class Federation:
         if self.partitions is not None:
             return
         try:
-            agenda = Agenda(self.setup, self.scope)
+            agenda = HandshakePlan(self.setup, self.scope)
             found = self._greeter.greet_new_nodes(agenda, list(self.members.values()))
             self._admit([m for m in found if m.client in self.members and not m.greeting.error])
         except InputError as error:
@@ -135,7 +135,10 @@ class Federation:
         for left in range(self._rules.retries, -1, -1):
             pairs = zip(calls, answers, strict=True)
             if changed := {m.client for (m, _), answer in pairs if self._has_changed(m, answer)}:
-                agenda, members = Agenda(self.setup, self.scope), map(self.members.get, changed)
+                agenda, members = (
+                    HandshakePlan(self.setup, self.scope),
+                    map(self.members.get, changed),
+                )
                 self._admit(self._greeter.greet_again(agenda, list(filter(None, members))))
             failed = [i for i, answer in enumerate(answers) if isinstance(answer, Failure) and left]
             again = [i for i in failed if self._worth_repeating(calls[i][0], answers[i])]
@@ -181,7 +184,7 @@ class Federation:
             (i for i, (member, _) in enumerate(calls) if self._reachable(member, online)),
             key=lambda i: (not isinstance(calls[i][1], FitIns), -calls[i][0].profile.count("all")),
         )
-        agenda, questions = Agenda(self.setup, self.scope), []
+        agenda, questions = HandshakePlan(self.setup, self.scope), []
         for place, index in enumerate(order):
             member, question = calls[index]
             config = agenda.told_to(member.client, self.transport.simulated)

@@ -4,29 +4,31 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clients.common.errors import InputError, listing, natural_order, quoted, suggestion
+from clients.common.errors import InputError, natural_order, quoted, quoted_list, suggestion
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
-from clients.protocol.setup import MOST_CLASSES, DataSettings, Greeting, Schema, Trigger
+from clients.protocol.run_setup import MOST_CLASSES, DataSettings, HandshakeReply, Schema, Trigger
 from fugas_app.federation.features import with_features
-from fugas_app.settings.job import Target
+from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.naming import check_augmentation, class_named, require_clients
+from fugas_app.settings.name_checks import check_augmentation, class_named, require_clients
 from fugas_app.settings.requests import requests_of
 
 
 @dataclass(frozen=True)
-class Terms:
+class AgreedSchema:
     """What a new run fixes once every client has described its data."""
 
     form: Schema
     scaling: list[tuple[float, float]]
     profiles: list[Profile]
     trigger: Trigger | None
-    requests: list[Target]
+    requests: list[RequestSpec]
 
 
-def settle(greetings: Sequence[Greeting], settings: Settings, seed: int | None = None) -> Terms:
+def settle(
+    greetings: Sequence[HandshakeReply], settings: Settings, seed: int | None = None
+) -> AgreedSchema:
     """A comparison gives its `seed`, and gets its requests."""
     profiles = [greeting.profile for greeting in greetings if greeting.profile]
     form, known = _agree(greetings, settings.data), [profile.client for profile in profiles]
@@ -34,24 +36,24 @@ def settle(greetings: Sequence[Greeting], settings: Settings, seed: int | None =
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
     carriers = requests[0].clients if requests else settings.forget
-    plain = requests in ([], [Target(clients=carriers)])
+    plain = requests in ([], [RequestSpec(clients=carriers)])
     if settings.backdoor.plant and not (plain and carriers):
         raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")
     # A backdoor drowns the tracer.
     by_default = bool(requests) and plain and not settings.tracer.strength
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
     standardises = settings.model in ("auto", "mlp")
-    return Terms(form, scaling if standardises else [], profiles, trigger, requests)
+    return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)
 
 
-def _agree(greetings: Sequence[Greeting], data: DataSettings) -> Schema:
+def _agree(greetings: Sequence[HandshakeReply], data: DataSettings) -> Schema:
     forms = {g.profile.client: g.form for g in greetings if g.profile and g.form}
     (first, form), *_ = forms.items()
     for client, other in forms.items():
         if other.columns != form.columns:
             raise InputError(
                 f"clients {quoted(first)} and {quoted(client)} differ in the columns "
-                f"{listing(set(other.columns) ^ set(form.columns))}. Give all sites the same."
+                f"{quoted_list(set(other.columns) ^ set(form.columns))}. Give all sites the same."
             )
         if other.shape != form.shape:
             raise InputError(

@@ -20,8 +20,8 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
-from clients.protocol.parcel import joined, parted
-from clients.protocol.setup import FAULT
+from clients.protocol.packing import joined, parted
+from clients.protocol.run_setup import FAULT
 from fugas_app.errors import RunError
 
 Question = FitIns | EvaluateIns | GetPropertiesIns

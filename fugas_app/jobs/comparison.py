@@ -8,28 +8,28 @@ from pathlib import Path
 
 from flwr.common import GetPropertiesIns, ndarrays_to_parameters
 
-from clients.common.errors import InputError, listing, natural_order
+from clients.common.errors import InputError, natural_order, quoted_list
 from clients.protocol.instructions import Scope
-from clients.protocol.setup import PICTURES, Setup
-from fugas_app.audit.assessment import ORIGINAL, SeedAudit
+from clients.protocol.run_setup import PICTURES, Setup
+from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import settle
-from fugas_app.jobs.cases import Case, find_cases
-from fugas_app.jobs.reuse import Lender
+from fugas_app.jobs.comparison_requests import ComparisonRequest, find_cases
+from fugas_app.jobs.reuse import ReusedComparison
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
-from fugas_app.report.tracking import Tracker, forget_sent
-from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.introducing import introduce
+from fugas_app.report.wandb_logging import Tracker, forget_sent
+from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
+from fugas_app.rounds.model_check import introduce
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
-from fugas_app.store.agreement import check_comparison, model_source
-from fugas_app.store.entries import SeedRecord
+from fugas_app.store.compatibility import check_comparison, model_source
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
+from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies import RETRAIN
@@ -64,7 +64,7 @@ class Comparison:
             update={"clients": federation.partitions or job.settings.clients}
         )
         self.methods, self.manifest = check_comparison(self.settings, out, job.redo)
-        self.lender = Lender(Path(job.reuse), self.settings) if job.reuse else None
+        self.lender = ReusedComparison(Path(job.reuse), self.settings) if job.reuse else None
 
     def _pretraining(self, folder: SeedFolder) -> Phase:
         train = self.settings.train
@@ -78,7 +78,7 @@ class Comparison:
         earlier = SeedFolder(self.out, record.seed, record.request - 1).method(method.label)
         return PhaseFolder(earlier / STAGES[bool(self.settings.recover.rounds)])
 
-    def _phases(self, case: Case, method: Method, training: Training) -> list[Phase]:
+    def _phases(self, case: ComparisonRequest, method: Method, training: Training) -> list[Phase]:
         record, settings = case.record, self.settings
         folder = SeedFolder(self.out, record.seed, record.request)
         draws = f"request-{record.request}-" if settings.then and record.request > 1 else ""
@@ -93,7 +93,7 @@ class Comparison:
             )
         return phases
 
-    def _all_phases(self, cases: list[Case]) -> Iterator[Phase]:
+    def _all_phases(self, cases: list[ComparisonRequest]) -> Iterator[Phase]:
         outline = Training([], self.settings.train.rounds)
         yield self._pretraining(SeedFolder(self.out, cases[0].record.seed))
         for case, method in product(cases, self.methods):
@@ -115,7 +115,7 @@ class Comparison:
                 self._run_case(manifest, setup, case, tracker)
         return manifest
 
-    def _convene(self, seed: int) -> tuple[Setup, list[Case]]:
+    def _convene(self, seed: int) -> tuple[Setup, list[ComparisonRequest]]:
         settings, federation = self.settings, self.federation
         setup = settings.setup(seed, federation.partitions)
         setup = self.manifest.with_known_classes(setup) if self.manifest else setup
@@ -158,7 +158,7 @@ class Comparison:
                 others = {str(r.seed) for r in manifest.seeds if r.seed not in settings.seeds}
                 self.federation.reporter.warn(
                     f"the code of {method.label} has changed, so it runs again."
-                    + f" It has no rows for seed {listing(others)} until you run those too."
+                    + f" It has no rows for seed {quoted_list(others)} until you run those too."
                     * bool(others)
                 )
             elif method.label in self.redo:
@@ -180,7 +180,9 @@ class Comparison:
                     PhaseFolder(own / stage).discard()
         forget_sent(self.out, label)
 
-    def _run_case(self, manifest: Manifest, setup: Setup, case: Case, tracker: Tracker) -> None:
+    def _run_case(
+        self, manifest: Manifest, setup: Setup, case: ComparisonRequest, tracker: Tracker
+    ) -> None:
         settings, federation, record = self.settings, self.federation, case.record
         folder = SeedFolder(self.out, record.seed, record.request)
         landscapes = wanted_landscapes(manifest, record, folder)

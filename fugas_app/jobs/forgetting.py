@@ -7,21 +7,20 @@ from flwr.common import ndarrays_to_parameters
 
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes.tracer import forecast
+from fugas_app.audit.receipt_text import describe, still_open
 from fugas_app.audit.receipts import BEFORE, close_request
-from fugas_app.audit.wording import describe, still_open
 from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
-from fugas_app.jobs.convening import heeding_requests
-from fugas_app.jobs.intake import Intake
+from fugas_app.jobs.connect import heeding_requests
+from fugas_app.jobs.request_intake import RequestIntake
 from fugas_app.report.publishing import close_tracker, publish_federation
-from fugas_app.report.tracking import Tracker
-from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.introducing import introduce
+from fugas_app.report.wandb_logging import Tracker
+from fugas_app.rounds.initial_model import initial_model
+from fugas_app.rounds.model_check import introduce
 from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import Request
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.inbox import read_inbox
 from fugas_app.store.integrity import (
@@ -32,12 +31,14 @@ from fugas_app.store.integrity import (
     take_over,
 )
 from fugas_app.store.ledger import on_record, require_ready
-from fugas_app.store.manifest import Manifest, load_manifest
-from fugas_app.store.past import training_behind
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import recipes_to_replay
 from fugas_app.store.record import drop_stale_sums
 from fugas_app.store.tensors import read_model
+from fugas_app.store.training_history import training_behind
 
 
 def forget(federation: Federation, job: Job, out: Path) -> str:
@@ -59,7 +60,7 @@ def _honour(federation: Federation, job: Job, out: Path, notice: str | None) -> 
     require_ready(out, manifest)
     take_over(out, manifest, federation.reporter.warn)
     own = next((entry for entry in manifest.inbox if entry.name == notice), None)
-    intake = Intake(federation, job, out, manifest, own)
+    intake = RequestIntake(federation, job, out, manifest, own)
     removal = intake.convene()
     if message := intake.already_done(removal):
         if own and own.name == job.new_notice and not own.reference:
@@ -81,7 +82,11 @@ def _honour(federation: Federation, job: Job, out: Path, notice: str | None) -> 
 
 
 def _unlearn(
-    federation: Federation, settings: Settings, out: Path, manifest: Manifest, request: Request
+    federation: Federation,
+    settings: Settings,
+    out: Path,
+    manifest: Manifest,
+    request: LedgerRequest,
 ) -> None:
     stored = (out / INITIAL).exists()
     seed, load = settings.seeds[0], request.started_over and not stored

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from clients.common.errors import listing
-from clients.protocol.setup import Setup
-from fugas_app.federation.handshake import Admission
+from clients.common.errors import quoted_list
+from clients.protocol.run_setup import Setup
+from fugas_app.federation.admission import Admission
 from fugas_app.federation.members import Federation
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import ClientRecord
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import ClientRecord
 
 
 def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
@@ -33,7 +33,7 @@ def enrol(federation: Federation, job: Job, manifest: Manifest) -> None:
         c: m for c, m in sorted(federation.members.items()) if m.connected and m.greeting.form
     }
     if new := members.keys() - manifest.clients.keys():
-        federation.reporter.say(f"New clients: {listing(new)}.")
+        federation.reporter.say(f"New clients: {quoted_list(new)}.")
     for client, member in members.items():
         record = manifest.clients.setdefault(client, ClientRecord(pool=member.greeting.pool))
         # Until a class is unlearned, the record must go on saying who holds it.

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from clients.common.errors import InputError
-from clients.protocol.setup import Schema
-from fugas_app.settings.job import Target
+from clients.protocol.run_setup import Schema
+from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.store.agreement import check_reuse
-from fugas_app.store.entries import SeedRecord
+from fugas_app.store.compatibility import check_reuse
 from fugas_app.store.files import write_whole
+from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import FROZEN, INITIAL, STAGES, PhaseFolder, SeedFolder
 from strategies import RETRAIN
 
@@ -20,7 +20,7 @@ def _borrow(ours: PhaseFolder, theirs: PhaseFolder, measured: tuple[str, ...] = 
         ours.borrow(theirs, measured)
 
 
-class Lender:
+class ReusedComparison:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.manifest = folder, check_reuse(settings, folder)
         self._settings = settings
@@ -42,9 +42,9 @@ class Lender:
     def _same_request(self, records: list[SeedRecord], number: int) -> SeedRecord | None:
         """A Retrain leaves out a request's data, and in a sequence that of all before it."""
 
-        def left_out(settings: Settings, among: list[SeedRecord], place: int) -> list[Target]:
+        def left_out(settings: Settings, among: list[SeedRecord], place: int) -> list[RequestSpec]:
             chosen = among[0 if settings.then else place : place + 1]
-            return [record.target or Target(clients=settings.forget) for record in chosen]
+            return [record.target or RequestSpec(clients=settings.forget) for record in chosen]
 
         wanted, theirs = left_out(self._settings, records, number), self._records(records[0].seed)
         # A list's file may have changed since. A share is drawn from the seed.

@@ -5,25 +5,26 @@ from pathlib import Path
 from clients.protocol.instructions import Scope
 from fugas_app.audit.probes import headline
 from fugas_app.audit.probes.tracer import outlook, z_of
-from fugas_app.audit.wording import still_open
-from fugas_app.federation.custody import Custody
+from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
+from fugas_app.federation.return_guard import ReturnGuard
 from fugas_app.federation.schema import settle
-from fugas_app.jobs.convening import convene, heeding_requests
+from fugas_app.jobs.connect import convene, heeding_requests
 from fugas_app.jobs.membership import admission_of, enrol, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
-from fugas_app.report.tracking import Tracker
-from fugas_app.rounds.initial import initial_model
-from fugas_app.rounds.introducing import introduce
+from fugas_app.report.wandb_logging import Tracker
+from fugas_app.rounds.initial_model import initial_model
+from fugas_app.rounds.model_check import introduce
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import TrainingRecord
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase, take_over
 from fugas_app.store.ledger import check_training, rounds_trained
-from fugas_app.store.manifest import Manifest, find_manifest, library_versions, load_manifest
+from fugas_app.store.manifest import Manifest, library_versions
+from fugas_app.store.manifest_entries import TrainingRecord
+from fugas_app.store.manifest_file import find_manifest, load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
 from fugas_app.store.record import drop_stale_sums
@@ -95,7 +96,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         card.write(start, initial)
     checked(out, manifest, start)
     manifest.save(out)
-    federation.custody = Custody(out, manifest, job.confirmed, federation.reporter)
+    federation.custody = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
 
     record = manifest.trainings[-1]
     phase = Phase(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from clients.data.scratch import SCRATCH
+from clients.data.shared_cache import SCRATCH
 from fugas_app.launch.processes import Supervised, private_folder
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from clients.data.folders import site_entries
-from clients.data.public import read_public
-from clients.protocol.setup import DataSettings
+from clients.data.readers.folders import site_entries
+from clients.data.readers.public import read_public
+from clients.protocol.run_setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch.certificates import write_certificates, write_node_key
 from fugas_app.launch.node import warm_node

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from clients.common.errors import listing, quoted
-from clients.protocol.setup import Trigger
-from fugas_app.audit.assessment import ORIGINAL, Finding, SeedAudit
-from fugas_app.report import curves, outcomes, tables
-from fugas_app.report.canvas import Drawing, draw_all, method_styles
-from fugas_app.report.data import mix_figure, samples_figure
+from clients.common.errors import quoted, quoted_list
+from clients.protocol.run_setup import Trigger
+from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
+from fugas_app.report import curves, outcome_figures, tables
+from fugas_app.report.data_figures import mix_figure, samples_figure
+from fugas_app.report.figure_style import Drawing, draw_all, method_styles
 from fugas_app.report.landscape import landscape_figure
-from fugas_app.report.page import Chapter, verdict_key, write_page
+from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import Line, lines_of, summary_table, with_headings
-from fugas_app.settings.naming import display_names
+from fugas_app.settings.name_checks import display_names
 from fugas_app.settings.requests import title_of
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
@@ -98,7 +98,7 @@ def _drawings(
     over = {m.label for m in manifest.methods if m.name in METHODS and m.strategy.starts_over}
     over.add(ORIGINAL)
     courses = [
-        curves.Course(
+        curves.Curve(
             names.get(name, name),
             curves.aligned([staged_rows(audit.phases(name)) for audit in audits]),
             {} if name in over else means(ORIGINAL),
@@ -125,7 +125,7 @@ def _drawings(
         "tradeoff",
         "Forgetting against utility",
         "The aim is Retrain, the star. A hollow mark is a method before recovery.",
-        lambda: outcomes.tradeoff_figure(lines, styles),
+        lambda: outcome_figures.tradeoff_figure(lines, styles),
     )
     yield (
         "norms",
@@ -145,14 +145,14 @@ def _drawings(
         "Utility, privacy and time",
         "After recovery. Each axis runs from 0 to 1, and outward is better. Like Retrain is "
         "1 − JS / ln 2, privacy is 1 − 2 |AUC − ½|, and time saved is against the slowest method.",
-        lambda: outcomes.radar_figure(lines, styles),
+        lambda: outcome_figures.radar_figure(lines, styles),
     )
     yield (
         "roc",
         "Membership attacks",
         f"Seed {record.seed}, after unlearning. A curve far from Retrain's, on either side, is a "
         "leak.",
-        lambda: outcomes.roc_figure(findings, styles),
+        lambda: outcome_figures.roc_figure(findings, styles),
     )
     stages = {name: next(iter(first.phases(name).values())) for name in labels}
     yield (
@@ -210,16 +210,16 @@ def write_comparison_report(
     details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
     spread = ["Mean ± standard deviation over the runs."] * any(len(n.rows) > 1 for n in lines)
     chapters = [
-        Chapter("Results", spread, [summary]),
-        Chapter("Why each verdict was given", caveats, [_verdicts(lines)]),
+        PageSection("Results", spread, [summary]),
+        PageSection("Why each verdict was given", caveats, [_verdicts(lines)]),
         verdict_key(),
-        *(Chapter(title, (), [d], folded=True) for title, d in details.items() if d),
+        *(PageSection(title, (), [d], folded=True) for title, d in details.items() if d),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
     lead = (
         f"{settings.data.name}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
         f"split, {settings.train.rounds} training rounds. Forgetting: "
-        f"{listing({title_of(audit.target) for audit in audits})}. "
+        f"{quoted_list({title_of(audit.target) for audit in audits})}. "
         f"Seeds: {', '.join(dict.fromkeys(str(audit.record.seed) for audit in audits))}."
     )
     write_page(out, manifest, lead, warnings, chapters, pictures)

@@ -11,7 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from fugas_app.audit.probes.tracer import ALARM
-from fugas_app.report.canvas import BLUE, GREEN, GREY, RED, WIDTH, label, panels, shared_legend
+from fugas_app.report.figure_style import (
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    WIDTH,
+    label,
+    panels,
+    shared_legend,
+)
 from fugas_app.store.phase import Row
 
 TRACER_CAPTION = (
@@ -31,7 +40,7 @@ _METRICS = (
 
 
 @dataclass(frozen=True)
-class Course:
+class Curve:
     """The rounds of one method or request: per seed, rows that also name their stage."""
 
     name: str
@@ -73,13 +82,13 @@ def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
     return result
 
 
-def _by_round(axes: Any, course: Course) -> None:
+def _by_round(axes: Any, course: Curve) -> None:
     axes.set_title(label(course.name))
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _shade_stages(axes: Any, course: Course) -> None:
+def _shade_stages(axes: Any, course: Curve) -> None:
     stages = [row["stage"] for row in max(course.runs, key=len)]
     for stage, (name, shade) in _PHASES.items():
         if stage in stages:
@@ -88,7 +97,7 @@ def _shade_stages(axes: Any, course: Course) -> None:
     axes.set(xlim=(0, len(stages)))
 
 
-def tracer_figure(courses: Sequence[Course]) -> Figure | None:
+def tracer_figure(courses: Sequence[Curve]) -> Figure | None:
     if not (courses := [c for c in courses if any(c.runs) and c.metric("tracer_z")[1]]):
         return None
     every = [-ALARM, ALARM, *(z for course in courses for z in course.metric("tracer_z")[1])]
@@ -103,9 +112,7 @@ def tracer_figure(courses: Sequence[Course]) -> Figure | None:
     return figure
 
 
-def progress_figure(
-    courses: Sequence[Course], targets: Mapping[str, float | None]
-) -> Figure | None:
+def progress_figure(courses: Sequence[Curve], targets: Mapping[str, float | None]) -> Figure | None:
     if not (courses := [course for course in courses if any(course.runs)]):
         return None
     figure, grid = panels(len(courses))
@@ -123,7 +130,7 @@ def progress_figure(
     return figure
 
 
-def norms_figure(courses: Sequence[Course], styles: Sequence[dict[str, Any]]) -> Figure | None:
+def norms_figure(courses: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> Figure | None:
     figure = Figure(figsize=(WIDTH * 0.8, 3.4), layout="constrained")
     axes = figure.add_subplot(yscale="log", xlabel="round", ylabel="norm of the forgetting update")
     for course, style in zip(courses, styles, strict=True):
@@ -139,7 +146,7 @@ def norms_figure(courses: Sequence[Course], styles: Sequence[dict[str, Any]]) ->
     return figure if axes.lines else None
 
 
-def angles_figure(courses: Sequence[Course]) -> Figure | None:
+def angles_figure(courses: Sequence[Curve]) -> Figure | None:
     if not (courses := [c for c in courses if len(c.angles("angles_before", fmean)[0]) > 1]):
         return None
     figure, grid = panels(len(courses))

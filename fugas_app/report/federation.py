@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clients.common.errors import listing
-from fugas_app.audit.wording import Receipt, still_open, subject
-from fugas_app.report.canvas import Drawing, draw_all
+from clients.common.errors import quoted_list
+from fugas_app.audit.receipt_text import Receipt, still_open, subject
 from fugas_app.report.curves import (
     TRACER_CAPTION,
-    Course,
+    Curve,
     angles_figure,
     progress_figure,
     tracer_figure,
 )
-from fugas_app.report.data import mix_figure
-from fugas_app.report.page import Chapter, verdict_key, write_page
+from fugas_app.report.data_figures import mix_figure
+from fugas_app.report.figure_style import Drawing, draw_all
+from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import HEADINGS, Line, own_headings
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
@@ -26,7 +26,7 @@ _ENDS_ONLY = (
 )
 
 
-def _receipt_chapter(receipt: Receipt) -> Chapter:
+def _receipt_chapter(receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
     headings = HEADINGS | {"tracer_p": "p", "tracer_share_bound": "Trace left, at most"}
     headings |= {"forget_accuracy": "On forgotten data"} | own_headings(rows)
@@ -46,11 +46,14 @@ def _receipt_chapter(receipt: Receipt) -> Chapter:
         ["Training samples covered", str(receipt["forgotten"]["training-samples"])],
         ["SHA-256 before", receipt["model-before"]["sha256"]],
         ["SHA-256 after", receipt["model-after"]["sha256"]],
-        ["Missed a round, unshielded", listing({gap["client"] for gap in receipt["unshielded"]})],
+        [
+            "Missed a round, unshielded",
+            quoted_list({gap["client"] for gap in receipt["unshielded"]}),
+        ],
     ]
     heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
     title = f"Request {receipt['request']}: {subject(receipt)}"
-    return Chapter(
+    return PageSection(
         title, [*receipt.get("account", ()), *receipt["limits"]], [[heading, *audit], facts]
     )
 
@@ -59,12 +62,12 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
     trainings = {
         training.folder: PhaseFolder(out / training.folder) for training in manifest.trainings
     }
-    courses = [Course("training", [staged_rows(trainings)])]
+    courses = [Curve("training", [staged_rows(trainings)])]
     for receipt in receipts:
         request = manifest.ledger[receipt["request"] - 1]
         rows = staged_rows({stage: PhaseFolder(out / request.folder / stage) for stage in STAGES})
         start = {} if request.started_over else receipt["audit"][0]
-        courses.append(Course(f"request {request.number}", [rows], start))
+        courses.append(Curve(f"request {request.number}", [rows], start))
     left = manifest.requested().clients
     counts = {
         client: record.classes for client, record in manifest.clients.items() if client not in left

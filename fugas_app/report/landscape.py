@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from fugas_app.report.canvas import label
+from fugas_app.report.figure_style import label
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from fugas_app.report.canvas import Picture
+from fugas_app.report.figure_style import Picture
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 
@@ -85,16 +85,16 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 
 
 @dataclass(frozen=True)
-class Chapter:
+class PageSection:
     title: str
     texts: Sequence[str] = ()
     tables: Sequence[Sequence[Sequence[str]]] = field(default_factory=tuple)
     folded: bool = False
 
 
-def verdict_key() -> Chapter:
+def verdict_key() -> PageSection:
     rows = [["Verdict", "Meaning"], *map(list, MEANINGS.items())]
-    return Chapter("What the verdicts mean", tables=[rows], folded=True)
+    return PageSection("What the verdicts mean", tables=[rows], folded=True)
 
 
 def write_page(
@@ -102,7 +102,7 @@ def write_page(
     manifest: Manifest,
     lead: str,
     warnings: Sequence[str],
-    chapters: Sequence[Chapter],
+    chapters: Sequence[PageSection],
     pictures: Sequence[Picture],
 ) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)

@@ -6,8 +6,8 @@ from flwr.common import ndarrays_to_parameters
 from clients.protocol.instructions import MeasureOrder
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.measuring import collect_scores
-from fugas_app.store.entries import SeedRecord
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_facts, write_arrays
 

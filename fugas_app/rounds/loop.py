@@ -10,9 +10,9 @@ from flwr.common import FitIns, Parameters
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import MEASURE, MeasureOrder
-from clients.protocol.setup import TRAINING_ROUND
+from clients.protocol.run_setup import TRAINING_ROUND
 from fugas_app.audit.probes import headline
-from fugas_app.federation.handshake import Member
+from fugas_app.federation.admission import Member
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure
 from fugas_app.rounds.measuring import measure_calls, tally_in

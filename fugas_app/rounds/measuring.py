@@ -13,7 +13,7 @@ from safetensors.numpy import load
 from clients.common.errors import quoted
 from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally, Trace
 from fugas_app.errors import RunError
-from fugas_app.federation.handshake import Member
+from fugas_app.federation.admission import Member
 from fugas_app.federation.members import KEY_CHANGED, Call, Federation
 from fugas_app.federation.transport import Failure
 from fugas_app.store.phase import Scores

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from clients.protocol.section import Section
+from clients.protocol.base_models import Section
 from fugas_app.settings.keys import Settings
 
 
-class Target(Section):
+class RequestSpec(Section):
     """What a request names. Samples are named by client id and the list's path on that client."""
 
     clients: tuple[str, ...] = ()
@@ -20,7 +20,7 @@ class Target(Section):
 class Job(Section):
     command: Literal["compare", "train", "forget"]
     settings: Settings
-    target: Target = Target()
+    target: RequestSpec = RequestSpec()
     method: str | None = None
     reference: str | None = None
     """The requester's own, for the receipt."""

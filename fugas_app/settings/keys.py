@@ -5,23 +5,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from clients.protocol.recipe import Descent, Pacing, Recipe
-from clients.protocol.section import Listed, Section
-from clients.protocol.setup import DataSettings, FinetuneSettings, Setup, TracerSettings
+from clients.protocol.base_models import Listed, Section
+from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule
+from clients.protocol.run_setup import DataSettings, FinetuneSettings, Setup, TracerSettings
 from strategies import DEFAULT_COMPARISON
 
 DEFAULT_CLIENTS = 10
 
 
-class TrainSettings(Descent, Pacing, Section):
+class TrainSettings(OptimizerSettings, RoundSchedule, Section):
     model_config = Section.model_config
 
     rounds: NonNegativeInt = 20
     measure_every: NonNegativeInt = 5
     # A method's task may have any of these three, such as a negative rate. Training may not.
-    rate: PositiveFloat = Descent().rate
-    epochs: PositiveFloat = Descent().epochs
-    batch_size: PositiveInt = Descent().batch_size
+    rate: PositiveFloat = OptimizerSettings().rate
+    epochs: PositiveFloat = OptimizerSettings().epochs
+    batch_size: PositiveInt = OptimizerSettings().batch_size
 
 
 class UnlearnSettings(Section):

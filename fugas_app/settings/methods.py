@@ -7,12 +7,12 @@ from pydantic import PositiveFloat, PositiveInt
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from clients.common.errors import InputError
+from clients.protocol.base_models import Section
 from clients.protocol.recipe import Recipe
-from clients.protocol.section import Section
-from fugas_app.settings.catalogue import ALL, option_keys, strategy_named
+from fugas_app.settings.code_digest import differ, source_digest
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.source_code import differ, source_digest
-from fugas_app.settings.sources import parse_assignments, validated
+from fugas_app.settings.loading import parse_assignments, validated
+from fugas_app.settings.method_registry import ALL, option_keys, strategy_named
 from strategies import METHODS, RETRAIN
 from strategies.core.plan import Plan, Training
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from strategies.core.base import UnlearningStrategy
 
 
-class Pace(Section):
+class MethodOverrides(Section):
     """What any method takes after an @, unless it has an option of that name."""
 
     rounds: PositiveInt | None = None
@@ -35,7 +35,7 @@ class Method(Section):
     label: str
     name: str
     options: dict[str, Any]
-    pace: Pace = Pace()
+    pace: MethodOverrides = MethodOverrides()
     source: str | None = None
     """A digest of an outside method's code."""
 
@@ -64,8 +64,10 @@ def resolve(label: str, settings: Settings) -> Method:
     strategy = strategy_named(name)
     own, of = option_keys(strategy.options_type), f" of {name}"
     values = (settings.model_extra or {}).get(name, {}) | parse_assignments(changes)
-    common = [key for key in option_keys(Pace) if key not in own]
-    pace = validated(Pace, {key: values.pop(key) for key in common if key in values}, common, of)
+    common = [key for key in option_keys(MethodOverrides) if key not in own]
+    pace = validated(
+        MethodOverrides, {key: values.pop(key) for key in common if key in values}, common, of
+    )
     options = validated(strategy.options_type, values, [*own, *common], of).model_dump(mode="json")
     if pace.rounds:
         outline = strategy(plan=Plan(training=Training([], 1)), **options)

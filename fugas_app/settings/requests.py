@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import derive_seed
-from clients.protocol.setup import Schema
-from fugas_app.settings.job import Target
+from clients.protocol.run_setup import Schema
+from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.naming import class_named, require_clients
+from fugas_app.settings.name_checks import class_named, require_clients
 
 REQUEST_KEYS = ("forget", "forget-classes", "forget-samples", "then")
 RANDOM, EACH = "random", "each"
@@ -23,20 +23,22 @@ def sample_lists(entries: Iterable[str]) -> dict[str, str]:
     return lists
 
 
-def _later(entry: str) -> Target:
+def _later(entry: str) -> RequestSpec:
     kind, _, what = entry.partition(":")
     if kind == "samples":
-        return Target(sample_lists=sample_lists([what]))
+        return RequestSpec(sample_lists=sample_lists([what]))
     if kind not in ("client", "class") or not what:
         raise InputError(
             f"then cannot hold {quoted(entry)}. Write client:ID, class:LABEL or samples:ID=30%."
         )
-    return Target(clients=(what,)) if kind == "client" else Target(classes=(what,))
+    return RequestSpec(clients=(what,)) if kind == "client" else RequestSpec(classes=(what,))
 
 
-def _as_written(settings: Settings) -> list[Target]:
+def _as_written(settings: Settings) -> list[RequestSpec]:
     lists = sample_lists(settings.forget_samples)
-    first = Target(clients=settings.forget, classes=settings.forget_classes, sample_lists=lists)
+    first = RequestSpec(
+        clients=settings.forget, classes=settings.forget_classes, sample_lists=lists
+    )
     return [first, *map(_later, settings.then)]
 
 
@@ -47,7 +49,9 @@ def check_requests(settings: Settings) -> None:
         raise InputError("nothing returns in a sequence of requests. Set return.rounds=0.")
 
 
-def requests_of(settings: Settings, seed: int, known: Sequence[str], form: Schema) -> list[Target]:
+def requests_of(
+    settings: Settings, seed: int, known: Sequence[str], form: Schema
+) -> list[RequestSpec]:
     """With every client and class by its true name."""
     targets = _as_written(settings)
     if settings.forget == (EACH,) and EACH not in known:
@@ -70,7 +74,9 @@ def requests_of(settings: Settings, seed: int, known: Sequence[str], form: Schem
     return _checked(targets, known, form)
 
 
-def _checked(sequence: Sequence[Target], known: Sequence[str], form: Schema) -> list[Target]:
+def _checked(
+    sequence: Sequence[RequestSpec], known: Sequence[str], form: Schema
+) -> list[RequestSpec]:
     left, gone, result = set[str](), set[str](), []
     for target in sequence:
         classes = tuple(class_named(name, form) for name in target.classes)
@@ -86,7 +92,7 @@ def _checked(sequence: Sequence[Target], known: Sequence[str], form: Schema) -> 
     return result
 
 
-def title_of(target: Target) -> str:
+def title_of(target: RequestSpec) -> str:
     parts = [f"client {client}" for client in target.clients]
     parts += [f"class {name}" for name in target.classes]
     parts += [f"{which} of client {client}" for client, which in target.sample_lists.items()]

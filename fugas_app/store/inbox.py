@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import Field
 
 from clients.protocol.instructions import Removal
-from fugas_app.settings.job import Target
-from fugas_app.store.entries import Record, now
+from fugas_app.settings.job import RequestSpec
 from fugas_app.store.files import read_stored, to_json, write_whole
+from fugas_app.store.manifest_entries import Entry, now
 
 INBOX = "inbox"
 
@@ -20,11 +20,11 @@ def _new_name() -> str:
     return f"{now()[:19].replace(':', '')}-{secrets.token_hex(3)}"
 
 
-class Notice(Record):
+class InboxRequest(Entry):
     name: str = Field(default_factory=_new_name, exclude=True)
     made_at: str = Field(default_factory=now)
     reference: str | None = None
-    target: Target
+    target: RequestSpec
     removal: Removal
     """It gains a client's samples when that client has read its list."""
     digests: dict[str, str] = {}
@@ -49,9 +49,9 @@ def notice_names(out: Path) -> set[str]:
     return {file.stem for file in (out / INBOX).glob("[!.]*.json")}
 
 
-def read_inbox(out: Path) -> list[Notice]:
-    def parse(path: Path) -> Notice:
-        notice = Notice.model_validate_json(path.read_text(encoding="utf-8-sig"))
+def read_inbox(out: Path) -> list[InboxRequest]:
+    def parse(path: Path) -> InboxRequest:
+        notice = InboxRequest.model_validate_json(path.read_text(encoding="utf-8-sig"))
         return notice.model_copy(update={"name": path.stem})
 
     advice = "Restore it from a backup, or delete it if it is no request."

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from clients.common.errors import InputError
-from fugas_app.store.entries import Request
 from fugas_app.store.files import read_stored, require_hash, sha256_of
 from fugas_app.store.manifest import MANIFEST, Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 
 
@@ -29,12 +29,12 @@ def current_phase(out: Path, manifest: Manifest) -> PhaseFolder:
     return current
 
 
-def unissued(out: Path, request: Request) -> Path:
+def unissued(out: Path, request: LedgerRequest) -> Path:
     """Where a receipt waits until the manifest agrees with it. Only then is it true."""
     return out / request.folder / ".receipt.json"
 
 
-def receipt_path(out: Path, request: Request) -> Path:
+def receipt_path(out: Path, request: LedgerRequest) -> Path:
     issued = out / request.receipt_file
     return (
         unissued(out, request)

@@ -8,16 +8,17 @@ from typing import Any
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal
 from fugas_app.errors import MistakenRequestError, RunError
-from fugas_app.settings.catalogue import built_in
-from fugas_app.settings.job import Job, Target
+from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
+from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import Method, resolve
-from fugas_app.settings.naming import class_named, require_clients
-from fugas_app.store.agreement import require_same_federation
-from fugas_app.store.entries import Request
-from fugas_app.store.inbox import Notice
+from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.store.compatibility import require_same_federation
+from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import current_phase, require_up_to_date
-from fugas_app.store.manifest import Manifest, load_manifest
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from strategies import DEFAULT_METHOD
 
@@ -27,7 +28,9 @@ def method_flags(wanted: Callable[[Any], bool]) -> str:
     return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
 
 
-def method_for(manifest: Manifest, target: Target, label: str | None, settings: Settings) -> Method:
+def method_for(
+    manifest: Manifest, target: RequestSpec, label: str | None, settings: Settings
+) -> Method:
     """With none named, an interrupted request goes on with the method that it began with."""
     begun = [r.method.label for r in manifest.ledger if (r.status, r.target) == ("pending", target)]
     return resolve(next(iter(begun), DEFAULT_METHOD) if label is None else label, settings)
@@ -56,7 +59,7 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
 
 
 def check_request(
-    out: Path, manifest: Manifest, settings: Settings, target: Target, method: Method
+    out: Path, manifest: Manifest, settings: Settings, target: RequestSpec, method: Method
 ) -> Removal:
     """Returns the clients and classes to remove. Samples are looked up on their clients later.
 
@@ -92,13 +95,13 @@ def require_ready(out: Path, manifest: Manifest) -> None:
     current_phase(out, manifest)
 
 
-def notice_of(request: Request | Notice) -> str | None:
-    return request.name if isinstance(request, Notice) else request.notice
+def notice_of(request: LedgerRequest | InboxRequest) -> str | None:
+    return request.name if isinstance(request, InboxRequest) else request.notice
 
 
 def record_notice(
-    out: Path, manifest: Manifest, target: Target, removal: Removal, reference: str | None
-) -> tuple[Notice, bool]:
+    out: Path, manifest: Manifest, target: RequestSpec, removal: Removal, reference: str | None
+) -> tuple[InboxRequest, bool]:
     """The request's notice, and whether it is new. A request that is given again has one."""
     still_open = set(map(notice_of, manifest.open_requests()))
     for notice in manifest.inbox:
@@ -112,7 +115,7 @@ def record_notice(
                 f"client {quoted(client)} has yet to read {quoted(file)} for an earlier request. "
                 "Keep that list as it was, and give this one another name."
             )
-    notice = Notice(target=target, removal=removal, reference=reference)
+    notice = InboxRequest(target=target, removal=removal, reference=reference)
     notice.save(out)
     manifest.inbox.append(notice)
     return notice, True

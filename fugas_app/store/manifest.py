@@ -1,9 +1,7 @@
 """manifest.json: what a folder holds, and the ledger of requests."""
 
-import json
 import platform
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import reduce
 from importlib import metadata
 from pathlib import Path
@@ -11,36 +9,32 @@ from typing import Literal
 
 from pydantic import Field
 
-from clients.common.errors import InputError, natural_order, quoted
+from clients.common.errors import natural_order
 from clients.protocol.instructions import Removal
-from clients.protocol.setup import DataSettings, Schema, Seal, Setup, Trigger
+from clients.protocol.run_setup import DataSettings, KeyFingerprint, Schema, Setup, Trigger
 from fugas_app import __version__
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
-from fugas_app.store.entries import ClientRecord, Record, Request, SeedRecord, TrainingRecord
 from fugas_app.store.files import (
-    COMMAND_LOCK,
-    DRAFT,
-    JOB,
-    LOG,
-    RESTORE,
-    WRITER_LOCK,
-    read_stored,
     to_json,
     write_whole,
 )
-from fugas_app.store.inbox import Notice, read_inbox
-from fugas_app.store.migration import migrate
-from fugas_app.store.phase import FROZEN
+from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.manifest_entries import (
+    ClientRecord,
+    Entry,
+    LedgerRequest,
+    SeedRecord,
+    TrainingRecord,
+)
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 Kind = Literal["comparison", "federation"]
 _LIBRARIES = ("flwr", "ray", "torch", "torchvision", "numpy", "qpsolvers", "osqp", "scikit-learn")
-_COMMANDS = {"comparison": "fugas compare", "federation": "fugas train"}
 
 
-class Manifest(Record):
+class Manifest(Entry):
     format_version: int = FORMAT_VERSION
     kind: Kind
     settings: Settings
@@ -58,7 +52,7 @@ class Manifest(Record):
     clients: dict[str, ClientRecord] = {}
     trigger: Trigger | None = None
     trainings: list[TrainingRecord] = []
-    ledger: list[Request] = []
+    ledger: list[LedgerRequest] = []
     current: str | None = None
     """The folder of the current model."""
     hashes: dict[str, str] = {}
@@ -70,11 +64,11 @@ class Manifest(Record):
     serial: int = 0
     """How often a federation's manifest has been written."""
 
-    inbox: list[Notice] = Field(default=[], exclude=True)
+    inbox: list[InboxRequest] = Field(default=[], exclude=True)
     superseded: Path | None = Field(default=None, exclude=True)
     """If manifest.json was out of date: the spare copy that was read in its place."""
 
-    def settled(self) -> list[Request]:
+    def settled(self) -> list[LedgerRequest]:
         """The honoured requests. Starting over honours all before it, even those that failed."""
         fresh = max(
             (r.number for r in self.ledger if r.status == "done" and r.started_over), default=0
@@ -96,10 +90,10 @@ class Manifest(Record):
                 lists[client] = (*lists.get(client, ()), file)
         return lists
 
-    def open_requests(self) -> list[Request | Notice]:
+    def open_requests(self) -> list[LedgerRequest | InboxRequest]:
         """Those that the current model has not honoured, each in its latest form."""
         forgotten = self.forgotten()
-        latest: dict[object, Request | Notice] = {
+        latest: dict[object, LedgerRequest | InboxRequest] = {
             notice.name: notice
             for notice in self.inbox
             if notice.removal - forgotten or notice.unread().keys() - set(forgotten.clients)
@@ -141,7 +135,7 @@ class Manifest(Record):
         data = setup.data.model_copy(update={"classes": self.form.classes})
         return setup.model_copy(update={"data": data})
 
-    def seals(self) -> list[Seal]:
+    def seals(self) -> list[KeyFingerprint]:
         """In an order that does not tell whose each is."""
         return sorted((r.seal for r in self.clients.values() if r.seal), key=lambda seal: seal.key)
 
@@ -152,11 +146,11 @@ class Manifest(Record):
         if self.serial:
             # Its name is new each time, so no backup that is copied over the folder replaces it.
             write_whole(spare := folder / f"manifest.{self.serial}.spare", content)
-            for older in set(_spares(folder)) - {spare}:
+            for older in set(spare_copies(folder)) - {spare}:
                 older.unlink()
 
 
-def _union(requests: Iterable[Request | Notice]) -> Removal:
+def _union(requests: Iterable[LedgerRequest | InboxRequest]) -> Removal:
     return reduce(Removal.__or__, (request.removal for request in requests), Removal())
 
 
@@ -170,71 +164,5 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def _parse(path: Path) -> Manifest:
-    content = json.loads(path.read_text(encoding="utf-8-sig"))
-    if content["format-version"] not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"{path} has format version {content['format-version']}, and this release reads "
-            f"versions up to {FORMAT_VERSION}. Upgrade FUGAS."
-        )
-    manifest = Manifest.model_validate(content)
-    if manifest.format_version == 1:
-        migrate(path.parent, manifest)
-    manifest.format_version = FORMAT_VERSION
-    return manifest
-
-
-def _spares(folder: Path) -> list[Path]:
+def spare_copies(folder: Path) -> list[Path]:
     return sorted(folder.glob("manifest.[0-9]*.spare"), key=lambda file: natural_order(file.name))
-
-
-def _latest(folder: Path) -> Manifest:
-    """A manifest from a backup, or with an edited ledger, gives way to the spare."""
-    spare = next(reversed(_spares(folder)), None)
-    advice = f"Copy {spare} over it." if spare else RESTORE
-    manifest = read_stored(folder / MANIFEST, _parse, advice)
-    with suppress(InputError):
-        if spare and (other := read_stored(spare, _parse)).serial >= manifest.serial:
-            guarded = ("serial", "ledger", "trainings", "current", "hashes")
-            if any(getattr(other, name) != getattr(manifest, name) for name in guarded):
-                return other.model_copy(update={"superseded": spare})
-    return manifest
-
-
-def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:
-    if not ((folder / MANIFEST).is_file() or _spares(folder)):
-        made_by = _COMMANDS[kind] if kind else " or ".join(_COMMANDS.values())
-        raise InputError(f"{folder} holds no run. Give a folder that {made_by} wrote.")
-    manifest = _latest(folder)
-    manifest.inbox = read_inbox(folder)
-    if kind not in (None, manifest.kind):
-        raise InputError(
-            f"{folder} holds a run of {_COMMANDS[manifest.kind]}, and this command needs one of "
-            f"{_COMMANDS[kind or '']}. Choose another folder."
-        )
-    return manifest
-
-
-def find_manifest(folder: Path, kind: Kind) -> Manifest | None:
-    """The manifest, or None if the folder is free for a new run."""
-    if (folder / MANIFEST).exists() or _spares(folder):
-        return load_manifest(folder, kind)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Choose a folder for --out.")
-    harmless = (
-        COMMAND_LOCK,
-        WRITER_LOCK,
-        JOB,
-        LOG,
-        FROZEN,
-        f".{MANIFEST}{DRAFT}",
-        ".DS_Store",
-        "lost+found",
-    )
-    for entry in sorted(folder.iterdir()) if folder.exists() else ():
-        if entry.name not in harmless:
-            raise InputError(
-                f"{folder} holds other files, such as {quoted(entry.name)}. "
-                "Choose a new or empty folder for --out."
-            )
-    return None

@@ -3,16 +3,13 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fugas_app.store.files import sha256_of
+from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import PhaseFolder
 
-if TYPE_CHECKING:
-    from fugas_app.store.manifest import Manifest
 
-
-def migrate(out: Path, manifest: "Manifest") -> None:
+def migrate(out: Path, manifest: Manifest) -> None:
     for training in manifest.trainings:  # It kept the settings of the last training only.
         training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
         training.assumed = training is not manifest.trainings[-1]

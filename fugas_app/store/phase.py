@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError
+from clients.protocol.base_models import Section
 from clients.protocol.instructions import Tally
-from clients.protocol.section import Section
 from fugas_app.store.files import (
     RESTORE,
     file_name,

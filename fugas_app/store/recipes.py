@@ -2,8 +2,8 @@
 
 from clients.protocol.recipe import Recipe
 from fugas_app.settings.keys import Settings
-from fugas_app.store.entries import TrainingRecord
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import TrainingRecord
 
 
 def note_recipe(training: TrainingRecord, trained: int, recipe: Recipe) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fugas_app.store.entries import Request
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.sums import SUMS, drop_sums
 
 
-def note_request(manifest: Manifest, request: Request, undone: Collection[str]) -> None:
+def note_request(manifest: Manifest, request: LedgerRequest, undone: Collection[str]) -> None:
     """As a request is about to be marked as honoured."""
     staying = manifest.holders(request.removal) - set(request.removal.clients)
     for client, record in manifest.clients.items():

@@ -35,13 +35,13 @@ from clients.protocol.instructions import (
 from clients.protocol.recipe import Recipe
 from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
-from strategies.core.editing import edited
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.geometry import span_weights
+from strategies.core.layer_edits import edited
 from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
-from strategies.core.plan import Plan, Record, Sum
-from strategies.core.quorum import Asked, sort_out
+from strategies.core.plan import Plan, Recorded, Sum
+from strategies.core.quorum import SentTask, sort_out
 from strategies.core.replies import all_finite, views
 from strategies.core.roster import Roster
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
@@ -56,7 +56,7 @@ class UnlearningStrategy(Strategy):
 
     options_type: ClassVar[type[Options]] = Options
     search: ClassVar[Search | None] = None
-    needs_records: ClassVar[tuple[Record, ...]] = ()
+    needs_records: ClassVar[tuple[Recorded, ...]] = ()
     """What training must have recorded for it, in `Plan.training`."""
     guarded_recovery: ClassVar[bool] = False
     """Whether recovery after this method is `GuardedRecovery`, and not plain FedAvg."""
@@ -90,7 +90,7 @@ class UnlearningStrategy(Strategy):
         """By id, how many samples each connected client keeps and forgets."""
         self._initial_parameters = initial_parameters
         self._roster = Roster(self.scope, self.plan)
-        self._asked: list[Asked] = []
+        self._asked: list[SentTask] = []
         self._edited: Weights | None = None
 
     def rounds(self, planned: int) -> int:
@@ -194,7 +194,7 @@ class UnlearningStrategy(Strategy):
                     FIT: order.model_dump_json(),
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
-                self._asked.append(Asked(client, members[client], task.part, task.work))
+                self._asked.append(SentTask(client, members[client], task.part, task.work))
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
@@ -206,23 +206,23 @@ class UnlearningStrategy(Strategy):
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        turnout = sort_out(
+        round_replies = sort_out(
             self._asked, results, failures, self.current, self.layout, self.plan.quorum
         )
         self.layout, metrics = (
-            turnout.layout,
-            diagnostics.effort(turnout.forgetting, turnout.retained),
+            round_replies.layout,
+            diagnostics.effort(round_replies.forgetting, round_replies.retained),
         )
-        self._roster.greet_again(turnout.resized)
-        reports = [reply.report for reply in (*turnout.forgetting, *turnout.retained)]
+        self._roster.greet_again(round_replies.resized)
+        reports = [reply.report for reply in (*round_replies.forgetting, *round_replies.retained)]
         if reports:
             metrics["device"] = "+".join(sorted({report.device for report in reports}))
         if any(report.told_poison for report in reports):
             metrics["told_poison"] = True
         if (weights := self._edited) is None:
-            updates = turnout.updates(self.current)
+            updates = round_replies.updates(self.current)
             step = self.step(updates)
-            weights = turnout.with_buffers(self.layout.minus(self.current, step))
+            weights = round_replies.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")
             self._credit(updates, step)
@@ -230,8 +230,8 @@ class UnlearningStrategy(Strategy):
         if self.layout.flags:
             pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
             metrics["distance"] = math.hypot(*(norm(now - then) for now, then in pairs))
-        if turnout.missing:
-            metrics["missing"] = json.dumps(turnout.missing)
+        if round_replies.missing:
+            metrics["missing"] = json.dumps(round_replies.missing)
         return ndarrays_to_parameters(weights), metrics
 
     def _credit(self, updates: RoundUpdates, step: Vector) -> None:

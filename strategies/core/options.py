@@ -2,7 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
-from clients.protocol.section import Section
+from clients.protocol.base_models import Section
 
 
 class Options(Section):

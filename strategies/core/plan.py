@@ -8,7 +8,7 @@ from clients.protocol.instructions import Removal
 from clients.protocol.recipe import Recipe
 from strategies.core.updates import Vector, Weights
 
-Record = Literal["norms", "sums"]
+Recorded = Literal["norms", "sums"]
 """What training can record for a method. They are `Training.history` and `Training.sums`."""
 
 _RECIPES: Any = object()
@@ -40,7 +40,7 @@ class Training:
     holders: Collection[str] = ()
     """Clients known to have held data to forget, even if they are away or have deleted it."""
 
-    def bytes_of(self, records: Collection[Record]) -> int:
+    def bytes_of(self, records: Collection[Recorded]) -> int:
         held = {"norms": self.history.values(), "sums": (s.vector for s in self.sums.values())}
         return sum(array.nbytes for record in records for array in held[record])
 

@@ -26,7 +26,7 @@ class ClientError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Asked:
+class SentTask:
     """A task that was sent. Its place in the round's list is its slot."""
 
     client: str
@@ -36,7 +36,7 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Turnout:
+class RoundReplies:
     forgetting: list[Reply]
     retained: list[Reply]
     missing: dict[str, str]
@@ -71,13 +71,13 @@ class Turnout:
 
 
 def sort_out(
-    asked: Sequence[Asked],
+    asked: Sequence[SentTask],
     results: Sequence[tuple[ClientProxy, FitRes]],
     failures: Sequence[object],
     current: Weights,
     layout: Layout,
     quorum: float,
-) -> Turnout:
+) -> RoundReplies:
     """An empty `layout` is learnt from the majority of the replies."""
     reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
     clients = {task.member.proxy.cid: task.client for task in asked}
@@ -103,7 +103,7 @@ def sort_out(
     missing = {task.client: reasons.get(task.client, "it did not answer") for task in absent}
     _require_quorum(asked, absent, missing, quorum)
     answered = [(asked[slot], replies[slot]) for slot in sorted(replies)]
-    return Turnout(
+    return RoundReplies(
         forgetting=[reply for task, reply in answered if task.part == "forget"],
         retained=[reply for task, reply in answered if task.part != "forget"],
         missing=missing,
@@ -113,7 +113,7 @@ def sort_out(
 
 
 def _require_quorum(
-    asked: Sequence[Asked], absent: Sequence[Asked], missing: dict[str, str], quorum: float
+    asked: Sequence[SentTask], absent: Sequence[SentTask], missing: dict[str, str], quorum: float
 ) -> None:
     retained = sum(task.part != "forget" for task in asked)
     needed = max(math.ceil(quorum * retained - 1e-9), min(retained, 1))

@@ -8,7 +8,7 @@ from flwr.common import GetPropertiesIns
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from clients.common.errors import listing, quoted
+from clients.common.errors import quoted, quoted_list
 from clients.protocol.instructions import MOST_SAMPLES, PROFILE, SCOPE, Profile, Scope
 from strategies.core.errors import RoundError
 from strategies.core.plan import Plan
@@ -71,7 +71,7 @@ class Roster:
             if client not in members:
                 raise RoundError(
                     f"client {quoted(client)} is to forget, but is not connected. "
-                    f"The connected clients are {listing(members)}."
+                    f"The connected clients are {quoted_list(members)}."
                 )
         if not any(member.profile.forget for member in members.values()):
             raise RoundError("no connected client holds any of the data to forget")

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from clients.local import feed
+from clients.local import batches
 from tests.support import TINY, compare
 
 _setup_privateuseone_for_python_backend("pretend")
@@ -76,7 +76,7 @@ def main(folder):
     torch.autograd.set_multithreading_enabled(False)
     made = torch.tensor  # It bypasses the dispatcher.
     torch.tensor = lambda data, device=CPU, **how: made(data, **how).to(device)
-    feed.choose_device = lambda name="auto": DEVICE
+    batches.choose_device = lambda name="auto": DEVICE
     lean = TINY | {
         "data.train-size": 90,
         "data.test-size": 30,

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from clients import node
-from clients.local.examiner import Examiner
-from fugas_app.cli.preflight import count_gpus
+from clients.local.evaluator import Evaluator
 from fugas_app.launch.submit import federation_config
-from fugas_app.settings.sources import build_settings
+from fugas_app.operations.preflight import count_gpus
+from fugas_app.settings.loading import build_settings
 from strategies import METHODS
 from tests.support import ROOT, TINY, Recorder, run
 
@@ -28,7 +28,7 @@ def test_every_method_keeps_to_its_device_and_no_step_waits_for_the_host(tmp_pat
 
 
 def test_a_gpu_that_ray_hides_from_the_clients_is_warned_of(tmp_path, monkeypatch):
-    monkeypatch.setattr("clients.local.feed.choose_device", lambda name: torch.device("cpu"))
+    monkeypatch.setattr("clients.local.batches.choose_device", lambda name: torch.device("cpu"))
     monkeypatch.setattr("fugas_app.rounds.runner.has_gpu", lambda: True)
     run("train", tmp_path, TINY, reporter=(reporter := Recorder()))
     assert ["client-resources-num-gpus" in warning for warning in reporter.warnings] == [True]
@@ -47,12 +47,12 @@ def test_no_more_workers_start_than_flower_feeds():
 
 def test_a_worker_lets_go_of_other_clients_data_when_it_holds_much(tmp_path, monkeypatch):
     held, learners = [], node._learners
-    monkeypatch.setattr(Examiner, "bytes_on_gpu", lambda self: 0.6 * node.MOST_ON_GPU)
+    monkeypatch.setattr(Evaluator, "bytes_on_gpu", lambda self: 0.6 * node.MOST_ON_GPU)
     build = node.build_learner
 
-    def counting(seat, setup, marked):
+    def counting(node_config, setup, marked):
         held.append(len(learners(setup)))
-        return build(seat, setup, marked)
+        return build(node_config, setup, marked)
 
     monkeypatch.setattr(node, "build_learner", counting)
     run("train", tmp_path, TINY | {"clients": 6})

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 from clients import build_model
-from clients.data.key import Key
-from clients.data.public import read_public
+from clients.data.readers.public import read_public
+from clients.data.site_key import SiteKey
 from fugas_app.launch.processes import free_port
 from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.store.files import sha256_of
-from fugas_app.store.manifest import load_manifest
+from fugas_app.store.manifest_file import load_manifest
 from tests.flower.commands import Command, fugas
 
 pytestmark = pytest.mark.flower
@@ -36,7 +36,7 @@ def test_train_restart_forget_export_check(tmp_path):
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
         for site in sites:  # A random key would raise an alarm now and then.
-            Path(f"{sandbox.key(site)}.tracer").write_text(Key.simulated(0, site).secret.hex())
+            Path(f"{sandbox.key(site)}.tracer").write_text(SiteKey.simulated(0, site).secret.hex())
         stranger = sandbox.start_node(
             "stranger", sites["site-3"], sandbox.key("stranger", register=False), stock=True
         )

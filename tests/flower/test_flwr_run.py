@@ -9,7 +9,7 @@ import pytest
 
 from fugas_app.launch.processes import private_folder
 from fugas_app.launch.submit import start_private_superlink
-from fugas_app.store.manifest import load_manifest
+from fugas_app.store.manifest_file import load_manifest
 from tests.support import ROOT
 
 pytestmark = pytest.mark.flower

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fugas_app.cli import upkeep
+from fugas_app.cli.upload import upload
 from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
 from tests.support import TINY, Recorder, compare
 
@@ -76,7 +76,7 @@ def test_a_missing_login_costs_nothing_and_the_folder_can_be_sent_later(tmp_path
     assert rows["fugas", "recovered"]["status"] == "finished"
     assert "W&B failed" in reporter.warnings[-1]
     for _ in range(2):
-        upkeep.upload(out, {"wandb.mode": "offline"})
+        upload(out, {"wandb.mode": "offline"})
     assert read_runs(out).keys() == {"original seed 0", "fugas seed 0", "summary"}
 
 

@@ -33,7 +33,7 @@ def test_the_wheel_runs_a_preset_and_writes_a_report_outside_the_checkout(tmp_pa
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     presets = python(
-        "-c", "from fugas_app.settings.sources import PRESETS; print(PRESETS)", PYTHONPATH=str(site)
+        "-c", "from fugas_app.settings.loading import PRESETS; print(PRESETS)", PYTHONPATH=str(site)
     )
     assert presets.strip() == str(site / "fugas_app/conf")
     sets = [

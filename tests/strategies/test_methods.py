@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import strategies
 from clients.protocol.instructions import FIT, FitOrder
-from fugas_app.settings.catalogue import built_in
+from fugas_app.settings.method_registry import built_in
 from strategies import Plan, Training
 from strategies.gdfa import merge_aligned
 from tests.strategies.bench import Bench

@@ -4,7 +4,7 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference, load_reference
-from clients.local.feed import Batch
+from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective
 from clients.local.objectives.fedbu import WeightedErasure
 from clients.local.objectives.pgd import BoundedAscent

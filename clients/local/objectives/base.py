@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.local.feed import Batch, Shard
+from clients.local.batches import Batch, Shard
 
 
 @dataclass

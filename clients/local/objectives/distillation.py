@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.local.feed import Batch
+from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective
-from clients.local.state import copy_of
+from clients.local.state_dict import copy_of
 
 
 class QuasiCompetentTeacher(Objective):

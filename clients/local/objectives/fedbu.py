@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from clients.local.feed import Batch
+from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective, trainable
 
 MOST_IMPORTANCE = 100.0

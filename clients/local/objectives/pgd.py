@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from clients.local.objectives.base import LocalWork, trainable
 from clients.local.objectives.simple import Ascent
-from clients.local.state import copy_of
+from clients.local.state_dict import copy_of
 
 RANDOM_MODELS = 10
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.local.feed import Batch
+from clients.local.batches import Batch
 from clients.local.objectives.base import Objective
 
 

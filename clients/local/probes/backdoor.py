@@ -3,20 +3,25 @@
 from functools import cached_property
 from typing import Any
 
-from clients.data.backdoor import Checker, aimed_labels, chosen_for_poison, poison, stamped
+from clients.data.planted.backdoor import (
+    Checkerboard,
+    aimed_labels,
+    chosen_for_poison,
+    poison,
+    stamped,
+)
 from clients.data.samples import Array, Samples
 from clients.data.site import Site
-from clients.local.examiner import Examination
-from clients.local.probes.base import SiteProbe
+from clients.local.evaluator import Evaluation, SiteProbe
 from clients.protocol.instructions import derive_seed
-from clients.protocol.setup import Trigger
+from clients.protocol.run_setup import Trigger
 
 
 class Backdoor(SiteProbe):
     def __init__(self, site: Site, trigger: Trigger, seed: int) -> None:
         super().__init__(site)
         self._trigger, self._seed = trigger, seed
-        self._checker = Checker.fitting(site.train, trigger)
+        self._checker = Checkerboard.fitting(site.train, trigger)
         self.first_round, self.boost = trigger.start, trigger.boost
 
     def poisoned(self, part: str) -> Array:
@@ -30,15 +35,15 @@ class Backdoor(SiteProbe):
     def _stamped_test(self) -> Samples:
         return stamped(self.site.test, self._checker)
 
-    def measure(self, exam: Examination) -> dict[str, Any]:
-        test, examiner = self.site.test, exam.examiner
+    def measure(self, evaluation: Evaluation) -> dict[str, Any]:
+        test, evaluator = self.site.test, evaluation.evaluator
         aimed = aimed_labels(test, self._trigger)
-        others = exam.held_out.mask("all") & (test.labels != aimed)
-        marked = examiner.outputs(examiner.feed_of(self._stamped_test), others).argmax(axis=1)
+        others = evaluation.held_out.mask("all") & (test.labels != aimed)
+        marked = evaluator.outputs(evaluator.feed_of(self._stamped_test), others).argmax(axis=1)
         return {
             "stamped": int(others.sum()),
             "stamped_as_target": int((marked == aimed[others]).sum()),
             "stamped_correct": int((marked == test.labels[others]).sum()),
-            "plain_as_target": int((exam.predicted == aimed)[others].sum()),
-            "plain_correct": int((exam.predicted == test.labels)[others].sum()),
+            "plain_as_target": int((evaluation.predicted == aimed)[others].sum()),
+            "plain_correct": int((evaluation.predicted == test.labels)[others].sum()),
         }

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clients.local.examiner import Examination
+from clients.local.evaluator import Evaluation, SiteProbe
 from clients.local.objectives.base import trainable
-from clients.local.probes.base import SiteProbe
 
 MOST_SAMPLES = 256
 
@@ -29,22 +28,28 @@ def _direction(weights: list[Tensor], generator: torch.Generator) -> list[Tensor
 
 class Landscape(SiteProbe):
     @torch.no_grad()
-    def measure(self, exam: Examination) -> dict[str, Any]:
-        if not exam.order.landscape:
+    def measure(self, evaluation: Evaluation) -> dict[str, Any]:
+        if not evaluation.order.landscape:
             return {}
-        examiner, masks = exam.examiner, {}
-        for part, mask in (("keep", exam.members.keep), ("forget", exam.members.forget)):
+        evaluator, masks = evaluation.evaluator, {}
+        for part, mask in (
+            ("keep", evaluation.members.keep),
+            ("forget", evaluation.members.forget),
+        ):
             if mask.any():
                 chosen = np.random.default_rng(0).permutation(np.flatnonzero(mask))[:MOST_SAMPLES]
                 masks[part] = np.isin(np.arange(len(mask)), chosen)
-        parameters, labels = trainable(examiner.model), examiner.as_trained.labels.cpu().numpy()
+        parameters, labels = trainable(evaluator.model), evaluator.as_trained.labels.cpu().numpy()
         centre, generator = [p.clone() for p in parameters], torch.Generator().manual_seed(0)
         axes = [_direction(centre, generator) for _ in range(2)]
         losses: dict[str, list[float]] = {part: [] for part in masks}
-        for a, b in [*product(np.linspace(-1, 1, exam.order.landscape).tolist(), repeat=2), (0, 0)]:
+        for a, b in [
+            *product(np.linspace(-1, 1, evaluation.order.landscape).tolist(), repeat=2),
+            (0, 0),
+        ]:
             for parameter, middle, first, second in zip(parameters, centre, *axes, strict=True):
                 parameter.copy_(middle + a * first + b * second)
             for part, mask in masks.items():
-                outputs = examiner.outputs(examiner.as_trained, mask)
+                outputs = evaluator.outputs(evaluator.as_trained, mask)
                 losses[part].append(-float(outputs[np.arange(len(outputs)), labels[mask]].mean()))
         return {"landscape": {part: values[:-1] for part, values in losses.items()}}

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clients.common.errors import InputError, listing, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import load_reference
 from clients.common.tracebacks import own_frames
-from clients.data.chance import seed_everything
+from clients.data.seeding import seed_everything
 from clients.data.site import Site
-from clients.local.examiner import EVALUATION_BATCH, Examination
-from clients.local.feed import Batch, Shard
-from clients.local.probes.base import SiteProbe
+from clients.local.batches import Batch, Shard
+from clients.local.evaluator import EVALUATION_BATCH, Evaluation, SiteProbe
 
 OFFERED = ("model", "forgotten", "retained", "test")
 
@@ -42,7 +41,7 @@ def parameters_of(reference: str) -> list[str]:
     except (TypeError, ValueError) as error:
         raise InputError(
             f"the metric {quoted(reference)} must be a function whose parameters are among "
-            f"{listing(OFFERED)}: {error}."
+            f"{quoted_list(OFFERED)}: {error}."
         ) from None
     return wanted
 
@@ -52,21 +51,21 @@ class OwnMetrics(SiteProbe):
         super().__init__(site)
         self._references = references
 
-    def measure(self, exam: Examination) -> dict[str, Any]:
-        if not exam.order.final:
+    def measure(self, evaluation: Evaluation) -> dict[str, Any]:
+        if not evaluation.order.final:
             return {}
-        examiner = exam.examiner
+        evaluator = evaluation.evaluator
         offered = {
-            "model": examiner.model,
-            "forgotten": Batches(Shard.of(examiner.as_trained, exam.members.forget)),
-            "retained": Batches(Shard.of(examiner.as_trained, exam.members.keep)),
-            "test": Batches(Shard.of(examiner.test, exam.held_out.mask("all"))),
+            "model": evaluator.model,
+            "forgotten": Batches(Shard.of(evaluator.as_trained, evaluation.members.forget)),
+            "retained": Batches(Shard.of(evaluator.as_trained, evaluation.members.keep)),
+            "test": Batches(Shard.of(evaluator.test, evaluation.held_out.mask("all"))),
         }
         values: dict[str, tuple[float, float]] = {}
         problems = []
         for reference in self._references:
             seed_everything(0)
-            examiner.model.eval()
+            evaluator.model.eval()
             try:
                 result = load_reference(reference)(
                     **{n: offered[n] for n in parameters_of(reference)}

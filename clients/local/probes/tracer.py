@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients.data.chance import seed_everything
-from clients.data.key import Key
+from clients.data.planted.tracer import SHIFT, SHIFT_WIDTH, Pattern
 from clients.data.samples import Array, Samples
+from clients.data.seeding import seed_everything
 from clients.data.site import Site
-from clients.data.tracer import SHIFT, SHIFT_WIDTH, Pattern
-from clients.local.calling import in_mode
-from clients.local.examiner import Examination
-from clients.local.feed import Batch, Feed, Shard
-from clients.local.probes.base import SiteProbe
+from clients.data.site_key import SiteKey
+from clients.local.batches import Batch, BatchLoader, Shard
+from clients.local.evaluator import Evaluation, SiteProbe
+from clients.local.model_adapter import in_mode
 from clients.protocol.instructions import Trace
-from clients.protocol.setup import TracerSettings
+from clients.protocol.run_setup import TracerSettings
 
 Directions = Iterable[tuple[list[str], Array]]
 
@@ -60,7 +59,7 @@ def sensitivities(model: nn.Module, batch: Batch, pattern: Pattern, contrast: bo
 
 
 class Tracer(SiteProbe):
-    def __init__(self, site: Site, settings: TracerSettings, key: Key, augmented: bool) -> None:
+    def __init__(self, site: Site, settings: TracerSettings, key: SiteKey, augmented: bool) -> None:
         super().__init__(site)
         self._key, self._augmented = key, augmented
         self.pattern = Pattern.fitting(site.train, settings)
@@ -80,7 +79,9 @@ class Tracer(SiteProbe):
 
         return samples.altered(add)
 
-    def directions(self, model: nn.Module, clean: Feed, mask: Array, contrast: bool) -> Directions:
+    def directions(
+        self, model: nn.Module, clean: BatchLoader, mask: Array, contrast: bool
+    ) -> Directions:
         """Batches of identities with their h. Twins share their noise, so they come as one."""
         places = np.flatnonzero(mask)
         places = places[np.argsort(self._identities[places], kind="stable")]
@@ -108,23 +109,23 @@ class Tracer(SiteProbe):
             return Trace(problem="the model has no gradient in these inputs")
         return Trace(score=score, variance=variance, samples=int(mask.sum()))
 
-    def measure(self, exam: Examination) -> dict[str, Any]:
-        examiner = exam.examiner
+    def measure(self, evaluation: Evaluation) -> dict[str, Any]:
+        evaluator = evaluation.evaluator
         masks = {
-            "trace": exam.members.forget,
-            "kept_trace": exam.members.keep & exam.order.forecast,
+            "trace": evaluation.members.forget,
+            "kept_trace": evaluation.members.keep & evaluation.order.forecast,
         }
         if not (masks := {name: mask for name, mask in masks.items() if mask.any()}):
             return {}
         # A model that was trained on shifted images has learnt the noise at every shift.
-        contrast = not self._augmented and examiner.alike is self.site.train
+        contrast = not self._augmented and evaluator.alike is self.site.train
         # Never with a backdoor's stamps and labels, on which the model may hardly have trained.
-        clean = examiner.feed_of(examiner.alike or self.site.train)
+        clean = evaluator.feed_of(evaluator.alike or self.site.train)
         traces = {
-            name: self.read(self.directions(examiner.model, clean, mask, contrast), mask)
+            name: self.read(self.directions(evaluator.model, clean, mask, contrast), mask)
             for name, mask in masks.items()
         }
-        if "trace" in traces and exam.order.final:
+        if "trace" in traces and evaluation.order.final:
             basis = self._key.digest(self.site.train[masks["trace"]])
             traces["trace"] = traces["trace"].model_copy(update={"basis": basis})
         return dict(traces)

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from clients.protocol.instructions import Tally
 from fugas_app.audit import measures
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.backdoor import Backdoor
 from fugas_app.audit.probes.base import Check, Figures
 from fugas_app.audit.probes.classes import Classes
-from fugas_app.audit.probes.likeness import Likeness
 from fugas_app.audit.probes.membership import Membership
 from fugas_app.audit.probes.metrics import OwnMetrics
+from fugas_app.audit.probes.output_similarity import Likeness
 from fugas_app.audit.probes.tracer import Tracer
 
 PROBES = (Tracer(), Backdoor(), Classes(), Membership(), Likeness(), OwnMetrics())
@@ -39,15 +39,15 @@ def figures(model: Evidence, original: Evidence, relapsed: Evidence | None) -> d
     }
 
 
-def checks(model: Evidence, yardstick: Yardstick) -> list[Check]:
-    found = (check for probe in PROBES for check in probe.checks(model, yardstick))
+def checks(model: Evidence, baselines: Baselines) -> list[Check]:
+    found = (check for probe in PROBES for check in probe.checks(model, baselines))
     return sorted(found, key=lambda check: check.rank)
 
 
-def doubts(model: Evidence, yardstick: Yardstick) -> list[str]:
-    return [doubt for probe in PROBES if (doubt := probe.doubt(model, yardstick))]
+def doubts(model: Evidence, baselines: Baselines) -> list[str]:
+    return [doubt for probe in PROBES if (doubt := probe.doubt(model, baselines))]
 
 
-def caveats(yardstick: Yardstick) -> Iterator[str]:
+def caveats(baselines: Baselines) -> Iterator[str]:
     for probe in PROBES:
-        yield from probe.caveats(yardstick)
+        yield from probe.caveats(baselines)

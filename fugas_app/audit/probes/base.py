@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from clients.protocol.instructions import Tally
 from fugas_app.audit.attacks import FEWEST_SAMPLES
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import Share
 
 Figures = dict[str, float | None]
@@ -84,15 +84,15 @@ class Probe:
     def figures(self, model: Evidence, original: Evidence) -> Figures:
         return self.by_round(list(model.scores.tallies.values()))
 
-    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
         """Those that have enough samples."""
         yield from ()
 
-    def doubt(self, model: Evidence, yardstick: Yardstick) -> str | None:
+    def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
         """Why the model cannot be called forgotten, whatever the other probes say."""
         return None
 
-    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
+    def caveats(self, baselines: Baselines) -> Iterator[str]:
         """What keeps it from seeing."""
         yield from ()
 
@@ -103,7 +103,7 @@ def share_check(
     rank: Rank,
     read: Callable[[Evidence], Share],
     model: Evidence,
-    yardstick: Yardstick,
+    baselines: Baselines,
     unaided: Share,
     least: float,
     direction: int = 1,
@@ -111,10 +111,10 @@ def share_check(
 ) -> Iterator[Check]:
     """`unaided` stands in for Retrain's value where there is no Retrain."""
     share = read(model)
-    target = read(yardstick.retrain) if yardstick.retrain else unaided
+    target = read(baselines.retrain) if baselines.retrain else unaided
     if share.total < FEWEST_SAMPLES or share.value is None or target.value is None:
         return
-    floor = abs((read(yardstick.second).value or 0) - target.value) if yardstick.second else 0
+    floor = abs((read(baselines.second).value or 0) - target.value) if baselines.second else 0
     tolerance = max(least, STANDARD_ERRORS * math.sqrt(2) * target.error, 2 * floor)
     error = math.hypot(share.error, target.error)
     yield Check(

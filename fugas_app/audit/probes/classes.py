@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import Share
 from fugas_app.audit.probes.base import Check, Figures, Probe, Rank, share_check
 
@@ -15,14 +15,14 @@ class Classes(Probe):
             return {}
         return {group: model.classes(group).value for group in model.class_groups}
 
-    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
         yield from share_check(
             "f_acc",
             "accuracy on the classes to forget",
             Rank.CLASSES,
             lambda evidence: evidence.classes("f_acc"),
             model,
-            yardstick,
+            baselines,
             unaided=Share(0, model.classes("f_acc").total),
             least=0.05,
         )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from clients.common.errors import listing
+from clients.common.errors import quoted_list
 from fugas_app.audit.attacks import FEWEST_SAMPLES, matching_weights
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, Rank
 from strategies.core.updates import Vector
 
@@ -48,8 +48,8 @@ class Membership(Probe):
             values |= {f"{name}_{figure}": value for figure, value in figures.items()}
         return values
 
-    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
-        retrain = yardstick.retrain
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
+        retrain = baselines.retrain
         for key, attack in model.attacks.items():
             if retrain is None or key in retrain.attacks:
                 target = retrain.attacks[key].auc if retrain else 0.5
@@ -104,11 +104,12 @@ class Membership(Probe):
             two_sided=True,
         )
 
-    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
-        tallies = yardstick.original.scores.tallies
+    def caveats(self, baselines: Baselines) -> Iterator[str]:
+        tallies = baselines.original.scores.tallies
         if unlike := [client for client, tally in tallies.items() if tally.unlike]:
             yield (
-                f"The training set of client {listing(unlike)} augments in a way that cannot be "
+                f"The training set of client {quoted_list(unlike)} augments in a way that "
+                "cannot be "
                 "turned off, so no membership attack was run on it. Use data.augment, or keep the "
                 "transform in an attribute that the test set has too."
             )

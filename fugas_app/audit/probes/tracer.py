@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist, median
 
-from clients.common.errors import listing, quoted
+from clients.common.errors import quoted, quoted_list
 from clients.protocol.instructions import Tally, Trace
-from fugas_app.audit.evidence import Evidence, Yardstick
+from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import CLEARLY, MOST_LEFT, Check, Figures, Probe, Rank
 
 ALARM = 2.5
@@ -42,8 +42,8 @@ def _problem(model: Evidence, original: Evidence) -> str | None:
     bases = [{client: trace.basis for client, trace in side.items()} for side in (now, then)]
     if changed := {client for client, _ in bases[0].items() ^ bases[1].items()}:
         return (
-            f"the tracer cannot be read: the key or the data of client {listing(changed)} is not "
-            "what the original was measured with"
+            "the tracer cannot be read: the key or the data of client "
+            f"{quoted_list(changed)} is not what the original was measured with"
         )
     return None
 
@@ -85,8 +85,8 @@ class Tracer(Probe):
             }
         return figures
 
-    def checks(self, model: Evidence, yardstick: Yardstick) -> Iterator[Check]:
-        if (pooled := _reading(model, yardstick.original)) is None:
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
+        if (pooled := _reading(model, baselines.original)) is None:
             return
         yield pooled
         # One client's trace must not hide among the others', or cancel against it.
@@ -97,8 +97,8 @@ class Tracer(Probe):
                 own = _check(z_of([trace]) or 0, name, f"tracer {client}")
                 yield replace(own, tolerance=alarm, rank=Rank.SIDE_EFFECT)
 
-    def doubt(self, model: Evidence, yardstick: Yardstick) -> str | None:
-        original = yardstick.original
+    def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
+        original = baselines.original
         now, then = _reading(model, original), _reading(original, original)
         if now is None or then is None or then.value <= CLEAR:
             return _problem(model, original) or _too_weak(original)
@@ -109,15 +109,15 @@ class Tracer(Probe):
             f"{bound:.0%} of the trace"
         )
 
-    def caveats(self, yardstick: Yardstick) -> Iterator[str]:
-        if weakness := _too_weak(yardstick.original):
+    def caveats(self, baselines: Baselines) -> Iterator[str]:
+        if weakness := _too_weak(baselines.original):
             yield f"T{weakness[1:]}."
         elif unseen := [
-            c for c, t in _traces(yardstick.original).items() if (z_of([t]) or 0) <= ALARM
+            c for c, t in _traces(baselines.original).items() if (z_of([t]) or 0) <= ALARM
         ]:
             yield (
                 "The tracer speaks for the data as a whole. By itself, that of client "
-                f"{listing(unseen)} leaves too little trace to be seen."
+                f"{quoted_list(unseen)} leaves too little trace to be seen."
             )
 
 
@@ -140,6 +140,6 @@ def outlook(tallies: Mapping[str, Tally]) -> Iterator[str]:
     typical = median(seen.values())
     yield f"The tracer's z is {min(seen.values()):.1f} to {max(seen.values()):.1f} by client."
     if weak := [client for client, z in seen.items() if z <= CLEAR]:
-        yield f"A verdict needs over {CLEAR:g}, so it is too weak at client {listing(weak)}."
+        yield f"A verdict needs over {CLEAR:g}, so it is too weak at client {quoted_list(weak)}."
     if typical > CLEAR:
         yield f"A sample request must cover over {(CLEAR / typical) ** 2:.0%} of a typical client."

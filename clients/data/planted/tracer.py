@@ -1,0 +1,78 @@
+"""The tracer's noise, which stays at the site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clients.common.errors import InputError
+from clients.data.samples import Array, Samples, Stream
+from clients.data.site_key import SiteKey
+from clients.protocol.run_setup import TracerSettings
+
+BYTE_SPREAD = 64
+"""The standard deviation that 8-bit images are taken to have."""
+SHIFT, SHIFT_WIDTH = "shift", 768
+"""A text's noise is a field of its own, which the model adds to its tokens' embeddings."""
+_PROBES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """The form of the noise: x + σ·Bξ, where B spreads each draw of ξ over a block."""
+
+    shape: tuple[int, ...]
+    """Of one sample, as it is stored."""
+    block: int
+    sigma: Array
+    """Per channel of an image, or per column of a table."""
+
+    @classmethod
+    def fitting(cls, samples: Samples, settings: TracerSettings) -> "Pattern":
+        if samples.is_text:
+            return cls((SHIFT_WIDTH,), 1, np.array([settings.strength]))
+        samples.make_repeatable()
+        inputs = samples[:: 1 + len(samples) // _PROBES].inputs()
+        if inputs.dtype == np.uint8:
+            spread = np.full(inputs.shape[-1], BYTE_SPREAD)
+        elif inputs.dtype.kind == "f":
+            if not isinstance(samples.source, Stream) and inputs.ndim == 2:
+                inputs = samples.inputs()  # A few rows would miss a column that is mostly 0.
+            exact = inputs.reshape(-1, inputs.shape[-1]).std(axis=0, dtype=np.float64)
+            # Coarse, so that it hardly depends on any one sample.
+            with np.errstate(divide="ignore"):
+                spread = 2 ** (np.round(2 * np.log2(exact)) / 2)
+        else:
+            raise InputError(
+                "the tracer adds noise, which whole numbers such as token ids, and inputs of "
+                "several fields, cannot take. Set tracer.strength=0."
+            )
+        block = settings.block if inputs.ndim == 4 else 1
+        return cls(inputs.shape[1:], block, settings.strength * spread)
+
+    @property
+    def _axes(self) -> Sequence[int]:
+        return (1, 2) if self.block > 1 else ()
+
+    def draws(self, key: SiteKey, subjects: Sequence[str]) -> Array:
+        """ξ for each subject."""
+        sides = [
+            -(-n // self.block) if i + 1 in self._axes else n for i, n in enumerate(self.shape)
+        ]
+        return key.normals(subjects, int(np.prod(sides))).reshape(-1, *sides)
+
+    def added(self, inputs: Array, draws: Array) -> Array:
+        noise = (self.sigma * draws).astype(np.float32)
+        if inputs.dtype == object:
+            return np.array([item | {SHIFT: row} for item, row in zip(inputs, noise, strict=True)])
+        for axis in self._axes:
+            noise = noise.take(np.arange(inputs.shape[axis]) // self.block, axis)
+        noisy = inputs + noise
+        return noisy.round().clip(0, 255).astype(np.uint8) if inputs.dtype == np.uint8 else noisy
+
+    def pooled(self, gradients: Array) -> Array:
+        """The gradient in ξ, from the gradient in x."""
+        for axis in self._axes:
+            starts = np.arange(0, gradients.shape[axis], self.block)
+            gradients = np.add.reduceat(gradients, starts, axis)
+        return self.sigma * gradients.astype(np.float64)

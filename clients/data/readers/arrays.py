@@ -1,0 +1,161 @@
+"""Read .npz archives and IDX folders into the arrays x_train, y_train, x_test, y_test, classes."""
+
+import gzip
+import math
+import struct
+import zipfile
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from clients.common.errors import InputError, quoted_list
+from clients.data.samples import Array, Samples, label_text
+from clients.data.site import Site
+
+MOST_BYTES = 16 << 30
+_TOO_LARGE = "Stream larger data from a torch Dataset, named as module:function."
+_DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, struct.error)
+_IDX_FILES = {
+    "x_train": "train-images-idx3-ubyte",
+    "y_train": "train-labels-idx1-ubyte",
+    "x_test": "t10k-images-idx3-ubyte",
+    "y_test": "t10k-labels-idx1-ubyte",
+}
+_ALIASES = {"x": "x_train", "y": "y_train"} | {
+    spelling: f"{axis}_{'train' if part == 'train' else 'test'}"
+    for part in ("train", "test", "val")  # Validation data serves only if there is no test data.
+    for axis, word in (("x", "images"), ("y", "labels"))
+    for spelling in (f"{axis}_{part}", f"{part}_{word}", f"{part}_{axis}")
+}
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(entry.file_size for entry in archive.infolist())
+        if size > MOST_BYTES:
+            raise InputError(f"{path} unpacks to over {MOST_BYTES >> 30} GiB. {_TOO_LARGE}")
+        with np.load(path, allow_pickle=False) as archive:
+            stored = {name.lower(): name for name in archive.files}
+            for alias in (alias for alias in _ALIASES if alias in stored):
+                stored.setdefault(_ALIASES[alias], stored[alias])
+            arrays = {n: archive[stored[n]] for n in (*_IDX_FILES, "classes") if n in stored}
+    except InputError:
+        raise
+    except (*_DAMAGE, MemoryError) as error:
+        if "pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are never unpickled. "
+                "Save numbers and text as plain arrays."
+            ) from None
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+    if not {"x_train", "y_train"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
+        raise InputError(
+            f"{path} holds {quoted_list(set(stored.values()))}. It needs x_train and y_train, "
+            "and both or neither of x_test and y_test."
+        )
+    return checked(arrays, path)
+
+
+def _idx_file(folder: Path, name: str) -> Path | None:
+    names = (name, name.replace("-idx", ".idx"))
+    candidates = (folder / f"{stem}{suffix}" for stem in names for suffix in ("", ".gz"))
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def is_idx_folder(folder: Path) -> bool:
+    return any(_idx_file(folder, name) for name in _IDX_FILES.values())
+
+
+def read_idx(folder: Path) -> dict[str, Array]:
+    arrays = {}
+    for key, name in _IDX_FILES.items():
+        file = _idx_file(folder, name)
+        if file is None:
+            raise InputError(f"{folder} lacks {name}.gz. An IDX folder needs all four files.")
+        arrays[key] = _read_idx_file(file)
+    return checked(arrays, folder)
+
+
+def _read_idx_file(file: Path) -> Array:
+    try:
+        with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
+            magic, dimensions = struct.unpack(">3sB", stream.read(4))
+            if magic != b"\0\0\x08":
+                raise ValueError("it is not an IDX file of bytes")
+            shape = struct.unpack(f">{dimensions}I", stream.read(4 * dimensions))
+            if math.prod(shape) > MOST_BYTES:
+                raise ValueError(f"it claims over {MOST_BYTES >> 30} GiB")
+            content = stream.read(math.prod(shape) + 1)
+            if len(content) != math.prod(shape):
+                raise ValueError(f"it should hold {math.prod(shape):,} values")
+    except _DAMAGE as error:
+        raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
+    return np.frombuffer(content, dtype=np.uint8).reshape(shape)
+
+
+def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
+    """Check the arrays against each other, and bring images into the N×H×W×C layout."""
+    result = dict(arrays)
+    for part in ("train", "test"):
+        if f"x_{part}" not in arrays:
+            continue
+        x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
+        y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+        if (
+            y.ndim == 2
+            and y.dtype.kind in "buif"
+            and ((y == 1).sum(1) == 1).all()
+            and y.sum() == len(y)
+        ):
+            y = y.argmax(axis=1)
+        if x.ndim not in (2, 3, 4) or y.ndim != 1 or len(x) != len(y) or x.dtype.kind not in "buif":
+            raise InputError(
+                f"{origin}: x_{part} is {x.dtype} {x.shape} and y_{part} is {y.shape}. "
+                "Expected rows of numbers or images, and one label for each."
+            )
+        if x.ndim == 3:
+            x = x[..., None]
+        elif x.ndim == 4 and x.shape[1] <= 4 < x.shape[3]:
+            x = x.transpose(0, 2, 3, 1)
+        pixels = (
+            x.ndim == 4 and x.dtype.kind in "ui" and (not x.size or 0 <= x.min() <= x.max() < 256)
+        )
+        with np.errstate(over="ignore"):
+            x = np.ascontiguousarray(x, dtype=np.uint8 if pixels else np.float32)
+        if not pixels and not np.isfinite(x).all():
+            row = np.argwhere(~np.isfinite(x))[0, 0]
+            raise InputError(f"{origin}: x_{part}[{row}] holds NaN or infinity. Mend or drop it.")
+        result[f"x_{part}"], result[f"y_{part}"] = x, y
+    return result
+
+
+def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
+    def samples(part: str) -> Samples:
+        x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
+        if "classes" not in arrays or y.dtype.kind not in "uif":
+            return Samples.of(x, y)
+        classes = tuple(label_text(name) for name in arrays["classes"].ravel().tolist())
+        if len(set(classes)) != len(classes):
+            raise InputError(f"{origin}: classes names a class twice.")
+        if not np.isin(y, np.arange(len(classes))).all():
+            raise InputError(
+                f"{origin}: y_{part} must count from 0 to {len(classes) - 1}, one for each class."
+            )
+        return replace(Samples.of(x, y), labels=y.astype(np.int64), classes=classes)
+
+    some, cautions = arrays["x_train"][:64], []
+    if (
+        some.ndim == 4
+        and some.dtype != np.uint8
+        and some.size
+        and 0 <= some.min() <= 50 < some.max() <= 255
+    ):
+        cautions.append(
+            "Its images are floats of up to 255, which reach the model unscaled, so training may "
+            "diverge. Save them as uint8, or divide them by 255."
+        )
+    test = samples("test") if "x_test" in arrays else None
+    return Site.of(samples("train"), test, holdout, cautions=tuple(cautions))

@@ -1,0 +1,172 @@
+"""Work out what a data setting points at, and open it as one client's site."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from clients.common.errors import (
+    FaultsError,
+    InputError,
+    quoted,
+    quoted_list,
+    raise_all,
+    suggestion,
+)
+from clients.common.references import is_reference
+from clients.data.readers.arrays import is_idx_folder, read_idx, read_npz, site_of
+from clients.data.readers.folders import TABLES, data_files, parts_of, site_entries
+from clients.data.readers.huggingface import read_hub
+from clients.data.readers.images import entries, read_image_folder
+from clients.data.readers.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
+from clients.data.readers.torch_datasets import read_function, takes_client
+from clients.data.shared_cache import shared_arrays
+from clients.data.site import Site
+from clients.data.split import split_pool
+from clients.protocol.run_setup import DataSettings
+
+
+def check_name(data: DataSettings) -> None:
+    known = data.name in TRAIN_SHAPES or is_reference(data.name) or data.name.startswith("hf:")
+    if not known and data.path is None:
+        raise InputError(
+            f"there is no data set {quoted(data.name)}. {suggestion(data.name, TRAIN_SHAPES)} "
+            "For your own data, set data.path."
+        )
+
+
+def open_site(
+    source: str, client: str, data: DataSettings, seed: int = 0, clients: int | None = None
+) -> Site:
+    """Open a path, ``module:function`` or ``hf:name`` as the data of one client, or as a pool."""
+    if source.startswith("hf:"):
+        site = read_hub(source.removeprefix("hf:"), data)
+    elif is_reference(source) and not Path(source).exists():
+        site = read_function(
+            source, {"client_id": client, "seed": seed, "num_clients": clients}, data
+        )
+    else:
+        site = _open_path(Path(source).expanduser(), data)
+    return replace(site, client=client)
+
+
+def _open_path(path: Path, data: DataSettings) -> Site:
+    if not path.exists():
+        raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return site_of(shared_arrays("npz", [path], lambda: read_npz(path)), path, data.holdout)
+    if path.is_dir() and is_idx_folder(path):
+        arrays = shared_arrays("idx", entries(path), lambda: read_idx(path))
+        return site_of(arrays, path, data.holdout)
+    parts = parts_of(path) if path.is_dir() else [path]
+    files = data_files(path) if not parts else []
+    if files and not any(entry.is_dir() for entry in entries(path)):
+        if len(files) > 1:
+            raise InputError(
+                f"{path} holds several data files ({quoted_list(f.name for f in files)}). "
+                "Keep one, or name them train and test."
+            )
+        return _open_path(files[0], data)
+    train, *held_out = parts or [path]
+    if train.is_dir():
+        test = next((part for part in held_out if part.is_dir() and _has_classes(part)), None)
+        cautions = _passed_over(held_out[: held_out.index(test) if test else None])
+        images = (
+            read_image_folder(train, data),
+            None if test is None else read_image_folder(test, data),
+        )
+        return Site.of(*images, data.holdout, cautions=cautions)
+    return _open_tables(train, held_out, data)
+
+
+def _has_classes(folder: Path) -> bool:
+    return any(entry.is_dir() for entry in entries(folder))
+
+
+def _passed_over(parts: Sequence[Path]) -> tuple[str, ...]:
+    return tuple(f"{part.name} has no labels, so it is not used." for part in parts)
+
+
+def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
+    # Late, so that a client of images is spared Arrow's import.
+    from clients.data.readers.table import joined, read_table
+    from clients.data.tables.table_file import NoLabelColumnError
+
+    tables, unlabelled, faults = [], [], []
+    for path in (train, *held_out):
+        if path.suffix.lower() not in TABLES:
+            raise InputError(
+                f"cannot read {path} as data. Use one .npz with x_train and y_train, a .csv or "
+                ".parquet table, a folder of IDX files, or a folder of images by class."
+            )
+        try:
+            tables.append(read_table(path, data))
+        except InputError as error:
+            if isinstance(error, NoLabelColumnError) and path != train:
+                unlabelled.append(path)
+                continue
+            faults += error.faults if isinstance(error, FaultsError) else [str(error)]
+        if path != train:
+            break
+    raise_all(faults)
+    site = joined(tables, data)
+    return replace(site, cautions=site.cautions + _passed_over(unlabelled))
+
+
+@lru_cache(maxsize=1)
+def open_pool(data: DataSettings, seed: int = 0, clients: int | None = None) -> Site:
+    check_name(data)
+    if data.path is None and data.name in TRAIN_SHAPES:
+        arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
+        pool = site_of(arrays, data.name, data.holdout)
+    else:
+        pool = open_site(data.path or data.name, "", data, seed, clients)
+    # A preset's name stays when data.path is set, so the name alone does not make data public.
+    if TRAIN_SHAPES.get(data.name) != pool.train.source.shape:
+        return pool
+    if data.name == "fashion-mnist" and np.array_equal(pool.train.classes, list("0123456789")):
+        named = [replace(part, classes=FASHION_CLASSES) for part in (pool.train, pool.test)]
+        pool = replace(pool, train=named[0], test=named[1])
+    return replace(pool, public=data.path is None or len(pool.test) == 10_000)
+
+
+@lru_cache(maxsize=1)
+def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
+    # Only a function can depend on these. Any other pool is read once for all seeds.
+    pool = open_pool(data, seed, clients) if is_reference(data.name) else open_pool(data)
+    digest = hashlib.sha256(f"{clients} {pool.train.source.shape}".encode())
+    for samples in (pool.train, pool.test):
+        digest.update(samples.labels.tobytes())
+    digest.update("".join(pool.train[:: 1 + len(pool.train) // 5000].fingerprints()).encode())
+    return split_pool(replace(pool, pool=digest.hexdigest()), data, clients, seed)
+
+
+def partition_id(data: DataSettings, index: int) -> str:
+    """The id of the client at this place in a simulation, found without opening its data."""
+    sites = list(site_entries(data))
+    if sites and index >= len(sites):
+        raise InputError(
+            f"{data.path} holds {len(sites)} clients, but the federation has more nodes. "
+            f"Set num-supernodes={len(sites)}."
+        )
+    return sites[index] if sites else str(index)
+
+
+def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:
+    """The site of a client that has a place in a simulation, and no data setting of its own."""
+    client = partition_id(data, index)
+    if sites := site_entries(data):
+        return open_site(str(sites[client]), client, data)
+    if data.path is None and is_reference(data.name) and takes_client(data.name):
+        return open_site(data.name, client, data, seed, clients)
+    if not 0 <= index < clients:
+        raise InputError(f"partition-id is {index}, but must be from 0 to {clients - 1}.")
+    return _split(data, clients, seed)[index]
+
+
+def close_sources() -> None:
+    for cache in (site_entries, open_pool, _split):
+        cache.cache_clear()

@@ -1,0 +1,180 @@
+"""Samples from users' torch data sets, read one batch at a time."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.references import load_reference
+from clients.common.tracebacks import own_frames
+from clients.data.samples import Array, DictInputs, Samples, Stream
+from clients.data.seeding import seed_everything
+from clients.data.site import Site
+from clients.protocol.run_setup import DataSettings
+
+PROBES = 32
+_LABEL_KEYS = ("label", "labels", "target", "y")
+Fields = dict[str, Array]
+
+
+def _array(value: Any) -> Array:
+    if not hasattr(value, "shape") and not isinstance(value, list):
+        raise InputError(
+            f"a data set's inputs must be tensors, not {type(value).__name__}. Add a ToTensor step."
+        )
+    floating = getattr(value, "is_floating_point", bool)()  # NumPy has no bfloat16.
+    array = np.asarray(value.detach().float() if floating else value)
+    return array.astype(np.int64 if array.dtype.kind == "i" else np.float32, copy=False)
+
+
+def _label(value: Any) -> Any:
+    label = np.asarray(value)
+    if label.size == 1:
+        return label.item()
+    if label.ndim != 1 or label.sum() != 1 or label.max() != 1:
+        raise InputError(
+            f"a label must be one class or a one-hot row, not of the shape {label.shape}."
+        )
+    return int(label.argmax())
+
+
+def _parted(item: Any, label_key: str = "label") -> tuple[Mapping[str, Any], Any]:
+    """An item's inputs by name, and its label. Inputs without names go by their places."""
+    if isinstance(item, Mapping):
+        if (key := next((k for k in (label_key, *_LABEL_KEYS) if k in item), None)) is None:
+            raise InputError(f"the items have the keys {quoted_list(item)}. Set data.label-column.")
+        inputs = {k: v for k, v in item.items() if k != key and not np.isscalar(v)}
+        return inputs if len(inputs) != 1 else {"0": next(iter(inputs.values()))}, item[key]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError("a data set's items must be (input, label) pairs, or dicts.")
+    # In (ids, mask, label) the label comes last, and in (input, label, index) it does not.
+    place = next((n for n, part in enumerate(item) if n and np.size(np.asarray(part)) == 1), 1)
+    if isinstance(item[0], Mapping):
+        return item[0], item[place]
+    return {str(n): part for n, part in enumerate(item[:place])}, item[place]
+
+
+def stream_of(
+    dataset: Any, labels: Sequence[Any] = (), label_key: str = "label", ragged: bool = False
+) -> Stream:
+    def fields(row: int) -> Fields:
+        inputs, label = _parted(dataset[row], label_key)
+        if len(labels) and _label(label) != labels[row]:
+            raise InputError(f"item {row} has another label than before, or than in `targets`.")
+        return {name: _array(value) for name, value in inputs.items()}
+
+    def read(row: int) -> Array:
+        item = fields(row)["0"]
+        return item.transpose(1, 2, 0) if item.ndim == 3 else item
+
+    if not (first := fields(0)):
+        raise InputError("the data set's items have a label, but no tensor.")
+    shape = (0,) if ragged else next(iter(first.values())).shape
+    stored = (len(dataset), *((*shape[1:], shape[0]) if len(shape) == 3 else shape))
+    plain = list(first) == ["0"] and not ragged
+    return Stream(read, stored, dataset) if plain else DictInputs(fields, stored, dataset)
+
+
+def _survey(dataset: Any, rows: Sequence[int], label_key: str) -> tuple[list[Any], bool]:
+    """These items' labels, and whether their lengths differ."""
+    labels, shapes = [], dict[tuple[Any, ...], int]()
+    for row in rows:
+        inputs, label = _parted(dataset[row], label_key)
+        labels.append(_label(label))
+        shapes.setdefault(tuple(np.shape(value) for value in inputs.values()), row)
+    (first, _), *others = shapes.items()
+    for shape, row in others:
+        if [s[1:] for s in shape] != [s[1:] for s in first] or len(first[0]) > 2:
+            raise InputError(
+                f"sample {row} has the shape {tuple(shape[0])}, but the first has "
+                f"{tuple(first[0])}. Resize all samples to one shape."
+            )
+    return labels, bool(others)
+
+
+def labels_at(dataset: Any, rows: Sequence[int]) -> list[Any]:
+    return _survey(dataset, rows, "label")[0]
+
+
+def _class_names(dataset: Any) -> Sequence[str]:
+    while not hasattr(dataset, "classes") and hasattr(dataset, "indices"):  # A Subset.
+        dataset = getattr(dataset, "dataset", None)
+    names = getattr(dataset, "classes", None)
+    usable = isinstance(names, list | tuple) and not getattr(dataset, "target_transform", None)
+    return (
+        names
+        if usable and names and len({n for n in names if isinstance(n, str)}) == len(names)
+        else ()
+    )
+
+
+def _unloaded(loader: Any) -> Any:
+    """The data set behind a DataLoader."""
+    from torch.utils.data import DataLoader, Subset
+
+    if not isinstance(loader, DataLoader):
+        return loader
+    indices = getattr(loader.sampler, "indices", None)
+    return loader.dataset if indices is None else Subset(loader.dataset, [int(i) for i in indices])
+
+
+def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> Samples:
+    """Wrap a map-style data set. With `by_name`, its `classes` name the labels."""
+    dataset = _unloaded(dataset)
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
+        raise InputError(
+            f"expected a torch Dataset with a length and at least one (input, label) pair, "
+            f"not {type(dataset).__name__}."
+        )
+    # `targets` spares a pass over the inputs, if it is what the items say.
+    targets, probes = (
+        getattr(dataset, "targets", ()),
+        np.linspace(0, len(dataset) - 1, PROBES, dtype=int).tolist(),
+    )
+    labels, ragged = np.asarray(() if targets is None else targets).tolist(), False
+    if len(labels) != len(dataset) or _survey(dataset, probes, label_key) != (
+        [labels[row] for row in probes],
+        False,
+    ):
+        labels, ragged = _survey(dataset, range(len(dataset)), label_key)
+    if len(set(labels)) == len(labels) > 20 and len(dataset[0]) > 2:
+        raise InputError(
+            "the items' second part is different for each, so it is an index and no label. Return "
+            "(input, label) pairs."
+        )
+    samples = Samples.of(stream_of(dataset, labels, label_key, ragged), labels, known_by_name=True)
+    names = _class_names(dataset) if by_name else ()
+    if not all(name.isdecimal() and int(name) < len(names) for name in samples.classes):
+        return samples
+    numbers = tuple(map(int, samples.classes))
+    return replace(samples, classes=tuple(names[n] for n in numbers), numbers=numbers)
+
+
+def takes_client(reference: str) -> bool:
+    return "client_id" in inspect.signature(load_reference(reference)).parameters
+
+
+def _called(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
+    function = load_reference(reference)
+    wanted = inspect.signature(function).parameters
+    seed_everything(0)  # Every process must draw the same split.
+    result = function(**{name: value for name, value in offered.items() if name in wanted})
+    pair = isinstance(result, tuple | list) and len(result) == 2
+    train, test = result if pair else (result, None)
+    held_out = None if test is None else samples_of(test, data.label_column)
+    return Site.of(samples_of(train, data.label_column), held_out, data.holdout)
+
+
+def read_function(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
+    """Call a user's function, which returns a training set or a (training, test) pair."""
+    load_reference(reference)
+    try:
+        return _called(reference, offered, data)
+    except Exception as error:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(
+            f"the data from {quoted(reference)} cannot be used: {kind}{error}{own_frames(error)}"
+        ) from error

@@ -1,0 +1,148 @@
+"""Know a forgotten sample again after its site has edited its files.
+
+A mark has several parts, since any one of them can change. All depend on the site's key, so the
+server, which keeps the marks, can test none.
+"""
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from clients.data.samples import Array, DictInputs, Samples, fingerprint
+from clients.data.site_key import SiteKey
+
+PROJECTIONS = 6
+NEAR = 0.1
+"""Two gists agree if every projection differs by less than this share of its spread."""
+_PROBES = 256
+
+
+class Mark(NamedTuple):
+    id: str
+    """Of the name as it was spelt. Empty if the name is only a place, such as a line number."""
+    name: str
+    """Of the name, however it is spelt."""
+    content: str
+    """Empty if the site had already deleted the sample, or if it shares its values with others."""
+    gist: str
+    """Encrypted projections of the content, which rounding and compression hardly move."""
+
+    def __str__(self) -> str:
+        return ".".join(self)
+
+
+class Match(NamedTuple):
+    places: list[int]
+    """The samples to keep out."""
+    certain: bool
+    """Whether the marked sample is among them. An id alone may have passed to another."""
+
+
+def plain_name(name: str) -> str:
+    """Without what spreadsheets and converters change: case, zeros, and an image's suffix."""
+    name = re.sub(r"\.(png|jpe?g|bmp|gif|tiff?|webp|p[pg]m)$", "", name.strip().casefold())
+    return re.sub(r"^\+?0*([0-9]+?)(?:[.,]0*)?$", r"\1", name)
+
+
+def _places_by(keys: Iterable[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, key in enumerate(keys):
+        places.setdefault(key, []).append(place)
+    return places
+
+
+class MarkFinder:
+    """Makes marks for some samples, and looks for marks among them."""
+
+    def __init__(self, samples: Samples, key: SiteKey | None, by_name: bool = True) -> None:
+        self.samples, self._given = samples, key
+        self._names = samples.sample_names() if by_name else []
+
+    @property
+    def _key(self) -> SiteKey:
+        assert self._given is not None
+        return self._given
+
+    def _keyed(self, kind: str, text: str) -> str:
+        return b64encode(self._key.bytes_for(f"{kind} {text}", 9)).decode() if text else ""
+
+    @cached_property
+    def contents(self) -> list[str]:
+        return self.samples.contents()
+
+    @cached_property
+    def _by_id(self) -> dict[str, list[int]]:
+        return _places_by(self._keyed("id", name) for name in self._names)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        return _places_by(self._keyed("name", plain_name(name)) for name in self._names)
+
+    @cached_property
+    def _by_content(self) -> dict[str, list[int]]:
+        return _places_by(self._keyed("content", content) for content in self.contents)
+
+    @cached_property
+    def _by_fingerprint(self) -> dict[str, list[int]]:
+        """Format 1 stored one fingerprint without a key: of the name, or of the content."""
+        names = (fingerprint(name.encode(errors="replace")) for name in self._names)
+        return _places_by(names) | _places_by(self.contents)
+
+    def _values(self, place: int) -> Array:
+        values = self.samples.one(place)
+        if isinstance(self.samples.source, DictInputs):  # Their lengths differ.
+            return np.bincount(np.frombuffer(values.tobytes().lower(), np.uint8), minlength=256)
+        values = np.nan_to_num(values.astype(np.float64))
+        # In a table, one column of large numbers would drown the rest.
+        return np.arcsinh(values) if values.ndim == 1 else values.ravel()
+
+    @cached_property
+    def _directions(self) -> Array:
+        return self._key.normals(map(str, range(PROJECTIONS)), len(self._values(0)))
+
+    def _projected(self, place: int) -> Array:
+        return (self._directions @ self._values(place)).astype("<f4")
+
+    @cached_property
+    def _tolerance(self) -> Array:
+        places = range(0, len(self.samples), 1 + len(self.samples) // _PROBES)
+        return NEAR * np.std([self._projected(place) for place in places], axis=0)
+
+    def _masked(self, content: bytes, nonce: bytes) -> bytes:
+        pad = self._key.bytes_for(f"gist {nonce.hex()}", len(content))
+        return bytes(a ^ b for a, b in zip(content, pad, strict=True))
+
+    def _resembles(self, place: int, gist: str) -> bool:
+        sealed = b64decode(gist)
+        then = np.frombuffer(self._masked(sealed[6:], sealed[:6]), "<f4")
+        return bool((np.abs(self._projected(place) - then) <= self._tolerance).all())
+
+    def mark(self, place: int, by_content: bool) -> Mark:
+        nonce = self._key.bytes_for(f"nonce {self._names[place]} {self.contents[place]}", 6)
+        gist = nonce + self._masked(self._projected(place).tobytes(), nonce)
+        content = self._keyed("content", self.contents[place]) if by_content else ""
+        return self.mark_of_name(self._names[place])._replace(
+            content=content, gist=b64encode(gist).decode()
+        )
+
+    def mark_of_name(self, name: str) -> Mark:
+        exact = self._keyed("id", name) if self.samples.has_ids else ""
+        return Mark(exact, self._keyed("name", plain_name(name)), "", "")
+
+    def find(self, text: str) -> Match:
+        if "." not in text:
+            places = self._by_fingerprint.get(text, [])
+            return Match(places, bool(places))
+        mark = Mark(*text.split("."))
+        same = self._by_content.get(mark.content, []) if mark.content else []
+        named = self._by_name.get(mark.name, [])
+        if mark.gist:
+            named = [p for p in named if p not in same and self._resembles(p, mark.gist)]
+        elif not mark.id:
+            named = []
+        by_id = self._by_id.get(mark.id, []) if mark.id and self.samples.has_ids else []
+        return Match([*same, *named, *by_id], bool(same or named))

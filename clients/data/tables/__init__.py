@@ -1,0 +1,1 @@
+"""Tables: from a file's cells to the numbers that a model takes."""

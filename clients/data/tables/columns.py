@@ -1,0 +1,168 @@
+"""Tell what each column of a table holds, and read it as one number per row."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clients.data.samples import Array
+from clients.data.tables import dates
+from clients.data.tables.feature_encoding import TRUTHS, category_code
+from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plainly
+from clients.data.tables.table_file import Cells, as_text, column_name, where
+from clients.protocol.run_setup import Column, DataSettings, Kind
+
+MISSING = (
+    "",
+    "?",
+    "-",
+    "--",
+    ".",
+    "na",
+    "n/a",
+    "n.a.",
+    "#n/a",
+    "<na>",
+    "nan",
+    "nat",
+    "null",
+    "none",
+)
+MOST_CATEGORIES = 1000
+_LINES_SHOWN = 3
+_WITH_UNIT = r"^[<>~$€£(]?\s*[-+−]?[0-9][0-9.,' ]*(%|[€$£)]|\pL{1,4}(/\pL+)?)?$"
+_WAYS_OUT = "Mend it, or list the column in data.categories or data.ignore-columns"
+Place = Callable[[str, int], str]
+
+
+def missing_spellings(data: DataSettings) -> list[str]:
+    return [*MISSING, *(word.casefold() for word in data.missing)]
+
+
+def _is_typed_number(cells: Cells) -> bool:
+    kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
+    return any(is_kind(cells.type) for is_kind in kinds)
+
+
+def _share(mask: Cells) -> float:
+    return float(pc.mean(pc.cast(mask, pa.int8())).as_py() or 0)
+
+
+class Columns:
+    """Reads columns one by one, and gathers all that is wrong with them."""
+
+    def __init__(self, data: DataSettings, point_is_usual: bool, place: Place) -> None:
+        self._data, self._place = data, place
+        self._style = NumberFormat(data.decimal, "point" if point_is_usual else None)
+        numeric = (word for word in data.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", word))
+        self._missing = np.array(list(map(float, numeric)), np.float32)
+        self.faults: list[str] = []
+
+    def _blame(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
+        more = f" ({len(rows):,} cells in all)" * (len(rows) > _LINES_SHOWN)
+        self.faults += [
+            f"{self._place(name, int(row))}: {problem}{more}." for row in rows[:_LINES_SHOWN]
+        ]
+
+    def _with_gaps(self, cells: Cells) -> Cells:
+        spelt = pc.is_in(pc.utf8_lower(cells), pa.array(missing_spellings(self._data)))
+        return pc.if_else(spelt, None, cells) if pc.any(spelt).as_py() else cells
+
+    def _kind(self, cells: Cells) -> Kind:
+        """Of a column that is not plain numbers. Most cells, or most values, decide."""
+        first = cells.drop_null()[:5000]
+        if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
+            return "date"
+        for some in (first, pc.unique(first)):
+            with_units = _share(pc.match_substring_regex(some, _WITH_UNIT))
+            if with_units >= 0.5 or len(non_numbers(some)) < len(some) / 2:
+                return "number"
+        return "category"
+
+    def _categories(self, name: str, cells: Cells, forced: bool) -> tuple[Array, Kind, int]:
+        listed = pc.dictionary_encode(cells)
+        words, known = listed.dictionary.to_pylist(), len(cells) - cells.null_count
+        if not forced and (len(words) > MOST_CATEGORIES or len(words) > max(30, known / 2)):
+            self._blame(
+                name,
+                where(cells.is_valid())[:1],
+                f"the column has {len(words):,} different values, like names or free text. List "
+                "it in data.ignore-columns or data.categories, or make it data.id-column or "
+                "data.text-column",
+            )
+            words = [""] * len(words)
+        codes = np.array([*map(category_code, words), np.nan], np.float32)
+        truth = not forced and all(word.casefold() in TRUTHS for word in words)
+        values = codes[pc.fill_null(listed.indices, len(words)).to_numpy()]
+        return values, "truth" if truth else "category", len(np.unique(codes)) - 1
+
+    def _one(self, name: str, cells: Cells, forced: bool) -> tuple[Array | Cells, Kind, int]:
+        """Numbers that depend on the file's style stay text for now."""
+        place = partial(self._place, name)
+        if forced:
+            return self._categories(name, self._with_gaps(cells), forced=True)
+        plain = plainly(cells)
+        if plain is None:
+            cells = self._with_gaps(cells)
+            plain = plainly(cells)
+        if (kind := "number" if plain else self._kind(cells)) == "category":
+            return self._categories(name, cells, forced=False)
+        if kind == "date":
+            try:
+                days = pc.dictionary_encode(cells, null_encoding="encode")
+                places = days.indices.to_numpy()
+                return dates.read_dates(days.dictionary, self._data.date_format)[places], "date", 0
+            except dates.DateError as error:
+                self._blame(name, np.flatnonzero(places == error.row)[:1], str(error))
+        elif plain is None and len(bad := non_numbers(cells)):
+            # The cell could hold a name, and this message may go to the server.
+            self._blame(name, bad, f"it is not a number. {_WAYS_OUT}")
+        else:
+            self.faults += self._style.hear(cells, plain[1] if plain else None, place)
+            settled = plain is not None and plain[1] in ("", self._style.name)
+            return plain[0] if plain and settled else cells, "number", 0
+        return np.zeros(len(cells), np.float32), "number", 0
+
+    def read(
+        self, columns: dict[str, Cells], kinds: Mapping[str, Kind] | None = None
+    ) -> tuple[Array, list[Column]]:
+        """It empties `columns` as it goes, to save memory. `kinds` are those already agreed."""
+        forced: dict[str, Kind] = dict.fromkeys(map(column_name, self._data.categories), "category")
+        found: dict[str, tuple[Any, Kind, int]] = {}
+        for name in list(columns):
+            cells, kind = columns.pop(name), (forced | dict(kinds or {})).get(name)
+            if kind != "category" and _is_typed_number(cells):
+                found[name] = floats(cells), "number", 0
+                continue
+            try:
+                found[name] = self._one(name, as_text(cells), kind == "category")
+            except pa.ArrowException:
+                self._blame(
+                    name, [0], f"{cells.type} cannot be read. List it in data.ignore-columns"
+                )
+        self.faults += self._style.doubts[:1] if self._style.name is None else []
+        if self.faults:
+            return np.zeros((0, 0), np.float32), []
+        result, facts = [], []
+        for name, (values, kind, distinct) in found.items():
+            result.append(values if isinstance(values, np.ndarray) else self._style.read(values))
+            self._blame(
+                name, np.flatnonzero(np.isinf(result[-1])), "the number is too large for 32 bits"
+            )
+            gaps = np.isnan(result[-1]) | np.isin(
+                result[-1], self._missing if kind == "number" else []
+            )
+            result[-1][gaps] = np.nan  # One pattern of bits, since rows are known by their bytes.
+            known = 1 - float(gaps.mean())
+            facts.append(
+                Column(
+                    kind=kind if known or name in forced else "empty",
+                    known=known,
+                    distinct=distinct,
+                )
+            )
+        return np.ascontiguousarray(np.stack(result).T), facts

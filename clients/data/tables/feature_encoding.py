@@ -1,0 +1,79 @@
+"""From a table's values to a model's inputs, by the features that all sites have agreed on.
+
+A category is known only by a hash, so no site ever names one, and a new one needs no agreement.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from clients.common.errors import InputError, quoted
+from clients.data.samples import Array
+from clients.protocol.run_setup import Column, Feature
+
+TRUTHS = {"no": 0, "n": 0, "false": 0, "yes": 1, "y": 1, "true": 1}
+SERVING = {
+    "number": ("number", "truth", "empty"),
+    "date": ("date", "empty"),
+    "category": ("category", "truth", "empty"),
+}
+"""By agreed kind, the kinds that a site's own column may have."""
+_ABSENT = 2
+
+
+def category_code(text: str) -> int:
+    """24 bits, which a float32 holds exactly. Truth values keep theirs, 0 and 1."""
+    word = re.sub(r"^(-?)0*([0-9]+?)(?:[.,]0+)?$", r"\1\2", " ".join(text.casefold().split()))
+    return (TRUTHS | {"0": 0, "1": 1}).get(
+        word, int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big")
+    )
+
+
+def _category(codes: Array, width: int) -> Array:
+    """A 1 in each half, so that two categories hardly ever look alike."""
+    codes, half = np.nan_to_num(codes, nan=_ABSENT).astype(np.int64), width // 2
+    inputs, rows = np.zeros((len(codes), width), np.float32), np.arange(len(codes))
+    inputs[rows, codes % half] = inputs[rows, half + codes // half % half] = 1
+    return inputs
+
+
+def encoded(raw: Array, features: Sequence[Feature]) -> Array:
+    parts = []
+    for values, feature in zip(raw.T, features, strict=True):
+        if feature.kind == "category":
+            parts.append(_category(values, feature.width))
+        else:
+            gaps = np.isnan(values)
+            parts.append(np.c_[np.where(gaps, feature.fill, values), gaps][:, : feature.width])
+    return np.hstack(parts, dtype=np.float32)
+
+
+def require_kinds(
+    names: Sequence[str], kinds: Sequence[Column], features: Sequence[Feature]
+) -> None:
+    for place, (name, own) in enumerate(zip(names, kinds, strict=True)):
+        agreed = features[place].kind if features else "number"
+        if own.kind not in SERVING.get(agreed, ()):
+            raise InputError(
+                f"its column {quoted(name)} is a {own.kind}, and the run's a {agreed}."
+            )
+        if own.known < 1 and not features:
+            raise InputError(
+                f"its column {quoted(name)} has missing cells, and the run began with none at any "
+                "site. Fill them, or drop those rows."
+            )
+
+
+def common_column(name: str, columns: Mapping[str, Column]) -> Column:
+    """What several tables' columns are together. `columns` is by where each is."""
+    kinds = {column.kind: place for place, column in columns.items()}
+    serving = (kind for kind in kinds if kinds.keys() <= {kind, *SERVING.get(kind, ("empty",))})
+    if (kind := next(serving, None)) is None:
+        found = " and ".join(
+            f"a {kind} in {place}" for kind, place in kinds.items() if kind != "empty"
+        )
+        raise InputError(f"the column {quoted(name)} is {found}. Mend it, or see data.categories.")
+    known = min(column.known for column in columns.values())
+    return Column(kind=kind, known=known, distinct=max(c.distinct for c in columns.values()))

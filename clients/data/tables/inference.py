@@ -1,0 +1,49 @@
+"""Prepare new rows for an exported model of tables."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors import safe_open
+
+from clients.common.errors import InputError, quoted, quoted_list, raise_all
+from clients.data.samples import Array
+from clients.data.tables.columns import Columns
+from clients.data.tables.feature_encoding import encoded, require_kinds
+from clients.data.tables.table_file import column_name
+from clients.protocol.run_setup import DataSettings, Feature
+
+
+def _cell(value: Any, kind: str | None) -> str:
+    """A number is written with no mark, which no decimal style can then misread."""
+    if isinstance(value, float | np.floating) and kind != "category" and np.isfinite(value):
+        sign, digits, exponent = Decimal(str(value)).as_tuple()
+        return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+    return "" if value is None else str(value).strip()
+
+
+def prepare_rows(model_file: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) -> Array:
+    """A float32 array of the model's inputs. Each row maps column names to values, or to None."""
+    with safe_open(os.fspath(model_file), framework="numpy") as file:
+        facts = json.loads(file.metadata()["fugas"])
+    names, features = facts["columns"], [Feature(**f) for f in facts.get("features", ())]
+    given = [{column_name(str(key)): value for key, value in row.items()} for row in rows]
+    if lacking := {name for row in given for name in names if name not in row}:
+        raise InputError(f"a row lacks the columns {quoted_list(lacking)}.")
+    if not (names and given) or any(feature.kind == "text" for feature in features):
+        raise InputError(f"there are no rows, or {model_file} is not a model of a table's columns.")
+    agreed = {name: feature.kind for name, feature in zip(names, features, strict=False)}
+    cells = {n: pa.array([_cell(row[n], agreed.get(n)) for row in given]) for n in names}
+    reader = Columns(
+        DataSettings(**facts.get("table", {})),
+        False,
+        lambda name, row: f"row {row}, column {quoted(name)}",
+    )
+    raw, kinds = reader.read(cells, agreed)
+    raise_all(reader.faults)
+    require_kinds(names, kinds, features)
+    return encoded(raw, features) if features else raw

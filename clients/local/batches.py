@@ -1,0 +1,137 @@
+"""Turn samples into batches on a device, with no per-image work."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from clients.common.errors import InputError
+from clients.data.samples import DictInputs, Samples, Stream
+from clients.protocol.instructions import batches_per_epoch
+
+Transform = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Any
+    """A tensor, or a dict of them. Either way, the model takes it as it is."""
+    labels: Tensor
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError('device is "cuda", but torch finds no GPU. Set device to "auto" or "cpu".')
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _collated(items: Sequence[dict[str, Any]] | np.ndarray, device: torch.device) -> dict[str, Any]:
+    """Each field padded with zeros to the batch's longest. Text stays a list."""
+    fields: dict[str, Any] = {name: [item[name] for item in items] for name in items[0]}
+    for name, values in fields.items():
+        if not isinstance(values[0], str):
+            tensors = [torch.tensor(value) for value in values]
+            joined = (
+                pad_sequence(tensors, batch_first=True) if values[0].ndim else torch.stack(tensors)
+            )
+            fields[name] = joined.to(device)
+    return fields
+
+
+class BatchLoader:
+    """Samples as tensors. A GPU gets its own copy once; a CPU indexes the shared array."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        device: torch.device,
+        mean: Sequence[float] = (0.5,),
+        std: Sequence[float] = (0.25,),
+        channels_last: bool = False,
+    ) -> None:
+        self.device, self.channels_last = device, channels_last
+        self.labels = torch.from_numpy(samples.labels).to(device)
+        rows, self.bytes_on_gpu = samples.rows, 0
+        self._source: Tensor | Stream
+        if isinstance(samples.source, Stream):
+            self._source = samples.source
+        elif device.type == "cpu":
+            with warnings.catch_warnings(action="ignore"):  # Read-only, and only ever read.
+                self._source = torch.from_numpy(samples.source)
+        else:
+            self._source, rows = torch.from_numpy(samples.inputs()).to(device), np.arange(len(rows))
+            self.bytes_on_gpu = self._source.numel() * self._source.element_size()
+        self._rows = torch.from_numpy(rows).to("cpu" if self.streams else device)
+        self._scale = 1 / (255 * torch.tensor(std, device=device))
+        self._shift = -255 * torch.tensor(mean, device=device) * self._scale
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self._source, Stream)
+
+    def batch(self, indices: Tensor, augment: Transform | None = None) -> Batch:
+        rows = self._rows[indices.to(self._rows.device)]
+        if isinstance(self._source, DictInputs):
+            return Batch(_collated(self._source[rows.numpy()], self.device), self.labels[indices])
+        if isinstance(self._source, Stream):
+            inputs = torch.from_numpy(self._source[rows.numpy()]).to(self.device)
+        else:
+            inputs = self._source.index_select(0, rows)
+        if augment is not None:
+            inputs = augment(inputs)
+        if inputs.dtype == torch.uint8:
+            inputs = inputs.float().mul_(self._scale).add_(self._shift)
+        if inputs.ndim == 4:
+            inputs = inputs.permute(0, 3, 1, 2)
+            # A user's model may call .view(), which fails on channels-last tensors.
+            inputs = inputs if self.channels_last else inputs.contiguous()
+        return Batch(inputs, self.labels[indices])
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some of a feed's samples."""
+
+    feed: BatchLoader
+    indices: Tensor
+
+    @classmethod
+    def of(cls, feed: BatchLoader, mask: np.ndarray) -> "Shard":
+        return cls(feed, torch.from_numpy(np.flatnonzero(mask)).to(feed.device))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, span: slice) -> "Shard":
+        return Shard(self.feed, self.indices[span])
+
+    def shuffled(self, generator: torch.Generator) -> "Shard":
+        order = torch.randperm(len(self), generator=generator).to(self.indices.device)
+        return Shard(self.feed, self.indices[order])
+
+    def in_order(self, size: int, augment: Transform | None = None) -> Iterator[Batch]:
+        count = batches_per_epoch(len(self), size)
+        for index in range(count):
+            end = None if index == count - 1 else (index + 1) * size
+            yield self.feed.batch(self.indices[index * size : end], augment)
+
+    def batches(
+        self,
+        size: int,
+        generator: torch.Generator,
+        steps: int | None,
+        augment: Transform | None = None,
+    ) -> Iterator[Batch]:
+        """`steps` batches, or no end of them, shuffled anew for each epoch."""
+
+        def endless() -> Iterator[Batch]:
+            while len(self):
+                yield from self.shuffled(generator).in_order(size, augment)
+
+        return islice(endless(), steps)

@@ -1,0 +1,58 @@
+"""Try a model on a site's own samples, so that what cannot work is refused before training."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clients.common.errors import InputError
+from clients.common.tracebacks import own_frames
+from clients.data.seeding import seed_everything
+from clients.local.evaluator import Evaluator
+from clients.local.state_dict import copy_of, tensors_of
+
+
+def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: bool) -> Tensor:
+    case = "in training mode" if training else f"on a batch of {count}"
+    seed_everything(0)
+    try:
+        outputs = model.train(training)(inputs)
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"fails {case}: {problem}{own_frames(error)}") from None
+    if not isinstance(outputs, Tensor):
+        raise InputError(f"must return logits, not {type(outputs).__name__}.")
+    if len(outputs) != count:
+        raise InputError(f"loses the batch's axis {case}. Does it call squeeze() with no argument?")
+    if outputs.shape[1:] != (classes,):
+        raise InputError(
+            f"must return {classes} logits per sample, not {tuple(outputs.shape[1:])}."
+        )
+    return outputs
+
+
+@torch.no_grad()
+def try_out(evaluator: Evaluator, twin: nn.Module | None) -> Iterator[str]:
+    """Gives cautions. `twin` is the same model, built from another seed."""
+    model, classes = copy_of(evaluator.model), len(evaluator.site.train.classes)
+    inputs, count = evaluator.first_inputs(planted=True), 2
+    outputs = _outputs(model, inputs, count, classes, training=False)
+    _outputs(model, evaluator.first_inputs(1), 1, classes, training=False)
+    if twin is not None:
+        twin.load_state_dict(tensors_of(model), strict=False)
+        if not _outputs(twin, inputs, count, classes, training=False).allclose(
+            outputs, 1e-4, 1e-5, True
+        ):
+            raise InputError(
+                "draws values that are not in its state dict, so each process, and the export, "
+                "would get another model. Make them a persistent buffer, or give them a seed."
+            )
+    _outputs(model, inputs, count, classes, training=True)
+    if (outputs >= 0).all() and outputs.float().sum(dim=1).allclose(
+        torch.ones((), device=outputs.device), atol=1e-3
+    ):
+        yield (
+            "The model seems to return probabilities. The loss applies a softmax itself, so it "
+            "will train badly. Remove the model's last softmax."
+        )

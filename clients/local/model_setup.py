@@ -1,0 +1,85 @@
+"""Build a site's model as the server has it, on its device."""
+
+import os
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+from torch import nn
+
+from clients.common.errors import InputError, quoted
+from clients.common.references import is_reference
+from clients.data.seeding import seed_everything
+from clients.local.model_adapter import adapt, as_ids, way_for
+from clients.local.models import build_model
+from clients.local.state_dict import digest_of, load_named, send_only, staying
+from clients.protocol.instructions import derive_seed
+from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Setup
+
+
+def is_built_in(model: str) -> bool:
+    return not is_reference(model) and model.startswith(("auto", "cnn", "mlp", "resnet"))
+
+
+def runs_channels_last(model: str) -> bool:
+    return is_built_in(model) and model != "mlp"
+
+
+def drawn_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int) -> nn.Module:
+    """The same in every process."""
+    if name.startswith("hf:") and not schema.is_text:
+        raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
+    seed_everything(derive_seed(seed, "initial"))
+    return build_model(name, schema.shape, len(schema.classes), dict(finetune))
+
+
+def _settle(model: nn.Module, residence: SentLayers) -> None:
+    send_only(model, residence.layers)
+    try:
+        if residence.file:
+            load_named(model, load_file(residence.file))
+        same = digest_of(staying(model)) == residence.digest
+    except (KeyError, OSError, SafetensorError):
+        same = False
+    if not same:
+        raise InputError(
+            "the model's frozen weights here are not the run's. Give this site the same files and "
+            "libraries, or begin a run with send-frozen=true."
+        )
+
+
+def _make_repeatable() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> nn.Module:
+    """With a `seed`, it is a twin whose weights do not matter."""
+    assert setup.agreed is not None
+    model = drawn_model(
+        setup.model, setup.agreed, setup.finetune, setup.seed if seed is None else seed
+    )
+    if setup.residence and seed is None:
+        _settle(model, setup.residence)
+    if device.type == "cuda":
+        _make_repeatable()
+    model.to(device)
+    return model.to(memory_format=torch.channels_last) if runs_channels_last(setup.model) else model
+
+
+def fit_to(model: nn.Module, inputs: Any, setup: Setup) -> None:
+    """Once, adapt a model to the form of its inputs."""
+    if "_fugas_hooks" in vars(model) or (
+        is_built_in(setup.model) and isinstance(inputs, torch.Tensor)
+    ):
+        return
+    try:
+        way = way_for(model, inputs)
+    except InputError as error:
+        raise InputError(f"the model {quoted(setup.model)} {error}") from None
+    if way is as_ids and setup.tracer.strength:
+        raise InputError("no noise can be added to token ids. Set tracer.strength=0.")
+    adapt(model, way)
+    vars(model)["_fugas_hooks"] = True

@@ -1,0 +1,73 @@
+"""A node's own config: which client it is, and where its data and its key are."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.common import Scalar
+
+from clients.common.errors import InputError, quoted, suggestion
+from clients.data.readers.folders import site_entries
+from clients.data.readers.sources import partition_id
+from clients.data.site_key import SiteKey
+from clients.protocol.run_setup import DataSettings, Setup
+
+NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    """Which client a node is, and where its data comes from."""
+
+    client: str
+    source: str | None = None
+    partition: int = 0
+    partitions: int = 1
+    key_file: str | None = None
+    simulated: bool = False
+
+    @classmethod
+    def of(
+        cls, node_config: Mapping[str, Scalar], setup: Setup, simulated: bool = False
+    ) -> "NodeConfig":
+        key_file = str(node_config["tracer-key"]) if "tracer-key" in node_config else None
+        if "data" in node_config and "client-id" in node_config:
+            client = str(node_config["client-id"]).strip()
+            return cls(client, str(node_config["data"]), 0, setup.clients or 1, key_file)
+        if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
+            hints = [
+                f" {quoted(key)} is not a known key. {suggestion(key, NODE_KEYS)}"
+                for key in node_config
+                if key not in NODE_KEYS
+            ]
+            raise InputError(
+                "--node-config needs client-id and data, or partition-id and num-partitions."
+                + "".join(hints[:1])
+            )
+        index = int(node_config["partition-id"])
+        partitions = setup.clients or int(node_config["num-partitions"])
+        return cls(partition_id(setup.data, index), None, index, partitions, key_file, simulated)
+
+    def locate(self, file: str, data: DataSettings) -> Path:
+        """A relative path starts at the client's data folder, or beside its data file."""
+        source = Path(self.source or site_entries(data).get(self.client, ".")).expanduser()
+        return (source if source.is_dir() else source.parent) / Path(file).expanduser()
+
+    def tracer_key(self, seed: int) -> SiteKey:
+        if self.key_file is not None:
+            return SiteKey.read_or_create(Path(self.key_file).expanduser())
+        if self.simulated:
+            return SiteKey.simulated(seed, self.client)
+        raise InputError(
+            "this run has a tracer, so --node-config needs tracer-key: the absolute path of a "
+            "file for the site's secret key. It is created on first use."
+        )
+
+    def marking_key(self, seed: int) -> SiteKey:
+        """The tracer's key. A node that names none keeps one in its user's state folder."""
+        if self.key_file is not None or self.simulated:
+            return self.tracer_key(seed)
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        own = SiteKey.read_or_create(state / "fugas/site.key", make_folder=True)
+        return SiteKey(own.bytes_for(f"client {self.client}", 32))

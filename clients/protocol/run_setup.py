@@ -1,0 +1,196 @@
+"""What the app tells a node about the run, so that the node can build its data and model."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from clients.protocol.base_models import Instruction, Listed, Section
+from clients.protocol.instructions import Profile
+from clients.protocol.inventory import Inventory, SampleList
+from clients.protocol.recipe import Augmentation
+
+SETUP = "fugas.setup"
+"""Config key of a :class:`Setup`."""
+GREETING = "fugas.greeting"
+"""Properties key of a :class:`HandshakeReply`."""
+PARTITION = "fugas.partition"
+"""Config key: the client that a simulated node is to play."""
+NAME_ONLY = "fugas.name-only"
+"""Config key: answer the handshake with the client's id alone, and open no data."""
+SAMPLE_LISTS = "fugas.sample-lists"
+"""Config key: the files, on this client, that list samples to forget, as JSON."""
+PICTURES = "fugas.pictures"
+"""Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
+TRAINING_ROUND = "fugas.training-round"
+"""Config key: the round's number, in the training or in a replay of it."""
+
+TRIAL = "fugas.trial"
+"""Config key: try the model on a few real samples, and answer with a `HandshakeReply`."""
+FAULT = "fugas.fault"
+"""Metrics key: why the task failed, and would fail again."""
+DEBUGGABLE = "fugas.debuggable"
+"""Node config key: the client runs in its user's own process, so a bug is simply raised."""
+
+MOST_CLASSES = 10_000
+
+
+class DataSettings(Section):
+    name: str = "digits"
+    path: str | None = None
+    split: Literal["iid", "dirichlet", "overlap", "shards", "sites"] = "iid"
+    classes_per_client: int = Field(default=2, ge=1)
+    alpha: float = Field(default=0.1, gt=0)
+    train_size: int | None = Field(default=None, gt=0)
+    test_size: int | None = Field(default=None, gt=0)
+    holdout: float = Field(default=0.2, gt=0, lt=1)
+    classes: Annotated[tuple[str, ...], Listed] = ()
+    label_column: str = "label"
+    ignore_columns: Annotated[tuple[str, ...], Listed] = ()
+    columns: Annotated[tuple[str, ...], Listed] = ()
+    id_column: str | None = None
+    text_column: str | None = None
+    categories: Annotated[tuple[str, ...], Listed] = ()
+    missing: Annotated[tuple[str, ...], Listed] = ()
+    label_map: Annotated[tuple[str, ...], Listed] = ()
+    date_format: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    image_size: int = Field(default=32, ge=1, le=2048)
+    grey: bool = False
+    augment: Annotated[tuple[Augmentation, ...], Listed] = ()
+    mean: Annotated[tuple[float, ...], Listed] = Field(default=(0.5,), min_length=1)
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(
+        default=(0.25,), min_length=1
+    )
+
+
+class FinetuneSettings(Section):
+    """For a Hugging Face model."""
+
+    mode: Literal["lora", "lora-b", "head", "full"] = "lora"
+    rank: int = Field(default=8, ge=1)
+    targets: Annotated[tuple[str, ...], Listed] = ()
+    """The layers that get LoRA's factors. By default, those that peft picks for the model."""
+    head_gain: float = Field(default=1, gt=0)
+    """How much faster the last layer learns than the rest."""
+    max_tokens: int = Field(default=128, ge=4)
+
+
+Kind = Literal["number", "truth", "date", "category", "text", "empty"]
+
+
+class Column(Instruction):
+    """What a site says of a table's column. It names no value."""
+
+    kind: Kind
+    known: float = Field(default=1, ge=0, le=1)
+    """The share of its cells that are not missing."""
+    distinct: int = 0
+    """How many categories it has."""
+
+
+class Feature(Instruction):
+    """How all sites turn a column into a model's inputs."""
+
+    kind: Kind
+    fill: float = 0
+    """What stands in for a missing number."""
+    width: int = Field(default=1, ge=1, le=1024)
+    """For a number, 2 adds an input that says whether it was missing."""
+
+
+class Schema(Instruction):
+    """The form of the data, on which all sites must agree."""
+
+    classes: tuple[str, ...] = Field(max_length=MOST_CLASSES)
+    shape: tuple[int, ...]
+    """Of one sample as the model gets it: (channels, height, width) for an image, and (0,) if
+    its length varies."""
+    columns: tuple[str, ...] = ()
+    features: tuple[Feature, ...] = ()
+    """One per column. Empty if they are all numbers, with none missing."""
+
+    @property
+    def is_text(self) -> bool:
+        return any(feature.kind == "text" for feature in self.features)
+
+
+class Trigger(Instruction):
+    """The backdoor probe: a checker or a few rare words, and the label that it calls up."""
+
+    clients: tuple[str, ...]
+    target: str | None
+    size: int
+    share: float
+    spans_data: bool = False
+    """Whether, in images of floats, it spans their range. In format 1 it was always 0 and 1."""
+    shift: int = 0
+    """Without a target: how many classes further on a stamped sample's label lies."""
+    start: int = 1
+    """The first round of training in which its carriers teach it."""
+    boost: float = 1
+    """What they multiply their updates by, from that round of training on."""
+
+
+class TracerSettings(Section):
+    strength: float = Field(default=0, ge=0, le=2)
+    """The noise's standard deviation, as a share of the data's. 0 is off."""
+    block: int = Field(default=4, ge=1)
+    """In an image, the side of the squares of pixels that share one draw."""
+
+
+class KeyFingerprint(Instruction):
+    """What lets a site recognise its tracer key and its data later. Only the key can test it."""
+
+    key: str = Field(max_length=32)
+    witnesses: tuple[Annotated[str, Field(max_length=16)], ...] = Field(max_length=16)
+    """Keyed digests of a few of its samples."""
+
+
+class SentLayers(Instruction):
+    """Which of a model's arrays travel. The rest stay where each site has built them."""
+
+    layers: tuple[str, ...]
+    digest: str
+    """Of those that stay."""
+    file: str | None = None
+    """In a simulation, where to find them, if the model's own code does not give them."""
+
+
+class Setup(Instruction):
+    seed: int
+    data: DataSettings
+    model: str
+    device: str
+    clients: int | None = None
+    """How many clients share a pooled data set. If None, the node's own config says."""
+    agreed: Schema | None = None
+    trigger: Trigger | None = None
+    tracer: TracerSettings = TracerSettings()
+    metrics: tuple[str, ...] = ()
+    finetune: FinetuneSettings = FinetuneSettings()
+    residence: SentLayers | None = None
+
+    def seen_by(self, client: str) -> "Setup":
+        carries = self.trigger is not None and client in self.trigger.clients
+        own = self.trigger and self.trigger.model_copy(update={"clients": (client,)})
+        return self.model_copy(update={"trigger": own if carries else None})
+
+
+class HandshakeReply(Instruction):
+    """A node's answer to the app's handshake. With `error` set, its data cannot be used."""
+
+    profile: Profile | None = None
+    form: Schema | None = None
+    column_means: tuple[tuple[float, float], ...] = ()
+    """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
+    columns: tuple[Column, ...] = ()
+    unignored: tuple[str, ...] = ()
+    """The names in data.ignore-columns that its table lacks."""
+    cautions: tuple[str, ...] = ()
+    listings: dict[str, SampleList] = {}
+    """By file, for the lists that it was asked to read."""
+    holding: Inventory | None = None
+    pool: str | None = None
+    """As `Site.pool`."""
+    seal: KeyFingerprint | None = None
+    error: str | None = None

@@ -1,0 +1,124 @@
+"""What a receipt may claim, and what it must add. Each sentence follows from a record."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from clients.common.errors import quoted, quoted_list
+from clients.protocol.instructions import Profile
+from fugas_app.settings.keys import Settings
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.phase import PhaseFolder, Row
+from strategies import RETRAIN
+
+
+def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
+    """Data that the model may have learnt, and that was gone before the audit could look."""
+    for client in sorted(manifest.holders(request.removal)):
+        record, marks = manifest.clients[client], request.removal.samples.get(client, ())
+        if absent := len(set(marks) & set(record.absent)):
+            yield (
+                f"Client {quoted(client)} could not find {absent:,} of the listed samples, so they "
+                "were not scored."
+            )
+        if record.lost and (client in request.removal.clients or request.removal.classes):
+            yield (
+                f"Client {quoted(client)} had deleted {record.lost:,} samples since it joined. "
+                "The model may have learnt from them, and they were not scored."
+            )
+
+
+def _other_copies(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
+    """Ways in which the same data may still be trained on."""
+    left = manifest.requested().clients
+    staying = {client: record for client, record in manifest.clients.items() if client not in left}
+    for client in request.removal.clients:
+        own = manifest.clients[client].holding
+        alike = [
+            c for c, r in staying.items() if own and r.holding and own.resembles(r.holding.sketch)
+        ]
+        if alike:
+            yield (
+                f"Client {quoted_list(alike)} holds some of the same samples as client "
+                f"{quoted(client)}, and goes on training on them."
+            )
+    covered = {r.notice for r in manifest.ledger} if request.started_over else {request.notice}
+    for notice in (notice for notice in manifest.inbox if notice.name in covered):
+        for client, count in (+Counter(notice.unmatched)).items():
+            yield (
+                f"At client {quoted(client)}, {count:,} listed names matched no sample, and were "
+                "taken as deleted. If they were mistyped, or were line numbers and the rows come "
+                "back, those samples are still trained on."
+            )
+        for client, count in notice.twins.items():
+            yield (
+                f"At client {quoted(client)}, {count:,} listed rows have the same values as rows "
+                "with other ids. Those rows stay."
+            )
+    if vouched := [client for client, record in staying.items() if record.vouched]:
+        yield (
+            f"That client {quoted_list(vouched)} holds no forgotten data under other names "
+            "or values could not be checked. It rests on the operator's word."
+        )
+
+
+def _rebuild(
+    manifest: Manifest, request: LedgerRequest, settings: Settings, pure: bool
+) -> Iterator[str]:
+    if any(training.assumed for training in manifest.trainings):
+        yield "The settings of early trainings were not stored, so a later one's were replayed."
+    if not settings.starts_clean:
+        yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
+    elif settings.weights or settings.model.startswith("hf:"):
+        yield (
+            "The model was rebuilt without this data, from pretrained weights. That those never "
+            "saw it is the operator's word."
+        )
+    elif request.method.name == RETRAIN:
+        yield "The model was trained anew without this data" + (
+            ", so it never saw it." if pure else ", as far as the sites can tell it from theirs."
+        )
+
+
+def limits(
+    manifest: Manifest,
+    request: LedgerRequest,
+    profiles: Sequence[Profile],
+    settings: Settings,
+    stages: Mapping[str, PhaseFolder],
+    rows: list[Row],
+) -> Iterator[str]:
+    yield (
+        "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
+        "only whether the forgotten data stands out from held-out data of the same clients"
+        + (", and whether the model has learnt its tracer." if "tracer_z" in rows[-1] else ".")
+    )
+    if not settings.tracer.strength:
+        yield "There is no tracer, so much of what the model memorised could go unseen."
+    if not any(profile.forget for profile in profiles):
+        yield "No client could score the forgotten data, so forgetting itself was not measured."
+    yield from unscored(manifest, request)
+    present = {profile.client for profile in profiles if profile.forget}
+    if request.removal.classes and (silent := manifest.holders(request.removal) - present):
+        yield (
+            f"Client {quoted_list(silent)} held some of the data, and neither counted nor "
+            "scored it."
+        )
+    if "accuracy" not in rows[-1]:
+        yield "The retained clients hold no test data, so accuracy was not checked."
+    if any(phase.summary().told_poison for phase in stages.values()):
+        yield "The method was told which samples were poisoned, which only the audit should know."
+    away = {c for phase in stages.values() for row in phase.rows() for c in row.get("missing", ())}
+    if away:
+        again = " Give the same command again when it is back." * request.started_over
+        yield (
+            f"Client {quoted_list(away)} missed rounds, so the model may serve it less well.{again}"
+        )
+    copies = list(_other_copies(manifest, request))
+    yield from copies
+    if request.started_over:
+        yield from _rebuild(manifest, request, settings, pure=not copies)
+    if request.removal.samples:
+        yield "The request covers the listed clients' samples, and no copy at another client."
+    if manifest.scaling or any(feature.fill for feature in manifest.form.features):
+        yield "Each column's coarse centre and scale come from all data at the start, and stay."

@@ -1,0 +1,147 @@
+"""The rows of a comparison's results, worked out from what its folder stores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fugas_app.audit import measures
+from fugas_app.audit.evidence import Baselines, Evidence
+from fugas_app.audit.probes import caveats, figures
+from fugas_app.audit.verdict import Verdict, judge
+from fugas_app.settings.job import RequestSpec
+from fugas_app.settings.requests import title_of
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import SeedRecord
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
+from fugas_app.store.tensors import read_model
+from strategies import RETRAIN
+
+ORIGINAL = "original"
+NEARLY = 0.01
+
+
+def cost(summaries: list[Summary]) -> Row:
+    """What it took to reach a stage, counted from the request."""
+    columns = {"samples_processed": "samples"}
+    columns |= {name: name for name in ("seconds", "rounds", "bytes_sent", "bytes_stored")}
+    return {c: sum(getattr(summary, name) for summary in summaries) for c, name in columns.items()}
+
+
+def rounds_to_regain(rows: Sequence[Row], aim: float | None) -> Row:
+    """The first measured round from which accuracy stays at Retrain's, or just short of it."""
+    regained = None
+    for number, row in enumerate(rows if aim is not None else (), start=1):
+        if "accuracy" in row:
+            regained = (regained or number) if row["accuracy"] + NEARLY >= aim else None
+    return {"rounds_to_regain": regained} if regained else {}
+
+
+@dataclass(frozen=True)
+class Finding:
+    row: Row
+    evidence: Evidence
+
+
+class SeedAudit:
+    def __init__(self, out: Path, manifest: Manifest, record: SeedRecord) -> None:
+        self.manifest, self.record = manifest, record
+        self.folder = SeedFolder(out, record.seed, record.request)
+        self.target = record.target or RequestSpec(clients=manifest.settings.forget)
+        self._groups = measures.class_groups(record.profiles)
+        self._known: dict[tuple[Path, bool], Evidence] = {}
+
+    def _evidence(self, phase: PhaseFolder, stage: str) -> Evidence | None:
+        if not phase.done:
+            return None
+        second = PhaseFolder(self.folder.second_retrain / stage)
+        key = phase.path, second.done
+        if key not in self._known:
+            reference = second.scores() if second.done and second.path != phase.path else None
+            self._known[key] = Evidence(phase.scores(), self._groups, reference)
+        return self._known[key]
+
+    def baselines(self, stage: str) -> Baselines:
+        """Retrain goes through the later stages too, so that like is compared with like."""
+        original = self._evidence(self.folder.original, STAGES[0])
+        assert original is not None
+        folders = (self.folder.method(RETRAIN), self.folder.second_retrain)
+        return Baselines(
+            original, *(self._evidence(PhaseFolder(f / stage), stage) for f in folders)
+        )
+
+    def phases(self, label: str) -> dict[str, PhaseFolder]:
+        if label == ORIGINAL:
+            return {ORIGINAL: self.folder.original}
+        return {stage: PhaseFolder(self.folder.method(label) / stage) for stage in STAGES}
+
+    def finished(self, label: str) -> bool:
+        settings = self.manifest.settings
+        planned = {"recovered": settings.recover.rounds, "returned": settings.return_.rounds}
+        for stage, phase in self.phases(label).items():
+            if planned.get(stage, 1) and (not phase.done or phase.summary().diverged):
+                return phase.done
+        return True
+
+    def findings(self, label: str) -> Iterator[Finding]:
+        """One per finished stage."""
+        summaries, course = [], list[Row]()
+        for stage, phase in self.phases(label).items():
+            like = STAGES[0] if stage == ORIGINAL else stage
+            if (evidence := self._evidence(phase, like)) is None:
+                continue
+            summaries.append((self.folder.pretraining if label == ORIGINAL else phase).summary())
+            baselines = self.baselines(like)
+            relapse = PhaseFolder(phase.path.with_name(RELAPSE))
+            probed = stage == STAGES[bool(self.manifest.settings.recover.rounds)]
+            relapsed = self._evidence(relapse, like) if probed else None
+            row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
+            row["request"] = title_of(self.target)
+            if self.manifest.settings.then:
+                row["step"] = self.record.request
+            row |= figures(evidence, baselines.original, relapsed) | cost(summaries)
+            row |= self._likeness(phase, evidence, baselines, like)
+            if baselines.retrain and stage != ORIGINAL:
+                course += phase.rows()
+                aim = self.baselines(STAGES[0]).retrain
+                row |= rounds_to_regain(course, aim.accuracy.value if aim else None)
+            row["audit_seconds"] = summaries[-1].audit_seconds
+            if relapsed:
+                row["audit_seconds"] += relapse.summary().seconds + relapse.summary().audit_seconds
+            if any(summary.told_poison for summary in summaries):
+                row["told_poison"] = 1
+            row["status"] = "diverged" if summaries[-1].diverged else "finished"
+            most_drop = self.manifest.settings.audit.max_accuracy_drop
+            verdict = judge(evidence, baselines, most_drop, relapsed)
+            if summaries[-1].diverged:
+                last = row["last_finite_round"] = summaries[-1].rounds
+                verdict = Verdict("damaged", f"It diverged; its last finite round is {last}.")
+            if stage != "returned":  # The data is back by then, so there is nothing to judge.
+                row |= {"verdict": verdict.word, "reason": verdict.reason}
+            yield Finding(row, evidence)
+
+    def _likeness(
+        self, phase: PhaseFolder, evidence: Evidence, baselines: Baselines, stage: str
+    ) -> dict[str, Any]:
+        if (retrain := baselines.retrain) is None:
+            return {}
+        models = (phase.model, PhaseFolder(self.folder.method(RETRAIN) / stage).model)
+        values = {
+            "js_to_retrain": evidence.divergence(retrain),
+            "js_noise_floor": retrain.divergence(baselines.second),
+            "weight_cosine": measures.weight_cosine(*(read_model(m, True) for m in models)),
+        }
+        if evidence.outputs is not None and retrain.outputs is not None:
+            values["output_cosine"] = measures.output_cosine(evidence.outputs, retrain.outputs)
+        return {name: value for name, value in values.items() if value is not None}
+
+    def all_findings(self) -> list[Finding]:
+        labels = [ORIGINAL, *(method.label for method in self.manifest.methods)]
+        return [finding for label in labels for finding in self.findings(label)]
+
+    def warnings(self) -> Iterator[str]:
+        if not self.folder.original.done:
+            return
+        for caveat in caveats(self.baselines(STAGES[0])):
+            which = f", {title_of(self.target)}" * bool(self.record.request)
+            yield f"Seed {self.record.seed}{which}: {caveat}"

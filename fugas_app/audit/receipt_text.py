@@ -1,0 +1,84 @@
+"""Requests and receipts, in sentences."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import quoted, quoted_list
+from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from strategies import RETRAIN
+
+Receipt = dict[str, Any]
+
+
+def _named(clients: Sequence[str], classes: Sequence[str], samples: Mapping[str, str]) -> str:
+    kinds = (("client", clients), ("class", classes))
+    parts = [f"{word} {quoted_list(names)}" for word, names in kinds if names]
+    parts += [f"{which} of client {quoted(client)}" for client, which in samples.items()]
+    return " and ".join(parts)
+
+
+def subject(receipt: Receipt) -> str:
+    forgotten = receipt["forgotten"]
+    samples = {client: f"{count} samples" for client, count in forgotten["samples"].items()}
+    return _named(forgotten["clients"], forgotten["classes"], samples)
+
+
+def subject_of(request: LedgerRequest | InboxRequest) -> str:
+    removal, lists = request.removal, request.target.sample_lists
+    samples = {client: f"the samples in {quoted(file)}" for client, file in lists.items()}
+    samples |= {client: f"{len(marks)} samples" for client, marks in removal.samples.items()}
+    return _named(removal.clients, removal.classes, samples)
+
+
+def still_open(manifest: Manifest, without: LedgerRequest | None = None) -> list[str]:
+    return [
+        f"The request for {subject_of(request)} is still open: the model has not unlearned it."
+        for request in manifest.open_requests()
+        if request is not without
+    ]
+
+
+def _advice(receipt: Receipt) -> str:
+    ways = "Try more recovery (--set recover.rounds=20)"
+    if receipt["method"]["name"] == RETRAIN:
+        ways = f"The model may have needed this data. {ways}"
+    else:
+        ways += f", a gentler setting of the method, another method, or --method {RETRAIN}"
+    return (
+        f"{ways}; or accept the loss with --set audit.max-accuracy-drop. The data already takes "
+        "no part in training."
+    )
+
+
+def describe(receipt: Receipt, path: Path) -> str:
+    before, after = receipt["audit"][0], receipt["audit"][-1]
+    ending = [*receipt["still-open"], f"Receipt: {path}"]
+    if receipt["status"] == "rejected":
+        refusal = f"the new model was not adopted. {after['reason']} {_advice(receipt)}"
+        return "\n".join([refusal, *ending])
+    lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
+    lines += receipt["account"]
+    if covered := receipt["forgotten"]["training-samples"]:
+        lines.append(f"That covered {covered:,} training samples.")
+    if "accuracy" in after:
+        lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
+    if "tracer_z" in after:
+        bound = after.get("tracer_share_bound")
+        lines.append(
+            f"Tracer z: {before['tracer_z']:.2f} → {after['tracer_z']:.2f} "
+            f"(p = {after['tracer_p']:.2g})."
+            + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
+        )
+    lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
+    if after["verdict"] in ("masked", "not-forgotten"):
+        lines.append(
+            "After a rebuild, that comes from its starting weights, from held-out data that is "
+            "unlike the training data, or from chance."
+            if receipt["method"]["name"] == RETRAIN
+            else "The audit still sees the data. To be sure, give fugas forget DIR --method "
+            f"{RETRAIN}."
+        )
+    return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])

@@ -1,0 +1,159 @@
+"""`fugas check`: a site reads its own trace in a model file, with no server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import InputError, quoted
+from clients.common.references import is_reference
+from clients.data.readers.folders import site_entries
+from clients.data.site import Site
+from clients.data.site_key import SiteKey
+from clients.handshake import greet
+from clients.local.state_dict import load_named
+from clients.node import build_learner
+from clients.node_config import NodeConfig
+from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
+from clients.protocol.inventory import SampleList
+from clients.protocol.run_setup import (
+    DataSettings,
+    FinetuneSettings,
+    KeyFingerprint,
+    Schema,
+    Setup,
+    TracerSettings,
+)
+from fugas_app import terminal
+from fugas_app.audit.probes.tracer import ALARM, p_value, z_of
+from fugas_app.errors import RunError
+from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.tensors import read_arrays, read_facts
+
+_SEARCHED = 4096
+"""Samples that were added later can rank ahead of the witnesses."""
+
+
+@dataclass(frozen=True)
+class CheckedData:
+    """Whose data to look for, and which part of it."""
+
+    data: str | None = None
+    key: Path | None = None
+    client: str | None = None
+    run: Path | None = None
+    classes: tuple[str, ...] = ()
+    samples: Path | None = None
+
+
+def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprint]]:
+    try:
+        facts = read_facts(file)
+        form = Schema(**{name: facts[name] for name in Schema.model_fields if name in facts})
+        tracer, stored = facts.get("tracer"), str(facts["model"])
+        if tracer:
+            data, settings = DataSettings(**tracer["data"]), TracerSettings(**tracer["settings"])
+            seals = [KeyFingerprint(**seal) for seal in tracer["seals"]]
+    except (KeyError, TypeError, ValueError):
+        state = "is not a model that fugas export wrote" if file.exists() else "does not exist"
+        raise InputError(f"{file} {state}.") from None
+    if "frozen" in facts:
+        raise InputError(
+            f"{file} lacks the frozen weights. Check the file that fugas export writes."
+        )
+    if not tracer:
+        raise InputError(f"{file} was trained without a tracer, so there is no trace to read.")
+    if model is None and is_reference(stored):
+        raise InputError(
+            f"{file} names the model {quoted(stored)}, and code is never loaded on a file's word. "
+            "If that is your model, give it as --model."
+        )
+    setup = Setup(
+        seed=0, data=data, model=model or stored, device="auto", agreed=form, tracer=settings
+    )
+    return setup.model_copy(
+        update={"finetune": FinetuneSettings(**facts.get("finetune", {}))}
+    ), seals
+
+
+def _seated(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Setup]:
+    if subject.run is None and subject.data and subject.key:
+        SiteKey.read(subject.key)  # A key that is missing must not be created here.
+        return NodeConfig(subject.client or "site", subject.data, key_file=str(subject.key)), setup
+    if subject.run is None or subject.client is None or subject.data or subject.key:
+        raise InputError("give --data and --key; or, for a simulated client, --run and --client.")
+    manifest = load_manifest(subject.run, "federation")
+    require_clients([subject.client], list(manifest.clients), keep_one=False)
+    simulated = manifest.setup(manifest.settings, len(manifest.clients))
+    source = site_entries(simulated.data).get(subject.client)
+    if source is None and not subject.client.isdecimal():
+        raise InputError(f"the data of client {quoted(subject.client)} is not in {subject.run}.")
+    place = 0 if source else int(subject.client)
+    path = None if source is None else str(source)
+    node_config = NodeConfig(subject.client, path, place, len(manifest.clients), simulated=True)
+    data = simulated.data.model_copy(update={"augment": setup.data.augment})
+    return node_config, setup.model_copy(update={"seed": simulated.seed, "data": data})
+
+
+def _require_known(key: SiteKey, site: Site, seals: list[KeyFingerprint], file: Path) -> None:
+    """Another key, or other data, would read as no trace in any model."""
+    seal = next((seal for seal in seals if seal.key == key.name), None)
+    if seal is None:
+        raise InputError(
+            f"no site began training {file} with this key, so it cannot read a trace there. If "
+            "yours took part, restore the key that it first had."
+        )
+    found = len(set(key.witnesses(site.train, _SEARCHED)) & set(seal.witnesses))
+    if not found:
+        raise InputError(
+            "this is not the data that the key first trained with, or its samples have been "
+            "renamed or changed. Their noise cannot be found again. Give the data as it was."
+        )
+    if found < len(seal.witnesses):
+        terminal.warn(
+            f"of {len(seal.witnesses)} samples noted when training began, {found} are still here. "
+            "Samples that were deleted, renamed or changed are not checked."
+        )
+
+
+def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Trace:
+    setup, seals = _described(file, model)
+    node_config, setup = _seated(subject, setup)
+    assert setup.agreed is not None
+    lists = [str(subject.samples.absolute())] if subject.samples else []
+    greeting = greet(node_config, setup, Scope(), lists)
+    sample_list = next(iter(greeting.listings.values()), SampleList())
+    if problem := greeting.error or sample_list.problem or sample_list.doubt:
+        raise InputError(problem)
+    learner = build_learner(node_config, setup, marked=bool(lists))
+    _require_known(node_config.tracer_key(setup.seed), learner.site, seals, file)
+    try:
+        load_named(learner.model, read_arrays(file)[0])
+    except (KeyError, RuntimeError, ValueError):
+        raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
+    part = Removal(
+        classes=tuple(class_named(name, setup.agreed) for name in subject.classes),
+        samples={node_config.client: sample_list.marks} if lists else {},
+    )
+    scope = Scope(request=part or Removal(clients=(node_config.client,)))
+    if (trace := learner.evaluator.tally(scope, MeasureOrder()).trace) is None:
+        raise InputError("the site trained on none of those samples: they are held out, or absent.")
+    return trace
+
+
+def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) -> None:
+    trace = read_trace(file, subject, model)
+    if (z := z_of([trace])) is None:
+        raise RunError(f"the tracer cannot be read: {trace.problem}.")
+    seen = abs(z) > ALARM
+    found: dict[str, Any] = {"samples": trace.samples, "tracer_z": z, "tracer_p": p_value(z)}
+    if as_json:
+        terminal.emit(found | {"seen": seen})
+        return
+    terminal.say(f"On {trace.samples:,} training samples, z = {z:.2f} (p = {p_value(z):.2g}).")
+    terminal.say(
+        "This model carries a trace of them."
+        if seen
+        else "No trace was seen. That shows removal only as far as the model before the request "
+        "had a high z: check that one too, or read the receipt's bound."
+    )

@@ -1,0 +1,128 @@
+"""`fugas forget --dry-run`: what a request would do, from the folder alone. It records nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from clients.common.errors import quoted, quoted_list
+from clients.protocol.instructions import Removal
+from fugas_app import terminal
+from fugas_app.audit.probes.tracer import CLEAR
+from fugas_app.operations import preflight
+from fugas_app.rounds.phases import method_phases
+from fugas_app.settings.job import Job
+from fugas_app.settings.methods import Method
+from fugas_app.store.ledger import check_request, method_for, rounds_trained
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.training_history import training_behind
+
+
+def _covered(manifest: Manifest, removal: Removal) -> Counter[str]:
+    """Training samples by client, as each last reported them."""
+    left = manifest.forgotten().clients
+    counts = {
+        client: sum(
+            n
+            for name, n in r.classes.items()
+            if client in removal.clients or name in removal.classes
+        )
+        for client, r in manifest.clients.items()
+        if client not in left
+    }
+    return +Counter(counts)
+
+
+def _expected_z(manifest: Manifest, covered: Counter[str]) -> float | None:
+    """Each sample adds alike to the score and its variance, so z grows with the root of a share."""
+    records = {client: manifest.clients[client] for client in covered}
+    per_sample = {
+        client: record.trace / math.sqrt(sum(record.classes.values()))
+        for client, record in records.items()
+        if record.trace is not None and record.classes
+    }
+    if not covered or per_sample.keys() != covered.keys():
+        return None
+    return sum(per_sample[c] * count for c, count in covered.items()) / math.sqrt(covered.total())
+
+
+def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal) -> dict[str, Any]:
+    training = training_behind(out, manifest, job.settings, method, new)
+    phases = method_phases(method, out, job.settings, training, "", PhaseFolder(out), new)
+    rounds = {phase.title.rpartition(": ")[2]: phase.rounds for phase in phases}
+    rows = [row for t in manifest.trainings for row in PhaseFolder(out / t.folder).rows()]
+    each = fmean(row["seconds"] + row["audit_seconds"] for row in rows) if rows else None
+    return {
+        "most-rounds": rounds,
+        "rounds-trained": rounds_trained(out, manifest),
+        "seconds": each and round(each * sum(rounds.values()), 1),
+        "has-record": bool(training.sums) if "sums" in method.strategy.needs_records else None,
+    }
+
+
+def preview(job: Job) -> dict[str, Any]:
+    out = Path(str(job.settings.out))
+    manifest = load_manifest(out, "federation")
+    method = method_for(manifest, job.target, job.method, job.settings)
+    named = check_request(out, manifest, job.settings, job.target, method)
+    new = (named if job.target else manifest.requested()) - manifest.forgotten()
+    covered, lists = _covered(manifest, new), job.target.sample_lists
+    listed = preflight.count_listed(job, manifest) if job.superlink is None else {}
+    covered += Counter(listed)
+    unread = sorted(lists.keys() - listed.keys())
+    whole = new | Removal(samples=dict.fromkeys(lists, ()))
+    return {
+        "clients": new.clients,
+        "classes": new.classes,
+        "training-samples": dict(covered),
+        "unread-lists": {client: lists[client] for client in unread},
+        "already-forgotten": not whole,
+        "method": method.label,
+        "needs-the-holders": method.strategy.needs_forgetting_clients,
+        **_cost(out, manifest, job, method, whole),
+        "tracer": bool(job.settings.tracer.strength),
+        "expected-tracer-z": None if unread else _expected_z(manifest, covered),
+        "needed-tracer-z": CLEAR,
+    }
+
+
+def _sentences(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["already-forgotten"]:
+        yield "That names nothing that is not forgotten already."
+    for word, key in (("client", "clients"), ("class", "classes")):
+        if facts[key]:
+            yield f"It would remove {word} {quoted_list(facts[key])}."
+    if counts := facts["training-samples"]:
+        yield (
+            f"It covers {sum(counts.values()):,} training samples, at client {quoted_list(counts)}."
+        )
+    for client, file in facts["unread-lists"].items():
+        yield f"It would remove what {quoted(file)} lists. Only {quoted(client)} can read that."
+    needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
+    yield f"Method: {facts['method']}. The clients that hold the data {needs}."
+    if facts["has-record"] is False:
+        yield "There is no record of what each client added, so it would take its costlier way."
+    rounds = ", ".join(f"{count} to {name}" for name, count in facts["most-rounds"].items())
+    time = f": about {timedelta(seconds=math.ceil(facts['seconds']))}" if facts["seconds"] else ""
+    yield f"Rounds, at most: {rounds}{time}. Training took {facts['rounds-trained']}."
+    if not facts["tracer"]:
+        yield "There is no tracer, so the verdict would usually be inconclusive."
+    elif (z := facts["expected-tracer-z"]) is None:
+        yield "What the tracer can see of this data will show when the request begins."
+    else:
+        power = "enough for a verdict" if z > CLEAR else "too little for the verdict forgotten"
+        yield f"By the last training, the tracer would see z ≈ {z:.1f}: {power} (over {CLEAR:g})."
+    yield "Nothing was recorded or changed."
+
+
+def show_dry_run(job: Job, as_json: bool) -> None:
+    facts = preview(job)
+    if as_json:
+        terminal.emit(facts)
+    else:
+        terminal.say("\n".join(_sentences(facts)))

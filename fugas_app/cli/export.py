@@ -1,0 +1,97 @@
+"""`fugas export`: a stored model as a file of its own."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from clients.common.errors import InputError, quoted_list, suggestion
+from fugas_app import terminal
+from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
+from fugas_app.audit.receipt_text import still_open
+from fugas_app.settings.name_checks import display_names
+from fugas_app.store.export import whole_model
+from fugas_app.store.files import sha256_of, write_whole
+from fugas_app.store.integrity import checked, current_phase, out_of_date, require_up_to_date
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import FROZEN, PhaseFolder
+from fugas_app.store.tensors import read_arrays
+
+
+class ModelChoice(NamedTuple):
+    """One of a comparison's models."""
+
+    method: str | None = None
+    seed: int | None = None
+    stage: str | None = None
+    request: int | None = None
+
+
+def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
+    labels = [ORIGINAL, *(method.label for method in manifest.methods)]
+    by_name = {name: label for label, name in display_names(manifest.settings).items()}
+    if which.method not in labels:
+        which = which._replace(method=by_name.get(which.method or "", which.method))
+    if which.method not in labels:
+        raise InputError(
+            f"say which model, with --method. {suggestion(which.method or '', labels)}"
+        )
+    records = [
+        r
+        for r in manifest.seeds
+        if which.seed in (None, r.seed) and which.request in (None, r.request)
+    ]
+    if len(records) != 1:
+        choices = (
+            f"--seed {r.seed}" + f" --request {r.request}" * bool(r.request) for r in manifest.seeds
+        )
+        raise InputError(f"say which run of {out}. Choose from {quoted_list(choices)}.")
+    phases = SeedAudit(out, manifest, records[0]).phases(which.method)
+    finished = {stage: phase for stage, phase in phases.items() if phase.done}
+    stage = which.stage or next((s for s in reversed(finished) if s != "returned"), "")
+    if stage not in finished:
+        raise InputError(f"that stage has no model. The finished ones are {quoted_list(finished)}.")
+    return finished[stage]
+
+
+def _write_folders(file: Path, manifest: Manifest) -> None:
+    from clients.local.state_dict import load_named
+    from clients.local.text import text_classifier
+
+    settings, classes = manifest.settings, manifest.form.classes
+    model = text_classifier(settings.model.removeprefix("hf:"), len(classes), settings.finetune)
+    load_named(model, read_arrays(file)[0])
+    for folder in model.save_folders(file.with_suffix(""), classes):
+        terminal.say(f"Wrote {folder}.")
+
+
+def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
+    manifest, which = load_manifest(out), which or ModelChoice()
+    if manifest.kind == "comparison":
+        current = _compared(out, manifest, which)
+    elif which != ModelChoice():
+        raise InputError(f"{out} is a federation, which exports only its current model.")
+    else:
+        require_up_to_date(out, manifest)
+        current = current_phase(out, manifest)
+    if file.suffix != ".safetensors" or file.is_dir():
+        raise InputError(f"{file} is not the name of a .safetensors file.")
+    current.weights()  # Refuses a damaged file.
+    home = out if manifest.kind == "federation" else out / current.path.relative_to(out).parts[0]
+    if FROZEN in manifest.hashes:
+        checked(out, manifest, out / FROZEN)
+    content = whole_model(current.model, home / FROZEN)
+    if file.exists() and file.read_bytes() != content:
+        raise InputError(
+            f"{file} exists, and holds something else. Delete it, or use another name."
+        )
+    is_text, again = manifest.settings.model.startswith("hf:"), file.exists()
+    if is_text and file.with_suffix("").exists() and not again:
+        raise InputError(
+            f"{file.with_suffix('')} exists, and the export would go there too. Use another name."
+        )
+    write_whole(file, content)
+    for sentence in filter(None, [out_of_date(manifest), *still_open(manifest)]):
+        terminal.warn(sentence)
+    terminal.say(f"Wrote {file} (SHA-256 {sha256_of(file)}).")
+    if is_text:
+        _write_folders(file, manifest)

@@ -1,0 +1,38 @@
+"""`fugas node`: run one site's SuperNode."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from clients.common.errors import InputError
+from clients.node_config import NodeConfig
+from fugas_app.cli.inspect import inspect
+from fugas_app.errors import RunError
+from fugas_app.launch.node import warm_node
+from fugas_app.launch.processes import environment
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.loading import Flat
+
+
+def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> None:
+    """With `overrides`, the data is first read as those settings have it."""
+    from flwr.common.config import parse_config_args
+
+    try:
+        config = parse_config_args([node_config])
+    except Exception as error:
+        raise InputError(f"--node-config cannot be read: {error}") from None
+    site = NodeConfig.of(config, Settings().setup(0, None))
+    if site.key_file:  # Or a missing folder would show only in the middle of a run.
+        site.tracer_key(seed=0)
+    if site.source and overrides is not None:
+        try:
+            inspect(site.source, None, overrides, site.client, as_json=False)
+        except InputError as error:
+            advice = "Give the run's data.* settings with --set, or skip this with --no-check."
+            raise InputError(f"{error}\nIs it read otherwise in training? {advice}") from None
+    flags = [*arguments, "--node-config", node_config]
+    with warm_node(flags, environment(), None, Path.cwd()) as node, suppress(KeyboardInterrupt):
+        for line in node.process.stdout or ():
+            print(line, end="", flush=True)
+        if node.process.wait():
+            raise RunError("the SuperNode has stopped.")

@@ -1,0 +1,41 @@
+"""`fugas status`: show where a federation stands. It changes no file."""
+
+from pathlib import Path
+
+from clients.common.errors import quoted
+from fugas_app import terminal
+from fugas_app.operations.status import Facts, status_of
+
+
+def _show(rows: list[Facts], headings: dict[str, str]) -> None:
+    def cell(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.1f}"
+        return "yes" if value is True else str(value or "")
+
+    if used := [key for key in headings if any(row.get(key) for row in rows)]:
+        cells = [[cell(row.get(key)) for key in used] for row in rows]
+        terminal.show_table([[headings[key] for key in used], *cells])
+
+
+def show_status(out: Path, as_json: bool) -> None:
+    facts = status_of(out)
+    if as_json:
+        terminal.emit(facts)
+        return
+    where = f"on the SuperLink {quoted(facts['superlink'])}" if facts["superlink"] else "simulated"
+    state = "" if facts["training-finished"] else ", and unfinished"
+    terminal.say(f"Trained for {facts['rounds-trained']} rounds{state}; {where}.")
+    if facts["current"]:
+        terminal.say(
+            f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})"
+        )
+    client = {"id": "Client", "state": "State", "samples": "Training samples"}
+    _show(facts["clients"], client | {"samples-barred": "Barred", "tracer-z": "Tracer z"})
+    request = {"number": "Request", "subject": "Of", "reference": "Reference", "made": "Made"}
+    _show(
+        facts["requests"], request | {k: k.title() for k in ("method", "state", "open", "verdict")}
+    )
+    for problem in facts["problems"]:
+        terminal.warn(problem)
+    terminal.say("\n".join(facts["next"]) or "Nothing is open.")

@@ -1,0 +1,145 @@
+"""Keep forgotten data out: hold what each site reports against what it reported before."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from clients.common.errors import InputError, quoted, quoted_list
+from clients.protocol.instructions import Scope
+from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
+from fugas_app.errors import MistakenRequestError
+from fugas_app.events import Reporter
+from fugas_app.federation.admission import Member
+from fugas_app.store.inbox import notice_names
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import ClientRecord
+
+
+class NewRequestError(Exception):
+    """A request now covers data that the running job uses, so the job must shake hands anew."""
+
+
+def _has_newcomers(then: Inventory, now: Inventory) -> bool:
+    """A forgotten sample that was changed and not deleted would be among them."""
+    known = set(then.roll.split())
+    reach = max(known) if len(known) == MOST_ON_ROLL else "g"
+    return not known or any(d not in known and d <= reach for d in now.roll.split())
+
+
+def check_listing(
+    client: str, found: SampleList, lost: int = 0, confirmed: Collection[str] = ()
+) -> None:
+    """Names that match nothing are typing mistakes, unless the site has deleted as many samples."""
+    if found.problem:
+        raise MistakenRequestError(f"client {quoted(client)}: {found.problem}")
+    if len(found.absent) > lost and client not in confirmed:
+        raise MistakenRequestError(
+            f"client {quoted(client)}: {found.doubt} If the {len(found.absent):,} that it lacks "
+            "were deleted, add --confirm-absent with this client's id."
+        )
+
+
+@dataclass(frozen=True)
+class ReturnGuard:
+    out: Path
+    manifest: Manifest
+    confirmed: Collection[str]
+    reporter: Reporter
+
+    def look_for_requests(self) -> None:
+        if notice_names(self.out) - {notice.name for notice in self.manifest.inbox}:
+            raise NewRequestError
+
+    def review(self, members: Iterable[Member], scope: Scope) -> None:
+        """Raises before anything is noted, so that the same command is refused again."""
+        reports = {m.client: m.greeting.holding for m in members if m.greeting.holding}
+        doubts = {
+            client: doubt
+            for client, holding in sorted(reports.items())
+            if (doubt := self._returned(client, holding) or self._vanished(client, holding))
+        }
+        for client in sorted(doubts.keys() - set(self.confirmed)):
+            raise InputError(
+                f"client {quoted(client)} {doubts[client]} If you know that it holds none of that "
+                "data, add --confirm-absent with its id. Receipts will say that you did."
+            )
+        before = self.manifest.model_dump(include={"clients"})
+        for client, holding in reports.items():
+            if client in doubts:
+                member = next(m for m in members if m.client == client)
+                new = ClientRecord(pool=member.greeting.pool)
+                self.manifest.clients.setdefault(client, new).vouched = True
+            if record := self.manifest.clients.get(client):
+                self._note(record, holding, client, scope)
+        if before != self.manifest.model_dump(include={"clients"}):
+            self.manifest.save(self.out)
+
+    def _returned(self, client: str, now: Inventory) -> str | None:
+        """Does it hold the data of a client that has left?"""
+        records = self.manifest.clients
+        own = records[client].holding if client in records else None
+        if client in (left := self.manifest.requested().clients) or (client in records and not own):
+            return None
+        gained = set(now.sketch) - set(own.sketch if own else ())
+        for other in [*left, *self.manifest.requested().samples.keys() - {client}]:
+            theirs = records[other].holding
+            respelt = client not in records and client.casefold() == other.casefold()
+            if respelt or (theirs and theirs.resembles(gained)):
+                return (
+                    f"seems to hold the data of client {quoted(other)}, which a request covers in "
+                    "whole or in part. Stop its node, give it its old id, or take that data away."
+                )
+        return None
+
+    def _fewer(self, then: Inventory, now: Inventory) -> Counter[str]:
+        """By forgotten class, the samples that have gone."""
+        gone = self.manifest.requested().classes
+        return +Counter({name: then.counts.get(name, 0) - now.counts.get(name, 0) for name in gone})
+
+    def _vanished(self, client: str, now: Inventory) -> str | None:
+        """Has it lost sight of forgotten data that it may still hold?"""
+        if client not in self.manifest.clients or client in self.manifest.requested().clients:
+            return None
+        record = self.manifest.clients[client]
+        then, missing = record.holding, len(set(now.missing) - set(record.absent))
+        shrunk = then.size - now.size if then else 0
+        if missing and then and then.key not in ("", now.key):
+            return (
+                "has another key than the one that marked its forgotten samples, so it cannot "
+                "find them. Restore its key."
+            )
+        if missing and (then is None or shrunk < missing or _has_newcomers(then, now)):
+            state = "has not shrunk to suit" if shrunk < missing else "has other changes too"
+            return (
+                f"no longer finds {missing:,} of its forgotten samples, and its data {state}. If "
+                "they were edited, they would be trained on again. Restore its files, or delete "
+                "those samples."
+            )
+        fewer = self._fewer(then, now) if then else Counter()
+        if fewer.total() > max(shrunk, 0):
+            return (
+                f"has fewer samples of the forgotten class {quoted_list(fewer)}, and its data "
+                "has not "
+                "shrunk to suit. Under another label, they would be trained on again. Restore its "
+                "files."
+            )
+        return None
+
+    def _note(self, record: ClientRecord, now: Inventory, client: str, scope: Scope) -> None:
+        then, asked = record.holding, set(scope.barred.samples.get(client, ()))
+        if then:
+            explained = max(
+                len(set(now.missing) - set(record.absent)), self._fewer(then, now).total()
+            )
+            record.lost += max(then.size - now.size - explained, 0)
+            # A leaver may clear out its files first. All that it held must be known again.
+            if client in self.manifest.requested().clients:
+                now = now.model_copy(update={"sketch": tuple(sorted({*then.sketch, *now.sketch}))})
+        if now.reissued:
+            self.reporter.warn(
+                f"at client {quoted(client)}, {now.reissued:,} ids of forgotten samples are now on "
+                "other samples. Those are left out too, until they get ids of their own."
+            )
+        record.absent = sorted(set(record.absent) - asked | set(now.missing))
+        record.holding = now.model_copy(update={"missing": ()})

@@ -1,0 +1,158 @@
+"""Take a request in: find its data among the clients, and enter it in the ledger."""
+
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import InputError, quoted
+from clients.protocol.instructions import Removal, Scope
+from fugas_app.errors import MistakenRequestError, RunError
+from fugas_app.federation.members import NOT_CONNECTED, Federation
+from fugas_app.jobs.connect import convene
+from fugas_app.jobs.membership import enrol
+from fugas_app.settings.job import Job, RequestSpec
+from fugas_app.settings.keys import Settings
+from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.integrity import receipt_path
+from fugas_app.store.ledger import method_flags, method_for
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest, now
+from fugas_app.store.phase import STAGES, PhaseFolder
+from strategies import RETRAIN
+
+_SCHEDULE = ("train", "unlearn", "recover", "audit")
+
+
+def _schedule(settings: Settings) -> dict[str, Any]:
+    flat = settings.flat().items()
+    return {k: v for k, v in flat if k.partition(".")[0] in _SCHEDULE or k == "data.augment"}
+
+
+class RequestIntake:
+    def __init__(
+        self,
+        federation: Federation,
+        job: Job,
+        out: Path,
+        manifest: Manifest,
+        notice: InboxRequest | None,
+    ) -> None:
+        """Without a notice, the job is a rebuild that leaves out all that was ever requested."""
+        self.federation, self.job, self.out, self.settings = federation, job, out, job.settings
+        self.manifest, self.notice = manifest, notice
+        self.method = method_for(manifest, job.target, job.method, job.settings)
+        self.needs_client = self.method.strategy.needs_forgetting_clients
+
+    def _removal(self) -> Removal:
+        return self.notice.removal if self.notice else self.manifest.requested()
+
+    def _scope(self) -> Scope:
+        forgotten, still_open = self.manifest.forgotten(), self.manifest.outstanding()
+        request = self._removal() - forgotten
+        leaving = tuple(c for c in still_open.clients if c not in request.clients)
+        return Scope(
+            request=request, excluded=forgotten | Removal(clients=leaving), withheld=still_open
+        )
+
+    def convene(self) -> Removal:
+        """Shake hands, and return all that the request names, with its samples looked up."""
+        federation, notice = self.federation, self.notice
+        gone = () if self.needs_client else self._removal().clients
+        convene(federation, self.job, self.out, self.manifest, self._scope, notice, gone)
+        for client in notice.unread() if notice else ():
+            reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
+            raise RunError(f"client {quoted(client)} has not read its list: {reason}.")
+        if not self._removal():
+            raise RunError("no site has read its list of samples to forget yet.")
+        return self._removal()
+
+    def check_holders(self, removal: Removal) -> None:
+        """No holder of the data to forget may be passed over in silence."""
+        members = self.federation.members
+        away = [client for client in removal.clients if client not in members]
+        away += [
+            client
+            for client, member in members.items()
+            if not member.connected and member.profile.keep.keys() & set(removal.classes)
+        ]
+        if away and self.needs_client:
+            self.enter(removal)
+            error = self.federation.unusable.get(away[0])
+            state = f"cannot open it ({error})" if error else "is not connected"
+            raise RunError(
+                f"client {quoted(away[0])} holds data to forget, but {state}. If the client is "
+                "gone for good, use a method that needs only the others: "
+                f"{method_flags(lambda kind: not kind.needs_forgetting_clients)}."
+            )
+        if not any(member.profile.keep or not member.connected for member in members.values()):
+            raise MistakenRequestError("that would forget all data. Some must be retained.")
+        if self.needs_client and not any(member.profile.forget for member in members.values()):
+            raise InputError(
+                "no client trains on that data: it is held out, or has been deleted. "
+                "If the model has seen it, use one of "
+                f"{method_flags(lambda kind: not kind.needs_forgetting_clients)}."
+            )
+
+    def _entry(
+        self, target: RequestSpec, removal: Removal, notice: InboxRequest | None
+    ) -> LedgerRequest:
+        manifest, number = self.manifest, len(self.manifest.ledger) + 1
+        assert manifest.current is not None
+        return LedgerRequest(
+            number=number,
+            folder=f"request-{number}",
+            target=target,
+            removal=removal,
+            method=self.method,
+            schedule=_schedule(self.settings),
+            before=manifest.current,
+            trainings=len(manifest.trainings),
+            started_over=self.method.strategy.starts_over,
+            requested_at=notice.made_at if notice else now(),
+            notice=notice.name if notice else None,
+            reference=notice.reference if notice else self.job.reference,
+        )
+
+    def enter(self, removal: Removal) -> LedgerRequest:
+        """The ledger's entry for this request: the interrupted one, or a new one."""
+        manifest, target = self.manifest, self.job.target
+        request = self._entry(target, removal, self.notice)
+        if manifest.ledger and (last := manifest.ledger[-1]).status == "pending":
+            # A setting that the stored request does not know had its default then.
+            same = _schedule(Settings()) | last.schedule == request.schedule
+            same &= (last.removal, last.before) == (request.removal, request.before)
+            if same and self.method.same_as(last.method):
+                last.notice = request.notice
+                last.reference = request.reference or last.reference
+                return last
+            last.status = "abandoned"
+        for other in manifest.open_requests() if request.started_over else ():
+            # A rebuild settles all before it in the ledger, so those that wait go there first.
+            if isinstance(other, InboxRequest) and other is not self.notice and not other.unread():
+                manifest.ledger.append(self._entry(other.target, other.removal, other))
+                manifest.ledger[-1].status = "abandoned"
+        manifest.ledger.append(request := self._entry(target, removal, self.notice))
+        enrol(self.federation, self.job, manifest)
+        manifest.save(self.out)
+        return request
+
+    def already_done(self, removal: Removal) -> str | None:
+        """If there is nothing left for this request to do, the message that says so."""
+        if removal - self.manifest.forgotten():
+            return None
+        last = next(
+            r
+            for r in reversed(self.manifest.ledger)
+            if r.status == "done" and (r.started_over or r.removal - removal != r.removal)
+        )
+        # Starting over can improve on an approximate method, and on a rebuild that went badly.
+        certain = last.method.name == RETRAIN
+        phases = (PhaseFolder(self.out / last.folder / stage) for stage in STAGES)
+        gaps = any(row.get("missing") for phase in phases for row in phase.rows())
+        repeats = self.method.same_as(last.method) or (certain and self.method.name != RETRAIN)
+        if self.method.strategy.starts_over and (gaps or not repeats):
+            return None
+        return (
+            f"That is already forgotten, with {last.method.label}. "
+            + ("" if certain else f"Only --method {RETRAIN} can improve on it. ")
+            + f"Receipt: {receipt_path(self.out, last)}"
+        )

@@ -1,0 +1,44 @@
+"""Run one job over a transport, and keep its log."""
+
+from pathlib import Path
+
+from clients.common.errors import InputError
+from fugas_app.errors import explain_any
+from fugas_app.events import Reporter
+from fugas_app.federation.members import Federation
+from fugas_app.federation.transport import Transport
+from fugas_app.offline import restore_home
+from fugas_app.settings.job import Job
+from fugas_app.store.files import LOG, WRITER_LOCK, locked
+from fugas_app.store.manifest_file import find_manifest
+
+
+def _run(job: Job, federation: Federation, out: Path) -> str:
+    restore_home()
+    # Imported late, so that bad settings are refused before torch loads.
+    if job.command == "compare":
+        from fugas_app.jobs.comparison import compare
+
+        return compare(federation, job, out)
+    from fugas_app.jobs.forgetting import forget
+    from fugas_app.jobs.training import train
+
+    return (train if job.command == "train" else forget)(federation, job, out)
+
+
+def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
+    """Returns the closing message."""
+    if job.settings.out is None:
+        raise InputError("set out to the folder that the results should go to.")
+    out = Path(job.settings.out)
+    find_manifest(out, "comparison" if job.command == "compare" else "federation")
+    with locked(out, WRITER_LOCK, patience=3):
+        reporter.log_file = out / LOG
+        reporter.log("start", f"fugas {job.command}")
+        try:
+            closing = _run(job, Federation(transport, job.settings, reporter), out)
+        except Exception as error:
+            reporter.log("error", explain_any(error)[1])
+            raise
+        reporter.log("done", closing)
+        return closing

@@ -1,0 +1,169 @@
+"""The commands that run Flower: each checks what it can, then submits a job."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import InputError, quoted
+from clients.common.references import is_defined_here
+from fugas_app import terminal
+from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
+from fugas_app.events import Relay
+from fugas_app.operations.publishing import show_results
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.loading import Flat, build_settings
+from fugas_app.store.compatibility import check_comparison, check_reuse
+from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
+from fugas_app.store.ledger import (
+    check_training,
+    notice_of,
+    on_record,
+    require_ready,
+)
+from fugas_app.store.manifest import Kind, Manifest
+from fugas_app.store.manifest_file import find_manifest, load_manifest
+from strategies import RETRAIN
+
+
+def _stored(manifest: Manifest) -> Flat:
+    # Leave to rebind an id holds for one command only.
+    stored = manifest.settings.flat() | {"federation.rebind": ()}
+    # A method from a script or a notebook keeps its results, but can run only there.
+    here = [
+        m
+        for m in stored["methods"]
+        if not m.startswith("__main__:") or is_defined_here(m.partition("@")[0])
+    ]
+    return stored | {"methods": here or [RETRAIN]}
+
+
+def _settings(
+    source: str | None, overrides: Flat, kind: Kind, reuse: Path | None = None
+) -> tuple[Settings, Path]:
+    """Without a preset or file, a folder that holds a run supplies its own settings."""
+    settings = build_settings(source, overrides)
+    name = Path(source or settings.preset or "run").stem
+    if source is None and settings.preset is None:
+        manifest = find_manifest(Path(settings.out), kind) if settings.out else None
+        if manifest is not None:
+            settings = build_settings(None, overrides, _stored(manifest))
+        elif reuse is not None:
+            lent = _stored(load_manifest(reuse, kind)) | {"out": None}
+            settings = build_settings(None, overrides, lent)
+        elif kind == "comparison" and not any(key.startswith("data.") for key in overrides):
+            settings, name = build_settings("quickstart", overrides), "quickstart"
+    name += "-train" * (kind == "federation")
+    out = Path(settings.out or os.path.abspath(Path("runs") / name))
+    return settings.model_copy(update={"out": str(out)}), out
+
+
+def _prepared(job: Job, out: Path, manifest: Manifest | None) -> Job:
+    from clients.node import close_data
+    from fugas_app.launch.submit import connection
+    from fugas_app.operations import preflight
+
+    if job.superlink is not None:
+        if job.in_process:
+            raise InputError(
+                f"this run is on the SuperLink {quoted(job.superlink)}, not in process."
+            )
+        return job.model_copy(update={"tls": not connection(job.superlink).get("insecure")})
+    close_data()
+    clients = preflight.count_clients(job.settings, manifest)
+    job = job.model_copy(update={"settings": job.settings.model_copy(update={"clients": clients})})
+    if job.command == "compare":
+        check_comparison(job.settings, out, job.redo)
+    if job.reuse:
+        check_reuse(job.settings, Path(job.reuse))
+    preflight.try_out(job, manifest)
+    return job
+
+
+def _run_here(job: Job, watcher: terminal.Watcher) -> str:
+    from fugas_app.federation.transport import Transport
+    from fugas_app.jobs.run_job import run_job
+    from fugas_app.launch.in_process import local_simulation
+
+    with local_simulation() as grid:
+        return run_job(job, Transport(grid), Relay(watcher))
+
+
+def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
+    """Returns the closing message, or raises the job's error."""
+    from clients.data.shared_cache import scratch_folder
+    from fugas_app.launch.processes import private_folder
+    from fugas_app.launch.submit import submit
+    from fugas_app.operations import preflight
+
+    with private_folder() as work, scratch_folder(None if job.in_process else work):
+        job = _prepared(job, out, manifest)
+        with locked(out, COMMAND_LOCK), terminal.watching() as watcher:
+            with locked(out, WRITER_LOCK, patience=3):  # Is a run still going on a SuperLink?
+                pass
+            if job.in_process:
+                return _run_here(job, watcher)
+            gpus = preflight.count_gpus(job.settings, remote=job.superlink is not None)
+            closing = submit(job, work, gpus, watcher)
+    if closing["status"]:
+        raise (InputError if closing["status"] == BAD_INPUT else RunError)(closing["text"])
+    return str(closing["text"])
+
+
+def run_comparison(settings: Settings, out: Path, reuse: Path | None = None, **how: Any) -> str:
+    """`how` are further fields of the `Job`."""
+    job = Job(
+        command="compare", settings=settings, reuse=os.path.abspath(reuse) if reuse else None, **how
+    )
+    return _run(job, out, check_comparison(settings, out, job.redo)[1])
+
+
+def comparison_settings(
+    source: str | None, overrides: Flat, reuse: Path | None = None
+) -> tuple[Settings, Path]:
+    return _settings(source, overrides, "comparison", reuse)
+
+
+def compare(source: str | None, overrides: Flat, reuse: Path | None = None, **how: Any) -> Path:
+    settings, out = comparison_settings(source, overrides, reuse)
+    closing = run_comparison(settings, out, reuse, **how)
+    show_results(out)
+    terminal.say(closing)
+    return out
+
+
+def train(source: str | None, overrides: Flat, superlink: str | None, **how: Any) -> Path:
+    settings, out = _settings(source, overrides, "federation")
+    manifest = find_manifest(out, "federation")
+    check_training(out, manifest, settings)
+    superlink = superlink or (manifest.superlink if manifest else None)
+    job = Job(command="train", settings=settings, superlink=superlink, **how)
+    terminal.say(_run(job, out, manifest))
+    return out
+
+
+def request_job(out: Path, overrides: Flat, superlink: str | None, **request: Any) -> Job:
+    manifest = load_manifest(out, "federation")
+    settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
+    return Job(
+        command="forget", settings=settings, superlink=superlink or manifest.superlink, **request
+    )
+
+
+def forget(job: Job) -> None:
+    out = Path(str(job.settings.out))
+    with on_record(out, job) as (job, notice):
+        try:
+            require_ready(out, manifest := load_manifest(out))
+            terminal.say(_run(job, out, manifest))
+        except MistakenRequestError:
+            raise
+        except (InputError, RunError) as error:
+            waiting = load_manifest(out).open_requests()
+            if not notice or "not adopted" in str(error) or notice not in map(notice_of, waiting):
+                raise
+            kind = InputError if isinstance(error, InputError) else RunError
+            raise kind(
+                f"{error} The request is on record, and its data stays out of training. Give the "
+                "same command again to honour it."
+            ) from None

@@ -1,0 +1,134 @@
+"""Try the data and the model of a simulation before Flower starts, so that refusals are quick.
+
+This also downloads and decodes the data once, for all workers.
+"""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from clients.common.errors import InputError, quoted
+from clients.data.readers.folders import site_entries
+from clients.data.readers.sources import check_name
+from clients.handshake import greet
+from clients.node_config import NodeConfig
+from clients.protocol.instructions import Removal, Scope
+from clients.protocol.run_setup import DataSettings, HandshakeReply, Setup
+from clients.site_cache import site_at
+from fugas_app.federation.return_guard import check_listing
+from fugas_app.federation.schema import settle
+from fugas_app.settings.job import Job
+from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import ClientRecord
+
+
+def _data(settings: Settings, manifest: Manifest | None) -> DataSettings:
+    return manifest.data_settings(settings) if manifest else settings.data
+
+
+def count_clients(settings: Settings, manifest: Manifest | None) -> int:
+    check_name(settings.data)
+    return len(site_entries(_data(settings, manifest))) or settings.clients or DEFAULT_CLIENTS
+
+
+def count_gpus(settings: Settings, remote: bool = False) -> int:
+    if settings.gpus is not None and settings.device != "cpu":
+        return settings.gpus
+    # Importing torch takes seconds, which a machine without NVIDIA's driver can be spared.
+    has_driver = (
+        Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") or "torch" in sys.modules
+    )
+    if settings.device == "cpu" or (settings.device == "auto" and not has_driver):
+        return 0
+    import torch
+
+    from clients.local.batches import choose_device
+
+    # Real nodes may have GPUs that this machine lacks.
+    device = choose_device("auto" if remote else settings.device)
+    return torch.cuda.device_count() if device.type == "cuda" else 0
+
+
+def _seats(setup: Setup) -> Iterator[NodeConfig]:
+    for index in range(setup.clients or 0):
+        yield NodeConfig.of({"partition-id": index, "num-partitions": 0}, setup, simulated=True)
+
+
+def _check_lists(job: Job, greeting: HandshakeReply, record: ClientRecord) -> None:
+    then, now = record.holding, greeting.holding
+    lost = record.lost + len(record.absent) + (max(then.size - now.size, 0) if then and now else 0)
+    for sample_list in greeting.listings.values():
+        assert greeting.profile is not None
+        check_listing(greeting.profile.client, sample_list, lost, job.confirmed)
+
+
+def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
+    """By simulated client, the training samples that its list names."""
+    lists, counts = job.target.sample_lists, {}
+    setup = manifest.setup(job.settings, count_clients(job.settings, manifest) if lists else 0)
+    for node_config in (
+        node_config for node_config in _seats(setup) if node_config.client in lists
+    ):
+        scope = Scope(excluded=manifest.forgotten())
+        greeting = greet(node_config, setup, scope, [lists[node_config.client]])
+        _check_lists(job, greeting, manifest.clients[node_config.client])
+        for sample_list in greeting.listings.values():
+            request = {"request": Removal(samples={node_config.client: sample_list.marks})}
+            profile = site_at(node_config, setup, marked=True).profile(
+                scope.model_copy(update=request)
+            )
+            counts[node_config.client] = profile.count("forget")
+    return counts
+
+
+def try_out(job: Job, manifest: Manifest | None) -> None:
+    settings, comparing = job.settings, job.command == "compare"
+    for metric in settings.audit.metrics:
+        from clients.local.probes.metrics import parameters_of
+
+        parameters_of(metric)
+    federated = None if comparing else manifest
+    scope = Scope(excluded=federated.requested() if federated else Removal())
+    for seed in settings.seeds:
+        setup = settings.setup(seed, settings.clients)
+        if federated:
+            setup = federated.setup(settings, settings.clients)
+        elif manifest:
+            setup = manifest.with_known_classes(setup)
+        greetings = []
+        for node_config in _seats(setup):
+            file = job.target.sample_lists.get(node_config.client)
+            greeting = greet(node_config, setup, scope, [file] if file else [])
+            # A known site with unusable data is a failed client, which the quorum may absorb.
+            record = federated.clients.get(node_config.client) if federated else None
+            own = bool(site_entries(setup.data))
+            if greeting.error and not (record and own):
+                raise InputError(
+                    f"client {quoted(node_config.client)}: {greeting.error}"
+                    if own
+                    else greeting.error
+                )
+            if record and job.new_notice:
+                _check_lists(job, greeting, record)
+            greetings.append(greeting)
+        if federated:
+            return
+        terms = settle(greetings, settings, seed if comparing else None)
+        form, lists = terms.form, [t.sample_lists for t in terms.requests if t.sample_lists]
+        for node_config in _seats(setup) if lists else ():
+            own_lists = [
+                entry[node_config.client] for entry in lists if node_config.client in entry
+            ]
+            for sample_list in greet(node_config, setup, scope, own_lists).listings.values():
+                check_listing(node_config.client, sample_list)
+    usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
+    if settings.weights or not usual:
+        from clients.node import trial
+        from fugas_app.rounds.initial_model import initial_model
+
+        initial_model(settings, form, seed)
+        setup = setup.model_copy(update={"agreed": form, "trigger": terms.trigger, "device": "cpu"})
+        if problem := trial(next(_seats(setup)), setup).error:
+            raise InputError(problem)

@@ -1,0 +1,112 @@
+"""Work out where a federation stands: its model, its clients, its requests and what to do next."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from clients.common.errors import InputError, natural_order
+from fugas_app.audit.receipt_text import subject_of
+from fugas_app.audit.receipts import read_receipt
+from fugas_app.audit.verification import verify
+from fugas_app.store.files import WRITER_LOCK, is_locked
+from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.ledger import rounds_trained
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.purge import purgeable_in
+from strategies import RETRAIN
+
+Facts = dict[str, Any]
+
+
+def _command(*words: object) -> str:
+    return shlex.join(["fugas", *map(str, words)])
+
+
+def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
+    target = request.target
+    flags = [f"--client={client}" for client in target.clients]
+    flags += [f"--class={name}" for name in target.classes]
+    flags += [f"--samples={client}={file}" for client, file in target.sample_lists.items()]
+    flags += [f"--reference={request.reference}"] * bool(flags and request.reference)
+    return flags or ["--method", RETRAIN]
+
+
+def _client(manifest: Manifest, client: str) -> Facts:
+    record, requested = manifest.clients[client], manifest.requested()
+    state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
+    if client in requested.clients:
+        state = "forgotten" if client in manifest.forgotten().clients else "leaving"
+    return {
+        "id": client,
+        "state": state,
+        "samples": sum(record.classes.values()) if client not in requested.clients else None,
+        "samples-barred": len(requested.samples.get(client, ())),
+        "tracer-z": record.trace if client not in requested.clients else None,
+    }
+
+
+def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxRequest) -> Facts:
+    facts = {"subject": subject_of(request), "reference": request.reference}
+    is_open = any(request is other for other in manifest.open_requests())
+    if isinstance(request, InboxRequest):
+        state = "recorded" if is_open else "covered by another"
+        return facts | {"number": None, "state": state, "open": is_open, "made": request.made_at}
+    verdict = None
+    with suppress(InputError):
+        verdict = read_receipt(out, request)["audit"][-1]["verdict"] if request.closed else None
+    return facts | {
+        "number": request.number,
+        "state": request.status,
+        "open": is_open,
+        "made": request.requested_at,
+        "method": request.method.label,
+        "verdict": verdict,
+        "receipt": str(out / request.receipt_file) if request.closed else None,
+    }
+
+
+def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: bool) -> Iterator[str]:
+    if is_locked(out, WRITER_LOCK):
+        yield "Wait: a command is working in the folder."
+        return
+    if not sound:
+        yield f"Mend the folder: {_command('verify', out)}"
+        return
+    if not manifest.trainings[-1].done:
+        yield f"Finish the training: {_command('train', '--out', out)}"
+    for request in manifest.open_requests():
+        other = " with other settings" * (getattr(request, "status", "") == "rejected")
+        yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
+    done = [facts for facts in requests if facts["state"] == "done"]
+    rebuilt = max((place for place, r in enumerate(done) if r["method"] == RETRAIN), default=-1)
+    if any(r["verdict"] in ("masked", "not-forgotten") for r in done[rebuilt + 1 :]):
+        yield f"The audit still saw data. Rebuild: {_command('forget', out, '--method', RETRAIN)}"
+    if done and any(purgeable_in(out, manifest)):
+        yield f"Delete what still carries forgotten data: {_command('purge', out)}"
+
+
+def status_of(out: Path) -> Facts:
+    manifest = load_manifest(out, "federation")
+    entered = {request.notice for request in manifest.ledger}
+    waiting = [notice for notice in manifest.inbox if notice.name not in entered]
+    made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
+    requests = [_request(out, manifest, request) for request in made]
+    problems = verify(out, manifest).problems
+    trained = None
+    with suppress(InputError):
+        trained = rounds_trained(out, manifest)
+    return {
+        "current": manifest.current,
+        "sha256": manifest.hashes.get(f"{manifest.current}/model.safetensors"),
+        "rounds-trained": trained,
+        "training-finished": manifest.trainings[-1].done,
+        "superlink": manifest.superlink,
+        "clients": [_client(manifest, c) for c in sorted(manifest.clients, key=natural_order)],
+        "requests": requests,
+        "problems": problems,
+        "next": list(_next_steps(out, manifest, requests, not problems)),
+    }

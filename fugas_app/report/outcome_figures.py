@@ -1,0 +1,128 @@
+"""Figures that compare the methods' final models."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fugas_app.audit.comparison_audit import Finding
+from fugas_app.report.figure_style import GREY, WIDTH, panels, shared_legend
+from fugas_app.report.results import Line
+from strategies import RETRAIN
+
+Styles = Mapping[str, dict[str, Any]]
+
+_FORGETTING = {
+    "tracer_z": "tracer z",
+    "asr": "ASR",
+    "js_to_retrain": "JS divergence to Retrain",
+    "mia_auc": "MIA AUC",
+}
+_ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier"}
+
+
+def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
+    lines = [line for line in lines if line.stage != "returned" and line.values("accuracy")]
+    columns = [column for column in _FORGETTING if any(line.values(column) for line in lines)][:2]
+    if not columns:
+        return None
+    figure = Figure(figsize=(WIDTH, 4), layout="constrained")
+    for place, column in enumerate(columns, start=1):
+        axes = figure.add_subplot(
+            1, len(columns), place, xlabel="accuracy", ylabel=_FORGETTING[column]
+        )
+        for method, style in styles.items():
+            points = [
+                (n.mean("accuracy"), n.mean(column))
+                for n in lines
+                if n.method == method and n.values(column)
+            ]
+            if not points:
+                continue
+            x, y = np.array(points).T
+            size = 14 if method == RETRAIN else 7
+            hollow: dict[str, Any] = style | {"label": None, "markerfacecolor": "white"}
+            axes.plot(x, y, markersize=size, linewidth=0.7, **hollow)
+            axes.plot(x[-1], y[-1], linestyle="", markersize=size, **style)
+            if method == RETRAIN:
+                axes.axvline(x[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
+                axes.axhline(y[-1], color=GREY, linewidth=0.6, linestyle=":", zorder=0)
+    shared_legend(figure, "outside right upper", columns=1)
+    return figure
+
+
+def _merits(line: Line, slowest: float) -> dict[str, float]:
+    """Each from 0 to 1, where 1 is best."""
+    scales = {
+        "accuracy": ("accuracy", lambda v: v),
+        "worst client": ("worst_accuracy", lambda v: v),
+        "1 − ASR": ("asr", lambda v: 1 - v),
+        "like Retrain": ("js_to_retrain", lambda v: 1 - v / math.log(2)),
+        "privacy": ("mia_auc", lambda v: 1 - 2 * abs(v - 0.5)),
+        "time saved": ("seconds", lambda v: 1 - v / slowest),
+    }
+    means = {name: (line.mean(column), scale) for name, (column, scale) in scales.items()}
+    return {name: scale(mean) for name, (mean, scale) in means.items() if mean is not None}
+
+
+def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
+    last = {line.method: line for line in lines if line.stage in ("unlearned", "recovered")}
+    slowest = max((line.mean("seconds") or 0 for line in last.values()), default=0) or 1
+    merits = {method: _merits(line, slowest) for method, line in last.items()}
+    shown = [method for method in merits if method != RETRAIN and len(merits[method]) >= 3]
+    if not shown:
+        return None
+    tallest = max(styles[method]["label"].count("\n") for method in shown)
+    figure, grid = panels(len(shown), height=2.3 + 0.2 * tallest, projection="polar")
+    for axes, method in zip(grid, shown, strict=True):
+        names = list(merits[method])
+        angles = np.linspace(0, 2 * np.pi, len(names), endpoint=False)
+        if RETRAIN in merits:
+            outline = [merits[RETRAIN].get(name, 0) for name in names]
+            axes.fill(
+                angles,
+                outline,
+                fill=False,
+                linestyle=":",
+                edgecolor="black",
+                label=styles[RETRAIN]["label"],
+            )
+        colour = styles[method]["color"]
+        axes.fill(angles, list(merits[method].values()), facecolor=(colour, 0.3), edgecolor=colour)
+        axes.set(
+            theta_offset=np.pi / 2, theta_direction=-1, ylim=(0, 1), yticks=[0.5], yticklabels=[]
+        )
+        axes.set_xticks(
+            angles,
+            [name.replace(" ", "\n") if name[0] != "1" else name for name in names],
+            fontsize=7.5,
+        )
+        axes.spines["polar"].set_color("#cccccc")
+        axes.grid(color="#dddddd")
+        axes.set_title(styles[method]["label"])
+    shared_legend(figure)
+    return figure
+
+
+def roc_figure(findings: Sequence[Finding], styles: Styles) -> Figure | None:
+    shown = [f for f in findings if f.row["stage"] in ("original", "unlearned")]
+    names = [name for name in _ATTACKS if any(name in f.evidence.attacks for f in shown)]
+    if not names:
+        return None
+    figure, grid = panels(len(names), height=3.2)
+    for axes, name in zip(grid, names, strict=True):
+        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
+        for finding in shown:
+            if attack := finding.evidence.attacks.get(name):
+                method = finding.row["method"]
+                axes.plot(
+                    *attack.curve,
+                    color=styles[method]["color"],
+                    linewidth=1,
+                    label=styles[method]["label"],
+                )
+        axes.set(title=_ATTACKS[name], xlabel="false-positive rate", ylabel="true-positive rate")
+    shared_legend(figure)
+    return figure

@@ -1,0 +1,45 @@
+"""Find a method's class by its name. Loading one imports Flower, so names are checked first."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+import strategies
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference, load_reference
+from clients.protocol.base_models import Section
+from strategies import METHODS
+from strategies.core.options import Options
+
+if TYPE_CHECKING:
+    from strategies.core.base import UnlearningStrategy
+
+ALL = "all"
+
+
+def require_method(name: str) -> None:
+    if name not in METHODS and not is_reference(name):
+        raise InputError(f"there is no method {quoted(name)}. {suggestion(name, METHODS)}")
+
+
+def strategy_named(name: str) -> "type[UnlearningStrategy]":
+    require_method(name)
+    kind = resolve_name(METHODS[name]) if name in METHODS else load_reference(name)
+    if not (isinstance(kind, type) and issubclass(kind, strategies.UnlearningStrategy)):
+        raise InputError(f"{quoted(name)} is not a method. Subclass strategies.UnlearningStrategy.")
+    return kind
+
+
+def built_in() -> "dict[str, type[UnlearningStrategy]]":
+    return {name: strategy_named(name) for name in METHODS}
+
+
+def option_keys(kind: type[Section]) -> list[str]:
+    return [field.alias or key for key, field in kind.model_fields.items()]
+
+
+def sections() -> dict[str, type[Options]]:
+    """The methods whose options are settings too, such as `fugas.rate`."""
+    kinds = {name: strategy.options_type for name, strategy in built_in().items()}
+    return {
+        name: kind for name, kind in kinds.items() if kind.model_fields and not kind.variant_only
+    }

@@ -1,0 +1,134 @@
+"""Refuse to mix two different runs in one folder."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from clients.common.errors import InputError, quoted, suggestion
+from clients.common.references import is_reference, load_reference
+from fugas_app.settings.code_digest import differ, source_digest
+from fugas_app.settings.keys import Settings
+from fugas_app.settings.methods import Method, resolve_all
+from fugas_app.settings.name_checks import check_augmentation
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_file import find_manifest, load_manifest
+from strategies import METHODS
+
+_FREE_IN_A_COMPARISON = (
+    *("preset", "out", "methods", "names", "seeds"),
+    *("device", "workers", "gpus", "record", "federation", "wandb"),
+    *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop", *METHODS),
+)
+_SHAPING_PRETRAINING = ("clients", "model", "finetune", "weights", "data", "train", "tracer")
+_FIXED_IN_A_FEDERATION = ("seeds", "model", "finetune", "weights", "data", "backdoor", "tracer")
+_FREE_DATA_KEYS = (
+    *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
+    *("data.id-column", "data.missing", "data.date-format", "data.columns"),
+)
+
+
+def _under(key: str, prefixes: Sequence[str]) -> bool:
+    return key in prefixes or key.partition(".")[0] in prefixes
+
+
+def _require_equal(
+    folder: Path,
+    stored: Settings,
+    given: Settings,
+    fixed: Callable[[str], bool],
+    way: str = "Choose another --out",
+) -> None:
+    old, new = stored.flat(), given.flat()
+    changed = [key for key in old if fixed(key) and old[key] != new[key]]
+    if changed:
+        details = "; ".join(
+            f"{key} is {json.dumps(old[key])} there and {json.dumps(new[key])} here"
+            for key in changed[:3]
+        )
+        raise InputError(f"{folder} holds a different run: {details}. {way}, or use its settings.")
+
+
+def model_source(settings: Settings) -> str | None:
+    return source_digest(load_reference(settings.model)) if is_reference(settings.model) else None
+
+
+def _require_same_model(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    if differ(manifest.model_source, model_source(settings)):
+        raise InputError(
+            f"the code of the model {quoted(settings.model)} has changed since {folder} was "
+            "trained. Undo that, or train in a new --out."
+        )
+
+
+def _require_same_comparison(
+    folder: Path,
+    manifest: Manifest,
+    settings: Settings,
+    methods: Sequence[Method],
+    redo: Sequence[str],
+) -> None:
+    def fixed(key: str) -> bool:
+        unknown = key == "clients" and settings.clients is None
+        return not unknown and not _under(key, _FREE_IN_A_COMPARISON)
+
+    old, new = manifest.settings.flat(), settings.flat()
+    shaping = (*_SHAPING_PRETRAINING, "backdoor")
+    reusable = all(old[key] == new[key] for key in old if fixed(key) and _under(key, shaping))
+    way = "Choose another --out" + " (with --from, it can reuse this pretraining)" * reusable
+    _require_equal(folder, manifest.settings, settings, fixed, way)
+    _require_same_model(folder, manifest, settings)
+    stored = {method.label: method for method in manifest.methods}
+    for method in methods:
+        if method.label in redo or method.edited_since(stored.get(method.label, method)):
+            continue
+        options = stored.get(method.label, method).all_options()
+        for key, value in method.options.items():
+            if (old := options.get(key, value)) != value:
+                raise InputError(
+                    f"{folder} holds {quoted(method.label)} with {key}={old}, not {value}. To add "
+                    f"the variant beside it, list the method as {method.name}@{key}={value}."
+                )
+
+
+def check_comparison(
+    settings: Settings, out: Path, redo: Sequence[str] = ()
+) -> tuple[list[Method], Manifest | None]:
+    """All that can be checked without Flower or data."""
+    methods = resolve_all(settings.methods, settings)
+    for method in methods:
+        if settings.train.rounds == 0 and method.strategy.starts_over:
+            raise InputError(f"{method.name} redoes the training, so train.rounds cannot be 0.")
+    labels = [method.label for method in methods]
+    for label in (label for label in redo if label not in labels):
+        raise InputError(
+            f"--redo {quoted(label)} is not among the methods. {suggestion(label, labels)}"
+        )
+    manifest = find_manifest(out, "comparison")
+    if manifest is not None:
+        _require_same_comparison(out, manifest, settings, methods, redo)
+    return methods, manifest
+
+
+def check_reuse(settings: Settings, folder: Path) -> Manifest:
+    """That a comparison's pretrainings are the ones that these settings would make."""
+
+    def fixed(key: str) -> bool:
+        free = key in ("data.path", "train.measure-every") or (
+            key == "clients" and not settings.clients
+        )
+        return _under(key, _SHAPING_PRETRAINING) and not free
+
+    manifest = load_manifest(folder, "comparison")
+    _require_equal(folder, manifest.settings, settings, fixed, "Leave out --from")
+    _require_same_model(folder, manifest, settings)
+    return manifest
+
+
+def require_same_federation(folder: Path, manifest: Manifest, settings: Settings) -> None:
+    """Data may move, and clients may come and go."""
+
+    def fixed(key: str) -> bool:
+        return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS
+
+    _require_equal(folder, manifest.settings, settings, fixed)
+    check_augmentation(settings, manifest.form)

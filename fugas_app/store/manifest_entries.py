@@ -1,0 +1,108 @@
+"""The entries of a manifest: clients, seeds, trainings and requests."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import ConfigDict
+
+from clients.protocol.base_models import Section
+from clients.protocol.instructions import Profile, Removal
+from clients.protocol.inventory import Inventory
+from clients.protocol.recipe import Recipe
+from clients.protocol.run_setup import KeyFingerprint, Trigger
+from fugas_app.settings.job import RequestSpec
+from fugas_app.settings.methods import Method
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Entry(Section):
+    model_config = ConfigDict(frozen=False)
+
+
+class ClientRecord(Entry):
+    classes: dict[str, int] = {}
+    """Its training samples per class, when last seen."""
+    former_classes: list[str] = []
+    """Those that it once had, and has deleted. The model learnt them from it all the same."""
+    node_key: str | None = None
+    """The SHA-256 of the public key that its id is bound to."""
+    pool: str | None = None
+    """If it is a share of a pooled data set, that pool's digest."""
+    seal: KeyFingerprint | None = None
+    """Of the tracer key that it first trained with."""
+    sum_carries: bool = False
+    """Whether its recorded sum still holds what forgotten samples or classes added."""
+    holding: Inventory | None = None
+    """What it reported when last seen."""
+    absent: list[str] = []
+    """The marks of forgotten samples that are accepted as deleted."""
+    lost: int = 0
+    """How many samples it has deleted that no request has named."""
+    vouched: bool = False
+    """Whether only the operator's word says that it holds no forgotten data."""
+    trace: float | None = None
+    """The tracer's z on its data, at the end of the last training."""
+
+
+class SeedRecord(Entry):
+    """One request of one seed of a comparison."""
+
+    seed: int
+    profiles: list[Profile]
+    trigger: Trigger | None = None
+    request: int = 0
+    """Its number among a seed's several requests. 0 if there is only one."""
+    target: RequestSpec | None = None
+    listed: str | None = None
+    """A digest of the samples that the request names."""
+    digests: dict[str, str] = {}
+    """By client, of its training data."""
+
+    def same_data_as(self, other: "SeedRecord") -> bool:
+        sizes = [{p.client: p.count("all") for p in r.profiles} for r in (self, other)]
+        if self.digests and other.digests:
+            return self.digests == other.digests
+        return sizes[0] == sizes[1]
+
+
+class TrainingRecord(Entry):
+    folder: str
+    rounds_before: int
+    done: bool = False
+    recipes: dict[int, Recipe] = {}
+    """By the first round that used each. A training can be resumed with other settings."""
+    assumed: bool = False
+    """Whether format 1 left no record of its recipe, so that a later training's stands in."""
+
+
+class LedgerRequest(Entry):
+    number: int
+    folder: str
+    target: RequestSpec
+    removal: Removal
+    method: Method
+    schedule: dict[str, Any]
+    """The settings that shape this request's rounds."""
+    before: str
+    """The folder of the model that was current."""
+    trainings: int
+    """How many trainings came before it."""
+    status: Literal["pending", "done", "rejected", "abandoned"] = "pending"
+    started_over: bool = False
+    requested_at: str
+    notice: str | None = None
+    """Its file in the inbox."""
+    reference: str | None = None
+    receipt_sha256: str | None = None
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has a receipt."""
+        return self.status in ("done", "rejected")
+
+    @property
+    def receipt_file(self) -> str:
+        return f"receipts/{self.folder}.json"

@@ -1,0 +1,64 @@
+"""What a federation's folder still holds of forgotten data, and how it goes."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from clients.protocol.inventory import Inventory
+from fugas_app.store.files import DRAFT
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.record import carrying_sums
+from fugas_app.store.sums import drop_sums
+from fugas_app.store.tensors import read_arrays, write_arrays
+
+
+class Purgeable(NamedTuple):
+    files: list[Path]
+    recorded: list[Path]
+    """Phases whose sums must go."""
+    histories: list[Path]
+    counted: list[str]
+    """Clients whose class counts are still in the manifest."""
+
+
+def _last_honoured(manifest: Manifest) -> int:
+    return max((r.number for r in manifest.ledger if r.status == "done"), default=0)
+
+
+def forerunners(manifest: Manifest, number: int) -> list[str]:
+    """The folders of that request, and of all before it."""
+    earlier = manifest.ledger[:number]
+    trainings = manifest.trainings[: earlier[-1].trainings] if earlier else []
+    return [entry.folder for entry in trainings] + [entry.folder for entry in earlier]
+
+
+def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
+    folders = forerunners(manifest, _last_honoured(manifest))
+    names = ("model.safetensors", "checkpoint.safetensors", "scores.safetensors", f".*{DRAFT}")
+    files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
+    if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
+        files.add(out / INITIAL)  # Trained elsewhere, perhaps on this very data.
+    left = manifest.forgotten().clients
+    histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
+    return Purgeable(
+        files=sorted(files - {PhaseFolder(out / (manifest.current or "")).model}),
+        recorded=carrying_sums(out, manifest),
+        histories=[file for file in histories if set(left) & read_arrays(file)[0].keys()],
+        counted=[client for client in left if manifest.clients[client].classes],
+    )
+
+
+def erase(out: Path, manifest: Manifest, remains: Purgeable) -> None:
+    left = manifest.forgotten().clients
+    for record in map(manifest.clients.__getitem__, remains.counted):
+        record.classes, record.former_classes, record.trace = {}, [], None
+        record.holding = record.holding and Inventory(sketch=record.holding.sketch)
+    # First, so that a purge which is cut short does not look like lost files.
+    manifest.purged = _last_honoured(manifest)
+    manifest.save(out)
+    for file in remains.files:
+        file.unlink()
+    for file in remains.histories:
+        write_arrays(file, {c: rows for c, rows in read_arrays(file)[0].items() if c not in left})
+    for phase in remains.recorded:
+        drop_sums(phase)

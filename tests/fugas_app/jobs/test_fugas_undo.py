@@ -1,0 +1,248 @@
+"""fugas-undo and its record, through whole jobs."""
+
+import os
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from clients.common.errors import InputError
+from fugas_app.cli import check, export
+from fugas_app.cli.purge import purge_folder
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.tensors import read_model
+from tests.support import (
+    ROOT,
+    Recorder,
+    current_model,
+    forget,
+    known_classes,
+    receipt,
+    run,
+    stopping_at,
+    write_sites,
+)
+
+TRACED = {"model": "mlp", "clients": 4, "tracer.strength": 1, "tracer.block": 1, "seeds": 100}
+TRACED |= {"train.rounds": 8, "train.epochs": 3, "train.rate": 0.1, "train.measure-every": 0}
+TRACED |= {"unlearn.measure-every": 0, "recover.rounds": 0, "audit.relapse-rounds": 1}
+
+
+@pytest.fixture
+def values(tmp_path):
+    write_sites(tmp_path / "sites")
+    (tmp_path / "sites/list.txt").write_text("r1\nr2\nr3\nr4\n")
+    values = {"data.path": str(tmp_path / "sites"), "clients": 4, "train.rounds": 10}
+    return values | {"train.rate": 0.2, "recover.rounds": 1, "audit.relapse-rounds": 0}
+
+
+def sums_of(out):
+    return PhaseFolder(out / load_manifest(out).current).sums()
+
+
+def assert_the_sums_explain_the_model(out):
+    start, end = (
+        np.concatenate([array.ravel() for array in read_model(file, trainable_only=True)])
+        for file in (out / "initial.safetensors", current_model(out))
+    )
+    np.testing.assert_allclose(start - sums_of(out).total(), end, atol=1e-5)
+    assert sorted(out.rglob("sums/*")) == sorted(sums_of(out).files.values())
+
+
+def way(out, number=1):
+    return receipt(out, number)["account"][0]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {},
+        {"train.momentum": 0.9, "train.rate": 0.02, "train.rate-decay": 0.95},
+        {"train.optimizer": "adamw", "train.rate": 0.002, "train.schedule": "cosine"},
+        {"model": "tests.own_code:normalised_mlp", "train.clients-per-round": 3},
+    ],
+)
+def test_the_trace_goes_and_accuracy_stays(tmp_path, recipe):
+    run("train", tmp_path, TRACED | recipe)
+    assert "taken back, by its record" in forget(tmp_path, clients=["0"])
+    before, after = receipt(tmp_path, 1)["audit"]
+    assert before["tracer_z"] > 10
+    assert max(abs(after["tracer_z"]), abs(after["relapse_tracer_z"])) < 2
+    assert after["accuracy"] > before["accuracy"] - 0.02
+
+
+def test_requests_in_a_row_with_training_between_leave_no_trace_of_any(tmp_path):
+    out, values = tmp_path / "run", TRACED | {"recover.rounds": 1}
+    run("train", out, values)
+    forget(out, clients=["0"])
+    run("train", out, values | {"train.rounds": 10})
+    forget(out, clients=["1"])
+    export.export(out, file := tmp_path / "model.safetensors")
+    traces = [check.read_trace(file, check.CheckedData(run=out, client=c)) for c in "012"]
+    assert [abs(check.z_of([trace])) > 2.5 for trace in traces] == [False, False, True]
+
+
+def test_the_record_stays_one_file_per_client_that_adds_up_to_the_model(tmp_path, values):
+    out, values = tmp_path / "run", values | {"train.clients-per-round": 3}
+    values |= {"audit.max-accuracy-drop": 1, "unlearn.rounds": 2}
+    for step in (
+        lambda: run("train", out, values),
+        lambda: forget(out, lists={"west": "list.txt"}),
+        lambda: forget(out, clients=["north"], method="fugas"),
+        lambda: run("train", out, values | {"train.rounds": 12}),
+        lambda: forget(out, classes=["a"]),
+        lambda: forget(out, clients=["east"], method="federaser"),
+    ):
+        step()
+        assert_the_sums_explain_the_model(out)
+        assert set(sums_of(out)) == set(load_manifest(out).clients) - set(
+            load_manifest(out).forgotten().clients
+        )
+    assert "spread over most" in way(out, 3)
+
+
+def test_a_round_writes_the_sums_of_its_own_clients_only(tmp_path, values, monkeypatch):
+    replace, written = os.replace, []
+    monkeypatch.setattr(os, "replace", lambda a, b: written.append(b) or replace(a, b))
+    run("train", tmp_path / "run", values | {"train.clients-per-round": 2})
+    assert sum(file.parent.name == "sums" for file in written) == 10 * 2
+
+
+def test_killed_at_any_write_it_ends_with_the_same_model_and_sums(tmp_path, values, monkeypatch):
+    def job(out):
+        run("train", out, values | {"train.rounds": 2, "audit.max-accuracy-drop": 1})
+        forget(out, lists={"west": "list.txt"})
+
+    def state(out):
+        return [file.read_bytes() for file in (current_model(out), *sums_of(out).files.values())]
+
+    job(tmp_path / "calm")
+    replace, seen = os.replace, set()
+
+    def dying(source, target):
+        """Once before each file is first written; and a round's checkpoint is a new file."""
+        event = target, len(PhaseFolder(target.parent).rows()) if "checkpoint" in target.name else 0
+        if event not in seen and (
+            "west" in target.name or target.name.startswith(("check", "phase"))
+        ):
+            seen.add(event)
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", dying)
+    for _ in range(100):
+        with suppress(KeyboardInterrupt):
+            job(tmp_path / "killed")
+            break
+    assert len(seen) > 20
+    assert state(tmp_path / "killed") == state(tmp_path / "calm")
+
+
+def test_it_needs_no_leaving_client(tmp_path, values):
+    run("train", out := tmp_path / "run", values)
+    (tmp_path / "sites/north.csv").unlink()
+    forget(out, {"clients": 3}, clients=["north"])
+    assert known_classes(out) == "abce"
+    assert receipt(out, 1)["audit"][-1]["verdict"] == "inconclusive"
+
+
+def test_beyond_the_budget_there_is_no_record_until_a_rebuild(tmp_path, values):
+    out, reporter = tmp_path / "run", Recorder()
+    run("train", out, values | {"record.gigabytes": 1e-5}, reporter=reporter)
+    assert "record.gigabytes is 1e-05" in reporter.warnings[0]
+    run("train", out, values | {"train.rounds": 11})
+    assert sums_of(out) is None
+    forget(out, clients=["north"])
+    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+    forget(out, method="retrain")
+    assert_the_sums_explain_the_model(out)
+
+
+def test_a_record_that_lost_a_file_is_no_record(tmp_path, values):
+    run("train", out := tmp_path / "run", values)
+    sums_of(out).files["north"].unlink()
+    run("train", out, values | {"train.rounds": 11})
+    forget(out, clients=["north"])
+    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:300] + bytes(len(b) - 300), lambda b: b[:300]])
+def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
+    run("train", out := tmp_path / "run", values)
+    file = sums_of(out).files["north"]
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(InputError, match=f"is damaged.*Or delete {file.parent},"):
+        forget(out, clients=["north"])
+    shutil.rmtree(file.parent)
+    forget(out, clients=["north"])
+    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+
+
+def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(tmp_path, values):
+    run("train", out := tmp_path / "run", values)
+    with pytest.raises(KeyboardInterrupt):
+        forget(out, clients=["north"], reporter=stopping_at("unlearn 2/"))
+    shutil.rmtree(sums_of(out).path)
+    forget(out, clients=["north"])
+    assert (sums_of(out), known_classes(out)) == (None, "abce")
+
+
+def test_a_client_that_deleted_a_class_earlier_is_still_undone_for_it(tmp_path, values):
+    files = write_sites(
+        tmp_path / "sites", north="abd", east="abd", south="abc", west="abc", hub="abe"
+    )
+    run("train", out := tmp_path / "run", values := values | {"clients": 5})
+    lines = files["east"].read_text().splitlines()
+    files["east"].write_text("\n".join(line for line in lines if not line.endswith(",d")))
+    run("train", out, values | {"train.rounds": 11})
+    forget(out, classes=["d"])
+    assert 'client "east", "north" alone added' in way(out)
+    assert receipt(out, 1)["audit"][-1]["verdict"] == "inconclusive"
+
+
+def test_a_second_request_without_a_record_does_not_bring_the_first_back(tmp_path):
+    out, slow = tmp_path / "run", {"train.rate": 0.05, "record.gigabytes": 0}
+    run("train", out, TRACED | slow)
+    for client in "01":
+        forget(out, clients=[client])
+    export.export(out, file := tmp_path / "model.safetensors")
+    traces = [check.read_trace(file, check.CheckedData(run=out, client=c)) for c in "01"]
+    assert max(abs(check.z_of([trace])) for trace in traces) < 2.5
+
+
+def test_without_a_record_the_trace_goes_too(tmp_path):
+    run("train", tmp_path, TRACED | {"record.gigabytes": 0})
+    forget(tmp_path, clients=["0"])
+    assert "shrunk" in way(tmp_path)
+    assert receipt(tmp_path, 1)["audit"][-1]["tracer_share_bound"] < 0.25
+
+
+def test_a_format_1_run_does_without(tmp_path):
+    shutil.copytree(ROOT / "tests/format_1", tmp_path, dirs_exist_ok=True)
+    forget(out := tmp_path / "federation", {"data.path": str(tmp_path / "sites")}, clients=["east"])
+    assert ("no record" in way(out, 3), known_classes(out)) == (True, "abc")
+
+
+@pytest.mark.parametrize(("gone", "words"), [(False, "rewound"), (True, "shrunk")])
+def test_imported_weights_do_without(tmp_path, values, gone, words):
+    run("train", tmp_path / "elsewhere", values)
+    weights = {"weights": str(current_model(tmp_path / "elsewhere")), "train.rounds": 0}
+    run("train", out := tmp_path / "run", values | weights)
+    if gone:
+        (tmp_path / "sites/north.csv").unlink()
+    forget(out, {"clients": 4 - gone}, clients=["north"])
+    assert (words in way(out), known_classes(out)) == (True, "abce")
+
+
+@pytest.mark.parametrize(("method", "kept"), [("fugas-undo", True), ("fugas-auto", False)])
+def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(
+    tmp_path, values, method, kept
+):
+    run("train", out := tmp_path / "run", values)
+    forget(out, lists={"west": "list.txt"}, method=method)
+    purge_folder(out, confirmed=lambda: True)
+    assert bool(list(out.rglob("sums/*"))) == kept
+    forget(out, clients=["north"])
+    assert ("by its record" in way(out, 2), known_classes(out)) == (kept, "abce")

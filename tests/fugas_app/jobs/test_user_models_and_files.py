@@ -1,0 +1,142 @@
+"""Models and files as users bring them: each works, or is refused with its true cause."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import fugas_app
+from clients import UnlearningClient
+from clients.common.errors import InputError
+from clients.data.readers.folders import site_entries
+from clients.data.readers.sources import open_site
+from clients.protocol.run_setup import DataSettings
+from fugas_app.store.manifest_file import load_manifest
+from tests import cases
+from tests.case_runs import of, trained_accuracy
+from tests.grids import DeployedGrid
+from tests.support import compare, current_model, forget, receipt, run, snapshot
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        *(("plain", d) for d in ("records", "one_hot", "list_of_two", "two_loaders")),
+        *(("plain", d) for d in ("stale_targets", "classes_by_site")),
+        *((m, "points") for m in ("gives_dict", "gives_tuple_in_training", "bfloat_buffer")),
+        *((m, "points") for m in ("extra_state", "tied", "pruned", "weight_normed", "frozen_body")),
+        ("one_logit", "two_kinds"),
+        *(("Reader", d) for d in ("words", "words_of_any_length", "words_by_name")),
+        *(("Attender", d) for d in ("words", "words_by_name", "words_mask_label")),
+        ("attender_padded_with_15", "words_padded_with_15"),
+    ],
+)
+def test_it_learns_and_every_kind_of_method_runs(tmp_path, model, data):
+    rows = compare(tmp_path, of(model, data) | {"methods": "fugas,fugas-auto,fugas-undo"})
+    assert rows["original", "original"]["accuracy"] > 0.9
+    assert [row["status"] for row in rows.values()] == ["finished"] * 4
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        ("random_unsaved_buffer", "points", "not in its state dict"),
+        ("scripted", "points", "TorchScript"),
+        ("half", "points", "float32 parameters"),
+        ("squeezing", "points", r"squeeze\(\)"),
+        ("one_logit", "points", "must return 3 logits"),
+        ("Reader", "points", "cannot take samples of the shape"),
+        ("plain", "index_before_label", "an index and no label"),
+        ("plain", "unseedable", "other samples each time"),
+        ("auto", "words_of_any_length", "differ in length"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(tmp_path, model, data, message):
+    with pytest.raises(InputError, match=message):
+        fugas_app.train(None, of(model, data), tmp_path / "simulated")
+    nodes = [{"client-id": c, "data": f"tests.cases:{data}"} for c in "abc"]
+    with pytest.raises(InputError, match=message):
+        run("train", tmp_path / "deployed", of(model, data), grid := DeployedGrid(nodes))
+    assert not snapshot(tmp_path)
+    assert "train" not in [kind for _, kind in grid.sent]
+
+
+def test_an_unseeded_split_is_the_same_in_every_process():
+    splits = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        splits.append(open_site("tests.cases:list_of_two", "0", DataSettings()).train.contents())
+    assert splits[0] == splits[1]
+
+
+def test_a_run_that_knows_its_classes_by_number_goes_on_with_a_set_that_names_them():
+    site = open_site("tests.cases:classes_by_site", "1", DataSettings())
+    assert site.train.classes == ("blue", "green", "red")
+    assert site.with_classes("210").train.labels.tolist() == (2 - site.train.labels).tolist()
+
+
+def test_a_pruned_layer_is_rewound_as_a_plain_one_and_a_skipped_one_is_named(tmp_path):
+    for model in ("plain", "pruned", "weight_normed"):
+        run("train", tmp_path / model, of(model))
+        forget(tmp_path / model, clients=["0"], method="fugas-auto")
+    plain, pruned = (load_file(current_model(tmp_path / name)) for name in ("plain", "pruned"))
+    torch.testing.assert_close(pruned["0.weight_orig"], plain["0.weight"], atol=1e-3, rtol=0)
+    assert not receipt(tmp_path / "pruned", 1)["account"]
+    assert '"0.weight_v"' in receipt(tmp_path / "weight_normed", 1)["account"][0]
+
+
+def test_googlenets_side_outputs_are_passed_over(tmp_path):
+    from torchvision.models import GoogLeNet
+
+    model = GoogLeNet(3, init_weights=False)
+    client = UnlearningClient("c", model, cases.pictures())
+    before = client.get_parameters({})
+    assert not np.array_equal(client.fit(before, {})[0][0], before[0])
+    assert isinstance(model.train()(torch.zeros(2, 3, 32, 32)), tuple)
+
+
+def test_token_ids_and_series_in_an_archive_reach_the_model_as_they_were_saved(tmp_path):
+    ids, labels = (tensor.numpy() for tensor in cases.words().tensors)
+    np.savez(tmp_path / "ids.npz", x_train=ids, y_train=labels)
+    series = np.eye(16, dtype=np.float32)[ids] + np.random.default_rng(0).normal(
+        0, 0.1, (180, 6, 16)
+    )
+    np.savez(tmp_path / "series.npz", train_images=series, train_labels=np.eye(3)[labels])
+    for model, name in (("Reader", "ids"), ("series_reader", "series")):
+        assert trained_accuracy(tmp_path / name, of(model, tmp_path / f"{name}.npz"))[0] > 0.9
+
+
+def test_probabilities_and_unscaled_pixels_are_warned_of(tmp_path):
+    assert "return probabilities" in trained_accuracy(tmp_path / "run", of("with_softmax"))[1][0]
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 4, 4)).astype(np.float32)
+    np.savez(tmp_path / "pixels.npz", x=pixels, y=np.arange(20) % 2)
+    assert (
+        "divide them by 255"
+        in open_site(str(tmp_path / "pixels.npz"), "c", DataSettings()).cautions[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [("Training", "Testing"), ("seg_train/seg_train", "seg_test/seg_test"), ("train", "val")],
+)
+def test_a_training_and_a_test_folder_are_found_by_their_usual_names(tmp_path, parts):
+    for part, count in zip(parts, (3, 1), strict=True):
+        for number in range(2 * count):
+            (folder := tmp_path / part / "xy"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (4, 4), number).save(folder / f"{number}.png")
+    site = open_site(str(tmp_path), "c", DataSettings())
+    assert not site_entries(DataSettings(path=str(tmp_path)))
+    assert (site.train.counts(), site.test.counts()) == ({"x": 3, "y": 3}, {"x": 1, "y": 1})
+
+
+def test_a_comparison_that_began_with_numbered_classes_goes_on_with_them(tmp_path, monkeypatch):
+    values = of(data="classes_by_site") | {"methods": "continue", "train.rounds": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("clients.data.readers.torch_datasets._class_names", lambda dataset: ())
+        compare(tmp_path, values)
+    for record in (manifest := load_manifest(tmp_path)).seeds:
+        record.digests = {}
+    manifest.save(tmp_path)
+    assert ("fugas", "unlearned") in compare(tmp_path, values | {"methods": "fugas"})

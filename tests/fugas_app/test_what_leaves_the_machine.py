@@ -1,0 +1,129 @@
+"""What leaves a machine, and what is said to have left it."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from fugas_app.cli.upload import upload
+from fugas_app.errors import RunError
+from fugas_app.launch import submit
+from fugas_app.settings.job import Job, RequestSpec
+from fugas_app.store.manifest_file import load_manifest
+from tests.flower.commands import user_environment
+from tests.sites import Sites, write_pictures
+from tests.support import ROOT
+
+
+def test_no_byte_that_a_node_receives_concerns_another_and_no_mark_can_be_tested(tmp_path):
+    sites, heard = Sites.of_tables(tmp_path), {}
+
+    def listen(config, message):
+        parts = [str(dict(record)) for record in message.content.config_records.values()]
+        heard[config["client-id"]] = heard.get(config["client-id"], "") + "".join(parts)
+
+    sites.on_message = listen
+    sites.train()
+    sites.forget("fugas", lists=sites.quoted_list("west", ["00201", "00202"], "withdrawn.txt"))
+    sites.forget("fugas", clients=["north"])
+    sites.train()
+    stored = (sites.out / "manifest.json").read_text()
+    marks = json.loads(stored)["ledger"][0]["removal"]["samples"]["west"]
+    for owner, secrets in {"north": ["north"], "west": ["west", "withdrawn", *marks]}.items():
+        for secret in secrets:
+            assert [client for client in heard if secret in heard[client]] == [owner]
+    assert hashlib.blake2b(b"00201", digest_size=8).hexdigest() not in stored
+
+
+WATCHED = """
+import socket, sys
+asked = []
+def refuse(host, *_, **__):
+    asked.append(host)
+    raise OSError("this test has no network")
+socket.getaddrinfo = refuse
+from clients.data.readers.sources import open_site
+from clients.protocol.run_setup import DataSettings
+assert len(open_site("hf:" + sys.argv[1], "c", DataSettings()).train)
+import time
+time.sleep(0.5)
+print(asked)
+"""
+
+
+def test_opening_hugging_face_data_tells_nobody(tmp_path):
+    pytest.importorskip("datasets")
+    write_pictures(tmp_path / "pictures/train", range(20))
+    env = user_environment(HF_HOME=str(tmp_path / "cache"))
+    command = [sys.executable, "-c", WATCHED, tmp_path / "pictures"]
+    assert subprocess.check_output(command, cwd=ROOT, env=env, text=True).strip() == "[]"
+
+
+class PretendWandb(BaseHTTPRequestHandler):
+    status, streams = 403, 0
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        streaming = self.path.endswith("file_stream")
+        PretendWandb.streams += streaming
+        project = {"id": "p", "name": "fugas", "entity": {"id": "e", "name": "e"}}
+        run = {"bucket": {"id": "1", "name": "r", "displayName": "r", "project": project}}
+        known = {"viewer": {"id": "1", "entity": "e", "flags": "{}", "teams": {"edges": []}}}
+        known |= {"upsertBucket": run, "createRunFiles": {"runID": "1", "files": []}}
+        content = json.dumps({} if streaming else {"data": known}).encode()
+        self.send_response(self.status if streaming else 200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+def test_an_upload_that_the_server_refuses_fails_and_can_be_repeated(tmp_path, monkeypatch):
+    import wandb
+
+    sites = Sites.of_tables(tmp_path)
+    sites.train()
+    with ThreadingHTTPServer(("127.0.0.1", 0), PretendWandb) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "a" * 40)
+        try:
+            wandb.teardown()
+            with pytest.raises(RunError, match="403"):
+                upload(sites.out, {})
+            monkeypatch.setattr(PretendWandb, "status", 200)
+            sent = []
+            for again in (False, False, True):
+                before = PretendWandb.streams
+                upload(sites.out, {}, again)
+                sent.append(PretendWandb.streams > before)
+            assert sent == [True, False, True]
+        finally:
+            wandb.teardown()
+            server.shutdown()
+
+
+def test_the_bundle_that_every_node_keeps_names_no_client(tmp_path, monkeypatch):
+    sites = Sites.of_tables(tmp_path)
+    sites.train()
+    bundled = []
+
+    def submitted(command, env, log, work):
+        bundled.extend(file.read_text() for file in (work / "app").glob("*.*"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(submit, "Supervised", submitted)
+    settings = load_manifest(sites.out).settings
+    job = Job(
+        command="forget", settings=settings, target=RequestSpec(clients=["north"]), superlink="x"
+    )
+    with pytest.raises(KeyboardInterrupt):
+        submit.submit(job, tmp_path / "work", 0, print)
+    assert bundled
+    assert "north" not in "".join(bundled)
