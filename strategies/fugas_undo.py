@@ -11,11 +11,12 @@ from clients.common.errors import quoted_list
 from clients.protocol.instructions import derive_seed
 from clients.protocol.recipe import Recipe
 from strategies.core.assignment import Assignment
+from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout
-from strategies.core.plan import Sum, Training
+from strategies.core.plan import Training
+from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
-from strategies.fugas_auto import FugasAuto
 
 RIDGE = 6
 """λ, as a multiple of the mean power of the others' sums."""
@@ -83,7 +84,7 @@ class Way(NamedTuple):
 _WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
 
 
-class FugasUndo(FugasAuto):
+class FugasUndo(UnlearningStrategy):
     """Round 1 begins the undoing. The rest are FedAvg on R, until R's loss is what it was.
 
     With an obstacle, round 1 finds that loss, and round 2 does what can be done instead.
@@ -187,18 +188,17 @@ class FugasUndo(FugasAuto):
         with single_threaded():
             taken = unopposed(self.layout.shaped(own, self.current), others)
         self.memory[_PIECE] = np.concatenate([array.ravel() for array in taken]) / PIECES
-        for client in self.undone_clients():
-            if self.plan.sums is not None and client in self.plan.sums:
-                self.plan.sums[client] = Sum(np.zeros_like(own), float(self.memory[_LOSS + client]))
+        if self.contributions is not None:
+            self.contributions.take_back(self.undone_clients())
 
     def assignments(self) -> list[Assignment]:
         if self.round == 2 and self._way.rewinds:
-            return self.surveys()
+            return input_surveys(self)
         return [Assignment(self.task("keep"))]
 
     def step(self, updates: RoundUpdates) -> Vector:
         if updates.answers:
-            return self.rewinding(updates.answers)
+            return rewinding_step(self, updates.answers)
         retained, repair, obstacle = updates.retained, self._repair, self._way.obstacle
         losses = np.array([updates.losses[client] for client in retained.clients])
         if repair < 1:
@@ -238,7 +238,7 @@ class FugasUndo(FugasAuto):
         if not self.is_finished():
             return []
         if self._way.obstacle:
-            sentences = [*self._detour(), *super().receipt_account()]
+            sentences = [*self._detour(), *skipped_layers(self)]
         elif undone := self.undone_clients():
             sentences = [
                 f"What client {quoted_list(undone)} alone added was taken back, by its record."

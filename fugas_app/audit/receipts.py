@@ -22,7 +22,7 @@ from fugas_app.store.integrity import checked, receipt_path, unissued
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
 from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
-from fugas_app.store.record import note_request
+from fugas_app.store.sum_retention import note_request
 from strategies import RETRAIN
 
 BEFORE = "before"

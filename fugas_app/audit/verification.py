@@ -14,7 +14,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.purge import forerunners
-from fugas_app.store.sums import SUMS
+from fugas_app.store.sum_files import SUMS, damaged_sums
 from fugas_app.store.tensors import read_arrays
 
 T = TypeVar("T")
@@ -112,8 +112,9 @@ def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
         elif found.attempt(read_arrays, file):
             found.notes.append(f"No hash of {file} was recorded.")
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
-    for file in (*histories, *sorted(current.path.glob(f"{SUMS}/[0-9]*.safetensors"))):
+    for file in histories:
         found.attempt(read_arrays, file)
+    found.problems += damaged_sums(current.path)
     if manifest.current and not current.done:
         found.attempt(current.summary)
     elif (current.path / SUMS).is_dir() and not found.problems and current.sums() is None:

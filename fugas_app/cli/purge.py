@@ -10,7 +10,7 @@ from fugas_app.store.files import exclusive
 from fugas_app.store.integrity import current_phase, require_up_to_date, take_over
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.purge import erase, purgeable_in
-from fugas_app.store.sums import SUMS
+from fugas_app.store.sum_files import SUMS
 
 OUT_OF_REACH = """\
 Purging cannot reach:

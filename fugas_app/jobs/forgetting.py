@@ -36,7 +36,7 @@ from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import recipes_to_replay
-from fugas_app.store.record import drop_stale_sums
+from fugas_app.store.sum_retention import drop_stale_sums
 from fugas_app.store.tensors import read_model
 from fugas_app.store.training_history import training_behind
 

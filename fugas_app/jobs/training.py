@@ -27,7 +27,7 @@ from fugas_app.store.manifest_entries import TrainingRecord
 from fugas_app.store.manifest_file import find_manifest, load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
-from fugas_app.store.record import drop_stale_sums
+from fugas_app.store.sum_retention import drop_stale_sums
 from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
 

@@ -14,15 +14,15 @@ from fugas_app.federation.members import Federation
 from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
+from fugas_app.rounds.recording import open_record
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import sha256_of
-from fugas_app.store.phase import Checkpoint, PhaseFolder, Row, Scores, Summary
-from fugas_app.store.sums import SumFolder, drop_sums
+from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
+from fugas_app.store.sum_files import SumFiles
 from fugas_app.store.tensors import ModelCard, write_arrays
 from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import DivergedError
 from strategies.core.fedavg import Train
-from strategies.core.layout import Layout
 from strategies.core.plan import Plan, Training
 from strategies.core.replies import views
 from strategies.core.updates import Weights
@@ -52,7 +52,7 @@ class Runner:
         return collect_scores(self.federation, parameters, order, rules.quorum)
 
     def _strategy(
-        self, phase: Phase, original: Weights, training: Training | None, sums: SumFolder | None
+        self, phase: Phase, original: Weights, training: Training | None, sums: SumFiles | None
     ) -> UnlearningStrategy:
         recipe, scope = self.recipe, self.federation.scope
         if training is not None and not phase.strategy.starts_over:
@@ -79,39 +79,13 @@ class Runner:
             scope.request, plan=plan, initial_parameters=start, original=original, **options
         )
 
-    def _sums(self, phase: Phase, weights: Weights) -> SumFolder | None:
-        """A record is whole or absent, so it cannot begin in the middle of a model's life."""
-        folder, parent, budget = phase.folder, phase.heir_of, self.settings.record.gigabytes
-        if not phase.recorded:
-            return None
-        if folder.checkpoint_file.exists():
-            if parent and parent.sums() is None:  # It was deleted while this phase stood still.
-                drop_sums(folder.path)
-            if (sums := folder.sums()) is None:
-                drop_sums(folder.path)
-            else:
-                sums.commit(folder.rounds_reached())
-            return sums
-        inherited = parent.sums(without=self.federation.scope.request.clients) if parent else None
-        clients = len({*self.federation.members, *(inherited or ())})
-        needed = clients * sum(a.nbytes for a in Layout(self.card.trainable).layers(weights)) / 1e9
-        if parent is None or inherited is not None:
-            if needed <= budget:
-                return SumFolder.begin(folder.path, inherited)
-            if budget:
-                self.federation.reporter.warn(
-                    f"what each client adds is not recorded: it needs {needed:.3g} GB, and "
-                    f"record.gigabytes is {budget:g}. Forgetting will have to do without."
-                )
-        drop_sums(folder.path)
-        return None
-
     def run(self, phase: Phase, original: Weights, training: Training | None = None) -> Summary:
         """Run a phase to its end, from its checkpoint if it has one."""
         folder, reporter = phase.folder, self.federation.reporter
         if folder.done:
             return folder.summary()
-        sums = self._sums(phase, original)
+        record = open_record(phase, self.federation, self.settings, self.card, original, training)
+        sums = record.files if record else None
         strategy = self._strategy(phase, original, training, sums)
         parameters = strategy.initialize_parameters(self.federation.manager())
         assert parameters is not None
@@ -153,8 +127,8 @@ class Runner:
                 f"Lower train.rate{' or backdoor.boost' * (self.settings.backdoor.boost > 1)}; "
                 "a comparison then needs a new --out."
             )
-        if sums is not None and training is not None:
-            self._balance(sums, phase.heir_of, training, views(parameters))
+        if record is not None and training is not None:
+            record.balance(training, views(parameters))
         summary = self._finish(phase, strategy, parameters, rows, diverged, sums)
         if sums is not None:
             sums.commit(len(rows))
@@ -167,16 +141,6 @@ class Runner:
                 "share. Add client-resources-num-gpus=0.125 to --federation-config, or set gpus."
             )
 
-    def _balance(
-        self, sums: SumFolder, parent: PhaseFolder | None, training: Training, weights: Weights
-    ) -> None:
-        """Make the sums add up to the model again, whatever a method's steps were."""
-        layout, before = Layout(self.card.trainable), parent.sums() if parent else None
-        start = parent.weights() if parent else training.initial
-        moved = layout.vector(start) - layout.vector(weights)
-        counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
-        sums.spread(moved + (before.total() if before else 0) - sums.total(), counts)
-
     def _finish(
         self,
         phase: Phase,
@@ -184,7 +148,7 @@ class Runner:
         parameters: Parameters,
         rows: list[Row],
         diverged: str | None,
-        sums: SumFolder | None,
+        sums: SumFiles | None,
     ) -> Summary:
         folder, started = phase.folder, time.perf_counter()
         scores = self.score(parameters, phase.forecast)

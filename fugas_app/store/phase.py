@@ -18,7 +18,7 @@ from fugas_app.store.files import (
     to_json,
     write_whole,
 )
-from fugas_app.store.sums import SUMS, SumFolder
+from fugas_app.store.sum_files import SUMS, SumFiles
 from fugas_app.store.tensors import read_arrays, read_model, write_arrays
 from strategies.core.updates import Vector, Weights
 
@@ -129,8 +129,8 @@ class PhaseFolder:
         tallies = {client: tally.model_dump() for client, tally in scores.tallies.items()}
         write_arrays(self.scores_file, scores.arrays, tallies)
 
-    def sums(self, without: Collection[str] = ()) -> SumFolder | None:
-        """None if this model has no record, or a file of it is missing."""
+    def sums(self) -> SumFiles | None:
+        """The clients' sums, or None if this model has no record or a file of it is missing."""
         if not (self.path / SUMS).is_dir():
             return None
         if self.done:  # Finishing may write them once more, as if in a further round.
@@ -139,8 +139,8 @@ class PhaseFolder:
             reached, summed = (facts := self._checkpoint()[1])["round"], facts.get("summed", ())
         else:
             return None
-        whole = SumFolder(self.path, reached).names() == list(summed)
-        return SumFolder(self.path, reached, without) if whole else None
+        sums = SumFiles(self.path, reached)
+        return sums if sums.names() == list(summed) else None
 
     def rounds_reached(self) -> int:
         if self.done:
@@ -175,8 +175,8 @@ class PhaseFolder:
         `measured` are the keys of its rows that depended on another request.
         """
         weights, sums = other.weights(), other.sums()
-        for file in sums.files.values() if sums else ():
-            write_whole(self.path / SUMS / file.name, file.read_bytes())
+        if sums:
+            sums.copy_to(self.path)
         rows = [{k: v for k, v in row.items() if k not in measured} for row in other.rows()]
         memory = read_arrays(other.history)[0] if other.history.exists() else {}
         self.write_checkpoint(Checkpoint(weights, memory, rows, None, sums.names() if sums else ()))

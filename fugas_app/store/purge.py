@@ -7,8 +7,8 @@ from clients.protocol.inventory import Inventory
 from fugas_app.store.files import DRAFT
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
-from fugas_app.store.record import carrying_sums
-from fugas_app.store.sums import drop_sums
+from fugas_app.store.sum_files import drop_sums
+from fugas_app.store.sum_retention import carrying_sums
 from fugas_app.store.tensors import read_arrays, write_arrays
 
 

@@ -35,12 +35,13 @@ from clients.protocol.instructions import (
 from clients.protocol.recipe import Recipe
 from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
+from strategies.core.contributions import Contributions
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.geometry import span_weights
 from strategies.core.layer_edits import edited
 from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
-from strategies.core.plan import Plan, Recorded, Sum
+from strategies.core.plan import Plan, Recorded
 from strategies.core.quorum import SentTask, sort_out
 from strategies.core.replies import all_finite, views
 from strategies.core.roster import Roster
@@ -82,6 +83,8 @@ class UnlearningStrategy(Strategy):
         self.scope = Scope(request=forget, excluded=self.plan.excluded)
         self.memory: dict[str, Vector] = {}
         """Arrays to carry from round to round. They are saved with each checkpoint."""
+        self.contributions = None if self.plan.sums is None else Contributions.of(self.plan.sums)
+        """The record of what each client adds to the model, if the plan asks for one."""
         self.round = 0
         self.current: Weights = []
         self.original: Weights = original or []
@@ -225,7 +228,9 @@ class UnlearningStrategy(Strategy):
             weights = round_replies.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")
-            self._credit(updates, step)
+            if self.contributions is not None and len(updates.retained):
+                credits = self.credit_weights(updates.retained, step)
+                self.contributions.add(updates.retained, credits, updates.losses)
             metrics |= diagnostics.geometry(updates, step)
         if self.layout.flags:
             pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
@@ -233,16 +238,6 @@ class UnlearningStrategy(Strategy):
         if round_replies.missing:
             metrics["missing"] = json.dumps(round_replies.missing)
         return ndarrays_to_parameters(weights), metrics
-
-    def _credit(self, updates: RoundUpdates, step: Vector) -> None:
-        if (sums := self.plan.sums) is None or not len(retained := updates.retained):
-            return
-        credits = self.credit_weights(retained, step).tolist()
-        for client, credit, update in zip(retained.clients, credits, retained, strict=True):
-            update *= credit
-            if (before := sums.get(client)) is not None:
-                update += before.vector
-            sums[client] = Sum(update, updates.losses[client])
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

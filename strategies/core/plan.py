@@ -2,25 +2,17 @@
 
 from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from clients.protocol.instructions import Removal
 from clients.protocol.recipe import Recipe
+from strategies.core.contributions import Sum
 from strategies.core.updates import Vector, Weights
 
 Recorded = Literal["norms", "sums"]
 """What training can record for a method. They are `Training.history` and `Training.sums`."""
 
 _RECIPES: Any = object()
-
-
-class Sum(NamedTuple):
-    """All that one client has added to the model."""
-
-    vector: Vector
-    """Σ pₖuₖ over the rounds, so that the model is its start less every client's sum."""
-    loss: float
-    """Its mean training loss in the last of those rounds."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +33,11 @@ class Training:
     """Clients known to have held data to forget, even if they are away or have deleted it."""
 
     def bytes_of(self, records: Collection[Recorded]) -> int:
-        held = {"norms": self.history.values(), "sums": (s.vector for s in self.sums.values())}
-        return sum(array.nbytes for record in records for array in held[record])
+        """The size of these records, which a comparison reports as a method's storage."""
+        total = sum(rows.nbytes for rows in self.history.values()) if "norms" in records else 0
+        if "sums" in records and self.sums:
+            total += len(self.sums) * next(iter(self.sums.values())).vector.nbytes
+        return total
 
 
 @dataclass(frozen=True, kw_only=True)

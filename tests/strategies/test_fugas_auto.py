@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from strategies import FugasAuto, Plan, RoundError, Training
-from strategies.fugas_auto import rewind
+from strategies.core.rewinding import rewind
 from tests.strategies.bench import Bench
 
 NOTHING = np.zeros(0, np.float32)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from strategies import FugasUndo, Plan, Train, Training, fugas_undo
-from strategies.core.plan import Sum
+from strategies.core.contributions import Sum
 from strategies.fugas_undo import unopposed
 from tests.strategies.bench import Bench
 

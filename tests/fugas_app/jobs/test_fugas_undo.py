@@ -10,9 +10,11 @@ import pytest
 from clients.common.errors import InputError
 from fugas_app.cli import check, export
 from fugas_app.cli.purge import purge_folder
+from fugas_app.store import sum_files
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_model
+from strategies.core.contributions import Contributions
 from tests.support import (
     ROOT,
     Recorder,
@@ -47,7 +49,7 @@ def assert_the_sums_explain_the_model(out):
         np.concatenate([array.ravel() for array in read_model(file, trainable_only=True)])
         for file in (out / "initial.safetensors", current_model(out))
     )
-    np.testing.assert_allclose(start - sums_of(out).total(), end, atol=1e-5)
+    np.testing.assert_allclose(start - Contributions(sums_of(out)).total(), end, atol=1e-5)
     assert sorted(out.rglob("sums/*")) == sorted(sums_of(out).files.values())
 
 
@@ -246,3 +248,11 @@ def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(
     assert bool(list(out.rglob("sums/*"))) == kept
     forget(out, clients=["north"])
     assert ("by its record" in way(out, 2), known_classes(out)) == (kept, "abce")
+
+
+def test_a_request_reads_each_sum_from_disk_once(tmp_path, values, monkeypatch):
+    run("train", out := tmp_path / "run", values | {"recover.rounds": 0})
+    stored, reads, read = sorted(sums_of(out).files.values()), [], sum_files.read_arrays
+    monkeypatch.setattr(sum_files, "read_arrays", lambda file: reads.append(file) or read(file))
+    forget(out, clients=["north"])
+    assert sorted(reads) == stored

@@ -1,11 +1,11 @@
-"""Keep a federation's sums in step with its ledger: one set, for the current model."""
+"""Decide which sums a federation keeps: one set, for its current model."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
-from fugas_app.store.sums import SUMS, drop_sums
+from fugas_app.store.sum_files import drop_sums, phases_with_sums
 
 
 def note_request(manifest: Manifest, request: LedgerRequest, undone: Collection[str]) -> None:
@@ -17,16 +17,13 @@ def note_request(manifest: Manifest, request: LedgerRequest, undone: Collection[
             record.sum_carries = False
 
 
-def _recorded(out: Path) -> list[Path]:
-    patterns = (f"{level}/{name}" for level in ("*", "*/*") for name in (SUMS, f".{SUMS}"))
-    return sorted({folder.parent for pattern in patterns for folder in out.glob(pattern)})
-
-
 def _stale(out: Path, manifest: Manifest) -> list[Path]:
     busy = [out / training.folder for training in manifest.trainings if not training.done]
     busy += [out / request.folder for request in manifest.ledger if request.status == "pending"]
     current = out / (manifest.current or "")
-    return [p for p in _recorded(out) if p != current and p not in busy and p.parent not in busy]
+    return [
+        p for p in phases_with_sums(out) if p != current and p not in busy and p.parent not in busy
+    ]
 
 
 def drop_stale_sums(out: Path, manifest: Manifest) -> None:
@@ -38,4 +35,4 @@ def carrying_sums(out: Path, manifest: Manifest) -> list[Path]:
     """The phases whose sums hold forgotten data. One sum follows from the model and the others,
     so they can only go together."""
     carries = any(record.sum_carries for record in manifest.clients.values())
-    return _recorded(out) if carries else _stale(out, manifest)
+    return phases_with_sums(out) if carries else _stale(out, manifest)
