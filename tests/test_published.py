@@ -1,4 +1,4 @@
-"""The manual says what the result files say, and its links lead somewhere."""
+"""Tests that the manual says what the result files say, and that its links lead somewhere."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What only a GPU, or a large machine, would show."""
+"""Tests, without a GPU, what only a GPU or a large machine would show."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ from tests.support import ROOT, TINY, Recorder, run
 
 
 def test_every_method_keeps_to_its_device_and_no_step_waits_for_the_host(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("pretend.py"), tmp_path]
+    command = [sys.executable, Path(__file__).with_name("fake_gpu.py"), tmp_path]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     strict, finished, *counts = subprocess.check_output(command, env=env, text=True).splitlines()
     assert "mixes devices" in strict

@@ -1,4 +1,4 @@
-"""A real SuperLink and three SuperNodes, with TLS and node authentication."""
+"""Tests a whole request on a real SuperLink and three SuperNodes, with TLS and node keys."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Plain `flwr run`, of this app and of somebody else's."""
+"""Tests plain `flwr run`, of this app and of the example apps."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`fugas node`, against the Flower that is installed."""
+"""Tests `fugas node` against the Flower that is installed."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Through real Flower and Ray."""
+"""Tests a comparison through real Flower and Ray: its rows, resuming, and staying offline."""
 
 import re
 import signal
@@ -24,7 +24,7 @@ SMALL |= {"audit.relapse-rounds": 1, "audit.second-retrain": False}
 def calm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calm")
     watch = {
-        "PYTHONPATH": str(Path(__file__).with_name("watch")),
+        "PYTHONPATH": str(Path(__file__).with_name("connection_log")),
         "WATCH_LOG": str(folder / "hosts"),
     }
     sets = SMALL | {"workers": 2}

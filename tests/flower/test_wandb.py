@@ -1,4 +1,4 @@
-"""W&B's offline files, read back."""
+"""Tests logging to W&B, by reading its offline files back."""
 
 import json
 import subprocess

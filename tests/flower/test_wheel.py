@@ -1,3 +1,5 @@
+"""Tests that the built wheel works outside the checkout."""
+
 import subprocess
 import sys
 import zipfile

@@ -1,4 +1,4 @@
-"""A researcher's own code: from Python, with bugs, and after edits."""
+"""Tests the Python functions, and what happens when a user's own code has a bug or is edited."""
 
 import sys
 import textwrap

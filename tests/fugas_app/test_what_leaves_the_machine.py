@@ -1,4 +1,4 @@
-"""What leaves a machine, and what is said to have left it."""
+"""Tests that nodes learn nothing about each other, and that only what was asked for is sent out."""
 
 import hashlib
 import json

@@ -1,3 +1,5 @@
+"""Tests the rewind of `fugas-auto` against least squares, and the rounds that follow it."""
+
 import json
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from strategies import FugasAuto, Plan, RoundError, Training
 from strategies.core.rewinding import rewind
-from tests.strategies.bench import Bench
+from tests.strategies.scripted_clients import Bench
 
 NOTHING = np.zeros(0, np.float32)
 START, INITIAL = [np.full((1, 3), 5.0), np.ones(1)], [np.ones((1, 3)), np.zeros(1)]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from strategies import FugasUndo, Plan, Train, Training, fugas_undo
 from strategies.core.contributions import Sum
 from strategies.fugas_undo import unopposed
-from tests.strategies.bench import Bench
+from tests.strategies.scripted_clients import Bench
 
 COUNTS = {"f": 10, "r": 30, "s": 10}
 

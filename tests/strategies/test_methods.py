@@ -1,4 +1,4 @@
-"""Each method against values worked out from its equations."""
+"""Tests each method against values worked out from its equations."""
 
 import json
 
@@ -12,7 +12,7 @@ from clients.protocol.instructions import FIT, FitOrder
 from fugas_app.settings.method_registry import built_in
 from strategies import Plan, Training
 from strategies.gdfa import merge_aligned
-from tests.strategies.bench import Bench
+from tests.strategies.scripted_clients import Bench
 from tests.support import TINY, compare
 
 COUNTS = {"f": 50, "g": 10, "r": 30, "s": 10}

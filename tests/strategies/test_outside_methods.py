@@ -1,4 +1,4 @@
-"""What a method from outside can do, and what shared code may know of methods."""
+"""Tests the hooks that a user's own method can use, and that shared code names no method."""
 
 import ast
 
@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from fugas_app.store.phase import PhaseFolder, SeedFolder
 from strategies import METHODS, Continue, DivergedError, Plan, RoundError
 from tests.grids import SimulatedGrid
-from tests.strategies.bench import Bench
+from tests.strategies.scripted_clients import Bench
 from tests.support import ROOT, TINY, compare
 
 ONE_ROUND = TINY | {"unlearn.rounds": 1, "recover.rounds": 0, "audit.relapse-rounds": 0}

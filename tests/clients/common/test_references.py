@@ -1,4 +1,4 @@
-"""Users' own files, also those that share a name with ours."""
+"""Tests loading a user's own code by name or path, also if its name clashes with one of ours."""
 
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Tests reading archives, IDX files, image folders, torch data sets and Hugging Face sets."""
+
 import gzip
 import struct
 import urllib.error

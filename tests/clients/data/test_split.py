@@ -1,3 +1,5 @@
+"""Tests how a pooled data set is shared among clients, and which samples each then trains on."""
+
 from dataclasses import replace
 
 import numpy as np

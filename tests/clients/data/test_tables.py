@@ -1,3 +1,5 @@
+"""Tests reading CSV and Parquet files: encodings, numbers, dates, gaps, and the errors."""
+
 from datetime import date
 from decimal import Decimal
 

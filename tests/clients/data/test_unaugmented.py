@@ -1,4 +1,4 @@
-"""Users' data sets that normalise and augment by themselves."""
+"""Tests that the audit reads a user's self-augmenting data set without its random transforms."""
 
 import numpy as np
 import pytest

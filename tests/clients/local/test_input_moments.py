@@ -1,3 +1,5 @@
+"""Tests the second moments of each layer's inputs, which a client sends for a rewind."""
+
 import numpy as np
 import pytest
 import torch

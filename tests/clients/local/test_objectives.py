@@ -1,3 +1,5 @@
+"""Tests the clients' forgetting losses and training steps against their formulas."""
+
 import copy
 import math
 

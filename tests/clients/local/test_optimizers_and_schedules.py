@@ -1,4 +1,4 @@
-"""Optimizers against torch's own classes, schedules against its schedulers, and augmentation."""
+"""Tests the optimizers and schedules against torch's own, and the augmentation."""
 
 import subprocess
 import sys

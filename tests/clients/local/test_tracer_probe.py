@@ -1,4 +1,4 @@
-"""The tracer at a site: its noise, its null distribution, and what stays secret."""
+"""Tests the tracer at a site: its noise, the distribution of z, and that its key stays secret."""
 
 import gc
 import hashlib

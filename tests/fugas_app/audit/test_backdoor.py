@@ -1,4 +1,4 @@
-"""The backdoor's start, its boost and its shifted labels."""
+"""Tests the backdoor's settings: its first round, its boost and its shifted labels."""
 
 import json
 

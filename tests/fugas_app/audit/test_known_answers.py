@@ -1,4 +1,4 @@
-"""The audit on known answers."""
+"""Tests the audit's metrics and verdicts on models for which the right answer is known."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The tracer and own metrics through whole jobs, with sites that keep their own keys."""
+"""Tests the tracer and users' own metrics through whole jobs, with sites that keep their keys."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The verdict rule: on readings that a test dictates, and its error rates on real runs."""
+"""Tests the verdict rule on made-up readings, and measures its error rates on real runs."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Bad input is refused before Flower starts: status 2, a short message, and nothing changed."""
+"""Tests that bad input is refused before Flower starts, with status 2 and nothing changed."""
 
 import shutil
 

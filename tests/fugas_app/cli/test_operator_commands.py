@@ -1,4 +1,4 @@
-"""What an operator and a site can see and check, through the command."""
+"""Tests the commands that show and check a run: status, verify, inspect and the dry run."""
 
 import json
 import shlex

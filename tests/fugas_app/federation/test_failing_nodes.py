@@ -1,4 +1,4 @@
-"""Nodes that fail, vanish or lie, on a grid that stands in for a deployment."""
+"""Tests what the server does about nodes that fail, vanish or claim a wrong id."""
 
 import json
 

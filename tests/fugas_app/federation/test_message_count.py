@@ -1,4 +1,4 @@
-"""What a federation on real nodes sends: few messages, of few objects."""
+"""Tests that a federation on real nodes sends few messages, with its arrays packed into one."""
 
 from collections import Counter
 

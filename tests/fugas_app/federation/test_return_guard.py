@@ -1,4 +1,4 @@
-"""Forgotten data stays out of training, whatever a site does to its files."""
+"""Tests that forgotten data stays out of training, whatever a site does to its files."""
 
 import shutil
 

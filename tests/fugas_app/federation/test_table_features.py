@@ -1,4 +1,4 @@
-"""Federations on untidy tables."""
+"""Tests how sites with untidy tables agree on their features, and then train and forget."""
 
 import numpy as np
 import pytest
@@ -12,10 +12,10 @@ from clients.protocol.run_setup import DataSettings
 from fugas_app.cli import export
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
-from tests.case_runs import LEAN, of, trained_accuracy
 from tests.grids import DeployedGrid
 from tests.sites import write_rows
 from tests.support import current_model, forget, run, snapshot
+from tests.user_model_runs import LEAN, settings_for, trained_accuracy
 
 
 def test_a_test_table_without_labels_is_passed_over_and_one_with_dotted_labels_refused(tmp_path):
@@ -86,7 +86,9 @@ def test_a_column_of_ids_is_warned_of_or_names_the_rows(tmp_path, column):
     write_rows(
         file := tmp_path / "a.csv", [{column: n, "x": n % 2, "label": n % 2} for n in range(60)]
     )
-    assert "looks like an id" in trained_accuracy(tmp_path / "run", of("auto", file))[1][0]
+    assert (
+        "looks like an id" in trained_accuracy(tmp_path / "run", settings_for("auto", file))[1][0]
+    )
     site = open_site(str(file), "c", DataSettings(id_column=column))
     assert (site.columns, site.train.has_ids, site.cautions) == (("x",), True, ())
 
@@ -94,7 +96,7 @@ def test_a_column_of_ids_is_warned_of_or_names_the_rows(tmp_path, column):
 def test_a_column_to_ignore_must_exist_at_some_site_and_kinds_must_agree(tmp_path):
     write_rows(tmp_path / "sites/a.csv", patients(0, remark="none"))
     write_rows(tmp_path / "sites/b.csv", patients(1))
-    values = of("auto", tmp_path / "sites") | {"clients": 2, "train.rounds": 1}
+    values = settings_for("auto", tmp_path / "sites") | {"clients": 2, "train.rounds": 1}
     run("train", tmp_path / "one", values | {"data.ignore-columns": "remark"})
     with pytest.raises(
         InputError, match=r'no site has a column "smokr" to ignore\. Did you mean "smoker"'
@@ -107,7 +109,11 @@ def test_a_column_to_ignore_must_exist_at_some_site_and_kinds_must_agree(tmp_pat
 
 def test_a_new_rows_numbers_are_never_read_in_the_files_decimal_style(tmp_path):
     write_rows(file := tmp_path / "a.csv", [{"x": f"{n},5", "label": n % 2} for n in range(40)])
-    run("train", tmp_path / "run", of("auto", file) | {"data.decimal": "comma", "train.rounds": 1})
+    run(
+        "train",
+        tmp_path / "run",
+        settings_for("auto", file) | {"data.decimal": "comma", "train.rounds": 1},
+    )
     rows = [{"x": 1.234}, {"x": "1.220"}, {"x": 1.5}]
     assert prepare_rows(current_model(tmp_path / "run"), rows).ravel() == pytest.approx(
         [1.234, 1220, 1.5]
@@ -120,7 +126,7 @@ def test_a_sites_broken_table_leaves_no_cell_in_the_folder_and_a_late_site_is_re
     sites, out = tmp_path / "sites", tmp_path / "run"
     for seed, site in enumerate("abcd"):
         write_rows(sites / f"{site}.csv", patients(seed))
-    values = of("auto", sites) | {"clients": 4, "train.rounds": 1}
+    values = settings_for("auto", sites) | {"clients": 4, "train.rounds": 1}
     run("train", out, values)
     write_rows(sites / "a.csv", [*patients(0), patients(0, dose="Jane b.1961")[0]])
     (sites / "b.csv").write_text("Jane,HIV\n")

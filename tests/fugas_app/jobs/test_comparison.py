@@ -1,3 +1,5 @@
+"""Tests the comparison job: every method and stage, resuming, and methods that diverge."""
+
 import errno
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Comparisons of every kind of request, and pretrainings that serve several."""
+"""Tests comparisons with every kind of request, and reusing another comparison's pretraining."""
 
 import csv
 import json

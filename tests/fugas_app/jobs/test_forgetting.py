@@ -1,4 +1,4 @@
-"""Train, forget, train on, export and purge, on sites with their own tables."""
+"""Tests training, forgetting, training on, exporting and purging, on sites with their own CSVs."""
 
 import shutil
 

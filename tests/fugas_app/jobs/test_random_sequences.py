@@ -1,4 +1,4 @@
-"""Random lives of a federation, held against what the batches really were.
+"""Tests random sequences of requests, edits and failures against the batches really trained on.
 
 FUGAS_SEQUENCES=1000 plays more of them.
 """

@@ -1,4 +1,4 @@
-"""Text, with a tiny transformer that the tests make, and with a real one if it is in the cache."""
+"""Tests text classification, with a tiny transformer and with a real one if it is in the cache."""
 
 import json
 import sys

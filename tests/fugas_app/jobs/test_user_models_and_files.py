@@ -1,4 +1,4 @@
-"""Models and files as users bring them: each works, or is refused with its true cause."""
+"""Tests that each kind of model or file that users bring works, or is refused with its cause."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
 from clients.protocol.run_setup import DataSettings
 from fugas_app.store.manifest_file import load_manifest
-from tests import cases
-from tests.case_runs import of, trained_accuracy
+from tests import user_models
 from tests.grids import DeployedGrid
 from tests.support import compare, current_model, forget, receipt, run, snapshot
+from tests.user_model_runs import settings_for, trained_accuracy
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ from tests.support import compare, current_model, forget, receipt, run, snapshot
     ],
 )
 def test_it_learns_and_every_kind_of_method_runs(tmp_path, model, data):
-    rows = compare(tmp_path, of(model, data) | {"methods": "fugas,fugas-auto,fugas-undo"})
+    rows = compare(tmp_path, settings_for(model, data) | {"methods": "fugas,fugas-auto,fugas-undo"})
     assert rows["original", "original"]["accuracy"] > 0.9
     assert [row["status"] for row in rows.values()] == ["finished"] * 4
 
@@ -54,10 +54,10 @@ def test_it_learns_and_every_kind_of_method_runs(tmp_path, model, data):
 )
 def test_what_cannot_work_is_refused_before_training(tmp_path, model, data, message):
     with pytest.raises(InputError, match=message):
-        fugas_app.train(None, of(model, data), tmp_path / "simulated")
-    nodes = [{"client-id": c, "data": f"tests.cases:{data}"} for c in "abc"]
+        fugas_app.train(None, settings_for(model, data), tmp_path / "simulated")
+    nodes = [{"client-id": c, "data": f"tests.user_models:{data}"} for c in "abc"]
     with pytest.raises(InputError, match=message):
-        run("train", tmp_path / "deployed", of(model, data), grid := DeployedGrid(nodes))
+        run("train", tmp_path / "deployed", settings_for(model, data), grid := DeployedGrid(nodes))
     assert not snapshot(tmp_path)
     assert "train" not in [kind for _, kind in grid.sent]
 
@@ -66,19 +66,21 @@ def test_an_unseeded_split_is_the_same_in_every_process():
     splits = []
     for seed in (1, 2):
         torch.manual_seed(seed)
-        splits.append(open_site("tests.cases:list_of_two", "0", DataSettings()).train.contents())
+        splits.append(
+            open_site("tests.user_models:list_of_two", "0", DataSettings()).train.contents()
+        )
     assert splits[0] == splits[1]
 
 
 def test_a_run_that_knows_its_classes_by_number_goes_on_with_a_set_that_names_them():
-    site = open_site("tests.cases:classes_by_site", "1", DataSettings())
+    site = open_site("tests.user_models:classes_by_site", "1", DataSettings())
     assert site.train.classes == ("blue", "green", "red")
     assert site.with_classes("210").train.labels.tolist() == (2 - site.train.labels).tolist()
 
 
 def test_a_pruned_layer_is_rewound_as_a_plain_one_and_a_skipped_one_is_named(tmp_path):
     for model in ("plain", "pruned", "weight_normed"):
-        run("train", tmp_path / model, of(model))
+        run("train", tmp_path / model, settings_for(model))
         forget(tmp_path / model, clients=["0"], method="fugas-auto")
     plain, pruned = (load_file(current_model(tmp_path / name)) for name in ("plain", "pruned"))
     torch.testing.assert_close(pruned["0.weight_orig"], plain["0.weight"], atol=1e-3, rtol=0)
@@ -90,25 +92,31 @@ def test_googlenets_side_outputs_are_passed_over(tmp_path):
     from torchvision.models import GoogLeNet
 
     model = GoogLeNet(3, init_weights=False)
-    client = UnlearningClient("c", model, cases.pictures())
+    client = UnlearningClient("c", model, user_models.pictures())
     before = client.get_parameters({})
     assert not np.array_equal(client.fit(before, {})[0][0], before[0])
     assert isinstance(model.train()(torch.zeros(2, 3, 32, 32)), tuple)
 
 
 def test_token_ids_and_series_in_an_archive_reach_the_model_as_they_were_saved(tmp_path):
-    ids, labels = (tensor.numpy() for tensor in cases.words().tensors)
+    ids, labels = (tensor.numpy() for tensor in user_models.words().tensors)
     np.savez(tmp_path / "ids.npz", x_train=ids, y_train=labels)
     series = np.eye(16, dtype=np.float32)[ids] + np.random.default_rng(0).normal(
         0, 0.1, (180, 6, 16)
     )
     np.savez(tmp_path / "series.npz", train_images=series, train_labels=np.eye(3)[labels])
     for model, name in (("Reader", "ids"), ("series_reader", "series")):
-        assert trained_accuracy(tmp_path / name, of(model, tmp_path / f"{name}.npz"))[0] > 0.9
+        assert (
+            trained_accuracy(tmp_path / name, settings_for(model, tmp_path / f"{name}.npz"))[0]
+            > 0.9
+        )
 
 
 def test_probabilities_and_unscaled_pixels_are_warned_of(tmp_path):
-    assert "return probabilities" in trained_accuracy(tmp_path / "run", of("with_softmax"))[1][0]
+    assert (
+        "return probabilities"
+        in trained_accuracy(tmp_path / "run", settings_for("with_softmax"))[1][0]
+    )
     pixels = np.random.default_rng(0).integers(0, 256, (20, 4, 4)).astype(np.float32)
     np.savez(tmp_path / "pixels.npz", x=pixels, y=np.arange(20) % 2)
     assert (
@@ -132,7 +140,7 @@ def test_a_training_and_a_test_folder_are_found_by_their_usual_names(tmp_path, p
 
 
 def test_a_comparison_that_began_with_numbered_classes_goes_on_with_them(tmp_path, monkeypatch):
-    values = of(data="classes_by_site") | {"methods": "continue", "train.rounds": 1}
+    values = settings_for(data="classes_by_site") | {"methods": "continue", "train.rounds": 1}
     with monkeypatch.context() as patch:
         patch.setattr("clients.data.readers.torch_datasets._class_names", lambda dataset: ())
         compare(tmp_path, values)

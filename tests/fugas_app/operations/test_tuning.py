@@ -1,3 +1,5 @@
+"""Tests the grid search of `fugas tune`."""
+
 import csv
 
 from fugas_app.operations import tuning

@@ -1,3 +1,5 @@
+"""Tests the report's page, figures and tables, and that users' text stays plain text in them."""
+
 import csv
 import html
 import json

@@ -1,4 +1,4 @@
-"""The training recipe in every phase, and its replay."""
+"""Tests that each phase trains with the right settings, and that a rebuild replays them."""
 
 import itertools
 import shutil

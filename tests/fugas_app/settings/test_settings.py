@@ -1,3 +1,5 @@
+"""Tests presets, TOML files, `--set` and method labels, and the errors for bad ones."""
+
 import re
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""A request is never lost, and nothing is built on a file that is not what it was."""
+"""Tests that a request is never lost, and that a damaged or outdated file is never built on."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Requests that overlap, fail or repeat, and data that changes between them."""
+"""Tests requests that overlap, fail or repeat, and data that changes between them."""
 
 import pytest
 

@@ -1,3 +1,5 @@
+"""Tests what all strategies share: rejecting bad updates, the quorum, buffers and sampling."""
+
 import json
 from dataclasses import replace
 
@@ -7,7 +9,7 @@ from flwr.common import ndarrays_to_parameters
 from numpy.testing import assert_allclose
 
 from strategies import Continue, DivergedError, Fugas, Plan, RoundError
-from tests.strategies.bench import Bench
+from tests.strategies.scripted_clients import Bench
 
 COUNTS = {"f": 10, "r": 30, "s": 10, "t": 10}
 

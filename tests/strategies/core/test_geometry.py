@@ -1,3 +1,5 @@
+"""Tests the projections by their properties, and against independent solutions."""
+
 from itertools import combinations
 
 import numpy as np

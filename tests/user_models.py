@@ -1,4 +1,4 @@
-"""Models and data sets with the habits of real ones."""
+"""Small models and data sets with the quirks of those that users bring."""
 
 import warnings
 

@@ -1,6 +1,6 @@
 """A device that computes on the CPU, but is as strict as a GPU.
 
-It can be registered only once in a process. Usage: pretend.py FOLDER
+It can be registered only once in a process. Usage: fake_gpu.py FOLDER
 """
 
 import sys

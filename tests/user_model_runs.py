@@ -1,4 +1,4 @@
-"""Short runs on the models and data of tests/cases.py."""
+"""Short runs on the models and data of tests/user_models.py."""
 
 from fugas_app.store.phase import PhaseFolder
 from tests.support import Recorder, run
@@ -8,9 +8,11 @@ LEAN |= {"train.batch-size": 16, "unlearn.rounds": 1, "recover.rounds": 0}
 LEAN |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1, "backdoor.plant": False}
 
 
-def of(model="plain", data="points"):
-    source = {"data.path": str(data)} if "/" in str(data) else {"data.name": f"tests.cases:{data}"}
-    return LEAN | source | {"model": model if model == "auto" else f"tests.cases:{model}"}
+def settings_for(model="plain", data="points"):
+    source = (
+        {"data.path": str(data)} if "/" in str(data) else {"data.name": f"tests.user_models:{data}"}
+    )
+    return LEAN | source | {"model": model if model == "auto" else f"tests.user_models:{model}"}
 
 
 def trained_accuracy(out, values):
