@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Modules are compiled when first used, not on installing. Each new process would repeat that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint bench
+.PHONY: install demo check test lint bench
 
 install: $(READY)
 
@@ -19,6 +19,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not slow and not flower' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -39,3 +39,16 @@ def test_links_lead_to_a_file_and_a_heading():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_source_files_and_folders_that_the_manual_names_exist():
+    tops = ("fugas_app", "strategies", "clients", "tests", "examples", "benchmarks", "results")
+    paths = [f"/{path.relative_to(ROOT)}" for top in tops for path in (ROOT / top).rglob("*")]
+    paths += [f"/{top}" for top in tops]
+    for source in PAGES:
+        text = source.read_text()
+        names = re.findall(rf"`([\w/]+\.py|(?:{'|'.join(tops)})/[\w/.]*)`", text)
+        if source.name == "architecture.md":
+            names += re.findall(r"`([\w/]+/)`", text)
+        for name in names:
+            assert any(path.endswith(f"/{name.rstrip('/')}") for path in paths), (source.name, name)

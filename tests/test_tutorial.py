@@ -1,0 +1,45 @@
+"""Runs the tutorial's script, settings and commands as they stand on the page."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fugas_app.store.files import sha256_of
+from tests.support import ROOT, command, receipt
+
+pytestmark = pytest.mark.slow
+
+PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+
+
+def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (script,), (settings,) = blocks("python"), blocks("toml")
+    exec(script, {})
+    Path("settings.toml").write_text(settings)
+    for line in "".join(blocks("bash")).splitlines():
+        program, *words = shlex.split(line)
+        status, output, errors = command(capsys, *words)
+        assert (program, status) == ("fugas", 0), (line, output, errors)
+
+    out = tmp_path / "runs/model"
+    found = receipt(out, 1)
+    before, after = found["audit"][0], found["audit"][-1]
+    assert (found["status"], found["reference"]) == ("done", "ticket-17")
+    assert (found["forgotten"]["clients"], found["method"]["name"]) == (["west"], "fugas-undo")
+    assert before["verdict"] == "not-forgotten"
+    assert after["verdict"] in ("forgotten", "inconclusive")
+    assert after["accuracy"] > 0.9
+    assert found["export-sha256"] == sha256_of(tmp_path / "model.safetensors")
+    assert not (out / found["model-before"]["folder"] / "model.safetensors").exists()
+    assert "ticket-17" in (out / "report.html").read_text()
+
+    explained = PAGE[PAGE.index("| In the receipt") : PAGE.index("| Verdict |")]
+    first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", explained, re.MULTILINE))
+    assert {"status", "tracer_z"} < set(re.findall("`(.*?)`", first_cells)) <= {*found, *after}
