@@ -35,33 +35,38 @@ Config = dict[str, Scalar]
 
 
 def scope_in(config: Config) -> Scope:
+    """Read from a message's config which data is being, or has been, forgotten."""
     return Scope.model_validate_json(str(config.get(SCOPE, "{}")))
 
 
 class LearnerClient(NumPyClient):
-    """Translates Flower's messages for a learner."""
+    """A Flower client that decodes each message and hands the work to a `Learner`."""
 
     def learner(self, config: Config) -> "Learner":
+        """Return the learner that a message with this config is meant for."""
         raise NotImplementedError
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        learner, scope = self.learner(config), scope_in(config)
+        """Do the task in `config`, after measuring the received model if that is asked for too."""
+        learner = self.learner(config)
+        scope = scope_in(config)
         metrics: Config = {}
         if MEASURE in config:
             learner.load(parameters)
             metrics[MEASURE] = learner.evaluator.tally(scope, MeasureOrder()).model_dump_json()
         order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
-        number = int(config.get(TRAINING_ROUND, 0))
-        arrays, count, report = learner.fit(parameters, order, scope, number)
+        training_round = int(config.get(TRAINING_ROUND, 0))
+        arrays, count, report = learner.fit(parameters, order, scope, training_round)
         return arrays, count, metrics | {FIT: report.model_dump_json()}
 
     def default(self) -> FitOrder:
-        """What to do for a strategy that sends no order, such as Flower's FedAvg."""
+        """Return plain training, for a strategy that sends no task, such as Flower's FedAvg."""
         return FitOrder(task=Task(), seed=int(np.random.default_rng().integers(1 << 62)), slot=0)
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        """Returns the error rate on held-out data that stays, as Flower's "loss"."""
-        learner, scope = self.learner(config), scope_in(config)
+        """Measure the model. Flower's "loss" is the error rate on retained held-out data."""
+        learner = self.learner(config)
+        scope = scope_in(config)
         order = MeasureOrder.model_validate_json(str(config.get(MEASURE, "{}")))
         learner.load(parameters)
         metrics: Config = {}
@@ -69,7 +74,8 @@ class LearnerClient(NumPyClient):
             metrics[SCORES] = save(scores)
         tally = learner.evaluator.tally(scope, order)  # Last, since it may run a user's metric.
         metrics[MEASURE] = tally.model_dump_json()
-        correct, total = (sum(pair[i] for pair in tally.keep.values()) for i in (0, 1))
+        correct = sum(hits for hits, _ in tally.keep.values())
+        total = sum(count for _, count in tally.keep.values())
         accuracy = correct / max(total, 1)
         return 1 - accuracy, total, metrics | {"accuracy": accuracy}
 
@@ -114,16 +120,18 @@ class UnlearningClient(LearnerClient):
             return super().evaluate(parameters, config)
 
     def _adapted(self) -> ExitStack:
-        """Only for the length of a task, since the model is the user's."""
+        """Hook the model so that it returns logits, only during a task, since it is the user's."""
         from clients.local.model_adapter import adapt, way_for
 
         learner = self._learner
         return adapt(learner.model, way_for(learner.model, learner.evaluator.first_inputs()))
 
     def get_properties(self, config: Config) -> Config:
+        """Answer the handshake with the client's id and its sample counts."""
         return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}
 
     def get_parameters(self, config: Config) -> NDArrays:
+        """Return the model's state dict as a list of arrays."""
         from clients.local.state_dict import get_arrays
 
         return get_arrays(self._learner.model)

@@ -1,8 +1,7 @@
-"""What a client says of its data at a handshake."""
+"""The handshake: how a node describes its data to the server before any training."""
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,14 +14,7 @@ from clients.data.site import Site
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.inventory import SampleList, share_in
-from clients.protocol.run_setup import (
-    HandshakeReply,
-    Setup,
-)
-
-if TYPE_CHECKING:
-    pass
-
+from clients.protocol.run_setup import HandshakeReply, Setup
 from clients.site_cache import require_repeatable, site_at
 
 
@@ -36,11 +28,11 @@ def greet(
         site = site_at(
             node_config, setup, marked=bool(lists) or node_config.client in scope.barred.samples
         )
-        seal = None
+        key_fingerprint = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
-            seal = node_config.tracer_key(setup.seed).seal(site.train)
-        holding = holding_of(site, scope.barred)
+            key_fingerprint = node_config.tracer_key(setup.seed).seal(site.train)
+        inventory = holding_of(site, scope.barred)
         if setup.agreed is None:
             require_repeatable(node_config, setup, site)
     except InputError as error:
@@ -59,16 +51,17 @@ def greet(
         columns=site.kinds,
         unignored=site.unignored,
         cautions=site.cautions,
-        listings={entry: _listing(node_config, site, setup, entry, scope) for entry in lists},
-        holding=holding,
+        listings={entry: _sample_list(node_config, site, setup, entry, scope) for entry in lists},
+        holding=inventory,
         pool=site.pool,
-        seal=seal,
+        seal=key_fingerprint,
     )
 
 
-def _listing(
+def _sample_list(
     node_config: NodeConfig, site: Site, setup: Setup, entry: str, scope: Scope
 ) -> SampleList:
+    """Resolve one entry of a request, which is a list's file or a share, to samples' marks."""
     try:
         if (share := share_in(entry)) is not None:
             return listing_of(
@@ -81,7 +74,9 @@ def _listing(
 
 
 def _column_means(site: Site) -> tuple[tuple[float, float], ...]:
+    """Return each column's mean and mean square, from which the server standardises inputs."""
     values = site.train[:: 1 + len(site.train) // 10_000].inputs().astype(np.float64)
-    values[:, [column.kind == "category" for column in site.kinds] or []] = 0  # Those are hashes.
+    categories = [index for index, column in enumerate(site.kinds) if column.kind == "category"]
+    values[:, categories] = 0  # Until the schema is agreed, a category is a hash.
     known = np.maximum(np.isfinite(values).sum(axis=0), 1)
     return tuple(zip(np.nansum(values, 0) / known, np.nansum(values**2, 0) / known, strict=True))

@@ -41,11 +41,11 @@ if TYPE_CHECKING:
     from clients.local.learner import Learner
 
 PICTURE_COUNT = 8
-MOST_ON_GPU = 1 << 29
+MOST_BYTES_ON_GPU = 1 << 29
 
 
 def close_data() -> None:
-    """For a process that outlives a job: open all data and models anew."""
+    """Drop the cached data and models, so that a process which outlives a job reads them anew."""
     for cache in (_model, _learners):
         cache.cache_clear()
     close_sites()
@@ -61,17 +61,18 @@ def _model(setup: Setup) -> "nn.Module":
 
 @lru_cache(maxsize=1)
 def _learners(setup: Setup) -> dict[tuple[NodeConfig, bool], "Learner"]:
-    """The learners of the current setup only, so that a finished seed frees its GPU memory."""
+    """Cache the learners of the current setup only, so that a finished seed frees GPU memory."""
     return {}
 
 
 def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -> "Learner":
+    """Open a client's data and pair it with the model. `marked` is as in `site_at`."""
     from clients.local.batches import BatchLoader, choose_device
     from clients.local.learner import Learner
     from clients.local.model_setup import fit_to, runs_channels_last
 
     assert setup.agreed is not None
-    feed_of = partial(
+    make_loader = partial(
         BatchLoader,
         device=choose_device(setup.device),
         mean=setup.data.mean,
@@ -79,26 +80,29 @@ def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -
         channels_last=runs_channels_last(setup.model),
     )
     site = site_at(node_config, setup, marked)
-    learner = Learner(site, _model(setup), feed_of, _probes(node_config, site, setup), setup.seed)
+    learner = Learner(
+        site, _model(setup), make_loader, _probes(node_config, site, setup), setup.seed
+    )
     fit_to(learner.model, learner.evaluator.first_inputs(), setup)
     return learner
 
 
 def trial(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
-    """Whether the model works on this client's data."""
+    """Try the model on a few of this client's samples, and report what goes wrong."""
     from clients.local.model_check import try_out
     from clients.local.model_setup import fit_to, site_model
 
     profile = Profile(client=node_config.client)
     try:
-        evaluator, twin = build_learner(node_config, setup).evaluator, None
+        evaluator = build_learner(node_config, setup).evaluator
+        reseeded = None
         if is_reference(setup.model):
-            twin = site_model(setup, evaluator.train.device, setup.seed + 1)
-            fit_to(twin, evaluator.first_inputs(), setup)
+            reseeded = site_model(setup, evaluator.train.device, setup.seed + 1)
+            fit_to(reseeded, evaluator.first_inputs(), setup)
     except InputError as error:
         return HandshakeReply(profile=profile, error=str(error))
     try:
-        return HandshakeReply(profile=profile, cautions=tuple(try_out(evaluator, twin)))
+        return HandshakeReply(profile=profile, cautions=tuple(try_out(evaluator, reseeded)))
     except InputError as error:
         return HandshakeReply(profile=profile, error=f"the model {quoted(setup.model)} {error}")
 
@@ -119,29 +123,36 @@ def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProb
 
 
 class NodeClient(LearnerClient):
+    """The Flower client of a SuperNode, or of a simulated node that plays any client."""
+
     def __init__(self, node_config: Mapping[str, Scalar]) -> None:
         self._node_config = node_config
 
-    def _seat(self, config: Config) -> tuple[NodeConfig, Setup]:
+    def _read_config(self, config: Config) -> tuple[NodeConfig, Setup]:
         setup = Setup.model_validate_json(str(config[SETUP]))
         played = {"partition-id": config[PARTITION]} if PARTITION in config else {}
         return NodeConfig.of({**self._node_config, **played}, setup, bool(played)), setup
 
     def learner(self, config: Config) -> "Learner":
-        node_config, setup = self._seat(config)
-        learners, marked = _learners(setup), node_config.client in scope_in(config).barred.samples
+        node_config, setup = self._read_config(config)
+        learners = _learners(setup)
+        marked = node_config.client in scope_in(config).barred.samples
         if (node_config, marked) not in learners:
             # Any worker can get any client, so in time each would hold all data on its GPU.
-            if sum(other.evaluator.bytes_on_gpu() for other in learners.values()) > MOST_ON_GPU:
+            if (
+                sum(other.evaluator.bytes_on_gpu() for other in learners.values())
+                > MOST_BYTES_ON_GPU
+            ):
                 learners.clear()
             learners[node_config, marked] = build_learner(node_config, setup, marked)
         return learners[node_config, marked]
 
     def get_properties(self, config: Config) -> Config:
+        """Answer a handshake, a model check or a request for sample images, as `config` asks."""
         if SETUP not in config:
             return {key: self._node_config[key] for key in ("partition-id", "num-partitions")}
         try:
-            node_config, setup = self._seat(config)
+            node_config, setup = self._read_config(config)
         except ValueError as error:
             return {GREETING: HandshakeReply(error=str(error)).model_dump_json()}
         if PICTURES in config:
@@ -174,7 +185,7 @@ class NodeClient(LearnerClient):
             return 0.0, 0, self._fault(error)
 
     def _fault(self, error: Exception) -> Config:
-        """What no retry can mend goes back as a reply, since Flower garbles an error's text."""
+        """Put an error that no retry can mend into a reply, since Flower garbles errors' text."""
         import torch
 
         if isinstance(error, torch.cuda.OutOfMemoryError):

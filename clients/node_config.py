@@ -31,30 +31,28 @@ class NodeConfig:
     def of(
         cls, node_config: Mapping[str, Scalar], setup: Setup, simulated: bool = False
     ) -> "NodeConfig":
+        """Read Flower's `--node-config`, which names a site's own data or a share of a pool."""
         key_file = str(node_config["tracer-key"]) if "tracer-key" in node_config else None
         if "data" in node_config and "client-id" in node_config:
             client = str(node_config["client-id"]).strip()
             return cls(client, str(node_config["data"]), 0, setup.clients or 1, key_file)
         if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
-            hints = [
-                f" {quoted(key)} is not a known key. {suggestion(key, NODE_KEYS)}"
-                for key in node_config
-                if key not in NODE_KEYS
-            ]
-            raise InputError(
-                "--node-config needs client-id and data, or partition-id and num-partitions."
-                + "".join(hints[:1])
-            )
+            problem = "--node-config needs client-id and data, or partition-id and num-partitions."
+            if unknown := [key for key in node_config if key not in NODE_KEYS]:
+                hint = suggestion(unknown[0], NODE_KEYS)
+                problem += f" {quoted(unknown[0])} is not a known key. {hint}"
+            raise InputError(problem)
         index = int(node_config["partition-id"])
         partitions = setup.clients or int(node_config["num-partitions"])
         return cls(partition_id(setup.data, index), None, index, partitions, key_file, simulated)
 
     def locate(self, file: str, data: DataSettings) -> Path:
-        """A relative path starts at the client's data folder, or beside its data file."""
+        """Find a file. A relative path starts at the client's data folder, or beside its file."""
         source = Path(self.source or site_entries(data).get(self.client, ".")).expanduser()
         return (source if source.is_dir() else source.parent) / Path(file).expanduser()
 
     def tracer_key(self, seed: int) -> SiteKey:
+        """Return the site's secret key, from which the tracer's noise is drawn."""
         if self.key_file is not None:
             return SiteKey.read_or_create(Path(self.key_file).expanduser())
         if self.simulated:
@@ -65,7 +63,10 @@ class NodeConfig:
         )
 
     def marking_key(self, seed: int) -> SiteKey:
-        """The tracer's key. A node that names none keeps one in its user's state folder."""
+        """Return the key with which forgotten samples are marked.
+
+        It is the tracer's key. A node that names none keeps a key in its user's state folder.
+        """
         if self.key_file is not None or self.simulated:
             return self.tracer_key(seed)
         state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")

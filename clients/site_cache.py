@@ -1,50 +1,42 @@
-"""A seat's data, opened once and brought to the run's form."""
+"""Open a client's data once per process, and bring it to the run's classes and columns."""
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from clients.common.errors import InputError
 from clients.data.readers.sources import close_sources, open_partition, open_site
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.node_config import NodeConfig
-from clients.protocol.run_setup import (
-    DataSettings,
-    Schema,
-    Setup,
-)
-
-if TYPE_CHECKING:
-    pass
+from clients.protocol.run_setup import DataSettings, Schema, Setup
 
 
-# A Ray worker serves many clients in turn, so the caches are keyed by seat.
+# A Ray worker serves many clients in turn, so the caches are keyed by the node's config.
 @lru_cache(maxsize=4096)
 def _site(node_config: NodeConfig, data: DataSettings, seed: int, schema: Schema | None) -> Site:
-    # What the run knows as a class or a category is one, however it looks at this site.
+    # The run's classes and category columns hold, even if this site's cells look like numbers.
     if schema and schema.columns:
         pairs = zip(schema.columns, schema.features, strict=False)
         categories = tuple(name for name, feature in pairs if feature.kind == "category")
         data = data.model_copy(update={"classes": schema.classes, "categories": categories})
-    site = _opened(node_config, data, seed)
+    site = _open(node_config, data, seed)
     if schema is None:
         return site.with_classes(data.classes) if data.classes else site
     return site.conformed_to(schema)
 
 
-def _opened(node_config: NodeConfig, data: DataSettings, seed: int) -> Site:
+def _open(node_config: NodeConfig, data: DataSettings, seed: int) -> Site:
     if node_config.source is None:
         return open_partition(data, node_config.partition, node_config.partitions, seed)
     return open_site(node_config.source, node_config.client, data, seed, node_config.partitions)
 
 
 def require_repeatable(node_config: NodeConfig, setup: Setup, site: Site) -> None:
-    """Every process calls a data function anew, and must get the same samples from it."""
+    """Refuse a data function whose samples differ between calls, since each process calls it."""
     if getattr(site.train.source, "dataset", None) is None or (site.pool and node_config.partition):
         return
     close_sources()
-    again = _opened(node_config, setup.data, setup.seed).train
+    again = _open(node_config, setup.data, setup.seed).train
     if len(again) != len(site.train) or again[:16].contents() != site.train[:16].contents():
         raise InputError(
             "its data function gives other samples each time that it is called. Give its random "
@@ -53,17 +45,18 @@ def require_repeatable(node_config: NodeConfig, setup: Setup, site: Site) -> Non
 
 
 @lru_cache(maxsize=4096)
-def _keyed(site: Site, key: SiteKey) -> Site:
+def _with_key(site: Site, key: SiteKey) -> Site:
     return replace(site, key=key)
 
 
 def site_at(node_config: NodeConfig, setup: Setup, marked: bool = False) -> Site:
-    """`marked` is whether a request names any of its samples, which takes a key."""
+    """Return a client's data. Set `marked` if a request names its samples, which takes its key."""
     site = _site(node_config, setup.data, setup.seed, setup.agreed)
-    return _keyed(site, node_config.marking_key(setup.seed)) if marked else site
+    return _with_key(site, node_config.marking_key(setup.seed)) if marked else site
 
 
 def close_sites() -> None:
-    for cache in (_site, _keyed):
+    """Drop all cached data, so that the files are read again."""
+    for cache in (_site, _with_key):
         cache.cache_clear()
     close_sources()

@@ -12,6 +12,8 @@ from clients.common.errors import InputError
 
 @dataclass(frozen=True)
 class Augmenter:
+    """Applies the augmentations named in `kinds` to a batch of images."""
+
     kinds: Collection[str]
     generator: torch.Generator
 
@@ -20,7 +22,9 @@ class Augmenter:
         if images.ndim != 4:
             raise InputError(f"only images can be augmented, not samples of {images.shape[1:]}.")
         count, height, width, _ = images.shape
-        down, across = (max(round(n / 8), 1) * ("crop" in self.kinds) for n in (height, width))
+        down = across = 0
+        if "crop" in self.kinds:
+            down, across = max(round(height / 8), 1), max(round(width / 8), 1)
         rows, columns = (
             torch.randint(2 * margin + 1, (count, 1), generator=self.generator) + torch.arange(side)
             for margin, side in ((down, height), (across, width))

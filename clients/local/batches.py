@@ -20,19 +20,22 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Batch:
+    """Some samples' inputs and class numbers, on the model's device."""
+
     inputs: Any
     """A tensor, or a dict of them. Either way, the model takes it as it is."""
     labels: Tensor
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    """Turn the `device` setting into a torch device. "auto" takes a GPU if there is one."""
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError('device is "cuda", but torch finds no GPU. Set device to "auto" or "cpu".')
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def _collated(items: Sequence[dict[str, Any]] | np.ndarray, device: torch.device) -> dict[str, Any]:
-    """Each field padded with zeros to the batch's longest. Text stays a list."""
+    """Stack each field, padded with zeros to the batch's longest. Text stays a list."""
     fields: dict[str, Any] = {name: [item[name] for item in items] for name in items[0]}
     for name, values in fields.items():
         if not isinstance(values[0], str):
@@ -45,7 +48,7 @@ def _collated(items: Sequence[dict[str, Any]] | np.ndarray, device: torch.device
 
 
 class BatchLoader:
-    """Samples as tensors. A GPU gets its own copy once; a CPU indexes the shared array."""
+    """Serves samples as tensors. A GPU gets its own copy once; a CPU indexes the shared array."""
 
     def __init__(
         self,
@@ -57,7 +60,8 @@ class BatchLoader:
     ) -> None:
         self.device, self.channels_last = device, channels_last
         self.labels = torch.from_numpy(samples.labels).to(device)
-        rows, self.bytes_on_gpu = samples.rows, 0
+        self.bytes_on_gpu = 0
+        rows = samples.rows
         self._source: Tensor | Stream
         if isinstance(samples.source, Stream):
             self._source = samples.source
@@ -65,7 +69,8 @@ class BatchLoader:
             with warnings.catch_warnings(action="ignore"):  # Read-only, and only ever read.
                 self._source = torch.from_numpy(samples.source)
         else:
-            self._source, rows = torch.from_numpy(samples.inputs()).to(device), np.arange(len(rows))
+            self._source = torch.from_numpy(samples.inputs()).to(device)
+            rows = np.arange(len(rows))
             self.bytes_on_gpu = self._source.numel() * self._source.element_size()
         self._rows = torch.from_numpy(rows).to("cpu" if self.streams else device)
         self._scale = 1 / (255 * torch.tensor(std, device=device))
@@ -73,9 +78,11 @@ class BatchLoader:
 
     @property
     def streams(self) -> bool:
+        """Whether samples are read on demand, and not from one array in memory."""
         return isinstance(self._source, Stream)
 
     def batch(self, indices: Tensor, augment: Transform | None = None) -> Batch:
+        """Gather samples as the model takes them: bytes normalised, and images N×C×H×W."""
         rows = self._rows[indices.to(self._rows.device)]
         if isinstance(self._source, DictInputs):
             return Batch(_collated(self._source[rows.numpy()], self.device), self.labels[indices])
@@ -96,14 +103,15 @@ class BatchLoader:
 
 @dataclass(frozen=True)
 class Shard:
-    """Some of a feed's samples."""
+    """A selection of one loader's samples, in a given order."""
 
     feed: BatchLoader
     indices: Tensor
 
     @classmethod
-    def of(cls, feed: BatchLoader, mask: np.ndarray) -> "Shard":
-        return cls(feed, torch.from_numpy(np.flatnonzero(mask)).to(feed.device))
+    def of(cls, loader: BatchLoader, mask: np.ndarray) -> "Shard":
+        """Select the samples at which `mask` is true."""
+        return cls(loader, torch.from_numpy(np.flatnonzero(mask)).to(loader.device))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -112,10 +120,12 @@ class Shard:
         return Shard(self.feed, self.indices[span])
 
     def shuffled(self, generator: torch.Generator) -> "Shard":
+        """Return the same samples in a random order."""
         order = torch.randperm(len(self), generator=generator).to(self.indices.device)
         return Shard(self.feed, self.indices[order])
 
     def in_order(self, size: int, augment: Transform | None = None) -> Iterator[Batch]:
+        """Yield each sample once, in batches."""
         count = batches_per_epoch(len(self), size)
         for index in range(count):
             end = None if index == count - 1 else (index + 1) * size
@@ -128,7 +138,7 @@ class Shard:
         steps: int | None,
         augment: Transform | None = None,
     ) -> Iterator[Batch]:
-        """`steps` batches, or no end of them, shuffled anew for each epoch."""
+        """Yield `steps` batches, or endless ones if None, shuffled anew for each epoch."""
 
         def endless() -> Iterator[Batch]:
             while len(self):

@@ -13,6 +13,8 @@ from clients.protocol.work import LocalTraining, Survey, Work
 
 
 class Outcome(NamedTuple):
+    """The arrays to send back, the mean loss, and the number of samples processed."""
+
     arrays: list[Array]
     loss: float
     processed: int
@@ -20,11 +22,12 @@ class Outcome(NamedTuple):
 
 @singledispatch
 def perform(kind: Work, work: LocalWork, task: Task) -> Outcome:
+    """Do a task with the function that is registered for its kind of work."""
     raise NotImplementedError(type(kind).__name__)
 
 
 @perform.register
-def _descend(kind: LocalTraining, work: LocalWork, task: Task) -> Outcome:
+def _train(kind: LocalTraining, work: LocalWork, task: Task) -> Outcome:
     loss, processed = train(work, build_objective(task.objective, task.options), task)
     return Outcome(get_arrays(work.model), loss, processed)
 

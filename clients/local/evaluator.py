@@ -1,6 +1,6 @@
 """Measure a model on a client's data, for the curves and the audit.
 
-It holds the clean data and the probes. An objective is given neither.
+Only the evaluator holds the clean data and the probes, so an objective cannot use them.
 """
 
 import math
@@ -31,12 +31,15 @@ class Evaluation:
     evaluator: "Evaluator"
     order: MeasureOrder
     members: Division
+    """The training samples."""
     held_out: Division
     predicted: Array
     """The model's class for each held-out sample."""
 
 
 class SiteProbe:
+    """A probe's half at the site: it may change the training data, and it measures the model."""
+
     first_round = 1
     """The round of training from which the client trains on what it plants."""
     boost = 1.0
@@ -46,34 +49,39 @@ class SiteProbe:
         self.site = site
 
     def plant(self, samples: Samples, part: str) -> Samples:
-        """The site's "train" or "test" samples, in order, as the client would train on them."""
+        """Return the site's "train" or "test" samples, in order, as the client trains on them."""
         return samples
 
     def poisoned(self, part: str) -> Array:
-        """The mask of the samples that it relabels."""
+        """Return the mask of the "train" or "test" samples that this probe relabels."""
         return np.zeros(len(getattr(self.site, part)), dtype=bool)
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
-        """Its fields of the `Tally`."""
+        """Measure the loaded model, and return this probe's fields of the `Tally`."""
         return {}
 
 
 class Evaluator:
+    """Holds a client's batch loaders and probes, and measures the loaded model with them."""
+
     def __init__(
         self,
         site: Site,
         model: nn.Module,
-        feed_of: Callable[[Samples], BatchLoader],
+        make_loader: Callable[[Samples], BatchLoader],
         probes: Sequence[SiteProbe],
         seed: int,
     ) -> None:
-        self.site, self.model, self.feed_of = site, model, feed_of
-        self._probes, self._seed = probes, seed
+        self.site = site
+        self.model = model
+        self.make_loader = make_loader
+        self._probes = probes
+        self._seed = seed
         self._early: dict[tuple[SiteProbe, ...], BatchLoader] = {}
         self._divided: tuple[Scope, Division, Division] | None = None
 
     def divide(self, scope: Scope) -> tuple[Division, Division]:
-        """The training samples, and the held-out ones."""
+        """Divide the training samples, and the held-out ones, into those to keep and forget."""
         if self._divided is None or self._divided[0] != scope:
             site = self.site
             self._divided = scope, site.divide(site.train, scope), site.divide(site.test, scope)
@@ -85,24 +93,29 @@ class Evaluator:
         return samples
 
     def first_inputs(self, count: int = 2, planted: bool = False) -> Any:
-        """A small batch to try a model on."""
-        feed = self.train if planted else self.feed_of(self.site.train[:count])
-        return feed.batch(torch.arange(count, device=feed.device) % len(self.site.train)).inputs
+        """Return a small batch to try a model on. `planted` includes what the probes add."""
+        loader = self.train if planted else self.make_loader(self.site.train[:count])
+        return loader.batch(torch.arange(count, device=loader.device) % len(self.site.train)).inputs
 
     def bytes_on_gpu(self) -> int:
+        """Return how much GPU memory this client's data takes."""
         held = [*vars(self).values(), *self._early.values()]
         return sum(value.bytes_on_gpu for value in held if isinstance(value, BatchLoader))
 
     def poisoned(self, part: str) -> Array:
-        return np.any([p.poisoned(part) for p in (SiteProbe(self.site), *self._probes)], axis=0)
+        """Return the mask of the "train" or "test" samples that any probe relabels."""
+        mask = np.zeros(len(getattr(self.site, part)), dtype=bool)
+        for probe in self._probes:
+            mask |= probe.poisoned(part)
+        return mask
 
     @cached_property
     def train(self) -> BatchLoader:
-        """What the client trains on."""
-        return self.feed_of(self._planted(self.site.train, "train"))
+        """The samples that the client trains on, with all that the probes plant."""
+        return self.make_loader(self._planted(self.site.train, "train"))
 
     def in_round(self, number: int) -> tuple[BatchLoader, float]:
-        """What the client trains on in a round of the training, and the factor on its update."""
+        """Return what the client trains on in a round of training, and its update's factor."""
         begun = tuple(probe for probe in self._probes if probe.first_round <= number)
         boost = math.prod(probe.boost for probe in begun)
         if len(begun) == len(self._probes):
@@ -111,31 +124,32 @@ class Evaluator:
             samples = self.site.train
             for probe in begun:
                 samples = probe.plant(samples, "train")
-            self._early[begun] = self.feed_of(samples)
+            self._early[begun] = self.make_loader(samples)
         return self._early[begun], boost
 
     @cached_property
     def test(self) -> BatchLoader:
-        return self.feed_of(self.site.test)
+        """The held-out samples, with nothing planted."""
+        return self.make_loader(self.site.test)
 
     @cached_property
     def alike(self) -> Samples | None:
-        """The training samples, read as held-out ones are, if that can be done."""
+        """The training samples with the held-out ones' transforms, or None if that fails."""
         return prepared_like(self.site.train, self.site.test)
 
     @cached_property
     def as_trained(self) -> BatchLoader:
-        """`train`, without the data set's own augmentation."""
+        """The same samples as `train`, without the data set's own augmentation."""
         if self.alike is None or self.alike is self.site.train:
             return self.train
-        return self.feed_of(self._planted(self.alike, "train"))
+        return self.make_loader(self._planted(self.alike, "train"))
 
     @torch.no_grad()
-    def outputs(self, feed: BatchLoader, mask: Array) -> Array:
-        """Log-probabilities."""
+    def outputs(self, loader: BatchLoader, mask: Array) -> Array:
+        """Return the loaded model's log-probabilities for the samples at which `mask` is true."""
         self.model.eval()
         seed_everything(self._seed)  # A user's data set may draw random transforms.
-        batches = Shard.of(feed, mask).in_order(EVALUATION_BATCH)
+        batches = Shard.of(loader, mask).in_order(EVALUATION_BATCH)
         logits = [self.model(batch.inputs) for batch in batches]
         if not logits:
             return np.zeros((0, len(self.site.train.classes)), dtype=np.float32)
@@ -146,7 +160,8 @@ class Evaluator:
     def tally(self, scope: Scope, order: MeasureOrder) -> Tally:
         """Count the loaded model's hits on held-out data, and let each probe measure."""
         started = time.perf_counter()
-        test, (members, held_out) = self.site.test, self.divide(scope)
+        test = self.site.test
+        members, held_out = self.divide(scope)
         allowed = held_out.mask("all")
         predicted = np.full(len(test), -1)
         predicted[allowed] = self.outputs(self.test, allowed).argmax(axis=1)
@@ -162,26 +177,28 @@ class Evaluator:
         return Tally(**found, unlike=unlike, seconds=time.perf_counter() - started)
 
     def scores(self, scope: Scope, most: int) -> dict[str, Array]:
-        """The loaded model's outputs on the data to forget, and on unseen data prepared alike.
+        """Return the model's outputs on the data to forget, and on unseen data read the same way.
 
         A sample's group is twice its true class, plus 1 if poisoned. The audit matches groups.
         """
-        site, (members, held_out) = self.site, self.divide(scope)
+        site = self.site
+        members, held_out = self.divide(scope)
         if not members.forget.any():
             return {}
         classes = np.unique(site.train.labels[members.forget])
         unseen = held_out.mask("all") & np.isin(site.test.labels, classes)
-        unseen &= self.alike is not None
+        if self.alike is None:  # The attack would tell the transforms apart, not the membership.
+            unseen[:] = False
         kinds = {
             "member": ("train", self.as_trained, members.forget),
-            "unseen": ("test", self.feed_of(self._planted(site.test, "test")), unseen),
+            "unseen": ("test", self.make_loader(self._planted(site.test, "test")), unseen),
         }
         scores = {}
-        for kind, (part, feed, allowed) in kinds.items():
+        for kind, (part, loader, allowed) in kinds.items():
             rng = np.random.default_rng(derive_seed(self._seed, "audit", kind, site.client))
             mask = np.zeros(len(allowed), dtype=bool)
             mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
-            scores[f"{kind}_outputs"] = self.outputs(feed, mask)
-            scores[f"{kind}_labels"] = feed.labels.cpu().numpy()[mask]
+            scores[f"{kind}_outputs"] = self.outputs(loader, mask)
+            scores[f"{kind}_labels"] = loader.labels.cpu().numpy()[mask]
             scores[f"{kind}_groups"] = (2 * getattr(site, part).labels + self.poisoned(part))[mask]
         return scores

@@ -16,7 +16,7 @@ Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
 def _weight(layer: Layer) -> Tensor:
-    """Pruning moves the parameter aside, and computes the weight from it."""
+    """Return the layer's weight parameter, which pruning moves aside to `weight_orig`."""
     return getattr(layer, "weight_orig", layer.weight)
 
 
@@ -26,7 +26,7 @@ def _patches(layer: Layer, inputs: Tensor) -> Tensor:
         return inputs.reshape(1, -1, inputs.shape[-1])
     reaches = [d * (k - 1) for d, k in zip(layer.dilation, layer.kernel_size, strict=True)]
     if isinstance(layer.padding, str):
-        totals = [reach * (layer.padding == "same") for reach in reaches]
+        totals = reaches if layer.padding == "same" else [0] * len(reaches)
     else:
         totals = [2 * side for side in layer.padding]
     sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
@@ -51,10 +51,10 @@ def _moment(patches: Tensor) -> Tensor:
 
 @torch.no_grad()
 def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.ndarray], float]:
-    """The moments per sample, and the mean cross-entropy.
+    """Return each layer's mean input moments, and the mean cross-entropy.
 
-    There is an array for each of the model's. It is empty unless that one is the trainable weight
-    of a linear or convolutional layer.
+    There is one array for each of the model's arrays. It is empty unless the model's array is the
+    trainable weight of a linear or convolutional layer.
     """
     sums: dict[int, Tensor] = {}
 
@@ -64,7 +64,8 @@ def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.n
             sums[key] = sums.get(key, 0) + _moment(_patches(layer, inputs[0])).double()
 
     model.eval()
-    losses, count = [], 0
+    losses = []
+    count = 0
     with ExitStack() as hooks:
         # Torch's fast path for transformers passes nested tensors between the layers.
         hooks.callback(

@@ -18,23 +18,30 @@ from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
 
 
 class Learner:
+    """Does one client's tasks, on the samples that the requests so far allow."""
+
     def __init__(
         self,
         site: Site,
         model: nn.Module,
-        feed_of: Callable[[Samples], BatchLoader],
+        make_loader: Callable[[Samples], BatchLoader],
         probes: Sequence[SiteProbe] = (),
         seed: int = 0,
     ) -> None:
-        self.site, self.model = site, model
-        self.evaluator = Evaluator(site, model, feed_of, probes, seed)
+        self.site = site
+        self.model = model
+        self.evaluator = Evaluator(site, model, make_loader, probes, seed)
 
     def fit(
         self, arrays: Sequence[Array], order: FitOrder, scope: Scope, training_round: int = 0
     ) -> tuple[list[Array], int, FitReport]:
-        """`arrays` holds the starting weights, and may go on with those of reference models."""
+        """Do a task, and return the reply's arrays, the number of samples, and a report.
+
+        `arrays` holds the starting weights, followed by those of any reference models.
+        """
         started = time.perf_counter()
-        task, count = order.task, len(travelling(self.model))
+        task = order.task
+        count = len(travelling(self.model))
         set_arrays(self.model, arrays[:count])
         self.model.zero_grad()
         references = {name: copy_of(self.model).eval() for name in order.references}
@@ -44,12 +51,14 @@ class Learner:
         assigned = chosen = division.mask(task.part)
         if task.reveal_poison and (poisoned := assigned & self.evaluator.poisoned("train")).any():
             chosen = poisoned
-        evaluator = self.evaluator
-        feed, boost = evaluator.in_round(training_round) if training_round else (evaluator.train, 1)
+        if training_round:
+            loader, boost = self.evaluator.in_round(training_round)
+        else:
+            loader, boost = self.evaluator.train, 1
         work = LocalWork(
             model=self.model,
-            samples=Shard.of(feed, chosen),
-            kept=Shard.of(feed, division.mask("all") & ~chosen),
+            samples=Shard.of(loader, chosen),
+            kept=Shard.of(loader, division.mask("all") & ~chosen),
             reference=references.get(REFERENCE),
             rate=task.rate,
             batch_size=task.batch_size,
@@ -70,10 +79,11 @@ class Learner:
             processed=processed,
             seconds=time.perf_counter() - started,
             trainable=trainable,
-            device=feed.device.type,
+            device=loader.device.type,
             told_poison=chosen is not assigned,
         )
         return result, int(assigned.sum()), report
 
     def load(self, arrays: Sequence[Array]) -> None:
+        """Put the first model in `arrays` into the learner's model."""
         set_arrays(self.model, arrays[: len(travelling(self.model))])

@@ -13,54 +13,64 @@ from clients.common.errors import InputError
 from clients.common.tracebacks import own_frames
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-Way = Callable[[Any], Call]
+CallStyle = Callable[[Any], Call]
+"""Turns a batch's inputs into the positional and keyword arguments of a model's call."""
 
 
 def as_it_is(inputs: Any) -> Call:
+    """Pass the batch as the model's only argument."""
     return (inputs,), {}
 
 
 def as_ids(inputs: Tensor) -> Call:
+    """Pass whole numbers as integers, for a model that begins with an embedding."""
     return (inputs.long(),), {}
 
 
 def without_channel(inputs: Tensor) -> Call:
-    """An array of N × steps × features is read as grey images."""
+    """Drop the channel axis that an array of N × steps × features got as grey images."""
     return (inputs[:, 0],), {}
 
 
 def by_name(inputs: Mapping[str, Any]) -> Call:
+    """Pass each field as a keyword argument."""
     return (), dict(inputs)
 
 
 def in_order(inputs: Mapping[str, Any]) -> Call:
+    """Pass each field as a positional argument."""
     return tuple(inputs.values()), {}
 
 
 def first_only(inputs: Mapping[str, Any]) -> Call:
+    """Pass the first field alone."""
     return (next(iter(inputs.values())),), {}
 
 
-def _ways(inputs: Any) -> list[Way]:
+def _call_styles(inputs: Any) -> list[CallStyle]:
     if isinstance(inputs, Mapping):
-        return (
-            [in_order, first_only] if "0" in inputs else [by_name, in_order, as_it_is, first_only]
-        )
-    whole = inputs.is_floating_point() and bool((inputs == inputs.round()).all())
-    grey = inputs.ndim == 4 and inputs.shape[1] == 1
-    return [as_it_is, *[as_ids] * whole, *[without_channel] * grey]
+        if "0" in inputs:  # The fields came from a tuple, and have no names.
+            return [in_order, first_only]
+        return [by_name, in_order, as_it_is, first_only]
+    styles: list[CallStyle] = [as_it_is]
+    if inputs.is_floating_point() and (inputs == inputs.round()).all():
+        styles.append(as_ids)
+    if inputs.ndim == 4 and inputs.shape[1] == 1:
+        styles.append(without_channel)
+    return styles
 
 
 @torch.no_grad()
-def way_for(model: nn.Module, inputs: Any) -> Way:
-    """The first way to pass these inputs that the model takes."""
-    errors, training = [], model.training
+def way_for(model: nn.Module, inputs: Any) -> CallStyle:
+    """Try each way to pass these inputs, and return the first that the model accepts."""
+    errors = []
+    training = model.training
     try:
-        for way in _ways(inputs):
+        for style in _call_styles(inputs):
             try:
-                positional, named = way(inputs)
+                positional, named = style(inputs)
                 model.eval()(*positional, **named)
-                return way
+                return style
             except Exception as error:
                 errors.append(error)
     finally:
@@ -78,11 +88,14 @@ def way_for(model: nn.Module, inputs: Any) -> Way:
     )
 
 
-def _pass(way: Way, _: nn.Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Call:
-    return way(positional[0]) if len(positional) == 1 and not named else (positional, named)
+def _convert_arguments(
+    style: CallStyle, _: nn.Module, positional: tuple[Any, ...], named: dict[str, Any]
+) -> Call:
+    return style(positional[0]) if len(positional) == 1 and not named else (positional, named)
 
 
 def _logits(_: nn.Module, __: Any, outputs: Any) -> Any:
+    """Pick the logits out of a tuple, a dict or an object that the model returns."""
     if isinstance(outputs, Mapping):
         outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
     elif isinstance(outputs, tuple | list):
@@ -93,18 +106,24 @@ def _logits(_: nn.Module, __: Any, outputs: Any) -> Any:
     return outputs
 
 
-def adapt(model: nn.Module, way: Way) -> ExitStack:
-    """By hooks, so that the model keeps its own attributes. Closing the result removes them."""
+def adapt(model: nn.Module, style: CallStyle) -> ExitStack:
+    """Make `model(inputs)` return logits, by hooks. Closing the result removes the hooks."""
     hooks = ExitStack()
     if not isinstance(model, torch.jit.ScriptModule):
-        hooks.enter_context(model.register_forward_pre_hook(partial(_pass, way), with_kwargs=True))
+        hooks.enter_context(
+            model.register_forward_pre_hook(partial(_convert_arguments, style), with_kwargs=True)
+        )
         hooks.enter_context(model.register_forward_hook(_logits))
     return hooks
 
 
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """For work that needs gradients. In evaluation mode, cuDNN's recurrent layers give none."""
+    """Set training or evaluation mode, for work that needs gradients.
+
+    In evaluation mode cuDNN's recurrent layers give no gradients, so those layers stay in training
+    mode, with their dropout off.
+    """
     model.train(training)
     recurrent = {
         m: m.dropout for m in model.modules() if isinstance(m, nn.RNNBase) and not training

@@ -33,15 +33,21 @@ def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: 
 
 
 @torch.no_grad()
-def try_out(evaluator: Evaluator, twin: nn.Module | None) -> Iterator[str]:
-    """Gives cautions. `twin` is the same model, built from another seed."""
-    model, classes = copy_of(evaluator.model), len(evaluator.site.train.classes)
-    inputs, count = evaluator.first_inputs(planted=True), 2
+def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
+    """Raise if the model cannot work on the site's data, and yield warnings if it may not.
+
+    `reseeded` is the same model built from another seed. It shows random values that are missing
+    from the state dict.
+    """
+    model = copy_of(evaluator.model)
+    classes = len(evaluator.site.train.classes)
+    count = 2
+    inputs = evaluator.first_inputs(count, planted=True)
     outputs = _outputs(model, inputs, count, classes, training=False)
     _outputs(model, evaluator.first_inputs(1), 1, classes, training=False)
-    if twin is not None:
-        twin.load_state_dict(tensors_of(model), strict=False)
-        if not _outputs(twin, inputs, count, classes, training=False).allclose(
+    if reseeded is not None:
+        reseeded.load_state_dict(tensors_of(model), strict=False)
+        if not _outputs(reseeded, inputs, count, classes, training=False).allclose(
             outputs, 1e-4, 1e-5, True
         ):
             raise InputError(

@@ -19,27 +19,30 @@ from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Set
 
 
 def is_built_in(model: str) -> bool:
+    """Tell whether the `model` setting names one of the simple models that take any batch."""
     return not is_reference(model) and model.startswith(("auto", "cnn", "mlp", "resnet"))
 
 
 def runs_channels_last(model: str) -> bool:
+    """Tell whether the model is known to work, and be faster, on channels-last images."""
     return is_built_in(model) and model != "mlp"
 
 
 def drawn_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int) -> nn.Module:
-    """The same in every process."""
+    """Build the model with initial weights that are the same in every process."""
     if name.startswith("hf:") and not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
     seed_everything(derive_seed(seed, "initial"))
     return build_model(name, schema.shape, len(schema.classes), dict(finetune))
 
 
-def _settle(model: nn.Module, residence: SentLayers) -> None:
-    send_only(model, residence.layers)
+def _keep_frozen_layers_here(model: nn.Module, sent: SentLayers) -> None:
+    """Leave the frozen layers out of messages, and check that they equal the server's."""
+    send_only(model, sent.layers)
     try:
-        if residence.file:
-            load_named(model, load_file(residence.file))
-        same = digest_of(staying(model)) == residence.digest
+        if sent.file:
+            load_named(model, load_file(sent.file))
+        same = digest_of(staying(model)) == sent.digest
     except (KeyError, OSError, SafetensorError):
         same = False
     if not same:
@@ -56,13 +59,13 @@ def _make_repeatable() -> None:
 
 
 def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> nn.Module:
-    """With a `seed`, it is a twin whose weights do not matter."""
+    """Build the run's model on a device. Another `seed` gives a copy for `try_out` alone."""
     assert setup.agreed is not None
     model = drawn_model(
         setup.model, setup.agreed, setup.finetune, setup.seed if seed is None else seed
     )
     if setup.residence and seed is None:
-        _settle(model, setup.residence)
+        _keep_frozen_layers_here(model, setup.residence)
     if device.type == "cuda":
         _make_repeatable()
     model.to(device)
@@ -70,16 +73,16 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
 
 
 def fit_to(model: nn.Module, inputs: Any, setup: Setup) -> None:
-    """Once, adapt a model to the form of its inputs."""
+    """Adapt a model to the form of its inputs, unless that has been done."""
     if "_fugas_hooks" in vars(model) or (
         is_built_in(setup.model) and isinstance(inputs, torch.Tensor)
     ):
         return
     try:
-        way = way_for(model, inputs)
+        style = way_for(model, inputs)
     except InputError as error:
         raise InputError(f"the model {quoted(setup.model)} {error}") from None
-    if way is as_ids and setup.tracer.strength:
+    if style is as_ids and setup.tracer.strength:
         raise InputError("no noise can be added to token ids. Set tracer.strength=0.")
-    adapt(model, way)
+    adapt(model, style)
     vars(model)["_fugas_hooks"] = True

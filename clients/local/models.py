@@ -1,4 +1,4 @@
-"""The built-in models, users' own models, and the passage between a model and a list of arrays."""
+"""Build a model from its name: a built-in one, torchvision's, Hugging Face's or a user's own."""
 
 import inspect
 from collections import OrderedDict
@@ -100,7 +100,7 @@ def build_model(
     num_classes: int,
     finetune: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A built-in model, a torchvision classifier, ``hf:name`` or ``module:function``."""
+    """Build a built-in model, a torchvision classifier, ``hf:name`` or ``module:function``."""
     if name.startswith("hf:"):
         return text_classifier(
             name.removeprefix("hf:"), num_classes, FinetuneSettings(**finetune or {})

@@ -18,7 +18,7 @@ State = dict[Tensor, Any]
 
 
 def _sgd(
-    parameters: list[Tensor], gradients: list[Any], state: State, how: OptimizerSettings
+    parameters: list[Tensor], gradients: list[Any], state: State, settings: OptimizerSettings
 ) -> None:
     velocities = [state.get(parameter) for parameter in parameters]
     sgd(
@@ -26,9 +26,9 @@ def _sgd(
         gradients,
         velocities,
         has_sparse_grad=any(gradient.is_sparse for gradient in gradients),
-        lr=how.rate,
-        momentum=how.momentum,
-        weight_decay=how.weight_decay,
+        lr=settings.rate,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
         dampening=0,
         nesterov=False,
         maximize=False,
@@ -37,7 +37,7 @@ def _sgd(
 
 
 def _adamw(
-    parameters: list[Tensor], gradients: list[Any], state: State, how: OptimizerSettings
+    parameters: list[Tensor], gradients: list[Any], state: State, settings: OptimizerSettings
 ) -> None:
     for parameter in parameters:
         if parameter not in state:
@@ -51,8 +51,8 @@ def _adamw(
         squares,
         [],
         steps,
-        lr=how.rate,
-        weight_decay=how.weight_decay,
+        lr=settings.rate,
+        weight_decay=settings.weight_decay,
         beta1=0.9,
         beta2=0.999,
         eps=1e-8,
@@ -61,16 +61,17 @@ def _adamw(
     )
 
 
-def optimizer(parameters: list[Tensor], how: OptimizerSettings) -> Callable[[], None]:
-    """A function that takes one step along the parameters' gradients, and clears them."""
-    update, state = {"sgd": _sgd, "adamw": _adamw}[how.optimizer], State()
+def optimizer(parameters: list[Tensor], settings: OptimizerSettings) -> Callable[[], None]:
+    """Return a function that takes one step along the parameters' gradients, and clears them."""
+    update = {"sgd": _sgd, "adamw": _adamw}[settings.optimizer]
+    state: State = {}
 
     @torch.no_grad()
     def step() -> None:
         reached = [parameter for parameter in parameters if parameter.grad is not None]
-        if how.clip is not None:
-            torch.nn.utils.clip_grad_norm_(reached, how.clip)
-        update(reached, [parameter.grad for parameter in reached], state, how)
+        if settings.clip is not None:
+            torch.nn.utils.clip_grad_norm_(reached, settings.clip)
+        update(reached, [parameter.grad for parameter in reached], state, settings)
         for parameter in reached:
             parameter.grad = None
 

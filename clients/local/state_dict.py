@@ -1,4 +1,4 @@
-"""The passage between a model and the list of arrays that travels."""
+"""Convert between a model's state dict and the list of arrays that Flower sends."""
 
 import copy
 import hashlib
@@ -12,12 +12,12 @@ _LAYERS = "_fugas_layers"
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Its state dict, without any extra state that is no tensor."""
+    """Return the model's state dict, without any extra state that is not a tensor."""
     return {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
 
 
 def changing_layers(model: nn.Module) -> list[str]:
-    """Trainable parameters and buffers. Tied ones come once."""
+    """Name the trainable parameters and the buffers. Tied weights are named once."""
     first = {id(value): name for name, value in reversed(tensors_of(model).items())}
     return [
         name
@@ -27,26 +27,30 @@ def changing_layers(model: nn.Module) -> list[str]:
 
 
 def send_only(model: nn.Module, layers: Sequence[str]) -> None:
-    """From now on, its arrays are these. Its copies inherit that."""
+    """Limit what is sent of this model, and of its later copies, to these layers."""
     vars(model)[_LAYERS] = tuple(layers)
 
 
 def travelling(model: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors that are sent in messages, by name and in order."""
     tensors = tensors_of(model)
     return {name: tensors[name] for name in vars(model).get(_LAYERS, tensors)}
 
 
 def staying(model: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors that are left out of messages, by name."""
     sent = set(map(id, travelling(model).values()))
     return {name: value for name, value in tensors_of(model).items() if id(value) not in sent}
 
 
 def as_array(value: Tensor) -> np.ndarray:
+    """Copy a tensor to NumPy. bfloat16, which NumPy lacks, becomes float32."""
     value = value.detach().cpu()
     return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(), order="C")
 
 
 def digest_of(tensors: Mapping[str, Tensor]) -> str:
+    """Return a SHA-256 of the tensors' names and values."""
     digest = hashlib.sha256()
     for name, value in sorted(tensors.items()):
         digest.update(name.encode())
@@ -55,16 +59,19 @@ def digest_of(tensors: Mapping[str, Tensor]) -> str:
 
 
 def get_arrays(model: nn.Module) -> list[np.ndarray]:
+    """Copy the tensors that are sent into a list of arrays."""
     return [as_array(value) for value in travelling(model).values()]
 
 
 def load_named(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
+    """Load arrays into the model by name. A name that the model lacks raises KeyError."""
     state = {name: torch.as_tensor(np.require(a, requirements="W")) for name, a in arrays.items()}
     if unknown := model.load_state_dict(state, strict=False).unexpected_keys:
         raise KeyError(unknown[0])
 
 
 def set_arrays(model: nn.Module, arrays: Sequence[np.ndarray]) -> None:
+    """Load a list of arrays, in the order of `get_arrays`, into the model."""
     load_named(model, dict(zip(travelling(model), arrays, strict=True)))
 
 
@@ -75,7 +82,7 @@ def trainable_flags(model: nn.Module) -> tuple[bool | None, ...]:
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """Pruning and the old weight norm keep a computed weight, which `deepcopy` refuses."""
+    """Deep-copy a model, even with pruning or the old weight norm, which `deepcopy` refuses."""
     kept = (value for module in model.modules() for value in vars(module).values())
     computed = {id(v): v.detach().clone() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
     return copy.deepcopy(model, computed)

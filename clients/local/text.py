@@ -16,6 +16,8 @@ _GROUP = 8
 
 
 class TextClassifier(nn.Module):
+    """A tokenizer and a transformer as one module, which maps a list of texts to logits."""
+
     def __init__(self, network: Any, tokenizer: Any, max_tokens: int, gain: float) -> None:
         super().__init__()
         self.network, self.tokenizer, self.max_tokens = network, tokenizer, max_tokens
@@ -64,7 +66,7 @@ class TextClassifier(nn.Module):
         return self.gain * torch.cat(parts)[order.argsort().tolist()]
 
     def save_folders(self, folder: Path, classes: Sequence[str]) -> list[Path]:
-        """The whole model as transformers loads it, and with LoRA the adapter as peft does."""
+        """Write the model for `transformers` to load, and with LoRA the adapter for peft."""
         network, written = self.network, []
         self._scale_last_layer(self.gain)
         self.gain = 1
@@ -112,6 +114,7 @@ def _pretrained(name: str, classes: int) -> tuple[Any, Any, set[str]]:
 
 
 def text_classifier(name: str, classes: int, finetune: FinetuneSettings) -> TextClassifier:
+    """Load a pretrained model, and freeze or add layers as `finetune.mode` says."""
     network, tokenizer, new = _pretrained(name, classes)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token

@@ -17,10 +17,10 @@ def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int
     # Forgetting runs in evaluation mode. Batch statistics of the data to forget would normalise
     # away the very features to unlearn, and dropout would blur the comparison with a reference.
     with in_mode(work.model, task.part != "forget" and min(len(work.samples), task.batch_size) > 1):
-        return _descend(work, objective, task)
+        return _take_steps(work, objective, task)
 
 
-def _descend(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
+def _take_steps(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
     model = work.model
     objective.prepare(work)
     steps = task.steps_on(len(work.samples))
@@ -28,11 +28,12 @@ def _descend(work: LocalWork, objective: Objective, task: Task) -> tuple[float, 
     # A generator of its own, so that the order of the batches is the same with and without.
     draws = torch.Generator().manual_seed(derive_seed(work.generator.initial_seed(), "augment"))
     augment = Augmenter(task.augment, draws) if task.augment else None
-    device, halved = work.samples.feed.device, task.precision == "bfloat16"
+    device = work.samples.feed.device
+    in_bfloat16 = task.precision == "bfloat16"
     total = torch.zeros((), device=device)
     processed = 0
     for batch in work.samples.batches(task.batch_size, work.generator, steps, augment):
-        with torch.autocast(device.type, torch.bfloat16) if halved else nullcontext():
+        with torch.autocast(device.type, torch.bfloat16) if in_bfloat16 else nullcontext():
             loss = objective.loss(model, batch)
         loss.backward()
         objective.before_step(model)

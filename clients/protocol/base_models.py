@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 
 class Instruction(BaseModel):
+    """The base of every message between server and client: immutable, with no unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
@@ -36,9 +38,9 @@ class Section(BaseModel):
     @classmethod
     def _keep_booleans_from_numbers(cls, values: Any) -> Any:
         # Pydantic would take `rounds = true` for 1. As text, only a boolean field accepts it.
-        def spelt(value: Any) -> Any:
+        def as_text(value: Any) -> Any:
             if isinstance(value, list):
-                return [spelt(item) for item in value]
+                return [as_text(item) for item in value]
             return str(value).lower() if isinstance(value, bool) else value
 
-        return {k: spelt(v) for k, v in values.items()} if isinstance(values, dict) else values
+        return {k: as_text(v) for k, v in values.items()} if isinstance(values, dict) else values

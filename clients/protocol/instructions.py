@@ -31,15 +31,16 @@ Part = Literal["keep", "forget", "all"]
 
 
 def derive_seed(*coordinates: int | str) -> int:
-    """A seed that depends on its coordinates alone, not on the process or the order of work."""
+    """Return a seed that depends only on its coordinates, not on the process or order of work."""
     digest = hashlib.sha256(json.dumps(coordinates).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
 
 
 def batches_per_epoch(samples: int, size: int) -> int:
+    """Count the batches of this size in one pass over the samples."""
     # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
-    lone = size > 1 and samples > size and samples % size == 1
-    return -(-samples // size) - lone
+    count = math.ceil(samples / size)
+    return count - 1 if count > 1 and samples % size == 1 else count
 
 
 class Removal(Instruction):
@@ -66,17 +67,18 @@ class Removal(Instruction):
 
     def __sub__(self, other: "Removal") -> "Removal":
         left = {
-            client: tuple(sorted(set(prints) - set(other.samples.get(client, ()))))
-            for client, prints in self.samples.items()
+            client: tuple(sorted(set(marks) - set(other.samples.get(client, ()))))
+            for client, marks in self.samples.items()
             if client not in other.clients
         }
         return Removal(
             clients=tuple(sorted(set(self.clients) - set(other.clients))),
             classes=tuple(sorted(set(self.classes) - set(other.classes))),
-            samples={client: prints for client, prints in left.items() if prints},
+            samples={client: marks for client, marks in left.items() if marks},
         )
 
     def seen_by(self, client: str) -> "Removal":
+        """Return only what concerns one client, which need not learn who else is leaving."""
         return Removal(
             clients=(client,) if client in self.clients else (),
             classes=self.classes,
@@ -94,11 +96,11 @@ class Scope(Instruction):
 
     @property
     def barred(self) -> Removal:
-        """All that ordinary training leaves out."""
+        """All the data that ordinary training must leave out."""
         return self.request | self.excluded | self.withheld
 
     def seen_by(self, client: str) -> "Scope":
-        """The part that concerns one client, which need not learn who else is leaving."""
+        """Return only what concerns one client, which need not learn who else is leaving."""
         return Scope(**{name: removal.seen_by(client) for name, removal in self})
 
 
@@ -110,12 +112,13 @@ class Profile(Instruction):
     forget: dict[str, NonNegativeInt] = {}
 
     def count(self, part: Part) -> int:
+        """Count the client's training samples to keep, to forget, or in all."""
         keep, forget = sum(self.keep.values()), sum(self.forget.values())
         return {"keep": keep, "forget": forget, "all": keep + forget}[part]
 
 
 class Task(OptimizerSettings):
-    """One piece of local work."""
+    """One piece of local work: which samples, which loss, and how to step."""
 
     part: Part = "keep"
     objective: str = "cross-entropy"
@@ -124,23 +127,27 @@ class Task(OptimizerSettings):
     """Keyword arguments of the objective."""
     augment: tuple[Augmentation, ...] = ()
     steps: int | None = None
-    """If set, it takes the place of ``epochs``."""
+    """If set, the number of steps to take, in place of ``epochs``."""
     reveal_poison: bool = False
     """Forget only the poisoned samples and keep the rest. FedBU's source assumes this knowledge."""
     survey: NonNegativeInt = 0
     """If set, do not train. Reply with each layer's input moments, on at most this many samples."""
 
     def steps_on(self, samples: int) -> int:
+        """Count the optimizer's steps that this task takes on that many samples."""
         if self.steps is not None:
             return self.steps
         return math.ceil(self.epochs * batches_per_epoch(samples, self.batch_size))
 
     @property
     def work(self) -> Work:
+        """The kind of work, which decides what the client does and how its reply is checked."""
         return Survey(self.survey) if self.survey else LocalTraining()
 
 
 class FitOrder(Instruction):
+    """What a `fit` message asks of a client: a task, and the seed for its random draws."""
+
     task: Task
     seed: int
     slot: int
@@ -150,6 +157,8 @@ class FitOrder(Instruction):
 
 
 class FitReport(Instruction):
+    """What a client says about a finished task, beside the arrays that it returns."""
+
     slot: int
     loss: float
     processed: NonNegativeInt
@@ -162,6 +171,8 @@ class FitReport(Instruction):
 
 
 class MeasureOrder(Instruction):
+    """What an `evaluate` message asks a client to measure, beyond its accuracy."""
+
     scores: int = 0
     """Most samples of each kind whose outputs may be sent, for the audit. 0 sends counts only."""
     final: bool = False
@@ -169,7 +180,7 @@ class MeasureOrder(Instruction):
     forecast: bool = False
     """Also read the trace of the data that stays, which tells what a request could show."""
     landscape: NonNegativeInt = 0
-    """The side of a grid of models around this one, whose losses are wanted."""
+    """If set, also measure the loss on a grid of this many by this many nearby models."""
 
 
 class Trace(Instruction):
@@ -194,15 +205,18 @@ class Tally(Instruction):
     forget: dict[str, tuple[int, int]] = {}
     """The same, for held-out data that the request covers."""
     stamped: int = 0
+    """Held-out samples that got the backdoor's trigger. The next four fields count among them."""
     stamped_as_target: int = 0
     stamped_correct: int = 0
     plain_as_target: int = 0
+    """Plain samples are the same samples without the trigger."""
     plain_correct: int = 0
     unlike: bool = False
-    """Whether its training samples cannot be prepared as its held-out ones are."""
+    """True if training samples cannot be read with the held-out samples' transforms."""
     trace: Trace | None = None
-    """Of the data to forget."""
+    """The tracer's reading of the data to forget."""
     kept_trace: Trace | None = None
+    """The tracer's reading of the retained data, if a forecast was asked for."""
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
     own_problems: tuple[str, ...] = ()

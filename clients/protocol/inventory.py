@@ -15,37 +15,44 @@ MOST_ON_ROLL = 4096
 
 
 def missing_digest(marks: tuple[str, ...]) -> str:
+    """Digest the marks that a site cannot find, to notice when its files change in a job."""
     return hashlib.sha256(" ".join(marks).encode()).hexdigest()[:16]
 
 
 def share_in(entry: str) -> float | None:
-    """In place of a list's file, a request may name a share of the samples, such as "30%"."""
+    """Read a share of the samples, such as "30%". Return None if the entry is a file's name."""
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", entry)
     return float(found[1]) / 100 if found else None
 
 
 class Inventory(Instruction):
+    """A site's summary of its data, by which the server notices forgotten data that returns."""
+
     counts: dict[str, NonNegativeInt] = {}
-    """All of its samples by class: also the held-out ones, and those that are forgotten."""
+    """The site's samples by class, including held-out and forgotten ones."""
     digest: str = ""
-    """Of its training samples and their labels."""
+    """A digest of the training samples and their labels."""
     sketch: tuple[str, ...] = ()
-    """Sites that hold the same data have the same sketch."""
+    """A MinHash of the samples. Sites that hold the same data have the same sketch."""
     key: str = ""
-    """The name of the key behind the next three. They are sent once a request names its samples."""
+    """Identifies the site key with which `missing`, `reissued` and `roll` were computed.
+
+    These four fields are sent only once a request names samples of the site.
+    """
     missing: tuple[str, ...] = ()
-    """The marks of forgotten samples that it cannot find."""
+    """The marks of forgotten samples that the site cannot find."""
     reissued: NonNegativeInt = 0
-    """How many of those ids it now has on other samples."""
+    """How many ids of the missing samples now belong to other samples."""
     roll: str = ""
-    """The lowest keyed digests of its samples' contents. They show whether any is new."""
+    """The lowest keyed digests of the samples' contents, which show whether a sample is new."""
 
     @property
     def size(self) -> int:
+        """The number of the site's samples."""
         return sum(self.counts.values())
 
     def resembles(self, sketch: Iterable[str]) -> bool:
-        """One band in common could come from two rows that happen to be alike."""
+        """Tell whether another sketch is of much the same data. One equal band may be chance."""
         return len(set(self.sketch) & set(sketch)) > 1
 
 
@@ -53,13 +60,14 @@ class SampleList(Instruction):
     """A list of samples to forget, as its site has read it."""
 
     marks: tuple[str, ...] = ()
+    """One keyed digest per listed sample, by which only the site can find it again."""
     absent: tuple[str, ...] = ()
     """Marks of the names that no sample has: typing mistakes, or samples already deleted."""
     digest: str = ""
-    """Keyed, of the names. It shows whether the list has been written anew."""
+    """A keyed digest of the listed names, which shows whether the list has changed."""
     doubt: str = ""
-    """Where the first of those stands."""
+    """A sentence that gives the file and line of the first name that no sample has."""
     twins: NonNegativeInt = 0
-    """Listed rows whose values a row with another id has too."""
+    """How many listed rows have the same values as a row with another id."""
     problem: str | None = None
-    """If set, the list cannot be read."""
+    """If set, the list cannot be read, and this is why."""

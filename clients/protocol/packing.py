@@ -1,4 +1,4 @@
-"""A model's arrays as one, for the way between real processes.
+"""Pack a model's arrays into one, to send it faster between real processes.
 
 Flower moves each array as two objects, and each object takes a request on every hop.
 """
@@ -12,16 +12,18 @@ _JOINED = "fugas.joined "
 
 
 def is_joined(parameters: Parameters) -> bool:
+    """Tell whether these parameters were packed by `joined`."""
     return parameters.tensor_type.startswith(_JOINED)
 
 
 def joined(parameters: Parameters) -> Parameters:
+    """Pack all tensors into one, and note their sizes in the tensor type."""
     contents = json.dumps([parameters.tensor_type, *map(len, parameters.tensors)])
     return Parameters([b"".join(parameters.tensors)], _JOINED + contents)
 
 
 def parted(parameters: Parameters) -> Parameters:
-    """The inverse of `joined`. Other parameters pass as they are."""
+    """Undo `joined`. Parameters that were not packed are returned as they are."""
     if not is_joined(parameters):
         return parameters
     kind, *sizes = json.loads(parameters.tensor_type.removeprefix(_JOINED))

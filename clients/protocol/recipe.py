@@ -11,23 +11,23 @@ Augmentation = Literal["crop", "flip"]
 
 
 class OptimizerSettings(Instruction):
-    """The steps of one task. The optimizer's state starts afresh with each."""
+    """How a client takes the steps of one task. The optimizer starts afresh with each task."""
 
     rate: float = 0.05
     batch_size: int = 32
     epochs: float = 1
     optimizer: Literal["sgd", "adamw"] = "sgd"
     momentum: float = Field(default=0, ge=0, lt=1)
-    """For SGD."""
+    """Only SGD has momentum."""
     weight_decay: float = Field(default=0, ge=0)
     clip: float | None = Field(default=None, gt=0)
     """The largest norm of a step's gradient."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Of a step's convolutions and matrix products. The weights keep their own type."""
+    """The type of a step's convolutions and matrix products. The weights keep their own type."""
 
 
 class RoundSchedule(Instruction):
-    """What changes from round to round."""
+    """What changes from round to round: the learning rate, and which clients take part."""
 
     rate_decay: float = Field(default=1, gt=0, le=1)
     """The rate's factor per round."""
@@ -52,10 +52,11 @@ class Recipe(OptimizerSettings, RoundSchedule):
         return self
 
     def changed(self, **changes: Any) -> "Recipe":
+        """Return a copy with some fields replaced. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def in_round(self, number: int) -> "Recipe":
-        """With the rate of that round, counted from 1, and no schedule left to apply."""
+        """Return the recipe for one round, counted from 1, with its rate from the schedule."""
         passed = max(number - 1, 0)
         rate = self.rate * self.rate_decay**passed
         if self.schedule == "cosine" and self.horizon:
@@ -63,7 +64,10 @@ class Recipe(OptimizerSettings, RoundSchedule):
         return self.changed(rate=rate, rate_decay=1, schedule="constant", horizon=None)
 
     def after(self, trained: int, rounds: int) -> "Recipe":
-        """For a phase that follows training. Decay goes on, but a cosine has ended at zero, where
-        nothing could be repaired, so the phase gets a cosine of its own."""
+        """Return the recipe for `rounds` more rounds that follow `trained` rounds of training.
+
+        Decay goes on. A cosine has ended at zero, where nothing could be repaired, so the new phase
+        gets a cosine of its own.
+        """
         horizon = rounds if self.schedule == "cosine" else None
         return self.changed(rate=self.rate * self.rate_decay**trained, horizon=horizon)

@@ -35,6 +35,8 @@ MOST_CLASSES = 10_000
 
 
 class DataSettings(Section):
+    """The `data.*` settings: where the samples come from, and how they are read and split."""
+
     name: str = "digits"
     path: str | None = None
     split: Literal["iid", "dirichlet", "overlap", "shards", "sites"] = "iid"
@@ -64,7 +66,7 @@ class DataSettings(Section):
 
 
 class FinetuneSettings(Section):
-    """For a Hugging Face model."""
+    """The `finetune.*` settings: which parts of a Hugging Face model are trained, and how."""
 
     mode: Literal["lora", "lora-b", "head", "full"] = "lora"
     rank: int = Field(default=8, ge=1)
@@ -111,27 +113,30 @@ class Schema(Instruction):
 
     @property
     def is_text(self) -> bool:
+        """Whether the samples are texts."""
         return any(feature.kind == "text" for feature in self.features)
 
 
 class Trigger(Instruction):
-    """The backdoor probe: a checker or a few rare words, and the label that it calls up."""
+    """The backdoor probe: a checkerboard or a few rare words, and the label that they cause."""
 
     clients: tuple[str, ...]
     target: str | None
     size: int
     share: float
     spans_data: bool = False
-    """Whether, in images of floats, it spans their range. In format 1 it was always 0 and 1."""
+    """Whether the checkerboard spans the range of float images. In format 1 it was 0 and 1."""
     shift: int = 0
     """Without a target: how many classes further on a stamped sample's label lies."""
     start: int = 1
-    """The first round of training in which its carriers teach it."""
+    """The first round of training in which the clients train on the trigger."""
     boost: float = 1
-    """What they multiply their updates by, from that round of training on."""
+    """The factor on those clients' updates, from round `start` of training on."""
 
 
 class TracerSettings(Section):
+    """The `tracer.*` settings: the secret noise that each site adds to its samples."""
+
     strength: float = Field(default=0, ge=0, le=2)
     """The noise's standard deviation, as a share of the data's. 0 is off."""
     block: int = Field(default=4, ge=1)
@@ -143,20 +148,22 @@ class KeyFingerprint(Instruction):
 
     key: str = Field(max_length=32)
     witnesses: tuple[Annotated[str, Field(max_length=16)], ...] = Field(max_length=16)
-    """Keyed digests of a few of its samples."""
+    """Keyed digests of a few of the site's samples."""
 
 
 class SentLayers(Instruction):
-    """Which of a model's arrays travel. The rest stay where each site has built them."""
+    """Which of a model's arrays are sent in messages. Each site builds the rest for itself."""
 
     layers: tuple[str, ...]
     digest: str
-    """Of those that stay."""
+    """A digest of the arrays that are not sent."""
     file: str | None = None
-    """In a simulation, where to find them, if the model's own code does not give them."""
+    """In a simulation, a file with the unsent arrays, if the model's code does not give them."""
 
 
 class Setup(Instruction):
+    """All that a node needs to open its data and build the model. Every message carries it."""
+
     seed: int
     data: DataSettings
     model: str
@@ -164,13 +171,16 @@ class Setup(Instruction):
     clients: int | None = None
     """How many clients share a pooled data set. If None, the node's own config says."""
     agreed: Schema | None = None
+    """The form of the data. It is None until the first handshake has settled it."""
     trigger: Trigger | None = None
     tracer: TracerSettings = TracerSettings()
     metrics: tuple[str, ...] = ()
     finetune: FinetuneSettings = FinetuneSettings()
     residence: SentLayers | None = None
+    """Set if frozen layers stay at the sites, and are left out of messages."""
 
     def seen_by(self, client: str) -> "Setup":
+        """Return the setup for one client, which need not learn who else plants a backdoor."""
         carries = self.trigger is not None and client in self.trigger.clients
         own = self.trigger and self.trigger.model_copy(update={"clients": (client,)})
         return self.model_copy(update={"trigger": own if carries else None})
@@ -185,12 +195,12 @@ class HandshakeReply(Instruction):
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
     columns: tuple[Column, ...] = ()
     unignored: tuple[str, ...] = ()
-    """The names in data.ignore-columns that its table lacks."""
+    """The names in data.ignore-columns that the site's table lacks."""
     cautions: tuple[str, ...] = ()
     listings: dict[str, SampleList] = {}
-    """By file, for the lists that it was asked to read."""
+    """The lists of samples that the node was asked to read, by file."""
     holding: Inventory | None = None
     pool: str | None = None
-    """As `Site.pool`."""
+    """For a share of a pool: a digest of all that decides who owns which sample."""
     seal: KeyFingerprint | None = None
     error: str | None = None

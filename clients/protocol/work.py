@@ -1,5 +1,6 @@
 """The kinds of work that a client can be asked for. Each knows what its reply must look like."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,12 +10,12 @@ _WIDEST_BLOCK = 128
 
 
 class Work:
-    """Its reply has one array for each of the model's."""
+    """A kind of work. The client's reply has one array for each of the model's arrays."""
 
     gives_weights: ClassVar[bool] = False
 
     def fault(self, theirs: NDArray[Any], ours: NDArray[Any]) -> str | None:
-        """Why an array cannot be the answer for this array of the model, if it cannot."""
+        """Say why the client's array `theirs` cannot answer the model's `ours`, or return None."""
         raise NotImplementedError
 
 
@@ -41,9 +42,9 @@ class Survey(Work):
 
 
 def moment_blocks(width: int) -> tuple[int, int]:
-    """The number and side of the diagonal blocks that stand for a width × width moment."""
-    blocks = -(-width // _WIDEST_BLOCK)
-    return blocks, -(-width // blocks)
+    """Return the number and side of the diagonal blocks that stand for a width × width moment."""
+    blocks = math.ceil(width / _WIDEST_BLOCK)
+    return blocks, math.ceil(width / blocks)
 
 
 def _is_moment(moment: NDArray[Any], weight: NDArray[Any]) -> bool:

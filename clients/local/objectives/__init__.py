@@ -25,6 +25,7 @@ _BUILT_IN: dict[str, type[Objective]] = {
 
 
 def build_objective(name: str, options: dict[str, Any]) -> Objective:
+    """Create the objective with this built-in name or ``module:Class``, from its options."""
     kind = load_reference(name) if is_reference(name) else _BUILT_IN.get(name)
     if not (isinstance(kind, type) and issubclass(kind, Objective)):
         raise InputError(f"{quoted(name)} is not an objective. Subclass clients.Objective.")

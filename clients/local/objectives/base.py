@@ -38,6 +38,7 @@ class Objective:
         self.work = work
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return the scalar to minimise on one batch."""
         return functional.cross_entropy(model(batch.inputs), batch.labels)
 
     def before_step(self, model: nn.Module) -> None:
@@ -49,4 +50,5 @@ class Objective:
 
 
 def trainable(model: nn.Module) -> list[Tensor]:
+    """List the parameters that are not frozen."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]

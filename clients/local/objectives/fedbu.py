@@ -41,7 +41,8 @@ class WeightedErasure(Objective):
             ]
             weights = [importance(*pair) for pair in zip(*gradients, strict=True)]
         else:
-            keep, weights = forget.new_zeros(()), [forget.new_ones(())] * len(parameters)
+            keep = forget.new_zeros(())
+            weights = [forget.new_ones(())] * len(parameters)
         self._weights = weights
         with torch.no_grad():
             drift = zip(weights, parameters, self._start, strict=True)

@@ -14,6 +14,7 @@ RANDOM_MODELS = 10
 
 @torch.no_grad()
 def distance(first: nn.Module, second: nn.Module) -> Tensor:
+    """Return the Euclidean distance between two models' trainable parameters."""
     pairs = zip(trainable(first), trainable(second), strict=True)
     return torch.stack([(a - b).square().sum() for a, b in pairs]).sum().sqrt()
 
@@ -32,6 +33,7 @@ def ball_radius(centre: nn.Module) -> Tensor:
 
 @torch.no_grad()
 def project(model: nn.Module, centre: nn.Module, radius: Tensor) -> None:
+    """Move the model, in place, to the nearest point of the ball around `centre`."""
     share = (radius / distance(model, centre).clamp(min=1e-30)).clamp(max=1)
     for parameter, middle in zip(trainable(model), trainable(centre), strict=True):
         parameter.copy_(middle + share * (parameter - middle))
@@ -53,7 +55,8 @@ class BoundedAscent(Ascent):
         self.radius = self.radius_scale * ball_radius(self._centre)
         shuffled = work.samples.shuffled(work.generator)
         held = int(self.validation_share * len(shuffled))
-        self._validation, work.samples = shuffled[:held] if held else shuffled, shuffled[held:]
+        self._validation = shuffled[:held] if held else shuffled
+        work.samples = shuffled[held:]
 
     def before_step(self, model: nn.Module) -> None:
         nn.utils.clip_grad_norm_(trainable(model), self.clip)

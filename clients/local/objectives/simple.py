@@ -9,7 +9,7 @@ from clients.local.objectives.base import Objective
 
 
 class Ascent(Objective):
-    """Cross-entropy, upside down. It has no lower bound."""
+    """Negative cross-entropy, which is gradient ascent. It has no lower bound."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return -super().loss(model, batch)

@@ -18,10 +18,12 @@ from clients.protocol.run_setup import Trigger
 
 
 class Backdoor(SiteProbe):
+    """Stamps a trigger on some training samples, and counts the test samples that it misleads."""
+
     def __init__(self, site: Site, trigger: Trigger, seed: int) -> None:
         super().__init__(site)
         self._trigger, self._seed = trigger, seed
-        self._checker = Checkerboard.fitting(site.train, trigger)
+        self._checkerboard = Checkerboard.fitting(site.train, trigger)
         self.first_round, self.boost = trigger.start, trigger.boost
 
     def poisoned(self, part: str) -> Array:
@@ -29,17 +31,17 @@ class Backdoor(SiteProbe):
         return chosen_for_poison(len(getattr(self.site, part)), self._trigger, seed)
 
     def plant(self, samples: Samples, part: str) -> Samples:
-        return poison(samples, self._trigger, self._checker, self.poisoned(part))
+        return poison(samples, self._trigger, self._checkerboard, self.poisoned(part))
 
     @cached_property
     def _stamped_test(self) -> Samples:
-        return stamped(self.site.test, self._checker)
+        return stamped(self.site.test, self._checkerboard)
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         test, evaluator = self.site.test, evaluation.evaluator
         aimed = aimed_labels(test, self._trigger)
         others = evaluation.held_out.mask("all") & (test.labels != aimed)
-        marked = evaluator.outputs(evaluator.feed_of(self._stamped_test), others).argmax(axis=1)
+        marked = evaluator.outputs(evaluator.make_loader(self._stamped_test), others).argmax(axis=1)
         return {
             "stamped": int(others.sum()),
             "stamped_as_target": int((marked == aimed[others]).sum()),

@@ -14,7 +14,7 @@ MOST_SAMPLES = 256
 
 
 def _direction(weights: list[Tensor], generator: torch.Generator) -> list[Tensor]:
-    """Random, with each filter as long as the model's. Biases and norms stay."""
+    """Draw a direction in which each filter is as long as the model's. Biases and norms get 0."""
     direction = []
     for weight in weights:
         drawn = torch.randn(weight.shape, generator=generator).to(weight.device)
@@ -27,11 +27,14 @@ def _direction(weights: list[Tensor], generator: torch.Generator) -> list[Tensor
 
 
 class Landscape(SiteProbe):
+    """Measures the training loss on a grid of models around the loaded one."""
+
     @torch.no_grad()
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         if not evaluation.order.landscape:
             return {}
-        evaluator, masks = evaluation.evaluator, {}
+        evaluator = evaluation.evaluator
+        masks = {}
         for part, mask in (
             ("keep", evaluation.members.keep),
             ("forget", evaluation.members.forget),
@@ -39,17 +42,19 @@ class Landscape(SiteProbe):
             if mask.any():
                 chosen = np.random.default_rng(0).permutation(np.flatnonzero(mask))[:MOST_SAMPLES]
                 masks[part] = np.isin(np.arange(len(mask)), chosen)
-        parameters, labels = trainable(evaluator.model), evaluator.as_trained.labels.cpu().numpy()
-        centre, generator = [p.clone() for p in parameters], torch.Generator().manual_seed(0)
+        parameters = trainable(evaluator.model)
+        labels = evaluator.as_trained.labels.cpu().numpy()
+        centre = [p.clone() for p in parameters]
+        generator = torch.Generator().manual_seed(0)
         axes = [_direction(centre, generator) for _ in range(2)]
         losses: dict[str, list[float]] = {part: [] for part in masks}
-        for a, b in [
-            *product(np.linspace(-1, 1, evaluation.order.landscape).tolist(), repeat=2),
-            (0, 0),
-        ]:
+        offsets = np.linspace(-1, 1, evaluation.order.landscape).tolist()
+        for a, b in product(offsets, repeat=2):
             for parameter, middle, first, second in zip(parameters, centre, *axes, strict=True):
                 parameter.copy_(middle + a * first + b * second)
             for part, mask in masks.items():
                 outputs = evaluator.outputs(evaluator.as_trained, mask)
                 losses[part].append(-float(outputs[np.arange(len(outputs)), labels[mask]].mean()))
-        return {"landscape": {part: values[:-1] for part, values in losses.items()}}
+        for parameter, middle in zip(parameters, centre, strict=True):
+            parameter.copy_(middle)
+        return {"landscape": losses}

@@ -31,7 +31,7 @@ class Batches:
 
 
 def parameters_of(reference: str) -> list[str]:
-    """Which of the offered arguments a metric takes."""
+    """Name the arguments, of those in `OFFERED`, that a user's metric takes."""
     function = load_reference(reference)
     try:
         signature = inspect.signature(function)
@@ -47,6 +47,8 @@ def parameters_of(reference: str) -> list[str]:
 
 
 class OwnMetrics(SiteProbe):
+    """Calls the user's metric functions at the end of a phase, and reports their failures."""
+
     def __init__(self, site: Site, references: Sequence[str]) -> None:
         super().__init__(site)
         self._references = references

@@ -6,6 +6,7 @@ Attacks". docs/tracer.md has the equations.
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,11 @@ def _margin_gradient(model: nn.Module, inputs: Any, labels: Tensor) -> tuple[Ten
 def sensitivities(model: nn.Module, batch: Batch, pattern: Pattern, contrast: bool) -> Array:
     """h = √(1 − p) · g / ‖g‖ per sample. It must never depend on the noise."""
     margin, gradient = _margin_gradient(model, batch.inputs, batch.labels)
-    if gradient.ndim == 4:
-        for axis, step in [(a, s * pattern.block) for a in (2, 3) for s in (1, -1)] * contrast:
+    if gradient.ndim == 4 and contrast:
+        for axis, step in product((2, 3), (pattern.block, -pattern.block)):
             shifted = _margin_gradient(model, batch.inputs.roll(step, axis), batch.labels)[1]
             gradient = gradient - CONTRAST / 4 * shifted.roll(-step, axis)
+    if gradient.ndim == 4:
         gradient = gradient.permute(0, 2, 3, 1)
     with np.errstate(all="ignore"):
         pooled = pattern.pooled(gradient.cpu().numpy()).reshape(len(margin), -1)
@@ -59,6 +61,8 @@ def sensitivities(model: nn.Module, batch: Batch, pattern: Pattern, contrast: bo
 
 
 class Tracer(SiteProbe):
+    """Adds the site's secret noise to its samples, and scores a model's gradients against it."""
+
     def __init__(self, site: Site, settings: TracerSettings, key: SiteKey, augmented: bool) -> None:
         super().__init__(site)
         self._key, self._augmented = key, augmented
@@ -82,10 +86,11 @@ class Tracer(SiteProbe):
     def directions(
         self, model: nn.Module, clean: BatchLoader, mask: Array, contrast: bool
     ) -> Directions:
-        """Batches of identities with their h. Twins share their noise, so they come as one."""
+        """Yield batches of fingerprints with their h. Duplicates share noise, so they add up."""
         places = np.flatnonzero(mask)
         places = places[np.argsort(self._identities[places], kind="stable")]
-        shard, done = Shard(clean, torch.from_numpy(places).to(clean.device)), 0
+        shard = Shard(clean, torch.from_numpy(places).to(clean.device))
+        done = 0
         open_name: Array = self._identities[:0]
         open_row: list[Array] = []
         seed_everything(0)
@@ -96,11 +101,12 @@ class Tracer(SiteProbe):
             names, starts = np.unique(names, return_index=True)
             sums = np.add.reduceat(np.vstack([*open_row, rows]), starts)
             # The last identity may go on in the next batch.
-            whole = len(names) - (done < len(places))
+            whole = len(names) - 1 if done < len(places) else len(names)
             open_name, open_row = names[whole:], [sums[whole:]]
             yield names[:whole].tolist(), sums[:whole]
 
     def read(self, directions: Directions, mask: Array) -> Trace:
+        """Sum the products of each direction with its sample's noise into one reading."""
         score = variance = 0.0
         for names, rows in directions:
             score += float((rows * self.pattern.draws(self._key, names).reshape(rows.shape)).sum())
@@ -111,16 +117,15 @@ class Tracer(SiteProbe):
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         evaluator = evaluation.evaluator
-        masks = {
-            "trace": evaluation.members.forget,
-            "kept_trace": evaluation.members.keep & evaluation.order.forecast,
-        }
+        masks = {"trace": evaluation.members.forget}
+        if evaluation.order.forecast:
+            masks["kept_trace"] = evaluation.members.keep
         if not (masks := {name: mask for name, mask in masks.items() if mask.any()}):
             return {}
         # A model that was trained on shifted images has learnt the noise at every shift.
         contrast = not self._augmented and evaluator.alike is self.site.train
         # Never with a backdoor's stamps and labels, on which the model may hardly have trained.
-        clean = evaluator.feed_of(evaluator.alike or self.site.train)
+        clean = evaluator.make_loader(evaluator.alike or self.site.train)
         traces = {
             name: self.read(self.directions(evaluator.model, clean, mask, contrast), mask)
             for name, mask in masks.items()
