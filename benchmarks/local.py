@@ -18,7 +18,7 @@ import torch
 import fugas_app
 from benchmarks.rounds import WORKERS
 from benchmarks.sides import ends_of
-from clients.handshake import greet
+from clients.handshake import answer_handshake
 from clients.local.learner import Learner
 from clients.local.state_dict import get_arrays
 from clients.node import build_learner, close_data
@@ -36,7 +36,8 @@ def cnn4_learner(data: Path, **changes: Any) -> Learner:
     node_config = NodeConfig("0", partitions=CLIENTS, simulated=True)
     setup = Setup(seed=0, data=DataSettings(path=str(data)), model="cnn4", device="cpu", **changes)
     return build_learner(
-        node_config, setup.model_copy(update={"agreed": greet(node_config, setup, Scope()).form})
+        node_config,
+        setup.model_copy(update={"agreed": answer_handshake(node_config, setup, Scope()).form}),
     )
 
 

@@ -121,10 +121,12 @@ class UnlearningClient(LearnerClient):
 
     def _adapted(self) -> ExitStack:
         """Hook the model so that it returns logits, only during a task, since it is the user's."""
-        from clients.local.model_adapter import adapt, way_for
+        from clients.local.model_adapter import adapt, find_call_style
 
         learner = self._learner
-        return adapt(learner.model, way_for(learner.model, learner.evaluator.first_inputs()))
+        return adapt(
+            learner.model, find_call_style(learner.model, learner.evaluator.first_inputs())
+        )
 
     def get_properties(self, config: Config) -> Config:
         """Answer the handshake with the client's id and its sample counts."""

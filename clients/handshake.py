@@ -18,7 +18,7 @@ from clients.protocol.run_setup import HandshakeReply, Setup
 from clients.site_cache import require_repeatable, site_at
 
 
-def greet(
+def answer_handshake(
     node_config: NodeConfig, setup: Setup, scope: Scope, lists: Sequence[str] = ()
 ) -> HandshakeReply:
     """Describe this client's data. A client that has been forgotten does not even open it."""

@@ -15,14 +15,14 @@ from clients.common.references import is_reference
 from clients.common.tracebacks import describe_bug
 from clients.data.planted.backdoor import Checkerboard
 from clients.data.site import Site
-from clients.handshake import greet
+from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
 from clients.protocol.run_setup import (
     DEBUGGABLE,
     FAULT,
-    GREETING,
+    HANDSHAKE_REPLY,
     NAME_ONLY,
     PARTITION,
     PICTURES,
@@ -69,7 +69,7 @@ def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -
     """Open a client's data and pair it with the model. `marked` is as in `site_at`."""
     from clients.local.batches import BatchLoader, choose_device
     from clients.local.learner import Learner
-    from clients.local.model_setup import fit_to, runs_channels_last
+    from clients.local.model_setup import adapt_to_inputs, runs_channels_last
 
     assert setup.agreed is not None
     make_loader = partial(
@@ -83,14 +83,14 @@ def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -
     learner = Learner(
         site, _model(setup), make_loader, _probes(node_config, site, setup), setup.seed
     )
-    fit_to(learner.model, learner.evaluator.first_inputs(), setup)
+    adapt_to_inputs(learner.model, learner.evaluator.first_inputs(), setup)
     return learner
 
 
-def trial(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
+def check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     """Try the model on a few of this client's samples, and report what goes wrong."""
     from clients.local.model_check import try_out
-    from clients.local.model_setup import fit_to, site_model
+    from clients.local.model_setup import adapt_to_inputs, site_model
 
     profile = Profile(client=node_config.client)
     try:
@@ -98,7 +98,7 @@ def trial(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
         reseeded = None
         if is_reference(setup.model):
             reseeded = site_model(setup, evaluator.train.device, setup.seed + 1)
-            fit_to(reseeded, evaluator.first_inputs(), setup)
+            adapt_to_inputs(reseeded, evaluator.first_inputs(), setup)
     except InputError as error:
         return HandshakeReply(profile=profile, error=str(error))
     try:
@@ -154,19 +154,23 @@ class NodeClient(LearnerClient):
         try:
             node_config, setup = self._read_config(config)
         except ValueError as error:
-            return {GREETING: HandshakeReply(error=str(error)).model_dump_json()}
+            return {HANDSHAKE_REPLY: HandshakeReply(error=str(error)).model_dump_json()}
         if PICTURES in config:
             return _pictures(site_at(node_config, setup), setup)
         if TRIAL in config:
-            return {GREETING: trial(node_config, setup).model_dump_json()}
+            return {HANDSHAKE_REPLY: check_model(node_config, setup).model_dump_json()}
         if NAME_ONLY in config:
             return {
-                GREETING: HandshakeReply(
+                HANDSHAKE_REPLY: HandshakeReply(
                     profile=Profile(client=node_config.client)
                 ).model_dump_json()
             }
         lists = json.loads(str(config.get(SAMPLE_LISTS, "[]")))
-        return {GREETING: greet(node_config, setup, scope_in(config), lists).model_dump_json()}
+        return {
+            HANDSHAKE_REPLY: answer_handshake(
+                node_config, setup, scope_in(config), lists
+            ).model_dump_json()
+        }
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         try:

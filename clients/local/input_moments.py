@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.batches import Batch
-from clients.local.state_dict import travelling
+from clients.local.state_dict import sent_tensors
 from clients.protocol.work import moment_blocks
 
 Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -79,6 +79,6 @@ def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.n
             logits = model(batch.inputs)
             losses.append(functional.cross_entropy(logits, batch.labels, reduction="sum"))
             count += len(batch.labels)
-    arrays = travelling(model).values()
+    arrays = sent_tensors(model).values()
     moments = [sums.get(id(array), torch.zeros(0)) / count for array in arrays]
     return [m.float().cpu().numpy() for m in moments], float(torch.stack(losses).sum()) / count

@@ -13,7 +13,7 @@ from clients.local.batches import BatchLoader, Shard
 from clients.local.dispatch import perform
 from clients.local.evaluator import Evaluator, SiteProbe
 from clients.local.objectives import LocalWork
-from clients.local.state_dict import copy_of, set_arrays, trainable_flags, travelling
+from clients.local.state_dict import copy_of, sent_tensors, set_arrays, trainable_flags
 from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
 
 
@@ -41,7 +41,7 @@ class Learner:
         """
         started = time.perf_counter()
         task = order.task
-        count = len(travelling(self.model))
+        count = len(sent_tensors(self.model))
         set_arrays(self.model, arrays[:count])
         self.model.zero_grad()
         references = {name: copy_of(self.model).eval() for name in order.references}
@@ -86,4 +86,4 @@ class Learner:
 
     def load(self, arrays: Sequence[Array]) -> None:
         """Put the first model in `arrays` into the learner's model."""
-        set_arrays(self.model, arrays[: len(travelling(self.model))])
+        set_arrays(self.model, arrays[: len(sent_tensors(self.model))])

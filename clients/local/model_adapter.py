@@ -61,7 +61,7 @@ def _call_styles(inputs: Any) -> list[CallStyle]:
 
 
 @torch.no_grad()
-def way_for(model: nn.Module, inputs: Any) -> CallStyle:
+def find_call_style(model: nn.Module, inputs: Any) -> CallStyle:
     """Try each way to pass these inputs, and return the first that the model accepts."""
     errors = []
     training = model.training

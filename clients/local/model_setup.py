@@ -11,9 +11,9 @@ from torch import nn
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
 from clients.data.seeding import seed_everything
-from clients.local.model_adapter import adapt, as_ids, way_for
+from clients.local.model_adapter import adapt, as_ids, find_call_style
 from clients.local.models import build_model
-from clients.local.state_dict import digest_of, load_named, send_only, staying
+from clients.local.state_dict import digest_of, load_named, send_only, unsent_tensors
 from clients.protocol.instructions import derive_seed
 from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Setup
 
@@ -28,7 +28,7 @@ def runs_channels_last(model: str) -> bool:
     return is_built_in(model) and model != "mlp"
 
 
-def drawn_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int) -> nn.Module:
+def seeded_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int) -> nn.Module:
     """Build the model with initial weights that are the same in every process."""
     if name.startswith("hf:") and not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
@@ -42,7 +42,7 @@ def _keep_frozen_layers_here(model: nn.Module, sent: SentLayers) -> None:
     try:
         if sent.file:
             load_named(model, load_file(sent.file))
-        same = digest_of(staying(model)) == sent.digest
+        same = digest_of(unsent_tensors(model)) == sent.digest
     except (KeyError, OSError, SafetensorError):
         same = False
     if not same:
@@ -61,7 +61,7 @@ def _make_repeatable() -> None:
 def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> nn.Module:
     """Build the run's model on a device. Another `seed` gives a copy for `try_out` alone."""
     assert setup.agreed is not None
-    model = drawn_model(
+    model = seeded_model(
         setup.model, setup.agreed, setup.finetune, setup.seed if seed is None else seed
     )
     if setup.residence and seed is None:
@@ -72,14 +72,14 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
     return model.to(memory_format=torch.channels_last) if runs_channels_last(setup.model) else model
 
 
-def fit_to(model: nn.Module, inputs: Any, setup: Setup) -> None:
+def adapt_to_inputs(model: nn.Module, inputs: Any, setup: Setup) -> None:
     """Adapt a model to the form of its inputs, unless that has been done."""
     if "_fugas_hooks" in vars(model) or (
         is_built_in(setup.model) and isinstance(inputs, torch.Tensor)
     ):
         return
     try:
-        style = way_for(model, inputs)
+        style = find_call_style(model, inputs)
     except InputError as error:
         raise InputError(f"the model {quoted(setup.model)} {error}") from None
     if style is as_ids and setup.tracer.strength:

@@ -31,15 +31,15 @@ def send_only(model: nn.Module, layers: Sequence[str]) -> None:
     vars(model)[_LAYERS] = tuple(layers)
 
 
-def travelling(model: nn.Module) -> dict[str, Tensor]:
+def sent_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that are sent in messages, by name and in order."""
     tensors = tensors_of(model)
     return {name: tensors[name] for name in vars(model).get(_LAYERS, tensors)}
 
 
-def staying(model: nn.Module) -> dict[str, Tensor]:
+def unsent_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the tensors that are left out of messages, by name."""
-    sent = set(map(id, travelling(model).values()))
+    sent = set(map(id, sent_tensors(model).values()))
     return {name: value for name, value in tensors_of(model).items() if id(value) not in sent}
 
 
@@ -60,7 +60,7 @@ def digest_of(tensors: Mapping[str, Tensor]) -> str:
 
 def get_arrays(model: nn.Module) -> list[np.ndarray]:
     """Copy the tensors that are sent into a list of arrays."""
-    return [as_array(value) for value in travelling(model).values()]
+    return [as_array(value) for value in sent_tensors(model).values()]
 
 
 def load_named(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
@@ -72,12 +72,12 @@ def load_named(model: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
 
 def set_arrays(model: nn.Module, arrays: Sequence[np.ndarray]) -> None:
     """Load a list of arrays, in the order of `get_arrays`, into the model."""
-    load_named(model, dict(zip(travelling(model), arrays, strict=True)))
+    load_named(model, dict(zip(sent_tensors(model), arrays, strict=True)))
 
 
 def trainable_flags(model: nn.Module) -> tuple[bool | None, ...]:
     """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
-    values = travelling(model).values()
+    values = sent_tensors(model).values()
     return tuple(v.requires_grad if isinstance(v, nn.Parameter) else None for v in values)
 
 

@@ -11,7 +11,7 @@ from clients.protocol.recipe import Augmentation
 
 SETUP = "fugas.setup"
 """Config key of a :class:`Setup`."""
-GREETING = "fugas.greeting"
+HANDSHAKE_REPLY = "fugas.greeting"
 """Properties key of a :class:`HandshakeReply`."""
 PARTITION = "fugas.partition"
 """Config key: the client that a simulated node is to play."""

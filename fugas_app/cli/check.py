@@ -9,7 +9,7 @@ from clients.common.references import is_reference
 from clients.data.readers.folders import site_entries
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
-from clients.handshake import greet
+from clients.handshake import answer_handshake
 from clients.local.state_dict import load_named
 from clients.node import build_learner
 from clients.node_config import NodeConfig
@@ -121,7 +121,7 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
     node_config, setup = _seated(subject, setup)
     assert setup.agreed is not None
     lists = [str(subject.samples.absolute())] if subject.samples else []
-    greeting = greet(node_config, setup, Scope(), lists)
+    greeting = answer_handshake(node_config, setup, Scope(), lists)
     sample_list = next(iter(greeting.listings.values()), SampleList())
     if problem := greeting.error or sample_list.problem or sample_list.doubt:
         raise InputError(problem)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import MOST_SAMPLES, PROFILE, Profile
-from clients.protocol.run_setup import GREETING, HandshakeReply
+from clients.protocol.run_setup import HANDSHAKE_REPLY, HandshakeReply
 from fugas_app.errors import RunError
 from fugas_app.federation.transport import Failure, Transport
 from fugas_app.store.manifest_entries import ClientRecord
@@ -60,7 +60,7 @@ def read_greeting(answer: GetPropertiesRes | Failure, who: str) -> HandshakeRepl
     if isinstance(answer, Failure):
         return answer
     try:
-        greeting = HandshakeReply.model_validate_json(str(answer.properties.get(GREETING)))
+        greeting = HandshakeReply.model_validate_json(str(answer.properties.get(HANDSHAKE_REPLY)))
     except ValidationError:
         return Failure("its handshake is malformed")
     if greeting.profile is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from clients.common.errors import InputError, quoted
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import check_name
-from clients.handshake import greet
+from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.run_setup import DataSettings, HandshakeReply, Setup
@@ -72,7 +72,7 @@ def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
         node_config for node_config in _seats(setup) if node_config.client in lists
     ):
         scope = Scope(excluded=manifest.forgotten())
-        greeting = greet(node_config, setup, scope, [lists[node_config.client]])
+        greeting = answer_handshake(node_config, setup, scope, [lists[node_config.client]])
         _check_lists(job, greeting, manifest.clients[node_config.client])
         for sample_list in greeting.listings.values():
             request = {"request": Removal(samples={node_config.client: sample_list.marks})}
@@ -100,7 +100,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
         greetings = []
         for node_config in _seats(setup):
             file = job.target.sample_lists.get(node_config.client)
-            greeting = greet(node_config, setup, scope, [file] if file else [])
+            greeting = answer_handshake(node_config, setup, scope, [file] if file else [])
             # A known site with unusable data is a failed client, which the quorum may absorb.
             record = federated.clients.get(node_config.client) if federated else None
             own = bool(site_entries(setup.data))
@@ -121,14 +121,16 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
             own_lists = [
                 entry[node_config.client] for entry in lists if node_config.client in entry
             ]
-            for sample_list in greet(node_config, setup, scope, own_lists).listings.values():
+            for sample_list in answer_handshake(
+                node_config, setup, scope, own_lists
+            ).listings.values():
                 check_listing(node_config.client, sample_list)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:
-        from clients.node import trial
+        from clients.node import check_model
         from fugas_app.rounds.initial_model import initial_model
 
         initial_model(settings, form, seed)
         setup = setup.model_copy(update={"agreed": form, "trigger": terms.trigger, "device": "cpu"})
-        if problem := trial(next(_seats(setup)), setup).error:
+        if problem := check_model(next(_seats(setup)), setup).error:
             raise InputError(problem)

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import is_reference
-from clients.local.model_adapter import way_for
-from clients.local.model_setup import drawn_model
+from clients.local.model_adapter import find_call_style
+from clients.local.model_setup import seeded_model
 from clients.local.models import Standardise
 from clients.local.state_dict import (
     as_array,
@@ -22,10 +22,10 @@ from clients.local.state_dict import (
     digest_of,
     get_arrays,
     send_only,
-    staying,
+    sent_tensors,
     tensors_of,
     trainable_flags,
-    travelling,
+    unsent_tensors,
 )
 from clients.protocol.run_setup import KeyFingerprint, Schema, SentLayers
 from fugas_app.settings.keys import Settings
@@ -73,7 +73,7 @@ def _facts(settings: Settings, schema: Schema, seals: Sequence[KeyFingerprint]) 
 
 def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
     model, name = (
-        drawn_model(settings.model, schema, settings.finetune, seed),
+        seeded_model(settings.model, schema, settings.finetune, seed),
         quoted(settings.model),
     )
     if isinstance(model, torch.jit.ScriptModule):
@@ -84,7 +84,7 @@ def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
         raise InputError(f"the model {name} must have float32 parameters.")
     if any(map(is_lazy, tensors_of(model).values())):
         try:
-            way_for(model, torch.zeros(2, *schema.shape))
+            find_call_style(model, torch.zeros(2, *schema.shape))
         except InputError as error:
             raise InputError(f"the model {name} {error}") from None
     if not any(p.requires_grad for p in model.parameters()):
@@ -94,7 +94,9 @@ def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
 
 def _unlike_at_sites(model: nn.Module, settings: Settings, schema: Schema, seed: int) -> set[str]:
     """The frozen arrays that a site would not get from building the model itself."""
-    if not (frozen := staying(model)) or not (settings.weights or is_reference(settings.model)):
+    if not (frozen := unsent_tensors(model)) or not (
+        settings.weights or is_reference(settings.model)
+    ):
         return set()
     theirs = tensors_of(_built(settings, schema, seed))
     return {name for name, value in frozen.items() if not torch.equal(value, theirs[name])}
@@ -131,7 +133,7 @@ def initial_model(
     else:
         send_only(model, changing := changing_layers(model))
         unlike = (
-            set(staying(model))
+            set(unsent_tensors(model))
             if settings.send_frozen
             else _unlike_at_sites(model, settings, schema, seed)
         )
@@ -140,19 +142,21 @@ def initial_model(
             model,
             [n for n in tensors_of(model) if n in changing or (n in unlike and not from_file)],
         )
-        owner = {id(value): name for name, value in reversed(travelling(model).items())}
-        if travelling(model).keys() != tensors_of(model).keys():
+        owner = {id(value): name for name, value in reversed(sent_tensors(model).items())}
+        if sent_tensors(model).keys() != tensors_of(model).keys():
             tied = {
                 n: owner[id(v)] for n, v in tensors_of(model).items() if owner.get(id(v), n) != n
             }
             facts |= {
-                "frozen": digest_of(staying(model)),
+                "frozen": digest_of(unsent_tensors(model)),
                 "frozen-from-file": from_file,
                 "tied": tied,
             }
-    card = ModelCard(tuple(travelling(model)), trainable_flags(model), facts)
+    card = ModelCard(tuple(sent_tensors(model)), trainable_flags(model), facts)
     frozen = (
-        {name: as_array(value) for name, value in staying(model).items()} if like is None else {}
+        {name: as_array(value) for name, value in unsent_tensors(model).items()}
+        if like is None
+        else {}
     )
     return InitialModel(card, get_arrays(model), frozen, facts.get("frozen-from-file", False))
 
