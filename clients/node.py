@@ -16,6 +16,7 @@ from clients.common.tracebacks import describe_bug
 from clients.data.planted.backdoor import Checkerboard
 from clients.data.site import Site
 from clients.handshake import answer_handshake
+from clients.local.memory import memory_problem
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
@@ -89,6 +90,15 @@ def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -
 
 def check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     """Try the model on a few of this client's samples, and report what goes wrong."""
+    try:
+        return _check_model(node_config, setup)
+    except Exception as error:
+        if problem := memory_problem(error):
+            return HandshakeReply(profile=Profile(client=node_config.client), error=problem)
+        raise
+
+
+def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     from clients.local.model_check import try_out
     from clients.local.model_setup import adapt_to_inputs, site_model
 
@@ -190,11 +200,8 @@ class NodeClient(LearnerClient):
 
     def _fault(self, error: Exception) -> Config:
         """Put an error that no retry can mend into a reply, since Flower garbles errors' text."""
-        import torch
-
-        if isinstance(error, torch.cuda.OutOfMemoryError):
-            advice = 'Lower workers or train.batch-size, or set device to "cpu".'
-            return {FAULT: f"the GPU ran out of memory. {advice}"}
+        if problem := memory_problem(error):
+            return {FAULT: problem}
         if isinstance(error, InputError | OSError) or self._node_config.get(DEBUGGABLE):
             raise error
         return {FAULT: describe_bug(error)}

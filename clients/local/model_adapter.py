@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from clients.common.errors import InputError
 from clients.common.tracebacks import own_frames
+from clients.local.memory import memory_problem
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 CallStyle = Callable[[Any], Call]
@@ -72,6 +73,8 @@ def find_call_style(model: nn.Module, inputs: Any) -> CallStyle:
                 model.eval()(*positional, **named)
                 return style
             except Exception as error:
+                if memory_problem(error):
+                    raise
                 errors.append(error)
     finally:
         model.train(training)

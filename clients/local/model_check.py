@@ -10,6 +10,7 @@ from clients.common.errors import InputError
 from clients.common.tracebacks import own_frames
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
+from clients.local.memory import memory_problem
 from clients.local.state_dict import copy_of, tensors_of
 
 
@@ -19,6 +20,8 @@ def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: 
     try:
         outputs = model.train(training)(inputs)
     except Exception as error:
+        if memory_problem(error):
+            raise
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise InputError(f"fails {case}: {problem}{own_frames(error)}") from None
     if not isinstance(outputs, Tensor):

@@ -52,10 +52,18 @@ def _keep_frozen_layers_here(model: nn.Module, sent: SentLayers) -> None:
         )
 
 
-def _make_repeatable() -> None:
+def make_gpu_repeatable() -> None:
+    """Ask torch for GPU kernels that give the same result each time, and to warn of any other."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    # use_deterministic_algorithms does the same, but imports the compiler, which takes seconds.
+    torch.set_deterministic_debug_mode("warn")
+    # It would cost a kernel for each new tensor, and helps only code that reads unwritten memory.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # Where torch only warns, the fused attention kernels keep their unordered backward pass.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> nn.Module:
@@ -67,7 +75,7 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
     if setup.residence and seed is None:
         _keep_frozen_layers_here(model, setup.residence)
     if device.type == "cuda":
-        _make_repeatable()
+        make_gpu_repeatable()
     model.to(device)
     return model.to(memory_format=torch.channels_last) if runs_channels_last(setup.model) else model
 

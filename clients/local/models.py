@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from clients.common.tracebacks import own_frames
+from clients.local.memory import memory_problem
 from clients.local.text import text_classifier
 from clients.protocol.run_setup import FinetuneSettings
 
@@ -131,6 +132,8 @@ def _own_model(reference: str, offered: dict[str, object]) -> nn.Module:
         wanted = inspect.signature(function).parameters
         model = function(**{key: value for key, value in offered.items() if key in wanted})
     except Exception as error:
+        if memory_problem(error):
+            raise
         problem = f"{type(error).__name__}: {error}{own_frames(error)}"
         raise InputError(f"{quoted(reference)} raised {problem}") from error
     if not isinstance(model, nn.Module):
