@@ -9,6 +9,7 @@ from clients.local.model_adapter import in_mode
 from clients.local.objectives import LocalWork, Objective
 from clients.local.objectives.base import trainable
 from clients.local.optimizers import optimizer
+from clients.local.precision import bfloat16
 from clients.protocol.instructions import Task, derive_seed
 
 
@@ -33,7 +34,7 @@ def _take_steps(work: LocalWork, objective: Objective, task: Task) -> tuple[floa
     total = torch.zeros((), device=device)
     processed = 0
     for batch in work.samples.batches(task.batch_size, work.generator, steps, augment):
-        with torch.autocast(device.type, torch.bfloat16) if in_bfloat16 else nullcontext():
+        with bfloat16(model, device) if in_bfloat16 else nullcontext():
             loss = objective.loss(model, batch)
         loss.backward()
         objective.before_step(model)
