@@ -13,7 +13,8 @@ from clients.common.references import is_reference
 from clients.data.seeding import seed_everything
 from clients.local.model_adapter import adapt, as_ids, find_call_style
 from clients.local.models import build_model
-from clients.local.state_dict import digest_of, load_named, send_only, unsent_tensors
+from clients.local.state_dict import as_array, digest_of, load_named, send_only, unsent_tensors
+from clients.local.weight_sketch import sketch_of, sketches_agree
 from clients.protocol.instructions import derive_seed
 from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Setup
 
@@ -36,13 +37,20 @@ def seeded_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: in
     return build_model(name, schema.shape, len(schema.classes), dict(finetune))
 
 
+def _are_the_servers(frozen: dict[str, torch.Tensor], sent: SentLayers) -> bool:
+    if digest_of(frozen) == sent.digest:
+        return True
+    arrays = ((name, as_array(value)) for name, value in frozen.items())
+    return bool(sent.sketch) and sketches_agree(sketch_of(arrays), sent.sketch)
+
+
 def _keep_frozen_layers_here(model: nn.Module, sent: SentLayers) -> None:
     """Leave the frozen layers out of messages, and check that they equal the server's."""
     send_only(model, sent.layers)
     try:
         if sent.file:
             load_named(model, load_file(sent.file))
-        same = digest_of(unsent_tensors(model)) == sent.digest
+        same = _are_the_servers(unsent_tensors(model), sent)
     except (KeyError, OSError, SafetensorError):
         same = False
     if not same:

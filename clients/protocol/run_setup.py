@@ -157,6 +157,8 @@ class SentLayers(Instruction):
     layers: tuple[str, ...]
     digest: str
     """A digest of the arrays that are not sent."""
+    sketch: tuple[float, ...] = ()
+    """A sketch of the same arrays, for a site whose processor rounds them differently."""
     file: str | None = None
     """In a simulation, a file with the unsent arrays, if the model's code does not give them."""
 

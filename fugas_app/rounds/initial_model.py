@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +28,11 @@ from clients.local.state_dict import (
     trainable_flags,
     unsent_tensors,
 )
+from clients.local.weight_sketch import sketch_of
 from clients.protocol.run_setup import KeyFingerprint, Schema, SentLayers
 from fugas_app.settings.keys import Settings
-from fugas_app.store.tensors import ModelCard, read_facts
+from fugas_app.store.files import DamageError
+from fugas_app.store.tensors import ModelCard, read_arrays, read_facts
 from strategies.core.updates import Vector, Weights
 
 _WRAPPERS = r"^(module\.|_orig_mod\.)+"
@@ -43,11 +46,17 @@ class InitialModel(NamedTuple):
     from_file: bool
     """Whether sites need the run's copy of those, since the model's own code does not give them."""
 
-    def residence(self, frozen_file: Path | None = None) -> SentLayers | None:
+    def residence(self, frozen_file: Path) -> SentLayers | None:
         if (digest := self.card.facts.get("frozen")) is None:
             return None
-        file = str(frozen_file) if self.from_file else None
-        return SentLayers(layers=self.card.layers, digest=digest, file=file)
+        if self.from_file:
+            return SentLayers(layers=self.card.layers, digest=digest, file=str(frozen_file))
+        # A run that goes on uses its stored copy, since it may have begun on another processor.
+        frozen = self.frozen
+        with suppress(DamageError):  # Sites whose digest is right can do without the sketch.
+            frozen = frozen or read_arrays(frozen_file)[0]
+        sketch = sketch_of(frozen.items()) if frozen else ()
+        return SentLayers(layers=self.card.layers, digest=digest, sketch=sketch)
 
 
 def _facts(settings: Settings, schema: Schema, seals: Sequence[KeyFingerprint]) -> dict[str, Any]:
