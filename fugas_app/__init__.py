@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fugas_app.offline import shield_ray
+from fugas_app.systems import unsupported_system
 
 if TYPE_CHECKING:
     from fugas_app.api import compare, forget, train, tune
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> Any:
     # Lazy, so that the command starts quickly, and a client loads nothing of the server's.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if problem := unsupported_system():
+        from clients.common.errors import InputError
+
+        raise InputError(problem)
     return getattr(import_module("fugas_app.api"), name)

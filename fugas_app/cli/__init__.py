@@ -6,11 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fugas_app.offline import QUIET
+from fugas_app.systems import unsupported_system
 
 _LANDMARKS = {"clients": "protocol/instructions.py", "strategies": "core/base.py"}
 
 
 def main() -> None:
+    if problem := unsupported_system():
+        print(f"error: {problem}", file=sys.stderr)
+        sys.exit(2)
     for package, landmark in _LANDMARKS.items():
         spec = find_spec(package)
         if spec and spec.origin and not (Path(spec.origin).parent / landmark).exists():

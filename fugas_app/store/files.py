@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from clients.common.errors import InputError
+from fugas_app.systems import unsupported_system
 
 T = TypeVar("T")
 
@@ -99,6 +100,8 @@ def file_name(text: str) -> str:
 @contextmanager
 def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
     """Hold one of a folder's locks. The system releases it when the process dies."""
+    if problem := unsupported_system():  # Whatever writes a run takes a lock first.
+        raise InputError(problem)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / name)
