@@ -1,3 +1,5 @@
+"""Tests that an unsupported operating system is refused."""
+
 import platform
 
 import pytest

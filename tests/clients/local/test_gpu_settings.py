@@ -1,3 +1,5 @@
+"""Tests the settings that make a GPU repeat its results."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""Tests that a lack of memory is recognised in every form, and never blamed on the model."""
+
 import pytest
 import torch
 from torch import nn
@@ -5,9 +7,9 @@ from torch import nn
 from clients.common.errors import InputError
 from clients.local.memory import memory_problem
 from fugas_app.errors import RunError
-from tests import cases
-from tests.case_runs import of
+from tests import user_models
 from tests.support import run
+from tests.user_model_runs import settings_for
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_full_gpu_is_never_blamed_on_the_model(tmp_path, monkeypatch, moment):
                 fail_at("backward")
             return super().forward(inputs)
 
-    monkeypatch.setattr(cases, "plain", lambda num_classes: Hungry(8, num_classes))
+    monkeypatch.setattr(user_models, "plain", lambda num_classes: Hungry(8, num_classes))
     with pytest.raises((InputError, RunError), match="GPU ran out of memory") as refusal:
-        run("train", tmp_path, of())
+        run("train", tmp_path, settings_for())
     assert "the model" not in str(refusal.value)

@@ -1,3 +1,5 @@
+"""Tests which layers compute in bfloat16."""
+
 import pytest
 import torch
 from torch import nn

@@ -1,3 +1,5 @@
+"""Tests that the sketch of frozen weights overlooks rounding, and nothing else."""
+
 import numpy as np
 import pytest
 

@@ -51,15 +51,15 @@ def test_a_site_with_other_frozen_weights_is_refused(tmp_path, monkeypatch):
 def test_a_site_whose_processor_rounds_its_frozen_weights_otherwise_takes_part(
     tmp_path, monkeypatch
 ):
-    run("train", tmp_path, of("frozen_body"))
-    build = cases.frozen_body
+    run("train", tmp_path, settings_for("frozen_body"))
+    build = user_models.frozen_body
 
     def rounded_otherwise(num_classes):
         model = build(num_classes)
         model[0].weight.copy_(model[0].weight.nextafter(torch.ones(())))
         return model
 
-    monkeypatch.setattr(cases, "frozen_body", rounded_otherwise)
+    monkeypatch.setattr(user_models, "frozen_body", rounded_otherwise)
     forget(tmp_path, clients=["0"])
     assert receipt(tmp_path, 1)["status"] == "done"
 
