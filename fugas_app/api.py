@@ -24,7 +24,7 @@ def _text(value: Any) -> str:
 
 
 def _named(value: Any, key: str, in_process: bool) -> Any:
-    """A setting's value as the command line would give it."""
+    """Turn a setting's value into what the command line would give, such as `module:name`."""
     if isinstance(value, list | tuple | range):
         return [_named(item, f"{key}_{n}", in_process) for n, item in enumerate(value)]
     if callable(value):
@@ -78,12 +78,12 @@ def compare(
     redo: Sequence[MethodLike] = (),
     in_process: bool = True,
 ) -> list[Row]:
-    """`fugas compare`. Returns the rows of results.csv."""
+    """Compare methods, as `fugas compare` does, and return the rows of results.csv."""
     values = _values(settings, out, in_process)
     values |= {"methods": _labels(methods, in_process)} if methods else {}
     how = {"redo": _labels(redo, in_process), "in_process": in_process}
-    lender = None if reuse is None else Path(reuse)
-    rows = read_results(commands.compare(_named(preset, "", True), values, lender, **how))
+    reused = None if reuse is None else Path(reuse)
+    rows = read_results(commands.compare(_named(preset, "", True), values, reused, **how))
     return [row | {"seed": int(row["seed"])} for row in rows]
 
 
@@ -97,13 +97,14 @@ def tune(
     reuse: Place | None = None,
     in_process: bool = True,
 ) -> list[Row]:
-    """`fugas tune`. Returns the rows of search.csv."""
+    """Search the methods' settings, as `fugas tune` does, and return the rows of search.csv."""
     values = {"seeds": [100, 101]} | _values(settings, out, in_process)
     tried = {
         key.replace("_", "-"): list(map(_text, _several(own))) for key, own in (grid or {}).items()
     }
-    labels, lender = _labels(methods, in_process), None if reuse is None else Path(reuse)
-    return tuning.search(_named(preset, "", True), values, labels, tried, lender, in_process)
+    labels = _labels(methods, in_process)
+    reused = None if reuse is None else Path(reuse)
+    return tuning.search(_named(preset, "", True), values, labels, tried, reused, in_process)
 
 
 def train(
@@ -113,7 +114,7 @@ def train(
     *,
     in_process: bool = True,
 ) -> dict[str, Any]:
-    """`fugas train`. Returns what `fugas status --json` prints."""
+    """Train a federation, as `fugas train` does, and return what `fugas status --json` prints."""
     values = _values(settings, out, in_process)
     return status.status_of(
         commands.train(_named(preset, "", True), values, None, in_process=in_process)
@@ -131,10 +132,14 @@ def forget(
     reference: str | None = None,
     in_process: bool = True,
 ) -> dict[str, Any] | None:
-    """`fugas forget`. Returns the receipt, or None if all that was forgotten already."""
+    """Honour a request, as `fugas forget` does, and return its receipt.
+
+    Returns None if all of that data was forgotten already.
+    """
     if not all(isinstance(which, str | os.PathLike) for which in (samples or {}).values()):
         raise InputError("samples maps each client to the file, at that client, that lists them.")
-    folder, lists = Path(out), {str(c): os.fspath(which) for c, which in (samples or {}).items()}
+    folder = Path(out)
+    lists = {str(client): os.fspath(which) for client, which in (samples or {}).items()}
     issued = {request.number for request in load_manifest(folder).ledger if request.closed}
     job = commands.request_job(
         folder,

@@ -11,7 +11,7 @@ from fugas_app.offline import restore_home, shield_ray
 
 
 class Unpacking(Client):
-    """Takes arrays that come joined into one, and answers in the same form."""
+    """A client that splits arrays which come joined into one, and answers in the same form."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -30,6 +30,7 @@ class Unpacking(Client):
 
 
 def client_fn(context: Context) -> Client:
+    """Build the Flower client that answers one message on this node."""
     restore_home()
     return Unpacking(NodeClient(context.node_config).to_client())
 

@@ -16,7 +16,7 @@ class MistakenRequestError(InputError):
 
 
 def explain(error: BaseException) -> tuple[int, str] | None:
-    """The exit status and message for an expected error. None for a bug."""
+    """Return the exit status and message for an expected error, or None for a bug."""
     if isinstance(error, InputError):
         return BAD_INPUT, str(error)
     if isinstance(error, RunError | RoundError):
@@ -28,4 +28,5 @@ def explain(error: BaseException) -> tuple[int, str] | None:
 
 
 def explain_any(error: BaseException) -> tuple[int, str]:
+    """Return the exit status and message for any error. A bug's message shows where it arose."""
     return explain(error) or (FAILED, describe_bug(error))

@@ -16,12 +16,13 @@ def printable(text: str) -> str:
 
 
 def append_to_log(file: Path, kind: str, text: str) -> None:
-    """A log that cannot be written must not stop a run, or hide why it stopped."""
+    """Add a line to a run's log. If that fails, it must not stop the run or hide why it ended."""
     with suppress(OSError), file.open("a", encoding="utf-8") as log:
         log.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {kind}: {printable(text)}\n")
 
 
 def parse_event(line: str) -> dict[str, Any] | None:
+    """Find the event in a line of Flower's log stream. Returns None if the line has none."""
     _, found, content = line.partition(PREFIX)
     try:
         return dict(json.JSONDecoder().raw_decode(content)[0]) if found else None
@@ -30,12 +31,15 @@ def parse_event(line: str) -> dict[str, Any] | None:
 
 
 class Reporter:
+    """Prints a job's progress, notes and warnings, as text or as JSON events, and logs them."""
+
     def __init__(self, as_json: bool = False) -> None:
         self.as_json = as_json
         self.log_file: Path | None = None
         self._done = self._total = 0
 
     def log(self, kind: str, text: str) -> None:
+        """Write a line to the run's log file only."""
         if self.log_file:
             append_to_log(self.log_file, kind, text)
 
@@ -52,24 +56,29 @@ class Reporter:
         print(line + "\n", end="", flush=True)
 
     def expect(self, rounds: int) -> None:
+        """Add rounds to the total that the progress bar counts toward."""
         self._total += rounds
 
     def advance(self, text: str, rounds: int = 1) -> None:
+        """Report that `rounds` more rounds are done."""
         self._done += rounds
         self._tell("progress", text, done=self._done, total=self._total)
 
     def say(self, text: str) -> None:
+        """Tell the user something worth knowing."""
         self._tell("note", text)
 
     def warn(self, text: str) -> None:
+        """Tell the user of a problem that does not stop the job."""
         self._tell("warning", text)
 
     def finish(self, status: int, text: str) -> None:
+        """Report the job's end, with its exit status and its closing message or error."""
         self._emit("error" if status else "done", text, status=status)
 
 
 class Relay(Reporter):
-    """For a job in the command's own process."""
+    """A reporter that hands each event to a function, for a job in the command's own process."""
 
     def __init__(self, on_event: Callable[[dict[str, Any]], None]) -> None:
         super().__init__()

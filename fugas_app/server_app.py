@@ -18,6 +18,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run the job that the run config names, and report how it ended."""
     # `fugas` names a job's file. Plain `flwr run` sends settings, and gets a comparison.
     sent = str(context.run_config.get("job", ""))
     reporter = Reporter(as_json=bool(sent))

@@ -23,23 +23,27 @@ errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_w
 
 
 def say(text: str) -> None:
+    """Print text to standard output, with control characters escaped."""
     console.print(printable(text))
 
 
 def emit(facts: object) -> None:
-    """For --json."""
+    """Print a command's result as JSON, for `--json`."""
     print(json.dumps(facts, indent=1))
 
 
 def warn(text: str) -> None:
+    """Print a warning to standard error."""
     errors.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
 
 
 def complain(text: str) -> None:
+    """Print an error message to standard error."""
     errors.print(Text.assemble(("error: ", "bold red"), printable(text)))
 
 
 def show_table(cells: Sequence[Sequence[str]]) -> None:
+    """Print rows of cells as a table. The first row is the heading."""
     heading, *rows = cells
     table = Table(*heading, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
@@ -75,6 +79,7 @@ class Watcher:
 
 @contextmanager
 def watching() -> Iterator[Watcher]:
+    """Show a progress bar while the block runs, and yield the `Watcher` that feeds it."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

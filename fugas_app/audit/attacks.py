@@ -16,6 +16,8 @@ Arrays = Mapping[str, Vector]
 
 @dataclass(frozen=True)
 class Attack:
+    """How well one membership attack tells the data to forget from unseen data."""
+
     auc: float
     low: float
     high: float
@@ -27,13 +29,15 @@ class Attack:
 
     @property
     def error(self) -> float:
+        """The standard error of the AUC, as its bootstrap interval implies it."""
         return (self.high - self.low) / (2 * 1.96)
 
 
 def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vector, Vector]:
-    """Weights that give both sides one mix of classes. A group on one side only gets 0.
+    """Weigh the samples so that both sides have one mix of classes.
 
-    Without them, an attack would score by telling easy classes from hard ones.
+    Otherwise an attack would score by telling easy classes from hard ones. A group that only one
+    side has gets the weight 0.
     """
     size = int(max(member_groups.max(initial=0), unseen_groups.max(initial=0))) + 1
     members, unseen = (np.bincount(g, minlength=size) for g in (member_groups, unseen_groups))
@@ -91,7 +95,7 @@ def _log_likelihood(arrays: Arrays, kind: str) -> Vector:
 
 
 def loss_attack(arrays: Arrays) -> Attack | None:
-    """A threshold on the loss."""
+    """Run the attack that takes a sample with a low loss for a member."""
     members, unseen = (_log_likelihood(arrays, kind) for kind in ("member", "unseen"))
     return judge_scores(members, unseen, _groups(arrays))
 
@@ -104,14 +108,15 @@ def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
     """
 
     def ratio(kind: str) -> Vector:
-        a, outside = RMIA_OFFLINE_FACTOR, np.exp(_log_likelihood(reference, kind))
+        a = RMIA_OFFLINE_FACTOR
+        outside = np.exp(_log_likelihood(reference, kind))
         return _log_likelihood(arrays, kind) - np.log(((1 + a) * outside + 1 - a) / 2)
 
     return judge_scores(ratio("member"), ratio("unseen"), _groups(arrays))
 
 
 def classifier_attack(arrays: Arrays) -> Attack | None:
-    """A classifier on sorted probabilities, fitted on one half and graded on the other."""
+    """Fit a classifier to half of the samples' sorted probabilities, and grade it on the rest."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 

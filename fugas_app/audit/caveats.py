@@ -13,7 +13,7 @@ from strategies import RETRAIN
 
 
 def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
-    """Data that the model may have learnt, and that was gone before the audit could look."""
+    """Describe data that the model may have learnt, but that was gone before the audit looked."""
     for client in sorted(manifest.holders(request.removal)):
         record, marks = manifest.clients[client], request.removal.samples.get(client, ())
         if absent := len(set(marks) & set(record.absent)):
@@ -29,7 +29,7 @@ def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
 
 
 def _other_copies(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
-    """Ways in which the same data may still be trained on."""
+    """Describe the ways in which the same data may still be trained on."""
     left = manifest.requested().clients
     staying = {client: record for client, record in manifest.clients.items() if client not in left}
     for client in request.removal.clients:
@@ -43,14 +43,16 @@ def _other_copies(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
                 f"{quoted(client)}, and goes on training on them."
             )
     covered = {r.notice for r in manifest.ledger} if request.started_over else {request.notice}
-    for notice in (notice for notice in manifest.inbox if notice.name in covered):
-        for client, count in (+Counter(notice.unmatched)).items():
+    for inbox_request in (
+        inbox_request for inbox_request in manifest.inbox if inbox_request.name in covered
+    ):
+        for client, count in (+Counter(inbox_request.unmatched)).items():
             yield (
                 f"At client {quoted(client)}, {count:,} listed names matched no sample, and were "
                 "taken as deleted. If they were mistyped, or were line numbers and the rows come "
                 "back, those samples are still trained on."
             )
-        for client, count in notice.twins.items():
+        for client, count in inbox_request.twins.items():
             yield (
                 f"At client {quoted(client)}, {count:,} listed rows have the same values as rows "
                 "with other ids. Those rows stay."
@@ -88,6 +90,7 @@ def limits(
     stages: Mapping[str, PhaseFolder],
     rows: list[Row],
 ) -> Iterator[str]:
+    """Yield the sentences of a receipt's `limits`, which say what its verdict does not show."""
     yield (
         "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
         "only whether the forgotten data stands out from held-out data of the same clients"
@@ -110,7 +113,7 @@ def limits(
         yield "The method was told which samples were poisoned, which only the audit should know."
     away = {c for phase in stages.values() for row in phase.rows() for c in row.get("missing", ())}
     if away:
-        again = " Give the same command again when it is back." * request.started_over
+        again = " Give the same command again when it is back." if request.started_over else ""
         yield (
             f"Client {quoted_list(away)} missed rounds, so the model may serve it less well.{again}"
         )

@@ -22,14 +22,14 @@ NEARLY = 0.01
 
 
 def cost(summaries: list[Summary]) -> Row:
-    """What it took to reach a stage, counted from the request."""
+    """Add up the samples, time, rounds and bytes of the phases that led to a stage."""
     columns = {"samples_processed": "samples"}
     columns |= {name: name for name in ("seconds", "rounds", "bytes_sent", "bytes_stored")}
     return {c: sum(getattr(summary, name) for summary in summaries) for c, name in columns.items()}
 
 
 def rounds_to_regain(rows: Sequence[Row], aim: float | None) -> Row:
-    """The first measured round from which accuracy stays at Retrain's, or just short of it."""
+    """Find the first measured round from which accuracy stays at `aim`, or just short of it."""
     regained = None
     for number, row in enumerate(rows if aim is not None else (), start=1):
         if "accuracy" in row:
@@ -39,11 +39,15 @@ def rounds_to_regain(rows: Sequence[Row], aim: float | None) -> Row:
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of results.csv, with the evidence that it was worked out from."""
+
     row: Row
     evidence: Evidence
 
 
 class SeedAudit:
+    """The audit of every model that one request of one seed has led to."""
+
     def __init__(self, out: Path, manifest: Manifest, record: SeedRecord) -> None:
         self.manifest, self.record = manifest, record
         self.folder = SeedFolder(out, record.seed, record.request)
@@ -62,7 +66,10 @@ class SeedAudit:
         return self._known[key]
 
     def baselines(self, stage: str) -> Baselines:
-        """Retrain goes through the later stages too, so that like is compared with like."""
+        """Return the models by which a stage is judged.
+
+        Retrain goes through the later stages too, so that like is compared with like.
+        """
         original = self._evidence(self.folder.original, STAGES[0])
         assert original is not None
         folders = (self.folder.method(RETRAIN), self.folder.second_retrain)
@@ -71,11 +78,13 @@ class SeedAudit:
         )
 
     def phases(self, label: str) -> dict[str, PhaseFolder]:
+        """Return the folders of a method's stages by name, whether or not they have run."""
         if label == ORIGINAL:
             return {ORIGINAL: self.folder.original}
         return {stage: PhaseFolder(self.folder.method(label) / stage) for stage in STAGES}
 
     def finished(self, label: str) -> bool:
+        """Tell whether a method has run all its planned stages, or has ended by diverging."""
         settings = self.manifest.settings
         planned = {"recovered": settings.recover.rounds, "returned": settings.return_.rounds}
         for stage, phase in self.phases(label).items():
@@ -84,7 +93,7 @@ class SeedAudit:
         return True
 
     def findings(self, label: str) -> Iterator[Finding]:
-        """One per finished stage."""
+        """Measure and judge each finished stage of a method."""
         summaries, course = [], list[Row]()
         for stage, phase in self.phases(label).items():
             like = STAGES[0] if stage == ORIGINAL else stage
@@ -93,14 +102,15 @@ class SeedAudit:
             summaries.append((self.folder.pretraining if label == ORIGINAL else phase).summary())
             baselines = self.baselines(like)
             relapse = PhaseFolder(phase.path.with_name(RELAPSE))
-            probed = stage == STAGES[bool(self.manifest.settings.recover.rounds)]
+            recovers = self.manifest.settings.recover.rounds
+            probed = stage == ("recovered" if recovers else "unlearned")
             relapsed = self._evidence(relapse, like) if probed else None
             row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
             row["request"] = title_of(self.target)
             if self.manifest.settings.then:
                 row["step"] = self.record.request
             row |= figures(evidence, baselines.original, relapsed) | cost(summaries)
-            row |= self._likeness(phase, evidence, baselines, like)
+            row |= self._similarity_to_retrain(phase, evidence, baselines, like)
             if baselines.retrain and stage != ORIGINAL:
                 course += phase.rows()
                 aim = self.baselines(STAGES[0]).retrain
@@ -120,7 +130,7 @@ class SeedAudit:
                 row |= {"verdict": verdict.word, "reason": verdict.reason}
             yield Finding(row, evidence)
 
-    def _likeness(
+    def _similarity_to_retrain(
         self, phase: PhaseFolder, evidence: Evidence, baselines: Baselines, stage: str
     ) -> dict[str, Any]:
         if (retrain := baselines.retrain) is None:
@@ -136,12 +146,14 @@ class SeedAudit:
         return {name: value for name, value in values.items() if value is not None}
 
     def all_findings(self) -> list[Finding]:
+        """Measure and judge the original model, and each finished stage of every method."""
         labels = [ORIGINAL, *(method.label for method in self.manifest.methods)]
         return [finding for label in labels for finding in self.findings(label)]
 
     def warnings(self) -> Iterator[str]:
+        """Yield a sentence for each reason that a probe can see little in this seed."""
         if not self.folder.original.done:
             return
         for caveat in caveats(self.baselines(STAGES[0])):
-            which = f", {title_of(self.target)}" * bool(self.record.request)
+            which = f", {title_of(self.target)}" if self.record.request else ""
             yield f"Seed {self.record.seed}{which}: {caveat}"

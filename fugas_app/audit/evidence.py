@@ -13,6 +13,8 @@ from strategies.core.updates import Vector
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
+    """One model's stored scores, and the measures that follow from them."""
+
     scores: Scores
     class_groups: Mapping[str, set[str]] = field(default_factory=dict)
     reference: Scores | None = None
@@ -20,29 +22,33 @@ class Evidence:
 
     @property
     def outputs(self) -> Vector | None:
-        """Log-probabilities on the data to forget."""
+        """The model's log-probabilities on the data to forget, if the clients sent any."""
         return self.scores.arrays.get("member_outputs")
 
     @property
     def accuracy(self) -> Share:
+        """The model's accuracy on the retained clients' held-out data."""
         return measures.accuracy(self.scores.tallies.values())
 
     def stamped(self, count: str) -> Share:
+        """Return the field `count` of the tallies, as a share of the samples with the trigger."""
         return measures.of_stamped(self.scores.tallies.values(), count)
 
     def classes(self, group: str) -> Share:
+        """Return the accuracy on one of the groups of `measures.class_groups`."""
         return measures.class_accuracy(
             self.scores.tallies.values(), self.class_groups.get(group, ())
         )
 
     def divergence(self, other: "Evidence | None") -> float | None:
+        """Return the JS divergence between two models' outputs on the data to forget."""
         if other is None or self.outputs is None or other.outputs is None:
             return None
         return measures.jensen_shannon(self.outputs, other.outputs)
 
     @cached_property
     def attacks(self) -> dict[str, Attack]:
-        """By the prefix of their columns. An attack with too few samples is left out."""
+        """The membership attacks, by the prefix of their columns, if they had enough samples."""
         if not (arrays := self.scores.arrays):
             return {}
         found = {

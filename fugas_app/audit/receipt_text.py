@@ -1,4 +1,4 @@
-"""Requests and receipts, in sentences."""
+"""Put requests and receipts into sentences for the user."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,12 +21,14 @@ def _named(clients: Sequence[str], classes: Sequence[str], samples: Mapping[str,
 
 
 def subject(receipt: Receipt) -> str:
+    """Name the data that a receipt is about, as in `client "3" and class "cat"`."""
     forgotten = receipt["forgotten"]
     samples = {client: f"{count} samples" for client, count in forgotten["samples"].items()}
     return _named(forgotten["clients"], forgotten["classes"], samples)
 
 
 def subject_of(request: LedgerRequest | InboxRequest) -> str:
+    """Name the data that a request is about, even if its lists have not been read yet."""
     removal, lists = request.removal, request.target.sample_lists
     samples = {client: f"the samples in {quoted(file)}" for client, file in lists.items()}
     samples |= {client: f"{len(marks)} samples" for client, marks in removal.samples.items()}
@@ -34,6 +36,7 @@ def subject_of(request: LedgerRequest | InboxRequest) -> str:
 
 
 def still_open(manifest: Manifest, without: LedgerRequest | None = None) -> list[str]:
+    """Give a sentence for each request that the model has not honoured, apart from `without`."""
     return [
         f"The request for {subject_of(request)} is still open: the model has not unlearned it."
         for request in manifest.open_requests()
@@ -54,6 +57,7 @@ def _advice(receipt: Receipt) -> str:
 
 
 def describe(receipt: Receipt, path: Path) -> str:
+    """Sum up a receipt in the lines with which `fugas forget` ends."""
     before, after = receipt["audit"][0], receipt["audit"][-1]
     ending = [*receipt["still-open"], f"Receipt: {path}"]
     if receipt["status"] == "rejected":

@@ -18,7 +18,7 @@ from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
 from fugas_app.store.export import whole_model
 from fugas_app.store.files import digest_of, read_stored, sha256_of, to_json, write_whole
-from fugas_app.store.integrity import checked, receipt_path, unissued
+from fugas_app.store.integrity import checked, draft_receipt_path, receipt_path
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
 from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
@@ -29,6 +29,8 @@ BEFORE = "before"
 
 
 def read_receipt(out: Path, request: LedgerRequest) -> Receipt:
+    """Read a request's receipt, and refuse one whose hash is not the one in the ledger."""
+
     def parse(path: Path) -> Receipt:
         if sha256_of(path) != request.receipt_sha256:
             raise ValueError("it is not the receipt that was issued")
@@ -38,7 +40,7 @@ def read_receipt(out: Path, request: LedgerRequest) -> Receipt:
 
 
 def ledger_digest(request: LedgerRequest) -> str:
-    """It ties a receipt to the very samples, which it does not name."""
+    """Hash what a request removes. This ties a receipt to samples that it does not name."""
     return digest_of(request.removal.model_dump(mode="json"))
 
 
@@ -59,7 +61,8 @@ def _audit(
         stage: Evidence(replace(s, tallies={c: s.tallies[c] for c in sorted(common)}), groups)
         for stage, s in scores.items()
     }
-    relapse, rows, summaries = PhaseFolder(folder / RELAPSE), [], []
+    relapse = PhaseFolder(folder / RELAPSE)
+    rows, summaries = [], []
     for stage, model in evidence.items():
         probed = relapse.done and stage == list(evidence)[-1]
         relapsed = Evidence(relapse.scores(), groups) if probed else None
@@ -88,8 +91,9 @@ def _adopted_stages(
     profiles: Sequence[Profile],
     settings: Settings,
 ) -> tuple[dict[str, PhaseFolder], list[Row], list[str]]:
-    """The stages that count, their audit, and the method's account."""
-    folder, holders = out / request.folder, manifest.holders(request.removal)
+    """Return the stages that count, their audit, and the method's own account of its work."""
+    folder = out / request.folder
+    holders = manifest.holders(request.removal)
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
     rows = _audit(folder, stages, profiles, settings, holders)
     account = list(stages[STAGES[0]].summary().account)
@@ -119,7 +123,10 @@ def close_request(
     profiles: Sequence[Profile],
     settings: Settings,
 ) -> Receipt:
-    """Adopt or reject its model, and draw up its receipt. Saving the manifest makes both hold."""
+    """Adopt or reject a request's model, and write its draft receipt.
+
+    Neither counts until the caller has saved the manifest.
+    """
     stages, rows, account = _adopted_stages(out, manifest, request, profiles, settings)
     last = f"{request.folder}/{rows[-1]['stage']}"
     before = Evidence(PhaseFolder(out / request.folder / BEFORE).scores())
@@ -174,6 +181,6 @@ def close_request(
         "limits": said,
         "versions": library_versions(),
     }
-    write_whole(unissued(out, request), to_json(receipt, indent=1))
-    request.receipt_sha256 = sha256_of(unissued(out, request))
+    write_whole(draft_receipt_path(out, request), to_json(receipt, indent=1))
+    request.receipt_sha256 = sha256_of(draft_receipt_path(out, request))
     return receipt

@@ -12,6 +12,8 @@ FAR = 1 / 3
 
 @dataclass(frozen=True)
 class Verdict:
+    """The audit's judgement of a model: a word such as `forgotten`, and one sentence of reason."""
+
     word: str
     reason: str
 
@@ -23,6 +25,11 @@ def _said(word: str, clause: str) -> Verdict:
 def judge(
     model: Evidence, baselines: Baselines, most_drop: float, relapsed: Evidence | None = None
 ) -> Verdict:
+    """Decide whether a model still shows the data to forget.
+
+    `most_drop` is the loss of accuracy beyond which it counts as damaged. `relapsed` is the same
+    model after a few more rounds of ordinary training.
+    """
     # Poison can hold the original below Retrain, and that is not damage done by unlearning.
     models = filter(None, (baselines.original, baselines.retrain))
     usual = min((e.accuracy.value for e in models if e.accuracy.value is not None), default=0)
@@ -49,9 +56,10 @@ def judge(
     if alarms:
         lead = f"{seeing[0].name} fell to {seeing[0].value:.2f}, but " if seeing else ""
         return _said("masked", f"{lead if alarms[0] not in seeing[:1] else ''}{alarms[0]}")
-    for check in checks(relapsed, baselines) if relapsed else ():
-        if check.relapses and check.alarmed and any(check.key == seen.key for seen in seeing):
-            return _said("masked", f"after a few rounds of ordinary training, {check}")
+    if relapsed:
+        for check in checks(relapsed, baselines):
+            if check.relapses and check.alarmed and any(check.key == seen.key for seen in seeing):
+                return _said("masked", f"after a few rounds of ordinary training, {check}")
 
     if doubted:
         return _said("inconclusive", doubted[0])

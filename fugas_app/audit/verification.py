@@ -9,11 +9,11 @@ from clients.common.errors import InputError
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.audit.receipts import ledger_digest, read_receipt
 from fugas_app.store.files import require_hash
-from fugas_app.store.integrity import out_of_date, strays
+from fugas_app.store.integrity import out_of_date, unknown_entries
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
-from fugas_app.store.purge import forerunners
+from fugas_app.store.purge import folders_up_to
 from fugas_app.store.sum_files import SUMS, damaged_sums
 from fugas_app.store.tensors import read_arrays
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass
 class Verification:
+    """What `fugas verify` found: the problems, and how much it checked."""
+
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What could not be checked."""
@@ -31,6 +33,7 @@ class Verification:
     """The last receipt's SHA-256, which covers all before it."""
 
     def attempt(self, check: Callable[..., T], *arguments: object) -> T | None:
+        """Call `check` and return its result. If it refuses, note the problem and return None."""
         try:
             return check(*arguments)
         except InputError as error:
@@ -63,8 +66,9 @@ def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt)
 
 
 def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
-    """Replays the ledger, to find which model must be current."""
-    done, current = [t.folder for t in manifest.trainings if t.done], None
+    """Check each receipt, and replay the ledger to find which model must be current."""
+    done = [t.folder for t in manifest.trainings if t.done]
+    current = None
     trained = 0
     for number, request in enumerate(manifest.ledger, start=1):
         if request.trainings > trained:
@@ -92,8 +96,9 @@ def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
 
 
 def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
-    purged = set(forerunners(manifest, manifest.purged))
-    purged |= {INITIAL} if manifest.purged and manifest.settings.weights else set()
+    purged = set(folders_up_to(manifest, manifest.purged))
+    if manifest.purged and manifest.settings.weights:
+        purged.add(INITIAL)
     current = PhaseFolder(out / (manifest.current or ""))
     expected: dict[Path, str | None] = {out / INITIAL: None}
     for summary in sorted(
@@ -124,9 +129,11 @@ def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
 
 
 def verify(out: Path, manifest: Manifest) -> Verification:
+    """Check a federation's receipts and files against its manifest. It changes no file."""
     found = Verification()
-    found.problems += filter(None, [out_of_date(manifest)])
-    found.problems += [f"{path} is not in the manifest." for path in strays(out, manifest)]
+    if warning := out_of_date(manifest):
+        found.problems.append(warning)
+    found.problems += [f"{path} is not in the manifest." for path in unknown_entries(out, manifest)]
     _check_receipts(out, manifest, found)
     _check_files(out, manifest, found)
     return found

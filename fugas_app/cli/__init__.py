@@ -12,6 +12,7 @@ _LANDMARKS = {"clients": "protocol/instructions.py", "strategies": "core/base.py
 
 
 def main() -> None:
+    """Run the `fugas` command, unless a package of the user's hides one of ours."""
     if problem := unsupported_system():
         print(f"error: {problem}", file=sys.stderr)
         sys.exit(2)

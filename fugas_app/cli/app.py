@@ -341,6 +341,7 @@ def _interrupt(*_: object) -> None:
 
 
 def run() -> None:
+    """Run the command line, and turn any error into one message and an exit status."""
     for name in (signal.SIGINT, signal.SIGTERM):
         signal.signal(name, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -31,7 +31,8 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_arrays, read_facts
 
 _SEARCHED = 4096
-"""Samples that were added later can rank ahead of the witnesses."""
+"""How many samples are searched for those that the key's fingerprint noted. Samples that were added
+later can rank ahead of them."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
         tracer, stored = facts.get("tracer"), str(facts["model"])
         if tracer:
             data, settings = DataSettings(**tracer["data"]), TracerSettings(**tracer["settings"])
-            seals = [KeyFingerprint(**seal) for seal in tracer["seals"]]
+            fingerprints = [KeyFingerprint(**fingerprint) for fingerprint in tracer["seals"]]
     except (KeyError, TypeError, ValueError):
         state = "is not a model that fugas export wrote" if file.exists() else "does not exist"
         raise InputError(f"{file} {state}.") from None
@@ -73,10 +74,10 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
     )
     return setup.model_copy(
         update={"finetune": FinetuneSettings(**facts.get("finetune", {}))}
-    ), seals
+    ), fingerprints
 
 
-def _seated(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Setup]:
+def _node_config_for(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Setup]:
     if subject.run is None and subject.data and subject.key:
         SiteKey.read(subject.key)  # A key that is missing must not be created here.
         return NodeConfig(subject.client or "site", subject.data, key_file=str(subject.key)), setup
@@ -95,38 +96,41 @@ def _seated(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Setup]:
     return node_config, setup.model_copy(update={"seed": simulated.seed, "data": data})
 
 
-def _require_known(key: SiteKey, site: Site, seals: list[KeyFingerprint], file: Path) -> None:
+def _require_known(
+    key: SiteKey, site: Site, fingerprints: list[KeyFingerprint], file: Path
+) -> None:
     """Another key, or other data, would read as no trace in any model."""
-    seal = next((seal for seal in seals if seal.key == key.name), None)
-    if seal is None:
+    own = next((fingerprint for fingerprint in fingerprints if fingerprint.key == key.name), None)
+    if own is None:
         raise InputError(
             f"no site began training {file} with this key, so it cannot read a trace there. If "
             "yours took part, restore the key that it first had."
         )
-    found = len(set(key.witnesses(site.train, _SEARCHED)) & set(seal.witnesses))
+    found = len(set(key.witnesses(site.train, _SEARCHED)) & set(own.witnesses))
     if not found:
         raise InputError(
             "this is not the data that the key first trained with, or its samples have been "
             "renamed or changed. Their noise cannot be found again. Give the data as it was."
         )
-    if found < len(seal.witnesses):
+    if found < len(own.witnesses):
         terminal.warn(
-            f"of {len(seal.witnesses)} samples noted when training began, {found} are still here. "
+            f"of {len(own.witnesses)} samples noted when training began, {found} are still here. "
             "Samples that were deleted, renamed or changed are not checked."
         )
 
 
 def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Trace:
-    setup, seals = _described(file, model)
-    node_config, setup = _seated(subject, setup)
+    """Read the tracer in a model file, on the site's data or the part of it that is named."""
+    setup, fingerprints = _described(file, model)
+    node_config, setup = _node_config_for(subject, setup)
     assert setup.agreed is not None
     lists = [str(subject.samples.absolute())] if subject.samples else []
-    greeting = answer_handshake(node_config, setup, Scope(), lists)
-    sample_list = next(iter(greeting.listings.values()), SampleList())
-    if problem := greeting.error or sample_list.problem or sample_list.doubt:
+    handshake = answer_handshake(node_config, setup, Scope(), lists)
+    sample_list = next(iter(handshake.listings.values()), SampleList())
+    if problem := handshake.error or sample_list.problem or sample_list.doubt:
         raise InputError(problem)
     learner = build_learner(node_config, setup, marked=bool(lists))
-    _require_known(node_config.tracer_key(setup.seed), learner.site, seals, file)
+    _require_known(node_config.tracer_key(setup.seed), learner.site, fingerprints, file)
     try:
         load_named(learner.model, read_arrays(file)[0])
     except (KeyError, RuntimeError, ValueError):
@@ -142,6 +146,7 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
 
 
 def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) -> None:
+    """Print whether the model in `file` carries a trace of the site's data."""
     trace = read_trace(file, subject, model)
     if (z := z_of([trace])) is None:
         raise RunError(f"the tracer cannot be read: {trace.problem}.")

@@ -24,7 +24,7 @@ from fugas_app.store.training_history import training_behind
 
 
 def _covered(manifest: Manifest, removal: Removal) -> Counter[str]:
-    """Training samples by client, as each last reported them."""
+    """Count the training samples that `removal` covers, as each client last reported them."""
     left = manifest.forgotten().clients
     counts = {
         client: sum(
@@ -66,12 +66,14 @@ def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal)
 
 
 def preview(job: Job) -> dict[str, Any]:
+    """Work out what the job's request would cover and cost, and what its audit could show."""
     out = Path(str(job.settings.out))
     manifest = load_manifest(out, "federation")
     method = method_for(manifest, job.target, job.method, job.settings)
     named = check_request(out, manifest, job.settings, job.target, method)
     new = (named if job.target else manifest.requested()) - manifest.forgotten()
-    covered, lists = _covered(manifest, new), job.target.sample_lists
+    covered = _covered(manifest, new)
+    lists = job.target.sample_lists
     listed = preflight.count_listed(job, manifest) if job.superlink is None else {}
     covered += Counter(listed)
     unread = sorted(lists.keys() - listed.keys())
@@ -121,6 +123,7 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def show_dry_run(job: Job, as_json: bool) -> None:
+    """Print the preview of the job's request, in sentences or as JSON."""
     facts = preview(job)
     if as_json:
         terminal.emit(facts)

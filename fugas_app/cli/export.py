@@ -42,7 +42,8 @@ def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
     ]
     if len(records) != 1:
         choices = (
-            f"--seed {r.seed}" + f" --request {r.request}" * bool(r.request) for r in manifest.seeds
+            f"--seed {r.seed} --request {r.request}" if r.request else f"--seed {r.seed}"
+            for r in manifest.seeds
         )
         raise InputError(f"say which run of {out}. Choose from {quoted_list(choices)}.")
     phases = SeedAudit(out, manifest, records[0]).phases(which.method)
@@ -65,7 +66,9 @@ def _write_folders(file: Path, manifest: Manifest) -> None:
 
 
 def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
-    manifest, which = load_manifest(out), which or ModelChoice()
+    """Write a federation's current model, or the chosen model of a comparison, to `file`."""
+    manifest = load_manifest(out)
+    which = which or ModelChoice()
     if manifest.kind == "comparison":
         current = _compared(out, manifest, which)
     elif which != ModelChoice():
@@ -84,8 +87,8 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
         raise InputError(
             f"{file} exists, and holds something else. Delete it, or use another name."
         )
-    is_text, again = manifest.settings.model.startswith("hf:"), file.exists()
-    if is_text and file.with_suffix("").exists() and not again:
+    is_text = manifest.settings.model.startswith("hf:")
+    if is_text and file.with_suffix("").exists() and not file.exists():
         raise InputError(
             f"{file.with_suffix('')} exists, and the export would go there too. Use another name."
         )

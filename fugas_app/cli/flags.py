@@ -58,11 +58,11 @@ InProcess = Annotated[
 
 
 def overrides(sets: list[str] | None, **flags: str | list[str] | None) -> dict[str, Any]:
+    """Merge the `--set` assignments and the flags that were given into one dict of settings."""
     from fugas_app.settings.loading import parse_assignments
 
     given = {k.replace("_", "-"): value for k, value in flags.items() if value not in (None, [])}
-    for key in (
-        key for key, value in given.items() if isinstance(value, str) and not value.strip()
-    ):
-        raise InputError(f"--{key} is empty. Give it a value, or leave it out.")
+    for key, value in given.items():
+        if isinstance(value, str) and not value.strip():
+            raise InputError(f"--{key} is empty. Give it a value, or leave it out.")
     return parse_assignments(sets or ()) | given

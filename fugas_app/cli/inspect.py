@@ -91,11 +91,11 @@ def _show(facts: Facts) -> None:
             f"  Names: {quoted_list(facts['first-names'])}, ...\n"
             f"  Classes ({len(classes)}): {', '.join(classes[:100])}\n"
             f"  Features ({shape})"
-            + (f": {quoted_list(facts['features'], 200)}" * bool(facts["features"]))
+            + (f": {quoted_list(facts['features'], 200)}" if facts["features"] else "")
         )
     for name, column in facts.get("kinds", {}).items():
         if column["kind"] != "number" or column["known"] < 1:
-            gaps = f", {1 - column['known']:.0%} missing" * (column["known"] < 1)
+            gaps = f", {1 - column['known']:.0%} missing" if column["known"] < 1 else ""
             terminal.say(f"    {quoted(name)}: {column['kind']}{gaps}")
     for warning in facts["warnings"]:
         terminal.warn(f"{facts['source']}: {warning}")
@@ -135,6 +135,7 @@ def inspect(
     as_json: bool,
     names: bool = False,
 ) -> None:
+    """Print what is read from a source, or only its samples' `names`, and raise its problems."""
     sources, data = _sources(source, config, overrides, client)
     if names:
         if len(sources) > 1:

@@ -14,7 +14,10 @@ from fugas_app.settings.loading import Flat
 
 
 def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> None:
-    """With `overrides`, the data is first read as those settings have it."""
+    """Run the SuperNode until it stops or Ctrl-C is pressed.
+
+    Unless `overrides` is None, the site's data is first inspected with those settings.
+    """
     from flwr.common.config import parse_config_args
 
     try:

@@ -7,7 +7,7 @@ from clients.common.errors import InputError
 from fugas_app import terminal
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.store.files import exclusive
-from fugas_app.store.integrity import current_phase, require_up_to_date, take_over
+from fugas_app.store.integrity import current_phase, finish_interrupted, require_up_to_date
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.purge import erase, purgeable_in
 from fugas_app.store.sum_files import SUMS
@@ -24,6 +24,7 @@ which is what keeps the data out of later rounds."""
 
 
 def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
+    """List what still carries forgotten data, and delete it if `confirmed()` is true."""
     load_manifest(out, "federation")
     with exclusive(out):
         manifest = load_manifest(out, "federation")
@@ -45,7 +46,8 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         for file in histories:
             terminal.say(f"  {file} (only the forgotten clients' update norms)")
         for phase in recorded:
-            loss = " (later requests will have no record)" * (phase == out / str(manifest.current))
+            is_current = phase == out / str(manifest.current)
+            loss = " (later requests will have no record)" if is_current else ""
             terminal.say(f"  {phase / SUMS}{loss}")
         if counted:
             terminal.say(f"  {out / 'manifest.json'} (only the forgotten clients' class counts)")
@@ -53,6 +55,6 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         if not confirmed():
             terminal.say("Nothing was deleted. To delete, add --yes.")
             return
-        take_over(out, manifest, terminal.warn)
+        finish_interrupted(out, manifest, terminal.warn)
         erase(out, manifest, found)
         terminal.say("Purged.")

@@ -12,6 +12,7 @@ from fugas_app.store.manifest_file import load_manifest
 
 
 def report(out: Path, names: Sequence[str] = ()) -> None:
+    """Write one run's report again, after storing any new display `names` for its methods."""
     manifest = load_manifest(out)
     if names:
         with exclusive(out):
@@ -25,6 +26,7 @@ def report(out: Path, names: Sequence[str] = ()) -> None:
 
 
 def report_several(folders: Sequence[Path], out: Path | None, names: Sequence[str]) -> None:
+    """Write one report that sets several comparisons side by side."""
     from fugas_app.report.joint_report import report_across
 
     out = out or folders[0].resolve().with_name("+".join(f.resolve().name for f in folders)[:200])

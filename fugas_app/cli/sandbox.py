@@ -10,6 +10,7 @@ from fugas_app.store.files import COMMAND_LOCK, locked
 
 
 def serve(folder: Path, sites: Path | None) -> None:
+    """Start a SuperLink and one SuperNode per site, and keep them up until Ctrl-C."""
     if sites is not None:
         sites_in(sites)
     with locked(folder, COMMAND_LOCK), Sandbox(folder) as sandbox:

@@ -19,6 +19,7 @@ def _show(rows: list[Facts], headings: dict[str, str]) -> None:
 
 
 def show_status(out: Path, as_json: bool) -> None:
+    """Print a federation's model, clients, requests and next steps, as tables or as JSON."""
     facts = status_of(out)
     if as_json:
         terminal.emit(facts)

@@ -11,6 +11,7 @@ from fugas_app.store.manifest_file import load_manifest
 
 
 def upload(out: Path, overrides: Flat, again: bool = False) -> None:
+    """Send the run in `out` to W&B. With `again`, that includes what was sent before."""
     stored = load_manifest(out).settings.flat() | {"wandb.mode": "online"}
     wandb = build_settings(None, overrides, stored).wandb
     if wandb.mode == "off" or any(not key.startswith("wandb.") for key in overrides):

@@ -11,6 +11,7 @@ from fugas_app.store.manifest_file import load_manifest
 
 
 def verify_folder(out: Path, as_json: bool) -> None:
+    """Print what was verified in a federation's folder, and raise if anything does not hold."""
     try:
         found = verify(out, load_manifest(out, "federation"))
     except DamageError as error:

@@ -22,29 +22,28 @@ class Member(ClientProxy):
 
     def __init__(
         self,
-        greeting: HandshakeReply,
+        handshake: HandshakeReply,
         node: int | None,
         partition: int | None = None,
         key: str = "",
     ) -> None:
-        assert greeting.profile is not None
-        self.greeting, self.profile, self.client = (
-            greeting,
-            greeting.profile,
-            greeting.profile.client,
-        )
+        assert handshake.profile is not None
+        self.handshake = handshake
+        self.profile = handshake.profile
+        self.client = handshake.profile.client
         self.node, self.partition, self.key = node, partition, key
         super().__init__(f"{self.client}@{node}")
 
     @classmethod
     def absent(cls, client: str, record: ClientRecord, reason: str) -> "Member":
-        """A known client that cannot take part. It counts against the quorum."""
+        """Stand in for a known client that cannot take part. It counts against the quorum."""
         return cls(
             HandshakeReply(profile=Profile(client=client, keep=record.classes), error=reason), None
         )
 
     @property
     def connected(self) -> bool:
+        """Whether a real or simulated node answered the handshake as this client."""
         return self.node is not None or self.partition is not None
 
     def get_properties(self, *_: Any, **__: Any) -> GetPropertiesRes:
@@ -56,25 +55,26 @@ class Member(ClientProxy):
     get_parameters = fit = evaluate = reconnect = _unused
 
 
-def read_greeting(answer: GetPropertiesRes | Failure, who: str) -> HandshakeReply | Failure:
+def read_handshake(answer: GetPropertiesRes | Failure, who: str) -> HandshakeReply | Failure:
+    """Parse a node's answer to the handshake. `who` names the node in an error."""
     if isinstance(answer, Failure):
         return answer
     try:
-        greeting = HandshakeReply.model_validate_json(str(answer.properties.get(HANDSHAKE_REPLY)))
+        handshake = HandshakeReply.model_validate_json(str(answer.properties.get(HANDSHAKE_REPLY)))
     except ValidationError:
         return Failure("its handshake is malformed")
-    if greeting.profile is None:
-        raise InputError(f"{who}: {greeting.error}")
-    if (count := greeting.profile.count("all")) > MOST_SAMPLES:
+    if handshake.profile is None:
+        raise InputError(f"{who}: {handshake.error}")
+    if (count := handshake.profile.count("all")) > MOST_SAMPLES:
         raise InputError(
-            f"client {quoted(greeting.profile.client)} claims {count:,} samples, and the limit is "
+            f"client {quoted(handshake.profile.client)} claims {count:,} samples, and the limit is "
             f"{MOST_SAMPLES:,}. Check that node, or stop it."
         )
-    return greeting
+    return handshake
 
 
 def simulated_nodes(transport: Transport, wait: float) -> list[int]:
-    """All nodes of a simulation, in the order in which Flower looks for their messages."""
+    """Wait for a simulation's nodes, and list them in the order in which Flower polls them."""
     deadline = time.monotonic() + wait
     while time.monotonic() < deadline:
         nodes = list(transport.nodes())
@@ -102,12 +102,13 @@ class Admission:
     rebind: Collection[str] = ()
 
     def owner_of(self, key: str | None) -> str | None:
-        """The client that a node with this key must be."""
+        """Return the client whose id is bound to this node key, if there is one."""
         if not (key and self.bind) or self.rebind:
             return None
         return next((name for name, record in self.known.items() if record.node_key == key), None)
 
     def check(self, member: Member, others: Collection[Member]) -> None:
+        """Refuse a node whose id is taken or bound to another key, or whose pool has changed."""
         client = member.client
         for other in others:
             if other.client == client:
@@ -116,7 +117,7 @@ class Admission:
                     f"{quoted(client)}. Give each its own client-id, or stop one."
                 )
         record = self.known.get(client)
-        if record and member.greeting.form and record.pool != member.greeting.pool:
+        if record and member.handshake.form and record.pool != member.handshake.pool:
             raise InputError(
                 f"client {quoted(client)} is a share of a pooled data set, and that data or the "
                 "number of clients has changed. The shares would be dealt anew, and forgotten "

@@ -11,9 +11,9 @@ from clients.protocol.run_setup import Column, Feature, HandshakeReply, Schema
 Scaling = list[tuple[float, float]]
 
 
-def _coarse_scaling(greetings: Sequence[HandshakeReply]) -> Scaling:
+def _coarse_scaling(handshakes: Sequence[HandshakeReply]) -> Scaling:
     """Each column's centre and scale. They are rounded coarsely, since they outlive unlearning."""
-    told = [g for g in greetings if g.column_means and g.profile]
+    told = [g for g in handshakes if g.column_means and g.profile]
     if not told:
         return []
     means = np.array([g.column_means for g in told])
@@ -38,11 +38,11 @@ def _feature(column: Column, centre: float) -> Feature:
     )
 
 
-def with_features(form: Schema, greetings: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
-    """The schema, and a centre and scale for each of the model's inputs."""
+def with_features(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
+    """Add the columns' encodings to the schema. Also returns each input's centre and scale."""
     told = {
         f"client {quoted(g.profile.client)}": g.columns
-        for g in greetings
+        for g in handshakes
         if g.profile and g.columns
     }
     columns = [
@@ -51,7 +51,7 @@ def with_features(form: Schema, greetings: Sequence[HandshakeReply]) -> tuple[Sc
     ]
     if any(column.kind == "text" for column in columns):
         return form.model_copy(update={"features": (Feature(kind="text"),)}), []
-    scaling = _coarse_scaling(greetings)
+    scaling = _coarse_scaling(handshakes)
     if all(column.kind == "number" and column.known == 1 for column in columns):
         return form, scaling
     features = [

@@ -12,7 +12,7 @@ from clients.protocol.instructions import SCOPE, Scope
 from clients.protocol.run_setup import NAME_ONLY, PARTITION, SAMPLE_LISTS, SETUP, Setup
 from fugas_app.errors import RunError
 from fugas_app.events import Reporter
-from fugas_app.federation.admission import Admission, Member, read_greeting
+from fugas_app.federation.admission import Admission, Member, read_handshake
 from fugas_app.federation.transport import Failure, Transport
 from fugas_app.settings.keys import FederationSettings
 
@@ -30,9 +30,11 @@ class HandshakePlan:
 
     @property
     def private(self) -> bool:
+        """Whether the plan holds anything that one client may hear and another may not."""
         return bool(self.lists or self.setup.trigger) or self.scope != Scope()
 
     def told_to(self, client: str, simulated: bool) -> dict[str, Any]:
+        """Build the config entries that tell one client its own part of the plan."""
         # A simulated node plays every client, and caches its work by the setup.
         setup = self.setup if simulated else self.setup.seen_by(client)
         told = {SETUP: setup.model_dump_json(), SCOPE: self.scope.seen_by(client).model_dump_json()}
@@ -42,6 +44,8 @@ class HandshakePlan:
 
 
 class Handshake:
+    """Asks nodes which client they are and what data they hold, and admits them as members."""
+
     def __init__(
         self,
         transport: Transport,
@@ -51,7 +55,7 @@ class Handshake:
     ) -> None:
         self._transport, self._rules = transport, rules
         self._admission, self._reporter = admission, reporter
-        self._greeted: set[int] = set()
+        self._seen_nodes: set[int] = set()
 
     def _ask(
         self, told: Mapping[Place, dict[str, Any]], keys: Mapping[int, str]
@@ -64,18 +68,18 @@ class Handshake:
         answers = self._transport.exchange(questions, self._rules.timeout)
         for (node, partition), answer in zip(told, answers, strict=True):
             who = f"node {node}" if partition is None else f"partition {partition}"
-            if not isinstance(greeting := read_greeting(answer, who), Failure):
+            if not isinstance(handshake := read_handshake(answer, who), Failure):
                 real = node if partition is None else None
-                members[node, partition] = Member(greeting, real, partition, keys.get(node, ""))
+                members[node, partition] = Member(handshake, real, partition, keys.get(node, ""))
             elif partition is None:
-                self._reporter.warn(f"{who} failed the handshake: {greeting.reason}")
+                self._reporter.warn(f"{who} failed the handshake: {handshake.reason}")
             else:
-                raise RunError(f"{who} failed the handshake: {greeting.reason}")
+                raise RunError(f"{who} failed the handshake: {handshake.reason}")
         return members
 
-    def _greet(
+    def _run(
         self,
-        agenda: HandshakePlan,
+        plan: HandshakePlan,
         places: Sequence[Place],
         keys: Mapping[int, str],
         present: Sequence[Member] = (),
@@ -90,12 +94,12 @@ class Handshake:
             return others[len(present) :]
 
         simulated = self._transport.simulated
-        if not agenda.private:
-            told = dict.fromkeys(places, agenda.told_to("", simulated))
+        if not plan.private:
+            told = dict.fromkeys(places, plan.told_to("", simulated))
             return admitted(self._ask(told, keys).values())
-        asking = {SETUP: agenda.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
+        asking = {SETUP: plan.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
         owners = {place: self._admission.owner_of(keys.get(place[0])) for place in places}
-        gone = agenda.scope.excluded.clients
+        gone = plan.scope.excluded.clients
         clients = {
             place: client for place, client in owners.items() if client and client not in gone
         }
@@ -103,39 +107,44 @@ class Handshake:
         admitted(named.values())
         left = {place: member for place, member in named.items() if member.client in gone}
         clients |= {place: member.client for place, member in named.items() if place not in left}
-        told = {place: agenda.told_to(client, simulated) for place, client in clients.items()}
+        told = {place: plan.told_to(client, simulated) for place, client in clients.items()}
         return admitted([*self._ask(told, keys).values(), *left.values()])
 
-    def greet_partitions(
-        self, agenda: HandshakePlan, pool: Sequence[int], count: int
-    ) -> list[Member]:
-        return self._greet(agenda, [(pool[i % len(pool)], i) for i in range(count)], {})
+    def with_partitions(self, plan: HandshakePlan, pool: Sequence[int], count: int) -> list[Member]:
+        """Shake hands with `count` simulated clients, played in turn by the nodes of `pool`."""
+        return self._run(plan, [(pool[i % len(pool)], i) for i in range(count)], {})
 
-    def greet_new_nodes(self, agenda: HandshakePlan, present: Sequence[Member]) -> list[Member]:
+    def with_new_nodes(self, plan: HandshakePlan, present: Sequence[Member]) -> list[Member]:
+        """Shake hands with the real nodes that have come online since the last call."""
         online = self._transport.nodes()
-        new = sorted(online.keys() - self._greeted)
-        self._greeted.update(new)
-        return self._greet(agenda, [(node, None) for node in new], online, present)
+        new = sorted(online.keys() - self._seen_nodes)
+        self._seen_nodes.update(new)
+        return self._run(plan, [(node, None) for node in new], online, present)
 
-    def greet_again(self, agenda: HandshakePlan, members: Sequence[Member]) -> list[Member]:
-        """Real nodes whose data has changed."""
+    def repeat(self, plan: HandshakePlan, members: Sequence[Member]) -> list[Member]:
+        """Shake hands again with real nodes whose data has changed."""
         told: dict[Place, dict[str, Any]] = {
-            (m.node, None): agenda.told_to(m.client, False) for m in members if m.node
+            (m.node, None): plan.told_to(m.client, False) for m in members if m.node
         }
         names = {member.node: member.client for member in members}
-        fresh = [m for m in self._ask(told, self._transport.nodes()).values() if m.greeting.form]
+        fresh = [m for m in self._ask(told, self._transport.nodes()).values() if m.handshake.form]
         for member in fresh:
             self._admission.check(member, ())
         return [member for member in fresh if member.client == names[member.node]]
 
-    def await_nodes(self, agenda: HandshakePlan, fewest: int, awaited: set[str]) -> list[Member]:
+    def await_nodes(self, plan: HandshakePlan, fewest: int, awaited: set[str]) -> list[Member]:
+        """Shake hands with real nodes as they come up, until enough have or the wait is over.
+
+        Enough are at least `fewest` clients, with all of `awaited` among them. Too few is an error;
+        a missing awaited client is not.
+        """
         deadline = time.monotonic() + self._rules.wait
-        members = self.greet_new_nodes(agenda, [])
+        members = self.with_new_nodes(plan, [])
         while len(members) < fewest or awaited - {member.client for member in members}:
             if time.monotonic() > deadline:
                 break
             time.sleep(self._transport.pause)
-            members += self.greet_new_nodes(agenda, members)
+            members += self.with_new_nodes(plan, members)
         if len(members) < fewest:
             raise RunError(
                 f"{len(members)} of the {max(fewest, len(awaited))} clients connected within "

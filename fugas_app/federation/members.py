@@ -27,9 +27,11 @@ KEY_CHANGED = "its tracer key is not the one that it trained with"
 
 
 class Federation:
+    """The server's view of its clients: who they are, and how to send them messages."""
+
     setup: Setup
     scope: Scope
-    _greeter: Handshake
+    _handshake: Handshake
 
     def __init__(self, transport: Transport, settings: Settings, reporter: Reporter) -> None:
         self.transport, self.reporter = transport, reporter
@@ -37,8 +39,8 @@ class Federation:
         self.unusable: dict[str, str] = {}
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
-        self.custody: ReturnGuard | None = None
-        self._seals: dict[str, KeyFingerprint] = {}
+        self.return_guard: ReturnGuard | None = None
+        self._fingerprints: dict[str, KeyFingerprint] = {}
         self._pool: list[int] = []
         self.partitions: int | None = None
         """The number of simulated clients. Any simulated node can play any of them."""
@@ -47,15 +49,17 @@ class Federation:
             self.partitions = settings.clients or len(self._pool)
 
     def manager(self) -> SimpleClientManager:
+        """Build the client manager that a Flower strategy samples its clients from."""
         manager = SimpleClientManager()
         for member in self.members.values():
             manager.register(member)
         return manager
 
-    def greetings(self, order: Callable[[str], Any] = str) -> list[HandshakeReply]:
-        return [self.members[client].greeting for client in sorted(self.members, key=order)]
+    def handshakes(self, order: Callable[[str], Any] = str) -> list[HandshakeReply]:
+        """List the members' answers to the handshake, with their ids sorted by `order`."""
+        return [self.members[client].handshake for client in sorted(self.members, key=order)]
 
-    def convene(
+    def shake_hands(
         self,
         setup: Setup,
         scope: Scope,
@@ -63,18 +67,22 @@ class Federation:
         lists: Mapping[str, Sequence[str]] | None = None,
         dispensable: Collection[str] = (),
     ) -> None:
-        """Shake hands with every client. It does not wait for the `dispensable`."""
+        """Find out which clients are there and what they hold, and make them the members.
+
+        `lists` names the files of samples that each client is to read. The clients in `dispensable`
+        are not waited for.
+        """
         self.setup, self.scope, admission = setup, scope, admission or Admission()
-        self._greeter = Handshake(self.transport, self._rules, admission, self.reporter)
+        self._handshake = Handshake(self.transport, self._rules, admission, self.reporter)
         known = admission.known.keys() - scope.excluded.clients
-        agenda = HandshakePlan(setup, scope, lists or {})
+        plan = HandshakePlan(setup, scope, lists or {})
         if self.partitions is None:
             fewest = 1 if admission.known else self._expected or 2
-            found = self._greeter.await_nodes(agenda, fewest, known - set(dispensable))
+            found = self._handshake.await_nodes(plan, fewest, known - set(dispensable))
         else:
-            found = self._greeter.greet_partitions(agenda, self._pool, self.partitions)
-        self.members = {m.client: m for m in found if m.greeting.error is None}
-        self.unusable = {m.client: m.greeting.error for m in found if m.greeting.error}
+            found = self._handshake.with_partitions(plan, self._pool, self.partitions)
+        self.members = {m.client: m for m in found if m.handshake.error is None}
+        self.unusable = {m.client: m.handshake.error for m in found if m.handshake.error}
         for client, error in self.unusable.items():
             if client not in known:
                 raise InputError(f"client {quoted(client)}: {error}")
@@ -82,16 +90,18 @@ class Federation:
             reason = self.unusable.get(client, NOT_CONNECTED)
             self.members[client] = Member.absent(client, admission.known[client], reason)
         self._check_keys(admission)
-        if self.custody:
-            self.custody.review(found, scope)
+        if self.return_guard:
+            self.return_guard.review(found, scope)
 
     def set_aside(self, client: str, reason: str) -> None:
-        """From now on it counts as a failed client."""
+        """Count a client as failed from now on, for the given reason."""
         held = ClientRecord(classes=self.members[client].profile.keep)
         self.members[client], self.unusable[client] = Member.absent(client, held, reason), reason
 
     def _check_keys(self, admission: Admission) -> None:
-        self._seals = {c: record.seal for c, record in admission.known.items() if record.seal}
+        self._fingerprints = {
+            c: record.seal for c, record in admission.known.items() if record.seal
+        }
         owners: dict[str, str] = {}
         for client, member in sorted(self.members.items()):
             if self.key_changed(client):
@@ -99,47 +109,49 @@ class Federation:
                     f"client {quoted(client)}: {KEY_CHANGED}, so its trace cannot be read. "
                     "Restore the file that its tracer-key names."
                 )
-            if (seal := member.greeting.seal) and owners.setdefault(seal.key, client) != client:
+            if (own := member.handshake.seal) and owners.setdefault(own.key, client) != client:
                 raise InputError(
-                    f"clients {quoted(owners[seal.key])} and {quoted(client)} have the same tracer "
+                    f"clients {quoted(owners[own.key])} and {quoted(client)} have the same tracer "
                     "key, so their traces would mix. Give each a tracer-key file of its own."
                 )
 
     def key_changed(self, client: str) -> bool:
-        now, then = self.members[client].greeting.seal, self._seals.get(client)
+        """Tell whether a client's tracer key differs from the one that it first trained with."""
+        now, then = self.members[client].handshake.seal, self._fingerprints.get(client)
         return bool(now and then and now.key != then.key)
 
     def readmit(self) -> None:
         """Before a round: take back known clients whose nodes have come up since the handshake."""
-        if self.custody:
-            self.custody.look_for_requests()
+        if self.return_guard:
+            self.return_guard.look_for_requests()
         if self.partitions is not None:
             return
         try:
-            agenda = HandshakePlan(self.setup, self.scope)
-            found = self._greeter.greet_new_nodes(agenda, list(self.members.values()))
-            self._admit([m for m in found if m.client in self.members and not m.greeting.error])
+            plan = HandshakePlan(self.setup, self.scope)
+            found = self._handshake.with_new_nodes(plan, list(self.members.values()))
+            self._admit([m for m in found if m.client in self.members and not m.handshake.error])
         except InputError as error:
             self.reporter.warn(f"a node was refused: {error}")
 
     def _admit(self, members: Sequence[Member]) -> None:
-        if self.custody:
-            self.custody.review(members, self.scope)
-            if self.custody.manifest.unread_lists().keys() & {m.client for m in members}:
+        if self.return_guard:
+            self.return_guard.review(members, self.scope)
+            if self.return_guard.manifest.unread_lists().keys() & {m.client for m in members}:
                 raise NewRequestError
         self.members |= {member.client: member for member in members}
 
     def ask(self, calls: Sequence[Call]) -> list[Any]:
-        """Each call's result or `Failure`. A failed call is repeated while there is hope."""
+        """Send each call, and return its result or `Failure`.
+
+        A call that fails is repeated, up to `federation.retries` times, if that could help.
+        """
         answers = self._send(calls)
         for left in range(self._rules.retries, -1, -1):
             pairs = zip(calls, answers, strict=True)
             if changed := {m.client for (m, _), answer in pairs if self._has_changed(m, answer)}:
-                agenda, members = (
-                    HandshakePlan(self.setup, self.scope),
-                    map(self.members.get, changed),
-                )
-                self._admit(self._greeter.greet_again(agenda, list(filter(None, members))))
+                plan = HandshakePlan(self.setup, self.scope)
+                members = [self.members[client] for client in changed if client in self.members]
+                self._admit(self._handshake.repeat(plan, members))
             failed = [i for i, answer in enumerate(answers) if isinstance(answer, Failure) and left]
             again = [i for i in failed if self._worth_repeating(calls[i][0], answers[i])]
             if not again:
@@ -178,18 +190,19 @@ class Federation:
 
     def _send(self, calls: Sequence[Call]) -> list[Any]:
         online = self.transport.nodes() if self.partitions is None else {}
-        answers: list[Any] = [Failure(m.greeting.error or NOT_CONNECTED) for m, _ in calls]
+        answers: list[Any] = [Failure(m.handshake.error or NOT_CONNECTED) for m, _ in calls]
         # Longest first, so that no worker starts a large client while the others run dry.
         order = sorted(
             (i for i, (member, _) in enumerate(calls) if self._reachable(member, online)),
             key=lambda i: (not isinstance(calls[i][1], FitIns), -calls[i][0].profile.count("all")),
         )
-        agenda, questions = HandshakePlan(self.setup, self.scope), []
+        plan = HandshakePlan(self.setup, self.scope)
+        questions = []
         for place, index in enumerate(order):
             member, question = calls[index]
-            config = agenda.told_to(member.client, self.transport.simulated)
-            if holding := member.greeting.holding:
-                config[MISSING] = missing_digest(holding.missing)
+            config = plan.told_to(member.client, self.transport.simulated)
+            if inventory := member.handshake.holding:
+                config[MISSING] = missing_digest(inventory.missing)
             played = {} if member.partition is None else {PARTITION: member.partition}
             node = member.node or self._pool[place % len(self._pool)]
             questions.append(

@@ -1,4 +1,4 @@
-"""Keep forgotten data out: hold what each site reports against what it reported before."""
+"""Keep forgotten data out, by comparing what each site reports with what it reported before."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
 from fugas_app.errors import MistakenRequestError
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import Member
-from fugas_app.store.inbox import notice_names
+from fugas_app.store.inbox import inbox_names
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
 
@@ -21,16 +21,19 @@ class NewRequestError(Exception):
 
 
 def _has_newcomers(then: Inventory, now: Inventory) -> bool:
-    """A forgotten sample that was changed and not deleted would be among them."""
+    """Tell whether new samples have appeared, as an edited forgotten sample would."""
     known = set(then.roll.split())
     reach = max(known) if len(known) == MOST_ON_ROLL else "g"
     return not known or any(d not in known and d <= reach for d in now.roll.split())
 
 
-def check_listing(
+def check_sample_list(
     client: str, found: SampleList, lost: int = 0, confirmed: Collection[str] = ()
 ) -> None:
-    """Names that match nothing are typing mistakes, unless the site has deleted as many samples."""
+    """Refuse a list of samples that cannot be read, or that seems to have typing mistakes.
+
+    Names that match nothing count as mistakes, unless the site has deleted as many samples.
+    """
     if found.problem:
         raise MistakenRequestError(f"client {quoted(client)}: {found.problem}")
     if len(found.absent) > lost and client not in confirmed:
@@ -42,22 +45,28 @@ def check_listing(
 
 @dataclass(frozen=True)
 class ReturnGuard:
+    """Stops a federation's job if forgotten data seems to be back, or a new request comes in."""
+
     out: Path
     manifest: Manifest
     confirmed: Collection[str]
     reporter: Reporter
 
     def look_for_requests(self) -> None:
-        if notice_names(self.out) - {notice.name for notice in self.manifest.inbox}:
+        """Raise `NewRequestError` if the inbox has gained a request since the job read it."""
+        if inbox_names(self.out) - {request.name for request in self.manifest.inbox}:
             raise NewRequestError
 
     def review(self, members: Iterable[Member], scope: Scope) -> None:
-        """Raises before anything is noted, so that the same command is refused again."""
-        reports = {m.client: m.greeting.holding for m in members if m.greeting.holding}
+        """Compare the members' inventories with the stored ones, and store the new ones.
+
+        It raises before anything is stored, so that the same command is refused again.
+        """
+        reports = {m.client: m.handshake.holding for m in members if m.handshake.holding}
         doubts = {
             client: doubt
-            for client, holding in sorted(reports.items())
-            if (doubt := self._returned(client, holding) or self._vanished(client, holding))
+            for client, inventory in sorted(reports.items())
+            if (doubt := self._returned(client, inventory) or self._vanished(client, inventory))
         }
         for client in sorted(doubts.keys() - set(self.confirmed)):
             raise InputError(
@@ -65,18 +74,18 @@ class ReturnGuard:
                 "data, add --confirm-absent with its id. Receipts will say that you did."
             )
         before = self.manifest.model_dump(include={"clients"})
-        for client, holding in reports.items():
+        for client, inventory in reports.items():
             if client in doubts:
                 member = next(m for m in members if m.client == client)
-                new = ClientRecord(pool=member.greeting.pool)
+                new = ClientRecord(pool=member.handshake.pool)
                 self.manifest.clients.setdefault(client, new).vouched = True
             if record := self.manifest.clients.get(client):
-                self._note(record, holding, client, scope)
+                self._note(record, inventory, client, scope)
         if before != self.manifest.model_dump(include={"clients"}):
             self.manifest.save(self.out)
 
     def _returned(self, client: str, now: Inventory) -> str | None:
-        """Does it hold the data of a client that has left?"""
+        """Give a reason to think that this client holds another client's forgotten data."""
         records = self.manifest.clients
         own = records[client].holding if client in records else None
         if client in (left := self.manifest.requested().clients) or (client in records and not own):
@@ -93,12 +102,12 @@ class ReturnGuard:
         return None
 
     def _fewer(self, then: Inventory, now: Inventory) -> Counter[str]:
-        """By forgotten class, the samples that have gone."""
+        """Count, for each forgotten class, the samples that have gone."""
         gone = self.manifest.requested().classes
         return +Counter({name: then.counts.get(name, 0) - now.counts.get(name, 0) for name in gone})
 
     def _vanished(self, client: str, now: Inventory) -> str | None:
-        """Has it lost sight of forgotten data that it may still hold?"""
+        """Give a reason to think that it still holds forgotten data that it no longer finds."""
         if client not in self.manifest.clients or client in self.manifest.requested().clients:
             return None
         record = self.manifest.clients[client]
@@ -119,10 +128,9 @@ class ReturnGuard:
         fewer = self._fewer(then, now) if then else Counter()
         if fewer.total() > max(shrunk, 0):
             return (
-                f"has fewer samples of the forgotten class {quoted_list(fewer)}, and its data "
-                "has not "
-                "shrunk to suit. Under another label, they would be trained on again. Restore its "
-                "files."
+                f"has fewer samples of the forgotten class {quoted_list(fewer)}, and its data has "
+                "not shrunk to suit. Under another label, they would be trained on again. Restore "
+                "its files."
             )
         return None
 

@@ -26,13 +26,16 @@ class AgreedSchema:
     requests: list[RequestSpec]
 
 
-def settle(
-    greetings: Sequence[HandshakeReply], settings: Settings, seed: int | None = None
+def agree_on_schema(
+    handshakes: Sequence[HandshakeReply], settings: Settings, seed: int | None = None
 ) -> AgreedSchema:
-    """A comparison gives its `seed`, and gets its requests."""
-    profiles = [greeting.profile for greeting in greetings if greeting.profile]
-    form, known = _agree(greetings, settings.data), [profile.client for profile in profiles]
-    form, scaling = with_features(form, greetings)
+    """Merge the clients' descriptions of their data into one schema, or refuse a mismatch.
+
+    A comparison gives its `seed`, and gets that seed's requests too.
+    """
+    profiles = [handshake.profile for handshake in handshakes if handshake.profile]
+    known = [profile.client for profile in profiles]
+    form, scaling = with_features(_agree(handshakes, settings.data), handshakes)
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
     carriers = requests[0].clients if requests else settings.forget
@@ -46,8 +49,8 @@ def settle(
     return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)
 
 
-def _agree(greetings: Sequence[HandshakeReply], data: DataSettings) -> Schema:
-    forms = {g.profile.client: g.form for g in greetings if g.profile and g.form}
+def _agree(handshakes: Sequence[HandshakeReply], data: DataSettings) -> Schema:
+    forms = {g.profile.client: g.form for g in handshakes if g.profile and g.form}
     (first, form), *_ = forms.items()
     for client, other in forms.items():
         if other.columns != form.columns:
@@ -65,7 +68,8 @@ def _agree(greetings: Sequence[HandshakeReply], data: DataSettings) -> Schema:
             raise InputError(f"{key} needs one value, or one per channel ({form.shape[0]}).")
     classes = _shared_classes([other.classes for other in forms.values()])
     require_distinct([] if data.classes else classes)
-    for name in sorted(set.intersection(*(set(g.unignored) for g in greetings if g.form))):
+    if nowhere := set.intersection(*(set(g.unignored) for g in handshakes if g.form)):
+        name = min(nowhere)
         raise InputError(
             f"no site has a column {quoted(name)} to ignore. {suggestion(name, form.columns)}"
         )
@@ -77,7 +81,7 @@ def _agree(greetings: Sequence[HandshakeReply], data: DataSettings) -> Schema:
 
 
 def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    """The union. "Cat" and "cat" are one class, unless some site tells them apart."""
+    """Unite the sites' classes. "Cat" and "cat" are one, unless some site tells them apart."""
     if whole := merged_classes(lists):
         return whole
     distinct = {

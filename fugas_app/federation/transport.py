@@ -30,6 +30,8 @@ _LOST_WORKER = re.compile(r"ray\.exceptions\.(Actor\w+|RayActor|OutOfMemory|\w+D
 
 @dataclass(frozen=True)
 class Failure:
+    """Stands in for the answer of a client that failed, and says why."""
+
     reason: str
     final: bool = False
     """Whether asking again would only fail again, or wait as long again."""
@@ -54,18 +56,20 @@ def _cause(reason: str) -> str:
 
 
 class Transport:
+    """Sends Flower's instructions to nodes over a grid, and collects their answers."""
+
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self.simulated = isinstance(grid, InMemoryGrid)
         self.pause = getattr(grid, "pause", 0.02 if self.simulated else 0.3)
 
     def nodes(self) -> dict[int, str]:
-        """The connected nodes, each with the SHA-256 of its public key."""
+        """Return the connected nodes, each with the SHA-256 of its public key."""
         nodes = self._grid.get_nodes()
         return {node.node_id: hashlib.sha256(node.public_key).hexdigest() for node in nodes}
 
     def exchange(self, questions: Sequence[tuple[int, Question]], timeout: float) -> list[Any]:
-        """For each question, in order, Flower's matching result or a `Failure`."""
+        """Send each question to its node. Returns, in order, each one's result or `Failure`."""
         answers: list[Any] = [Failure("Flower did not accept the message")] * len(questions)
         waiting = {}
         for index, (node, question) in enumerate(questions):

@@ -13,7 +13,7 @@ from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import PICTURES, Setup
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.federation.members import Federation
-from fugas_app.federation.schema import settle
+from fugas_app.federation.schema import agree_on_schema
 from fugas_app.jobs.comparison_requests import ComparisonRequest, find_cases
 from fugas_app.jobs.reuse import ReusedComparison
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
@@ -21,7 +21,7 @@ from fugas_app.report.results import RESULTS
 from fugas_app.report.wandb_logging import Tracker, forget_sent
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
-from fugas_app.rounds.model_check import introduce
+from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -38,6 +38,7 @@ from strategies.core.plan import Training
 
 
 def compare(federation: Federation, job: Job, out: Path) -> str:
+    """Run or resume the comparison in `out`, publish it, and return the closing message."""
     tracker, warn = Tracker(job.settings.wandb, out), federation.reporter.warn
     try:
         manifest = Comparison(federation, job, out).run(tracker)
@@ -47,7 +48,7 @@ def compare(federation: Federation, job: Job, out: Path) -> str:
     return f"Results: {out / RESULTS}" + (f"\nReport: {out / 'report.html'}" if job.report else "")
 
 
-def _alike(now: SeedRecord, then: SeedRecord) -> bool:
+def _same_request_and_data(now: SeedRecord, then: SeedRecord) -> bool:
     counts = [[profile.count("forget") for profile in record.profiles] for record in (now, then)]
     return (
         then.listed in (None, now.listed)
@@ -58,13 +59,15 @@ def _alike(now: SeedRecord, then: SeedRecord) -> bool:
 
 
 class Comparison:
+    """One run of `fugas compare`, which skips every phase that its folder already holds."""
+
     def __init__(self, federation: Federation, job: Job, out: Path) -> None:
         self.federation, self.out, self.redo = federation, out, job.redo
         self.settings = job.settings.model_copy(
             update={"clients": federation.partitions or job.settings.clients}
         )
         self.methods, self.manifest = check_comparison(self.settings, out, job.redo)
-        self.lender = ReusedComparison(Path(job.reuse), self.settings) if job.reuse else None
+        self.reused = ReusedComparison(Path(job.reuse), self.settings) if job.reuse else None
 
     def _pretraining(self, folder: SeedFolder) -> Phase:
         train = self.settings.train
@@ -72,11 +75,11 @@ class Comparison:
         return Phase(TRAIN, folder.pretraining, Train, rounds, every, TRAIN, recorded=True)
 
     def _start(self, record: SeedRecord, method: Method) -> PhaseFolder:
-        """In a sequence, each method goes on from its own last model."""
+        """The phase whose model a method starts from. In a sequence, that is its own last one."""
         if not (self.settings.then and record.request > 1):
             return SeedFolder(self.out, record.seed).pretraining
         earlier = SeedFolder(self.out, record.seed, record.request - 1).method(method.label)
-        return PhaseFolder(earlier / STAGES[bool(self.settings.recover.rounds)])
+        return PhaseFolder(earlier / ("recovered" if self.settings.recover.rounds else "unlearned"))
 
     def _phases(self, case: ComparisonRequest, method: Method, training: Training) -> list[Phase]:
         record, settings = case.record, self.settings
@@ -100,53 +103,54 @@ class Comparison:
             yield from self._phases(case, method, outline)
 
     def run(self, tracker: Tracker) -> Manifest:
-        """Every seed is checked before anything is written."""
-        found = [self._convene(seed) for seed in self.settings.seeds]
-        manifest = self._enter([case.record for _, cases in found for case in cases])
+        """Run all that is left to do. Every seed is checked before anything is written."""
+        found = [self._prepare_seed(seed) for seed in self.settings.seeds]
+        manifest = self._record_in_manifest([case.record for _, cases in found for case in cases])
         for _, cases in found:
-            if self.lender:
+            if self.reused:
                 retrains = any(
                     m.label == RETRAIN and RETRAIN not in self.redo for m in self.methods
                 )
-                self.lender.lend(self.out, [case.record for case in cases], retrains)
+                self.reused.copy_into(self.out, [case.record for case in cases], retrains)
             self.federation.reporter.expect(sum(p.remaining() for p in self._all_phases(cases)))
         for setup, cases in found:
             for case in cases:
                 self._run_case(manifest, setup, case, tracker)
         return manifest
 
-    def _convene(self, seed: int) -> tuple[Setup, list[ComparisonRequest]]:
+    def _prepare_seed(self, seed: int) -> tuple[Setup, list[ComparisonRequest]]:
         settings, federation = self.settings, self.federation
         setup = settings.setup(seed, federation.partitions)
         setup = self.manifest.with_known_classes(setup) if self.manifest else setup
-        federation.convene(setup, Scope())
-        terms = settle(federation.greetings(natural_order), settings, seed)
+        federation.shake_hands(setup, Scope())
+        agreed = agree_on_schema(federation.handshakes(natural_order), settings, seed)
         self.manifest = manifest = self.manifest or Manifest(
             kind="comparison",
             settings=settings,
             versions=library_versions(),
-            form=terms.form,
-            scaling=terms.scaling,
+            form=agreed.form,
+            scaling=agreed.scaling,
             model_source=model_source(settings),
         )
-        records = [*manifest.seeds, *(self.lender.manifest.seeds if self.lender else ())]
-        trigger, stored = terms.trigger, [record.trigger for record in records if record.trigger]
-        if trigger and stored:  # A comparison keeps the checker that it began with.
+        records = [*manifest.seeds, *(self.reused.manifest.seeds if self.reused else ())]
+        trigger = agreed.trigger
+        stored = [record.trigger for record in records if record.trigger]
+        if trigger and stored:  # A comparison keeps the trigger pattern that it began with.
             trigger = trigger.model_copy(update={"spans_data": stored[0].spans_data})
-        setup = setup.model_copy(update={"agreed": terms.form, "trigger": trigger})
-        cases = find_cases(federation, setup, terms, chained=bool(settings.then))
+        setup = setup.model_copy(update={"agreed": agreed.form, "trigger": trigger})
+        cases = find_cases(federation, setup, agreed, chained=bool(settings.then))
         then = {record.request: record for record in manifest.seeds if record.seed == seed}
         pairs = [(case.record, then.get(case.record.request, case.record)) for case in cases]
-        if terms.form != manifest.form or not all(_alike(*pair) for pair in pairs):
+        if agreed.form != manifest.form or not all(_same_request_and_data(*pair) for pair in pairs):
             raise InputError(
                 f"the clients' data has changed since {self.out} was begun, or a list of samples "
                 "has. Choose another --out."
             )
-        if self.lender:
-            self.lender.check(cases[0].record, terms.form)
+        if self.reused:
+            self.reused.check(cases[0].record, agreed.form)
         return setup, cases
 
-    def _enter(self, records: list[SeedRecord]) -> Manifest:
+    def _record_in_manifest(self, records: list[SeedRecord]) -> Manifest:
         """Note seeds and methods in the manifest, and drop the results that are to be redone."""
         manifest, settings = self.manifest, self.settings
         assert manifest is not None
@@ -156,11 +160,12 @@ class Comparison:
                 # For every seed, since rows from old and new code must not be averaged.
                 self._drop(manifest.seeds, method.label)
                 others = {str(r.seed) for r in manifest.seeds if r.seed not in settings.seeds}
-                self.federation.reporter.warn(
-                    f"the code of {method.label} has changed, so it runs again."
-                    + f" It has no rows for seed {quoted_list(others)} until you run those too."
-                    * bool(others)
-                )
+                warning = f"the code of {method.label} has changed, so it runs again."
+                if others:
+                    warning += (
+                        f" It has no rows for seed {quoted_list(others)} until you run those too."
+                    )
+                self.federation.reporter.warn(warning)
             elif method.label in self.redo:
                 self._drop(records, method.label)
             methods[method.label] = method
@@ -175,7 +180,10 @@ class Comparison:
     def _drop(self, records: list[SeedRecord], label: str) -> None:
         for record in records:
             folder = SeedFolder(self.out, record.seed, record.request)
-            for own in [folder.method(label), *[folder.second_retrain] * (label == RETRAIN)]:
+            method_folders = [folder.method(label)]
+            if label == RETRAIN:
+                method_folders.append(folder.second_retrain)
+            for own in method_folders:
                 for stage in (*reversed(STAGES), RELAPSE):
                     PhaseFolder(own / stage).discard()
         forget_sent(self.out, label)
@@ -193,7 +201,7 @@ class Comparison:
         ):
             return
         if (federation.setup, federation.scope) != (setup, case.scope):
-            federation.convene(setup, case.scope)
+            federation.shake_hands(setup, case.scope)
         like = folder.initial if folder.initial.exists() else None
         start = initial_model(
             settings,
@@ -204,14 +212,16 @@ class Comparison:
             simulated=bool(federation.partitions),
         )
         card, initial = start[:2]
-        introduce(federation, start, folder.frozen, new=like is None)
+        check_clients_model(federation, start, folder.frozen, new=like is None)
         if like:
             initial = read_model(like)
         else:
             self._fetch_pictures(folder)
             card.write(folder.initial, initial)
         audit = SeedAudit(self.out, manifest, record)
-        prefix = f"seed {record.seed}, " + f"request {record.request}, " * bool(record.request)
+        prefix = f"seed {record.seed}, "
+        if record.request:
+            prefix += f"request {record.request}, "
 
         def runner(label: str) -> Runner:
             follow = partial(tracker.follow, method_track(audit, label))

@@ -9,7 +9,7 @@ from clients.protocol.instructions import Removal, Scope
 from clients.protocol.inventory import share_in
 from fugas_app.errors import MistakenRequestError
 from fugas_app.federation.members import Federation
-from fugas_app.federation.return_guard import NewRequestError, ReturnGuard, check_listing
+from fugas_app.federation.return_guard import NewRequestError, ReturnGuard, check_sample_list
 from fugas_app.jobs.membership import admission_of, setup_of
 from fugas_app.settings.job import Job
 from fugas_app.store.inbox import InboxRequest
@@ -18,7 +18,7 @@ from fugas_app.store.manifest import Manifest
 T = TypeVar("T")
 
 
-def heeding_requests(federation: Federation, work: Callable[[], T]) -> T:
+def restart_on_new_request(federation: Federation, work: Callable[[], T]) -> T:
     """Run a job that can resume, and resume it whenever a request comes in."""
     while True:
         try:
@@ -27,7 +27,7 @@ def heeding_requests(federation: Federation, work: Callable[[], T]) -> T:
             federation.reporter.say("A request to forget has come in. Its data is left out now.")
 
 
-def convene(
+def connect_clients(
     federation: Federation,
     job: Job,
     out: Path,
@@ -36,24 +36,33 @@ def convene(
     own: InboxRequest | None = None,
     dispensable: Collection[str] = (),
 ) -> None:
-    """Lists are read on the way, and `scope` grows with them. `own` is this job's request."""
-    federation.custody = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
-    setup, admission = setup_of(federation, job.settings, manifest), admission_of(job, manifest)
-    lists, first = manifest.unread_lists(), scope()
-    for client, file in own.target.sample_lists.items() if own else ():
-        lists[client] = (*lists.get(client, ()), file)
-    federation.convene(setup, first, admission, lists, dispensable)
+    """Shake hands with the federation's clients, and have them read their lists of samples.
+
+    `scope` is called again afterwards, since it grows with what the lists name. `own` is this job's
+    request. The handshake does not wait for the clients in `dispensable`.
+    """
+    federation.return_guard = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
+    setup = setup_of(federation, job.settings, manifest)
+    admission = admission_of(job, manifest)
+    lists = manifest.unread_lists()
+    first = scope()
+    if own:
+        for client, file in own.target.sample_lists.items():
+            lists[client] = (*lists.get(client, ()), file)
+    federation.shake_hands(setup, first, admission, lists, dispensable)
     problems: dict[str, str] = {}
-    for notice in manifest.inbox:
+    for inbox_request in manifest.inbox:
         try:
-            _read_lists(federation, job, out, manifest, notice, again=notice is own)
+            _read_lists(federation, job, out, manifest, inbox_request, again=inbox_request is own)
         except MistakenRequestError as error:
-            if notice is own and (notice.name == job.new_notice or not notice.unread()):
+            if inbox_request is own and (
+                inbox_request.name == job.new_inbox_name or not inbox_request.unread()
+            ):
                 raise
-            reason = f"{error} If that request was a mistake, delete {notice.path(out)}."
-            problems |= dict.fromkeys(notice.unread(), reason)
+            reason = f"{error} If that request was a mistake, delete {inbox_request.path(out)}."
+            problems |= dict.fromkeys(inbox_request.unread(), reason)
     if scope() != first:
-        federation.convene(setup, scope(), admission, None, dispensable)
+        federation.shake_hands(setup, scope(), admission, None, dispensable)
     for client in manifest.unread_lists().keys() & federation.members.keys():
         if federation.members[client].connected:
             federation.set_aside(client, problems.get(client, "it has not read its list"))
@@ -64,18 +73,22 @@ def _read_lists(
     job: Job,
     out: Path,
     manifest: Manifest,
-    notice: InboxRequest,
+    inbox_request: InboxRequest,
     again: bool,
 ) -> None:
-    """All of a notice's lists are checked before any is noted."""
+    """Add the samples that a request's lists name to it. All are checked before any is stored."""
     found = {}
-    for client, file in (notice.target.sample_lists if again else notice.unread()).items():
+    for client, file in (
+        inbox_request.target.sample_lists if again else inbox_request.unread()
+    ).items():
         member = federation.members.get(client)
-        sample_list = member.greeting.listings.get(file) if member else None
-        if sample_list and client in notice.digests:  # Once it has been read, it may be deleted.
+        sample_list = member.handshake.listings.get(file) if member else None
+        if (
+            sample_list and client in inbox_request.digests
+        ):  # Once it has been read, it may be deleted.
             if (
                 not (sample_list.problem or share_in(file))
-                and sample_list.digest != notice.digests[client]
+                and sample_list.digest != inbox_request.digests[client]
             ):
                 raise MistakenRequestError(
                     f"client {quoted(client)}: {quoted(file)} is not the list that an open request "
@@ -86,7 +99,7 @@ def _read_lists(
             record = manifest.clients[client]
             new = tuple(set(sample_list.absent) - set(record.absent))
             unexplained = sample_list.model_copy(update={"absent": new})
-            check_listing(client, unexplained, record.lost, job.confirmed)
+            check_sample_list(client, unexplained, record.lost, job.confirmed)
             found[client] = sample_list
     for client, sample_list in found.items():
         record = manifest.clients[client]
@@ -97,10 +110,14 @@ def _read_lists(
                 f"client {quoted(client)} lacks {len(absent):,} of the listed samples, and they "
                 f"are taken as deleted. Check for typing mistakes: {sample_list.doubt}"
             )
-        notice.removal |= Removal(samples={client: (*sample_list.marks, *sample_list.absent)})
-        notice.digests = notice.digests | {client: sample_list.digest}
-        notice.unmatched = notice.unmatched | {client: len(sample_list.absent)}
-        notice.twins = notice.twins | ({client: sample_list.twins} if sample_list.twins else {})
+        inbox_request.removal |= Removal(
+            samples={client: (*sample_list.marks, *sample_list.absent)}
+        )
+        inbox_request.digests = inbox_request.digests | {client: sample_list.digest}
+        inbox_request.unmatched = inbox_request.unmatched | {client: len(sample_list.absent)}
+        inbox_request.twins = inbox_request.twins | (
+            {client: sample_list.twins} if sample_list.twins else {}
+        )
     if found:
         manifest.save(out)
-        notice.save(out)
+        inbox_request.save(out)

@@ -11,12 +11,12 @@ from fugas_app.audit.receipt_text import describe, still_open
 from fugas_app.audit.receipts import BEFORE, close_request
 from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
-from fugas_app.jobs.connect import heeding_requests
+from fugas_app.jobs.connect import restart_on_new_request
 from fugas_app.jobs.request_intake import RequestIntake
 from fugas_app.report.publishing import close_tracker, publish_federation
 from fugas_app.report.wandb_logging import Tracker
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.model_check import introduce
+from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -26,9 +26,9 @@ from fugas_app.store.inbox import read_inbox
 from fugas_app.store.integrity import (
     checked,
     current_phase,
+    finish_interrupted,
     issue_receipts,
     require_starting_weights,
-    take_over,
 )
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest
@@ -42,8 +42,11 @@ from fugas_app.store.training_history import training_behind
 
 
 def forget(federation: Federation, job: Job, out: Path) -> str:
-    with on_record(out, job) as (job, notice):
-        status, text = heeding_requests(federation, lambda: _honour(federation, job, out, notice))
+    """Record the job's request, honour it with a receipt, and return the closing message."""
+    with on_record(out, job) as (job, inbox_name):
+        status, text = restart_on_new_request(
+            federation, lambda: _honour(federation, job, out, inbox_name)
+        )
     tracker = Tracker(job.settings.wandb, out)
     try:
         publish_federation(out, load_manifest(out), tracker, federation.reporter.warn, job.report)
@@ -54,16 +57,16 @@ def forget(federation: Federation, job: Job, out: Path) -> str:
     return text
 
 
-def _honour(federation: Federation, job: Job, out: Path, notice: str | None) -> tuple[str, str]:
-    """The request's status and the closing message."""
+def _honour(federation: Federation, job: Job, out: Path, inbox_name: str | None) -> tuple[str, str]:
+    """Carry out the request. Returns its status and the closing message."""
     manifest = load_manifest(out, "federation")
     require_ready(out, manifest)
-    take_over(out, manifest, federation.reporter.warn)
-    own = next((entry for entry in manifest.inbox if entry.name == notice), None)
+    finish_interrupted(out, manifest, federation.reporter.warn)
+    own = next((entry for entry in manifest.inbox if entry.name == inbox_name), None)
     intake = RequestIntake(federation, job, out, manifest, own)
-    removal = intake.convene()
+    removal = intake.connect()
     if message := intake.already_done(removal):
-        if own and own.name == job.new_notice and not own.reference:
+        if own and own.name == job.new_inbox_name and not own.reference:
             own.path(out).unlink()
         return "done", "\n".join([message, *still_open(manifest)])
     if new := removal - manifest.forgotten():
@@ -89,18 +92,27 @@ def _unlearn(
     request: LedgerRequest,
 ) -> None:
     stored = (out / INITIAL).exists()
-    seed, load = settings.seeds[0], request.started_over and not stored
+    seed = settings.seeds[0]
+    load = request.started_over and not stored
     current = current_phase(out, manifest)
     start = initial_model(
-        settings, manifest.form, seed, manifest.scaling, load, manifest.seals(), current.model
+        settings,
+        manifest.form,
+        seed,
+        manifest.scaling,
+        load,
+        manifest.key_fingerprints(),
+        current.model,
     )
     card, initial = start[:2]
-    introduce(federation, start, out / FROZEN, new=False)
+    check_clients_model(federation, start, out / FROZEN, new=False)
     training = replace(
         training_behind(out, manifest, settings, request.method, request.removal),
         initial=read_model(checked(out, manifest, out / INITIAL)) if stored else initial,
     )
-    folder, draws, scope = out / request.folder, f"{request.folder}-", federation.scope
+    folder = out / request.folder
+    draws = f"{request.folder}-"
+    scope = federation.scope
     asked = request.model_dump(mode="json", include={"removal", "requested_at", "before"})
     inputs = digest_of(asked, request.method.label, sha256_of(current.model))
     planned = method_phases(
@@ -113,7 +125,8 @@ def _unlearn(
     # Where others hold data to forget too, a curve without the leavers would show only a part.
     frugal = not (federation.transport.simulated or scope.request.classes or scope.request.samples)
     runner = Runner(federation, settings, recipes[max(recipes)], card, frugal=frugal)
-    original, before = current.weights(), PhaseFolder(folder / BEFORE)
+    original = current.weights()
+    before = PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists() or not phases[0].folder.rounds_reached():
         before.write_scores(runner.score(ndarrays_to_parameters(original)))
     for sentence in forecast(Evidence(before.scores())):

@@ -7,8 +7,8 @@ from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal, Scope
 from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.federation.members import NOT_CONNECTED, Federation
-from fugas_app.jobs.connect import convene
-from fugas_app.jobs.membership import enrol
+from fugas_app.jobs.connect import connect_clients
+from fugas_app.jobs.membership import record_clients
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.store.inbox import InboxRequest
@@ -28,22 +28,24 @@ def _schedule(settings: Settings) -> dict[str, Any]:
 
 
 class RequestIntake:
+    """The steps of a request that come before any unlearning."""
+
     def __init__(
         self,
         federation: Federation,
         job: Job,
         out: Path,
         manifest: Manifest,
-        notice: InboxRequest | None,
+        inbox_request: InboxRequest | None,
     ) -> None:
-        """Without a notice, the job is a rebuild that leaves out all that was ever requested."""
+        """Without an `inbox_request`, the job is a rebuild that leaves out all requested data."""
         self.federation, self.job, self.out, self.settings = federation, job, out, job.settings
-        self.manifest, self.notice = manifest, notice
+        self.manifest, self.inbox_request = manifest, inbox_request
         self.method = method_for(manifest, job.target, job.method, job.settings)
         self.needs_client = self.method.strategy.needs_forgetting_clients
 
     def _removal(self) -> Removal:
-        return self.notice.removal if self.notice else self.manifest.requested()
+        return self.inbox_request.removal if self.inbox_request else self.manifest.requested()
 
     def _scope(self) -> Scope:
         forgotten, still_open = self.manifest.forgotten(), self.manifest.outstanding()
@@ -53,12 +55,15 @@ class RequestIntake:
             request=request, excluded=forgotten | Removal(clients=leaving), withheld=still_open
         )
 
-    def convene(self) -> Removal:
+    def connect(self) -> Removal:
         """Shake hands, and return all that the request names, with its samples looked up."""
-        federation, notice = self.federation, self.notice
+        federation, inbox_request = self.federation, self.inbox_request
         gone = () if self.needs_client else self._removal().clients
-        convene(federation, self.job, self.out, self.manifest, self._scope, notice, gone)
-        for client in notice.unread() if notice else ():
+        connect_clients(
+            federation, self.job, self.out, self.manifest, self._scope, inbox_request, gone
+        )
+        if inbox_request and inbox_request.unread():
+            client = next(iter(inbox_request.unread()))
             reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
             raise RunError(f"client {quoted(client)} has not read its list: {reason}.")
         if not self._removal():
@@ -66,7 +71,7 @@ class RequestIntake:
         return self._removal()
 
     def check_holders(self, removal: Removal) -> None:
-        """No holder of the data to forget may be passed over in silence."""
+        """Refuse the request if its method needs a client that holds the data and is away."""
         members = self.federation.members
         away = [client for client in removal.clients if client not in members]
         away += [
@@ -93,7 +98,7 @@ class RequestIntake:
             )
 
     def _entry(
-        self, target: RequestSpec, removal: Removal, notice: InboxRequest | None
+        self, target: RequestSpec, removal: Removal, inbox_request: InboxRequest | None
     ) -> LedgerRequest:
         manifest, number = self.manifest, len(self.manifest.ledger) + 1
         assert manifest.current is not None
@@ -107,15 +112,15 @@ class RequestIntake:
             before=manifest.current,
             trainings=len(manifest.trainings),
             started_over=self.method.strategy.starts_over,
-            requested_at=notice.made_at if notice else now(),
-            notice=notice.name if notice else None,
-            reference=notice.reference if notice else self.job.reference,
+            requested_at=inbox_request.made_at if inbox_request else now(),
+            notice=inbox_request.name if inbox_request else None,
+            reference=inbox_request.reference if inbox_request else self.job.reference,
         )
 
     def enter(self, removal: Removal) -> LedgerRequest:
-        """The ledger's entry for this request: the interrupted one, or a new one."""
+        """Return the ledger's entry for this request: the interrupted one, or a new one."""
         manifest, target = self.manifest, self.job.target
-        request = self._entry(target, removal, self.notice)
+        request = self._entry(target, removal, self.inbox_request)
         if manifest.ledger and (last := manifest.ledger[-1]).status == "pending":
             # A setting that the stored request does not know had its default then.
             same = _schedule(Settings()) | last.schedule == request.schedule
@@ -127,16 +132,20 @@ class RequestIntake:
             last.status = "abandoned"
         for other in manifest.open_requests() if request.started_over else ():
             # A rebuild settles all before it in the ledger, so those that wait go there first.
-            if isinstance(other, InboxRequest) and other is not self.notice and not other.unread():
+            if (
+                isinstance(other, InboxRequest)
+                and other is not self.inbox_request
+                and not other.unread()
+            ):
                 manifest.ledger.append(self._entry(other.target, other.removal, other))
                 manifest.ledger[-1].status = "abandoned"
-        manifest.ledger.append(request := self._entry(target, removal, self.notice))
-        enrol(self.federation, self.job, manifest)
+        manifest.ledger.append(request := self._entry(target, removal, self.inbox_request))
+        record_clients(self.federation, self.job, manifest)
         manifest.save(self.out)
         return request
 
     def already_done(self, removal: Removal) -> str | None:
-        """If there is nothing left for this request to do, the message that says so."""
+        """Return a message that says so if this request has nothing left to do, or else None."""
         if removal - self.manifest.forgotten():
             return None
         last = next(

@@ -21,6 +21,8 @@ def _borrow(ours: PhaseFolder, theirs: PhaseFolder, measured: tuple[str, ...] = 
 
 
 class ReusedComparison:
+    """The comparison that `--from` names, whose finished phases a new one copies."""
+
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.manifest = folder, check_reuse(settings, folder)
         self._settings = settings
@@ -29,6 +31,7 @@ class ReusedComparison:
         return [record for record in self.manifest.seeds if record.seed == seed]
 
     def check(self, record: SeedRecord, form: Schema) -> None:
+        """Refuse to reuse a pretraining that had other data or another backdoor."""
         theirs = self._records(record.seed)[:1]
         if form != self.manifest.form or not all(map(record.same_data_as, theirs)):
             raise InputError(f"{self.folder} was trained on other data. Leave out --from.")
@@ -40,7 +43,10 @@ class ReusedComparison:
             )
 
     def _same_request(self, records: list[SeedRecord], number: int) -> SeedRecord | None:
-        """A Retrain leaves out a request's data, and in a sequence that of all before it."""
+        """Find the reused comparison's request whose Retrain left out the same data.
+
+        A Retrain leaves out a request's data, and in a sequence that of all requests before it.
+        """
 
         def left_out(settings: Settings, among: list[SeedRecord], place: int) -> list[RequestSpec]:
             chosen = among[0 if settings.then else place : place + 1]
@@ -55,27 +61,23 @@ class ReusedComparison:
         )
         return next(alike, None)
 
-    def lend(self, out: Path, records: list[SeedRecord], retrains: bool) -> None:
-        seed, matches = (
-            records[0].seed,
-            [self._same_request(records, n) for n in range(len(records))],
-        )
+    def copy_into(self, out: Path, records: list[SeedRecord], retrains: bool) -> None:
+        """Copy one seed's pretraining to `out`, and with `retrains` its matching Retrains."""
+        seed = records[0].seed
+        matches = [self._same_request(records, n) for n in range(len(records))]
         same = matches[0] is not None and matches[0].request <= 1
         theirs = SeedFolder(self.folder, seed).pretraining
-        for name in (FROZEN, INITIAL) if theirs.done else ():  # They say which arrays travel.
-            if (file := theirs.path.with_name(name)).exists():
+        for name in (FROZEN, INITIAL):  # These files say which arrays are sent to clients.
+            if theirs.done and (file := theirs.path.with_name(name)).exists():
                 write_whole(SeedFolder(out, seed).path / name, file.read_bytes())
         _borrow(SeedFolder(out, seed).pretraining, theirs, () if same else _MEASURED)
         for record, other in zip(records, matches, strict=True):
             if other is None or not retrains:
                 continue
-            here, there = (
-                SeedFolder(out, seed, record.request),
-                SeedFolder(self.folder, seed, other.request),
-            )
+            here = SeedFolder(out, seed, record.request)
+            there = SeedFolder(self.folder, seed, other.request)
             pairs = [(here.method(RETRAIN), there.method(RETRAIN))]
-            pairs += [
-                (here.second_retrain, there.second_retrain)
-            ] * self._settings.audit.second_retrain
-            for pair in pairs:
-                _borrow(PhaseFolder(pair[0] / STAGES[0]), PhaseFolder(pair[1] / STAGES[0]))
+            if self._settings.audit.second_retrain:
+                pairs.append((here.second_retrain, there.second_retrain))
+            for target, source in pairs:
+                _borrow(PhaseFolder(target / STAGES[0]), PhaseFolder(source / STAGES[0]))

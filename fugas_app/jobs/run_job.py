@@ -27,7 +27,7 @@ def _run(job: Job, federation: Federation, out: Path) -> str:
 
 
 def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
-    """Returns the closing message."""
+    """Run the job while holding its folder's lock, and return the closing message."""
     if job.settings.out is None:
         raise InputError("set out to the folder that the results should go to.")
     out = Path(job.settings.out)

@@ -8,19 +8,19 @@ from fugas_app.audit.probes.tracer import outlook, z_of
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
 from fugas_app.federation.return_guard import ReturnGuard
-from fugas_app.federation.schema import settle
-from fugas_app.jobs.connect import convene, heeding_requests
-from fugas_app.jobs.membership import admission_of, enrol, setup_of
+from fugas_app.federation.schema import agree_on_schema
+from fugas_app.jobs.connect import connect_clients, restart_on_new_request
+from fugas_app.jobs.membership import admission_of, record_clients, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.wandb_logging import Tracker
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.model_check import introduce
+from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import digest_of, sha256_of
-from fugas_app.store.integrity import checked, current_phase, take_over
+from fugas_app.store.integrity import checked, current_phase, finish_interrupted
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import TrainingRecord
@@ -32,16 +32,16 @@ from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
 
 
-def _found(federation: Federation, job: Job, settings: Settings) -> Manifest:
-    federation.convene(setup_of(federation, settings, None), Scope(), admission_of(job, None))
-    terms = settle(federation.greetings(), settings)
+def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manifest:
+    federation.shake_hands(setup_of(federation, settings, None), Scope(), admission_of(job, None))
+    agreed = agree_on_schema(federation.handshakes(), settings)
     manifest = Manifest(
         kind="federation",
         settings=settings,
         versions=library_versions(),
-        form=terms.form,
-        scaling=terms.scaling,
-        trigger=terms.trigger,
+        form=agreed.form,
+        scaling=agreed.scaling,
+        trigger=agreed.trigger,
     )
     federation.setup = setup_of(federation, settings, manifest)
     return manifest
@@ -52,9 +52,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     manifest = find_manifest(out, "federation")
     check_training(out, manifest, settings)
     if manifest is not None:
-        take_over(out, manifest, federation.reporter.warn)
+        finish_interrupted(out, manifest, federation.reporter.warn)
     if manifest is None:
-        manifest = _found(federation, job, settings)
+        manifest = _new_manifest(federation, job, settings)
         if not settings.tracer.strength:
             federation.reporter.say(
                 "No tracer: a later request will usually end inconclusive, and sites cannot check "
@@ -64,30 +64,32 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         return manifest
     else:
         known = manifest
-        convene(federation, job, out, known, lambda: Scope(excluded=known.requested()))
+        connect_clients(federation, job, out, known, lambda: Scope(excluded=known.requested()))
     fresh = manifest.current is None and not (out / INITIAL).exists()
     start = current_phase(out, manifest).model if manifest.current else out / INITIAL
-    enrol(federation, job, manifest)
-    like, simulated = None if fresh else start, federation.transport.simulated
+    record_clients(federation, job, manifest)
+    like = None if fresh else start
     begun = initial_model(
         settings,
         manifest.form,
         settings.seeds[0],
         manifest.scaling,
         fresh,
-        manifest.seals(),
+        manifest.key_fingerprints(),
         like,
-        simulated,
+        federation.transport.simulated,
     )
     card, initial = begun[:2]
-    introduce(federation, begun, out / FROZEN, fresh)
+    check_clients_model(federation, begun, out / FROZEN, fresh)
     if fresh and settings.weights:
         manifest.weights_sha256 = sha256_of(Path(settings.weights))
-    manifest.hashes = {} if fresh else manifest.hashes
+    if fresh:
+        manifest.hashes = {}
     if (out / FROZEN).exists():
         checked(out, manifest, out / FROZEN)
     if not manifest.trainings or manifest.trainings[-1].done:
-        name, before = f"training-{len(manifest.trainings) + 1}", rounds_trained(out, manifest)
+        name = f"training-{len(manifest.trainings) + 1}"
+        before = rounds_trained(out, manifest)
         manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
     note_recipe(manifest.trainings[-1], rounds_trained(out, manifest), settings.recipe())
     manifest.settings = settings
@@ -96,7 +98,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         card.write(start, initial)
     checked(out, manifest, start)
     manifest.save(out)
-    federation.custody = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
+    federation.return_guard = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
 
     record = manifest.trainings[-1]
     phase = Phase(
@@ -129,9 +131,10 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
 
 
 def train(federation: Federation, job: Job, out: Path) -> str:
+    """Start, resume or extend the training in `out`, and return the closing message."""
     tracker = Tracker(job.settings.wandb, out)
     try:
-        manifest = heeding_requests(federation, lambda: _train(federation, job, out, tracker))
+        manifest = restart_on_new_request(federation, lambda: _train(federation, job, out, tracker))
         publish_federation(out, manifest, tracker, federation.reporter.warn, job.report)
     finally:
         close_tracker(tracker, out, federation.reporter.warn)

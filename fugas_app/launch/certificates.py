@@ -27,7 +27,7 @@ def _write_secret(path: Path, key: ec.EllipticCurvePrivateKey, form: PrivateForm
 
 
 def write_node_key(path: Path) -> None:
-    """The private key at `path`, and the public one beside it, in the form that Flower reads."""
+    """Write a new private key to `path`, and its public key beside it, as Flower reads them."""
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     write_whole(path.with_name(f"{path.name}.pub"), public)
@@ -35,7 +35,7 @@ def write_node_key(path: Path) -> None:
 
 
 def write_certificates(folder: Path, addresses: Sequence[str]) -> None:
-    """server.key, server.pem, and ca.crt last. The authority's own key is not kept."""
+    """Write server.key, server.pem and, last, ca.crt. The authority's own key is not kept."""
     authority, server = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer = x509.Name.from_rfc4514_string("CN=FUGAS sandbox authority")
     start = datetime.now(UTC) - timedelta(hours=1)

@@ -16,7 +16,7 @@ def warm_node(
     log: Path | None,
     cwd: Path,
 ) -> Iterator[Supervised]:
-    """`arguments` are those of `flower-supernode`."""
+    """Run a SuperNode while the block lasts. `arguments` are those of `flower-supernode`."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("warm.py")), *arguments]
     with (
         private_folder() as scratch,

@@ -19,7 +19,10 @@ STARTUP_SECONDS = 120
 
 
 def environment(**extra: str) -> dict[str, str]:
-    """Flower starts its helpers by name, so this Python's scripts must come first on PATH."""
+    """Build the environment for Flower's programs, with `extra` variables added.
+
+    Flower starts its helpers by name, so this Python's scripts must come first on PATH.
+    """
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     imports = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return {
@@ -36,6 +39,7 @@ def environment(**extra: str) -> dict[str, str]:
 
 
 def free_port() -> int:
+    """Ask the system for a loopback port that nothing listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
@@ -43,6 +47,7 @@ def free_port() -> int:
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
+    """Yield a temporary folder with a short path, and delete it afterwards."""
     # Ray keeps Unix sockets below it, and their paths are limited to about 100 bytes.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
     with tempfile.TemporaryDirectory(
@@ -73,7 +78,7 @@ class Supervised:
             os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600) if log else subprocess.PIPE
         )
         self.process = subprocess.Popen(
-            [*script, str(remove or ""), "signs-off" * signs_off, *command],
+            [*script, str(remove or ""), "signs-off" if signs_off else "", *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -88,9 +93,11 @@ class Supervised:
 
     @property
     def running(self) -> bool:
+        """Whether the program has not ended yet."""
         return self.process.poll() is None
 
     def await_port(self, port: int, host: str = "127.0.0.1") -> None:
+        """Wait until the program, a SuperLink, listens on its port. Raises if it never does."""
         deadline = time.monotonic() + STARTUP_SECONDS
         while self.running and time.monotonic() < deadline:
             with socket.socket() as probe:
@@ -103,6 +110,7 @@ class Supervised:
         raise RunError(f"Flower's SuperLink did not start. {tail}")
 
     def stop(self) -> None:
+        """End the program and all that it started, and wait until they are gone."""
         assert self.process.stdin is not None
         self.process.stdin.close()
         self.process.wait()

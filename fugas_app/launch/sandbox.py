@@ -27,7 +27,10 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Sandbox(ExitStack):
-    """Keys and Flower's database stay in `folder`, so that it can be started again."""
+    """A federation of real processes, all of which end with the `with` block.
+
+    Keys and Flower's database stay in `folder`, so that it can be started again.
+    """
 
     def __init__(self, folder: Path, host: str = _LOOPBACK) -> None:
         super().__init__()
@@ -37,6 +40,7 @@ class Sandbox(ExitStack):
         self._env = environment(FLWR_HOME=str(self.home))
 
     def flwr(self, *arguments: str) -> dict[str, Any]:
+        """Run a `flwr` command against this SuperLink, and return its JSON answer."""
         command = ["flwr", *arguments, NAME, "--format", "json"]
         done = subprocess.run(command, env=self._env, capture_output=True, text=True, check=False)
         try:
@@ -48,6 +52,7 @@ class Sandbox(ExitStack):
         return answer
 
     def start_superlink(self) -> Supervised:
+        """Start the SuperLink with TLS and node authentication, and wait until it listens."""
         self._keys.mkdir(mode=0o700, parents=True, exist_ok=True)
         authority = self._keys / "ca.crt"
         if not authority.exists():
@@ -74,6 +79,7 @@ class Sandbox(ExitStack):
         return link
 
     def key(self, client: str, register: bool = True) -> Path:
+        """Return the file of a client's node key, which is made and registered on first use."""
         key = self._keys / f"node-{file_name(client)}"
         if not key.exists():
             write_node_key(key)
@@ -86,6 +92,7 @@ class Sandbox(ExitStack):
     def start_node(
         self, client: str, data: Path, key: Path | None = None, stock: bool = False
     ) -> Supervised:
+        """Start one client's SuperNode: a warm one, or with `stock` Flower's own."""
         key = key or self.key(client)
         # As a file, since Flower's key=value syntax cannot hold every id and path.
         config = key.with_name(f"{key.name}.toml")
@@ -105,6 +112,7 @@ class Sandbox(ExitStack):
         return self.enter_context(warm_node(command, env, log, self.folder))
 
     def start_nodes(self, sites: Mapping[str, Path], stock: bool = False) -> dict[str, Supervised]:
+        """Start a SuperNode for each site, and wait until all are online."""
         start = partial(self.start_node, stock=stock)
         nodes = {client: start(client, data) for client, data in sites.items()}
         deadline = time.monotonic() + STARTUP_SECONDS
@@ -117,10 +125,12 @@ class Sandbox(ExitStack):
         return nodes
 
     def online(self) -> int:
+        """Count the nodes that the SuperLink lists as online."""
         return sum(node["status"] == "online" for node in self.flwr("supernode", "list")["nodes"])
 
 
 def write_digit_sites(folder: Path, count: int = 3) -> None:
+    """Deal scikit-learn's digits out to `count` sites, each with a folder of its own."""
     digits = read_public("digits")
     for index in range(count):
         content = io.BytesIO()
@@ -130,4 +140,5 @@ def write_digit_sites(folder: Path, count: int = 3) -> None:
 
 
 def sites_in(folder: Path) -> dict[str, Path]:
+    """Find each site's file or folder in `folder`, by client id."""
     return site_entries(DataSettings(path=str(folder), split="sites"))

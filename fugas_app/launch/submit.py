@@ -1,5 +1,6 @@
 """Submit a job to Flower: to a private SuperLink, or to one that the user names."""
 
+import math
 import os
 import queue
 import re
@@ -37,7 +38,7 @@ _KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_":
 
 
 def connection(name: str) -> dict[str, Any]:
-    """A SuperLink's entry in Flower's own configuration."""
+    """Read a SuperLink's entry from Flower's own configuration."""
     file = Path(os.environ.get("FLWR_HOME") or Path.home() / ".flwr") / "config.toml"
     try:
         entries = tomllib.loads(file.read_text(encoding="utf-8")).get("superlink", {})
@@ -50,9 +51,9 @@ def connection(name: str) -> dict[str, Any]:
 
 
 def write_bundle(folder: Path, job_file: Path) -> None:
-    """The installed code as a Flower app, so that a checkout and a wheel run alike.
+    """Copy the installed code into a Flower app, so that a checkout and a wheel run alike.
 
-    Every node receives and keeps it, so it says only where the server finds its job.
+    Every node receives and keeps the bundle, so it says only where the server finds its job.
     """
     root = Path(__file__).parents[2]
     for package in _PACKAGES:
@@ -67,15 +68,17 @@ def write_bundle(folder: Path, job_file: Path) -> None:
 
 
 def federation_config(settings: Settings, cpus: int, gpus: int, own_ray: bool = True) -> str:
-    """One CPU per worker, and an equal share of a GPU if there is one."""
+    """Build `--federation-config`: one CPU per worker, and an equal share of any GPU."""
     clients = settings.clients or DEFAULT_CLIENTS
     workers = settings.workers or min(cpus, clients, gpus * _MOST_WORKERS_PER_GPU or cpus)
     workers = min(workers, _MOST_FED, cpus + 4) if own_ray else workers
-    # Any node can play any client, and Flower's polling grows with nodes × messages.
+    # A share is rounded down, so that all of a GPU's workers fit on it.
+    gpu_share = 1000 // math.ceil(workers / gpus) / 1000 if gpus else 0.0
     values: dict[str, object] = {
+        # Any node can play any client, and Flower's polling grows with nodes × messages.
         "num-supernodes": min(clients, max(16, 4 * workers)),
         "client-resources-num-cpus": 1,
-        "client-resources-num-gpus": 1000 // -(-workers // gpus) / 1000 if gpus else 0.0,
+        "client-resources-num-gpus": gpu_share,
     }
     if own_ray:
         values |= {"init-args-num-cpus": workers, "init-args-num-gpus": gpus}
@@ -106,7 +109,10 @@ def _lines(flower: Supervised, alive: Callable[[], bool]) -> Iterator[str]:
 def start_private_superlink(
     work: Path, tuned: bool = True
 ) -> tuple[Supervised, dict[str, str], int]:
-    """A SuperLink for simulation, known to `flwr` as "private" in the returned environment."""
+    """Start a SuperLink for a simulation.
+
+    Returns it, an environment in which `flwr` knows it as "private", and its port.
+    """
     port, home = free_port(), work / "flower"
     home.mkdir()
     entry = {"default": "private", "private": {"address": f"127.0.0.1:{port}", "insecure": True}}

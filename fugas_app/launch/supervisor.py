@@ -20,6 +20,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def supervise(folder: str, signs_off: bool, command: list[str]) -> int:
+    """Run the command until it ends or standard input closes, and return its exit status.
+
+    Then kill all that it started, and delete `folder`.
+    """
     if sys.platform == "linux":
         # Ray and Flower detach their children. This makes orphans ours, so that they can be found.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

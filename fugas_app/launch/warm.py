@@ -52,6 +52,7 @@ def _reap(*_: Any) -> None:
 
 
 def run_executor() -> None:
+    """Run Flower's SuperExec, which starts the ClientApps, so that it forks each of them."""
     from flwr.supercore.cli import flower_superexec
     from flwr.supercore.superexec.executor import subprocess_executor
 
@@ -65,6 +66,7 @@ def run_executor() -> None:
 
 
 def run_node() -> None:
+    """Run Flower's SuperNode, so that it polls more often and starts the forking executor."""
     from flwr.supernode import start_client_internal
     from flwr.supernode.cli import flower_supernode
 

@@ -17,7 +17,7 @@ from fugas_app.store.compatibility import check_comparison, check_reuse
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
 from fugas_app.store.ledger import (
     check_training,
-    notice_of,
+    inbox_name_of,
     on_record,
     require_ready,
 )
@@ -27,7 +27,7 @@ from strategies import RETRAIN
 
 
 def _stored(manifest: Manifest) -> Flat:
-    # Leave to rebind an id holds for one command only.
+    # Permission to rebind an id holds for one command only.
     stored = manifest.settings.flat() | {"federation.rebind": ()}
     # A method from a script or a notebook keeps its results, but can run only there.
     here = [
@@ -49,11 +49,12 @@ def _settings(
         if manifest is not None:
             settings = build_settings(None, overrides, _stored(manifest))
         elif reuse is not None:
-            lent = _stored(load_manifest(reuse, kind)) | {"out": None}
-            settings = build_settings(None, overrides, lent)
+            reused = _stored(load_manifest(reuse, kind)) | {"out": None}
+            settings = build_settings(None, overrides, reused)
         elif kind == "comparison" and not any(key.startswith("data.") for key in overrides):
             settings, name = build_settings("quickstart", overrides), "quickstart"
-    name += "-train" * (kind == "federation")
+    if kind == "federation":
+        name += "-train"
     out = Path(settings.out or os.path.abspath(Path("runs") / name))
     return settings.model_copy(update={"out": str(out)}), out
 
@@ -90,7 +91,7 @@ def _run_here(job: Job, watcher: terminal.Watcher) -> str:
 
 
 def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
-    """Returns the closing message, or raises the job's error."""
+    """Run the job to its end. Returns the closing message, or raises the job's error."""
     from clients.data.shared_cache import scratch_folder
     from fugas_app.launch.processes import private_folder
     from fugas_app.launch.submit import submit
@@ -111,7 +112,7 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
 
 
 def run_comparison(settings: Settings, out: Path, reuse: Path | None = None, **how: Any) -> str:
-    """`how` are further fields of the `Job`."""
+    """Run a comparison, and return its closing message. `how` holds further fields of the `Job`."""
     job = Job(
         command="compare", settings=settings, reuse=os.path.abspath(reuse) if reuse else None, **how
     )
@@ -121,10 +122,12 @@ def run_comparison(settings: Settings, out: Path, reuse: Path | None = None, **h
 def comparison_settings(
     source: str | None, overrides: Flat, reuse: Path | None = None
 ) -> tuple[Settings, Path]:
+    """Work out a comparison's settings and its folder from a preset or file and the overrides."""
     return _settings(source, overrides, "comparison", reuse)
 
 
 def compare(source: str | None, overrides: Flat, reuse: Path | None = None, **how: Any) -> Path:
+    """Run a comparison, print its table of results, and return its folder."""
     settings, out = comparison_settings(source, overrides, reuse)
     closing = run_comparison(settings, out, reuse, **how)
     show_results(out)
@@ -133,6 +136,7 @@ def compare(source: str | None, overrides: Flat, reuse: Path | None = None, **ho
 
 
 def train(source: str | None, overrides: Flat, superlink: str | None, **how: Any) -> Path:
+    """Train a federation, or train it further, and return its folder."""
     settings, out = _settings(source, overrides, "federation")
     manifest = find_manifest(out, "federation")
     check_training(out, manifest, settings)
@@ -143,6 +147,7 @@ def train(source: str | None, overrides: Flat, superlink: str | None, **how: Any
 
 
 def request_job(out: Path, overrides: Flat, superlink: str | None, **request: Any) -> Job:
+    """Build the job for a request to forget, with the settings that the federation has stored."""
     manifest = load_manifest(out, "federation")
     settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
     return Job(
@@ -151,8 +156,9 @@ def request_job(out: Path, overrides: Flat, superlink: str | None, **request: An
 
 
 def forget(job: Job) -> None:
+    """Record the job's request, and honour it. If that fails, the request stays on record."""
     out = Path(str(job.settings.out))
-    with on_record(out, job) as (job, notice):
+    with on_record(out, job) as (job, inbox_name):
         try:
             require_ready(out, manifest := load_manifest(out))
             terminal.say(_run(job, out, manifest))
@@ -160,7 +166,11 @@ def forget(job: Job) -> None:
             raise
         except (InputError, RunError) as error:
             waiting = load_manifest(out).open_requests()
-            if not notice or "not adopted" in str(error) or notice not in map(notice_of, waiting):
+            if (
+                not inbox_name
+                or "not adopted" in str(error)
+                or inbox_name not in map(inbox_name_of, waiting)
+            ):
                 raise
             kind = InputError if isinstance(error, InputError) else RunError
             raise kind(

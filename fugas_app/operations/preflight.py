@@ -16,8 +16,8 @@ from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.run_setup import DataSettings, HandshakeReply, Setup
 from clients.site_cache import site_at
-from fugas_app.federation.return_guard import check_listing
-from fugas_app.federation.schema import settle
+from fugas_app.federation.return_guard import check_sample_list
+from fugas_app.federation.schema import agree_on_schema
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
 from fugas_app.store.manifest import Manifest
@@ -29,11 +29,13 @@ def _data(settings: Settings, manifest: Manifest | None) -> DataSettings:
 
 
 def count_clients(settings: Settings, manifest: Manifest | None) -> int:
+    """Count the clients of a simulation: one per site if the data has sites, else as set."""
     check_name(settings.data)
     return len(site_entries(_data(settings, manifest))) or settings.clients or DEFAULT_CLIENTS
 
 
 def count_gpus(settings: Settings, remote: bool = False) -> int:
+    """Count the GPUs that a simulation's workers may share. It is 0 for a run on the CPU."""
     if settings.gpus is not None and settings.device != "cpu":
         return settings.gpus
     # Importing torch takes seconds, which a machine without NVIDIA's driver can be spared.
@@ -51,30 +53,31 @@ def count_gpus(settings: Settings, remote: bool = False) -> int:
     return torch.cuda.device_count() if device.type == "cuda" else 0
 
 
-def _seats(setup: Setup) -> Iterator[NodeConfig]:
+def _node_configs(setup: Setup) -> Iterator[NodeConfig]:
     for index in range(setup.clients or 0):
         yield NodeConfig.of({"partition-id": index, "num-partitions": 0}, setup, simulated=True)
 
 
-def _check_lists(job: Job, greeting: HandshakeReply, record: ClientRecord) -> None:
-    then, now = record.holding, greeting.holding
+def _check_lists(job: Job, handshake: HandshakeReply, record: ClientRecord) -> None:
+    then, now = record.holding, handshake.holding
     lost = record.lost + len(record.absent) + (max(then.size - now.size, 0) if then and now else 0)
-    for sample_list in greeting.listings.values():
-        assert greeting.profile is not None
-        check_listing(greeting.profile.client, sample_list, lost, job.confirmed)
+    for sample_list in handshake.listings.values():
+        assert handshake.profile is not None
+        check_sample_list(handshake.profile.client, sample_list, lost, job.confirmed)
 
 
 def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
-    """By simulated client, the training samples that its list names."""
-    lists, counts = job.target.sample_lists, {}
+    """Count, for each simulated client, the training samples that its list names."""
+    lists = job.target.sample_lists
+    counts = {}
     setup = manifest.setup(job.settings, count_clients(job.settings, manifest) if lists else 0)
-    for node_config in (
-        node_config for node_config in _seats(setup) if node_config.client in lists
-    ):
+    for node_config in _node_configs(setup):
+        if node_config.client not in lists:
+            continue
         scope = Scope(excluded=manifest.forgotten())
-        greeting = answer_handshake(node_config, setup, scope, [lists[node_config.client]])
-        _check_lists(job, greeting, manifest.clients[node_config.client])
-        for sample_list in greeting.listings.values():
+        handshake = answer_handshake(node_config, setup, scope, [lists[node_config.client]])
+        _check_lists(job, handshake, manifest.clients[node_config.client])
+        for sample_list in handshake.listings.values():
             request = {"request": Removal(samples={node_config.client: sample_list.marks})}
             profile = site_at(node_config, setup, marked=True).profile(
                 scope.model_copy(update=request)
@@ -84,7 +87,9 @@ def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
 
 
 def try_out(job: Job, manifest: Manifest | None) -> None:
-    settings, comparing = job.settings, job.command == "compare"
+    """Open every client's data and try an unusual model, raising what the run would raise."""
+    settings = job.settings
+    comparing = job.command == "compare"
     for metric in settings.audit.metrics:
         from clients.local.probes.metrics import parameters_of
 
@@ -97,40 +102,43 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
             setup = federated.setup(settings, settings.clients)
         elif manifest:
             setup = manifest.with_known_classes(setup)
-        greetings = []
-        for node_config in _seats(setup):
+        handshakes = []
+        for node_config in _node_configs(setup):
             file = job.target.sample_lists.get(node_config.client)
-            greeting = answer_handshake(node_config, setup, scope, [file] if file else [])
+            handshake = answer_handshake(node_config, setup, scope, [file] if file else [])
             # A known site with unusable data is a failed client, which the quorum may absorb.
             record = federated.clients.get(node_config.client) if federated else None
             own = bool(site_entries(setup.data))
-            if greeting.error and not (record and own):
+            if handshake.error and not (record and own):
                 raise InputError(
-                    f"client {quoted(node_config.client)}: {greeting.error}"
+                    f"client {quoted(node_config.client)}: {handshake.error}"
                     if own
-                    else greeting.error
+                    else handshake.error
                 )
-            if record and job.new_notice:
-                _check_lists(job, greeting, record)
-            greetings.append(greeting)
+            if record and job.new_inbox_name:
+                _check_lists(job, handshake, record)
+            handshakes.append(handshake)
         if federated:
             return
-        terms = settle(greetings, settings, seed if comparing else None)
-        form, lists = terms.form, [t.sample_lists for t in terms.requests if t.sample_lists]
-        for node_config in _seats(setup) if lists else ():
+        agreed = agree_on_schema(handshakes, settings, seed if comparing else None)
+        form = agreed.form
+        lists = [t.sample_lists for t in agreed.requests if t.sample_lists]
+        for node_config in _node_configs(setup) if lists else ():
             own_lists = [
                 entry[node_config.client] for entry in lists if node_config.client in entry
             ]
             for sample_list in answer_handshake(
                 node_config, setup, scope, own_lists
             ).listings.values():
-                check_listing(node_config.client, sample_list)
+                check_sample_list(node_config.client, sample_list)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if settings.weights or not usual:
         from clients.node import check_model
         from fugas_app.rounds.initial_model import initial_model
 
         initial_model(settings, form, seed)
-        setup = setup.model_copy(update={"agreed": form, "trigger": terms.trigger, "device": "cpu"})
-        if problem := check_model(next(_seats(setup)), setup).error:
+        setup = setup.model_copy(
+            update={"agreed": form, "trigger": agreed.trigger, "device": "cpu"}
+        )
+        if problem := check_model(next(_node_configs(setup)), setup).error:
             raise InputError(problem)

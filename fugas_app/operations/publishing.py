@@ -16,6 +16,7 @@ def _refuse(message: str) -> None:
 
 
 def publish(out: Path, wandb: WandbSettings, again: bool = False) -> str | None:
+    """Write a run's report and send the run to W&B. Returns why W&B failed, if it did."""
     from fugas_app.report.publishing import publish_comparison, publish_federation
     from fugas_app.report.wandb_logging import SENT, Tracker
 
@@ -31,6 +32,7 @@ def publish(out: Path, wandb: WandbSettings, again: bool = False) -> str | None:
 
 
 def show_results(out: Path) -> None:
+    """Print a comparison's results as a table."""
     from fugas_app.report.results import lines_of, read_results, summary_table
 
     names = display_names(load_manifest(out).settings)

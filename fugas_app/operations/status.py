@@ -31,7 +31,8 @@ def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
     flags = [f"--client={client}" for client in target.clients]
     flags += [f"--class={name}" for name in target.classes]
     flags += [f"--samples={client}={file}" for client, file in target.sample_lists.items()]
-    flags += [f"--reference={request.reference}"] * bool(flags and request.reference)
+    if flags and request.reference:
+        flags.append(f"--reference={request.reference}")
     return flags or ["--method", RETRAIN]
 
 
@@ -79,7 +80,8 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
     if not manifest.trainings[-1].done:
         yield f"Finish the training: {_command('train', '--out', out)}"
     for request in manifest.open_requests():
-        other = " with other settings" * (getattr(request, "status", "") == "rejected")
+        rejected = isinstance(request, LedgerRequest) and request.status == "rejected"
+        other = " with other settings" if rejected else ""
         yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
     done = [facts for facts in requests if facts["state"] == "done"]
     rebuilt = max((place for place, r in enumerate(done) if r["method"] == RETRAIN), default=-1)
@@ -90,9 +92,12 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
 
 
 def status_of(out: Path) -> Facts:
+    """Gather the facts that `fugas status` shows about the federation in `out`."""
     manifest = load_manifest(out, "federation")
     entered = {request.notice for request in manifest.ledger}
-    waiting = [notice for notice in manifest.inbox if notice.name not in entered]
+    waiting = [
+        inbox_request for inbox_request in manifest.inbox if inbox_request.name not in entered
+    ]
     made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest).problems

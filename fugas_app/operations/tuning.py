@@ -29,13 +29,18 @@ _LEAN = {
 
 
 def gap(row: Row, retrain: Row) -> float:
-    """How far a model is from Retrain: lost accuracy, plus excess ASR, plus JS divergence."""
+    """Score how far a model is from Retrain: lost accuracy, plus excess ASR, plus JS divergence.
+
+    A run that diverged scores 1 more.
+    """
     lost = max(retrain.get("accuracy", 0) - row.get("accuracy", 0), 0)
     excess = max(row.get("asr", 0) - retrain.get("asr", 0), 0)
-    return float(lost + excess + row["js_to_retrain"] + (row["status"] == "diverged"))
+    penalty = 1 if row["status"] == "diverged" else 0
+    return float(lost + excess + row["js_to_retrain"] + penalty)
 
 
 def parse_grid(entries: Iterable[str]) -> Grid:
+    """Read `--grid` flags such as `rate=0.01,0.03` into the values to try for each key."""
     grid: Grid = {}
     for entry in entries:
         key, _, text = entry.partition("=")
@@ -72,6 +77,7 @@ def search(
     reuse: Path | None = None,
     in_process: bool = False,
 ) -> list[Row]:
+    """Run each method with every value of its grid, and write the scores to search.csv."""
     if not methods or list(methods) == [ALL]:
         if grid:
             raise InputError("--grid needs --methods, to say whose keys those are.")

@@ -7,13 +7,15 @@ from flwr.common import GetPropertiesIns
 from clients.common.errors import InputError, quoted
 from clients.local.model_setup import is_built_in
 from clients.protocol.run_setup import TRIAL, HandshakeReply
-from fugas_app.federation.admission import read_greeting
+from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.initial_model import InitialModel
 from fugas_app.store.tensors import write_arrays
 
 
-def introduce(federation: Federation, start: InitialModel, frozen_file: Path, new: bool) -> None:
+def check_clients_model(
+    federation: Federation, start: InitialModel, frozen_file: Path, new: bool
+) -> None:
     """For a `new` model, this stores its frozen weights, and refuses what cannot work."""
     setup = federation.setup.model_copy(update={"residence": start.residence(frozen_file)})
     federation.setup, members = setup, list(federation.members.values())
@@ -21,21 +23,21 @@ def introduce(federation: Federation, start: InitialModel, frozen_file: Path, ne
         return
     if start.frozen:
         write_arrays(frozen_file, start.frozen, plain=True)
-    cautions = {caution: None for member in members for caution in member.greeting.cautions}
+    cautions = {caution: None for member in members for caution in member.handshake.cautions}
     if not is_built_in(setup.model):
         # Simulated clients share their code, so one speaks for all.
         asked = [m for m in members if m.connected and m.profile.count("all")]
         asked = asked[:1] if federation.partitions else asked
         answers = federation.ask([(member, GetPropertiesIns({TRIAL: True})) for member in asked])
         for member, answer in zip(asked, answers, strict=True):
-            greeting = read_greeting(answer, member.client)
+            handshake = read_handshake(answer, member.client)
             if (
-                problem := greeting.error
-                if isinstance(greeting, HandshakeReply)
-                else greeting.reason
+                problem := handshake.error
+                if isinstance(handshake, HandshakeReply)
+                else handshake.reason
             ):
                 frozen_file.unlink(missing_ok=True)
                 raise InputError(f"client {quoted(member.client)}: {problem}")
-            cautions |= dict.fromkeys(getattr(greeting, "cautions", ()))
+            cautions |= dict.fromkeys(getattr(handshake, "cautions", ()))
     for caution in cautions:
         federation.reporter.warn(caution)

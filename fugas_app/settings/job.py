@@ -24,8 +24,8 @@ class Job(Section):
     method: str | None = None
     reference: str | None = None
     """The requester's own, for the receipt."""
-    new_notice: str | None = None
-    """The notice that this very command recorded. It goes again if it proves to be a mistake."""
+    new_inbox_name: str | None = None
+    """The inbox file that this very command wrote. It is deleted if the request is a mistake."""
     confirmed: tuple[str, ...] = ()
     """The clients for which the operator vouches that they hold no forgotten data."""
     superlink: str | None = None

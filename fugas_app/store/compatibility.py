@@ -49,6 +49,7 @@ def _require_equal(
 
 
 def model_source(settings: Settings) -> str | None:
+    """Digest the code of the user's own model. A built-in model gives None."""
     return source_digest(load_reference(settings.model)) if is_reference(settings.model) else None
 
 
@@ -74,7 +75,9 @@ def _require_same_comparison(
     old, new = manifest.settings.flat(), settings.flat()
     shaping = (*_SHAPING_PRETRAINING, "backdoor")
     reusable = all(old[key] == new[key] for key in old if fixed(key) and _under(key, shaping))
-    way = "Choose another --out" + " (with --from, it can reuse this pretraining)" * reusable
+    way = "Choose another --out"
+    if reusable:
+        way += " (with --from, it can reuse this pretraining)"
     _require_equal(folder, manifest.settings, settings, fixed, way)
     _require_same_model(folder, manifest, settings)
     stored = {method.label: method for method in manifest.methods}
@@ -93,16 +96,20 @@ def _require_same_comparison(
 def check_comparison(
     settings: Settings, out: Path, redo: Sequence[str] = ()
 ) -> tuple[list[Method], Manifest | None]:
-    """All that can be checked without Flower or data."""
+    """Check all of a comparison that needs neither Flower nor data.
+
+    Returns its methods, and the manifest that `out` already holds, if any.
+    """
     methods = resolve_all(settings.methods, settings)
     for method in methods:
         if settings.train.rounds == 0 and method.strategy.starts_over:
             raise InputError(f"{method.name} redoes the training, so train.rounds cannot be 0.")
     labels = [method.label for method in methods]
-    for label in (label for label in redo if label not in labels):
-        raise InputError(
-            f"--redo {quoted(label)} is not among the methods. {suggestion(label, labels)}"
-        )
+    for label in redo:
+        if label not in labels:
+            raise InputError(
+                f"--redo {quoted(label)} is not among the methods. {suggestion(label, labels)}"
+            )
     manifest = find_manifest(out, "comparison")
     if manifest is not None:
         _require_same_comparison(out, manifest, settings, methods, redo)
@@ -110,7 +117,10 @@ def check_comparison(
 
 
 def check_reuse(settings: Settings, folder: Path) -> Manifest:
-    """That a comparison's pretrainings are the ones that these settings would make."""
+    """Check that the comparison in `folder` pretrained as `settings` would.
+
+    Returns its manifest.
+    """
 
     def fixed(key: str) -> bool:
         free = key in ("data.path", "train.measure-every") or (
@@ -125,7 +135,10 @@ def check_reuse(settings: Settings, folder: Path) -> Manifest:
 
 
 def require_same_federation(folder: Path, manifest: Manifest, settings: Settings) -> None:
-    """Data may move, and clients may come and go."""
+    """Refuse settings that a federation fixed when it began.
+
+    Its data may move, and its clients may come and go.
+    """
 
     def fixed(key: str) -> bool:
         return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS

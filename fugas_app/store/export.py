@@ -11,7 +11,7 @@ EMPTY = hashlib.sha256().hexdigest()
 
 
 def whole_model(model: Path, frozen_file: Path) -> bytes:
-    """The file that `fugas export` writes."""
+    """Join a stored model with its frozen and tied weights, into the file that `export` writes."""
     arrays, facts = read_arrays(model)
     if "frozen" not in facts:
         return model.read_bytes()

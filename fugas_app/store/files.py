@@ -28,6 +28,7 @@ class DamageError(InputError):
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
+    """Write a file so that a crash leaves either its old content or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}{DRAFT}")
     try:
@@ -57,11 +58,15 @@ def _finite(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and infinity become null."""
+    """Encode a value as strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=indent, ensure_ascii=False) + "\n"
 
 
 def read_stored(path: Path, parse: Callable[[Path], T], advice: str = RESTORE) -> T:
+    """Parse a stored file.
+
+    Any failure becomes a `DamageError` with the file's name and `advice`.
+    """
     try:
         return parse(path)
     except InputError:
@@ -73,11 +78,14 @@ def read_stored(path: Path, parse: Callable[[Path], T], advice: str = RESTORE) -
 
 
 def sha256_of(path: Path) -> str:
+    """Hash a file's content, and return the digest in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def require_hash(path: Path, expected: str) -> None:
+    """Raise a `DamageError` unless the file has the expected SHA-256."""
+
     def compare(path: Path) -> None:
         if sha256_of(path) != expected:
             raise ValueError(f"its SHA-256 should be {expected}")
@@ -86,12 +94,12 @@ def require_hash(path: Path, expected: str) -> None:
 
 
 def digest_of(*parts: Any) -> str:
-    """Of values that JSON can hold."""
+    """Hash values that JSON can hold, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def file_name(text: str) -> str:
-    """A name that is safe on any file system, and differs for different texts."""
+    """Turn text into a name that is safe on any file system, and differs for different texts."""
     safe = re.sub(r"[^a-z0-9.=@-]+", "_", text.lower()).strip("._-")[:60]
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
     return safe if safe == text else f"{safe}-{digest}"
@@ -120,6 +128,7 @@ def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
 
 
 def is_locked(folder: Path, name: str) -> bool:
+    """Tell whether some process holds one of a folder's locks right now."""
     try:
         with FileLock(folder / name, timeout=0) if (folder / name).exists() else nullcontext():
             return False
@@ -129,6 +138,6 @@ def is_locked(folder: Path, name: str) -> bool:
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """For a command that writes the folder itself, and not through the ServerApp."""
+    """Hold both of a folder's locks, for a command that writes there without the ServerApp."""
     with locked(folder, COMMAND_LOCK), locked(folder, WRITER_LOCK, patience=3):
         yield

@@ -1,4 +1,4 @@
-"""Hold a federation's files to what its manifest recorded."""
+"""Check a federation's files against what its manifest recorded."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from fugas_app.store.phase import INITIAL, PhaseFolder
 
 
 def checked(out: Path, manifest: Manifest, file: Path) -> Path:
-    """A model file that has its recorded hash. One that has none yet is given it."""
+    """Return `file` after checking it against its recorded hash. If it has none, record one."""
     name = file.relative_to(out).as_posix()
     if name in manifest.hashes:
         require_hash(file, manifest.hashes[name])
@@ -22,6 +22,7 @@ def checked(out: Path, manifest: Manifest, file: Path) -> Path:
 
 
 def current_phase(out: Path, manifest: Manifest) -> PhaseFolder:
+    """Return the folder of the federation's current model, after checking that model's hash."""
     if manifest.current is None:
         raise InputError(f"the training in {out} is unfinished. Give fugas train again.")
     current = PhaseFolder(out / manifest.current)
@@ -29,32 +30,30 @@ def current_phase(out: Path, manifest: Manifest) -> PhaseFolder:
     return current
 
 
-def unissued(out: Path, request: LedgerRequest) -> Path:
-    """Where a receipt waits until the manifest agrees with it. Only then is it true."""
+def draft_receipt_path(out: Path, request: LedgerRequest) -> Path:
+    """Return the file in which a receipt waits until the saved manifest agrees with it."""
     return out / request.folder / ".receipt.json"
 
 
 def receipt_path(out: Path, request: LedgerRequest) -> Path:
-    issued = out / request.receipt_file
-    return (
-        unissued(out, request)
-        if unissued(out, request).exists() and not issued.exists()
-        else issued
-    )
+    """Return the file that holds a request's receipt: the issued one, or else its draft."""
+    draft, issued = draft_receipt_path(out, request), out / request.receipt_file
+    return draft if draft.exists() and not issued.exists() else issued
 
 
 def issue_receipts(out: Path, manifest: Manifest) -> None:
+    """Move the draft receipts of closed requests to `receipts/`, and delete all other drafts."""
     for request in manifest.ledger:
         if not request.closed:  # Format 1 wrote the receipt first, and could be killed after it.
             (out / request.receipt_file).unlink(missing_ok=True)
-        elif receipt_path(out, request) == unissued(out, request):
+        elif receipt_path(out, request) == draft_receipt_path(out, request):
             (out / request.receipt_file).parent.mkdir(exist_ok=True)
-            unissued(out, request).rename(out / request.receipt_file)
-        unissued(out, request).unlink(missing_ok=True)
+            draft_receipt_path(out, request).rename(out / request.receipt_file)
+        draft_receipt_path(out, request).unlink(missing_ok=True)
 
 
-def strays(out: Path, manifest: Manifest) -> Iterator[Path]:
-    """The traces of requests and trainings that the manifest does not know."""
+def unknown_entries(out: Path, manifest: Manifest) -> Iterator[Path]:
+    """List the folders and receipts of requests and trainings that the manifest does not know."""
     known = {request.folder for request in manifest.ledger}
     known |= {training.folder for training in manifest.trainings}
     for path in sorted([*out.iterdir(), *out.glob("receipts/*.json")]):
@@ -64,7 +63,8 @@ def strays(out: Path, manifest: Manifest) -> Iterator[Path]:
 
 
 def require_up_to_date(out: Path, manifest: Manifest) -> None:
-    if found := [str(path.relative_to(out)) for path in strays(out, manifest)]:
+    """Refuse a manifest that is older than its folder, as one restored from a backup can be."""
+    if found := [str(path.relative_to(out)) for path in unknown_entries(out, manifest)]:
         raise InputError(
             f"{out / MANIFEST} is older than its folder: it does not know {', '.join(found)}. "
             "Restore a newer one. If there is none, move those out of the folder, and make each "
@@ -73,6 +73,7 @@ def require_up_to_date(out: Path, manifest: Manifest) -> None:
 
 
 def out_of_date(manifest: Manifest) -> str | None:
+    """Return a warning if the spare copy was read in place of manifest.json, or else None."""
     if manifest.superseded is None:
         return None
     return (
@@ -81,7 +82,7 @@ def out_of_date(manifest: Manifest) -> str | None:
     )
 
 
-def take_over(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> None:
+def finish_interrupted(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> None:
     """Finish what a killed command, or a restored backup, has left half done."""
     if manifest.superseded:
         warn(f"{out / MANIFEST} was out of date. It has been replaced by its newer spare copy.")
@@ -90,7 +91,10 @@ def take_over(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> Non
 
 
 def require_starting_weights(out: Path, manifest: Manifest) -> None:
-    """Once a purge has deleted the run's copy, a rebuild reads the user's own file again."""
+    """Refuse a rebuild if the weights that the run began from are gone.
+
+    Once a purge has deleted the run's copy, a rebuild reads the user's own file again.
+    """
     if (out / INITIAL).exists() or not manifest.settings.weights:
         return
     file = Path(manifest.settings.weights)

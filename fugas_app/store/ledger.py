@@ -24,20 +24,24 @@ from strategies import DEFAULT_METHOD
 
 
 def method_flags(wanted: Callable[[Any], bool]) -> str:
-    """For advice: the built-in methods whose strategy is as wanted."""
+    """List, for a message, the `--method` flags of the built-in methods that are `wanted`."""
     return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
 
 
 def method_for(
     manifest: Manifest, target: RequestSpec, label: str | None, settings: Settings
 ) -> Method:
-    """With none named, an interrupted request goes on with the method that it began with."""
+    """Choose a request's method.
+
+    If none is named, an interrupted request goes on with the method that it began with, and a new
+    one takes the default.
+    """
     begun = [r.method.label for r in manifest.ledger if (r.status, r.target) == ("pending", target)]
     return resolve(next(iter(begun), DEFAULT_METHOD) if label is None else label, settings)
 
 
 def rounds_trained(out: Path, manifest: Manifest) -> int:
-    """Over all trainings, counting an unfinished one as far as it got."""
+    """Count the rounds of all trainings, and of an unfinished one as far as it got."""
     if not manifest.trainings:
         return 0
     last = manifest.trainings[-1]
@@ -45,6 +49,7 @@ def rounds_trained(out: Path, manifest: Manifest) -> int:
 
 
 def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> None:
+    """Refuse settings with which the federation in `out` cannot be trained, or trained further."""
     if len(settings.seeds) > 1:
         raise InputError("fugas train takes one seed. To run several, use fugas compare.")
     if manifest is None:
@@ -61,9 +66,10 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
 def check_request(
     out: Path, manifest: Manifest, settings: Settings, target: RequestSpec, method: Method
 ) -> Removal:
-    """Returns the clients and classes to remove. Samples are looked up on their clients later.
+    """Refuse a request that cannot be meant, and return the clients and classes to remove.
 
-    A method that starts over may name nothing, and then leaves out all that was ever requested.
+    Samples are looked up on their clients later. A method that starts over may name nothing, and
+    then leaves out all that was ever requested.
     """
     require_same_federation(out, manifest, settings)
     known, requested = list(manifest.clients), manifest.requested()
@@ -85,7 +91,7 @@ def check_request(
 
 
 def require_ready(out: Path, manifest: Manifest) -> None:
-    """A request is recorded in any case. This is what honouring it takes."""
+    """Refuse to honour a request while the training is unfinished or the folder is damaged."""
     require_up_to_date(out, manifest)
     if not manifest.trainings[-1].done:
         raise RunError(
@@ -95,45 +101,56 @@ def require_ready(out: Path, manifest: Manifest) -> None:
     current_phase(out, manifest)
 
 
-def notice_of(request: LedgerRequest | InboxRequest) -> str | None:
+def inbox_name_of(request: LedgerRequest | InboxRequest) -> str | None:
+    """Return the name of a request's file in the inbox. A bare rebuild has none."""
     return request.name if isinstance(request, InboxRequest) else request.notice
 
 
-def record_notice(
+def record_request(
     out: Path, manifest: Manifest, target: RequestSpec, removal: Removal, reference: str | None
 ) -> tuple[InboxRequest, bool]:
-    """The request's notice, and whether it is new. A request that is given again has one."""
-    still_open = set(map(notice_of, manifest.open_requests()))
-    for notice in manifest.inbox:
+    """Write a request to the inbox, unless it is there. Returns it, and whether it is new."""
+    still_open = set(map(inbox_name_of, manifest.open_requests()))
+    for inbox_request in manifest.inbox:
         # A list can be written anew under its old name.
-        alive = notice.name in still_open or not target.sample_lists
-        if alive and notice.target == target and reference in (None, notice.reference):
-            return notice, False
+        alive = inbox_request.name in still_open or not target.sample_lists
+        if (
+            alive
+            and inbox_request.target == target
+            and reference in (None, inbox_request.reference)
+        ):
+            return inbox_request, False
     for client, file in target.sample_lists.items():
         if file in manifest.unread_lists().get(client, ()):
             raise MistakenRequestError(
                 f"client {quoted(client)} has yet to read {quoted(file)} for an earlier request. "
                 "Keep that list as it was, and give this one another name."
             )
-    notice = InboxRequest(target=target, removal=removal, reference=reference)
-    notice.save(out)
-    manifest.inbox.append(notice)
-    return notice, True
+    inbox_request = InboxRequest(target=target, removal=removal, reference=reference)
+    inbox_request.save(out)
+    manifest.inbox.append(inbox_request)
+    return inbox_request, True
 
 
 @contextmanager
 def on_record(out: Path, job: Job) -> Iterator[tuple[Job, str | None]]:
-    """Record a job's request, for good unless it proves a mistake. Gives its notice's name."""
+    """Keep a job's request in the inbox, for good unless it proves a mistake within the block.
+
+    Yields the job, and the request's name in the inbox.
+    """
     manifest = load_manifest(out, "federation")
     method = method_for(manifest, job.target, job.method, job.settings)
     removal = check_request(out, manifest, job.settings, job.target, method)
     if not job.target:
         yield job, None
         return
-    notice, new = record_notice(out, manifest, job.target, removal, job.reference)
+    inbox_request, new = record_request(out, manifest, job.target, removal, job.reference)
     try:
-        yield job.model_copy(update={"new_notice": notice.name} if new else {}), notice.name
+        yield (
+            job.model_copy(update={"new_inbox_name": inbox_request.name} if new else {}),
+            inbox_request.name,
+        )
     except MistakenRequestError:
-        if new or notice.name == job.new_notice:
-            notice.path(out).unlink(missing_ok=True)
+        if new or inbox_request.name == job.new_inbox_name:
+            inbox_request.path(out).unlink(missing_ok=True)
         raise

@@ -35,6 +35,8 @@ _LIBRARIES = ("flwr", "ray", "torch", "torchvision", "numpy", "qpsolvers", "osqp
 
 
 class Manifest(Entry):
+    """The content of manifest.json: a run's settings, its data's schema, and its history."""
+
     format_version: int = FORMAT_VERSION
     kind: Kind
     settings: Settings
@@ -58,9 +60,9 @@ class Manifest(Entry):
     hashes: dict[str, str] = {}
     """The SHA-256 of the starting weights and of each model that was, or could become, current."""
     weights_sha256: str | None = None
-    """Of the file that the run began from."""
+    """The SHA-256 of the file of weights that the run began from."""
     purged: int = 0
-    """The number of the last request whose forerunners a purge has deleted."""
+    """A purge has deleted the old models of the requests up to this number."""
     serial: int = 0
     """How often a federation's manifest has been written."""
 
@@ -69,34 +71,36 @@ class Manifest(Entry):
     """If manifest.json was out of date: the spare copy that was read in its place."""
 
     def settled(self) -> list[LedgerRequest]:
-        """The honoured requests. Starting over honours all before it, even those that failed."""
+        """List the honoured requests. Starting over honours all before it, even failed ones."""
         fresh = max(
             (r.number for r in self.ledger if r.status == "done" and r.started_over), default=0
         )
         return [r for r in self.ledger if r.status == "done" or r.number < fresh]
 
     def forgotten(self) -> Removal:
+        """Return all data that the current model has unlearned."""
         return _union(self.settled())
 
     def requested(self) -> Removal:
-        """All data that anyone asked to remove, whether or not that succeeded."""
+        """Return all data that anyone asked to remove, whether or not that succeeded."""
         return _union([*self.ledger, *self.inbox])
 
     def unread_lists(self) -> dict[str, tuple[str, ...]]:
-        """By client. Until it has read them, it may not train."""
-        left, lists = self.requested().clients, dict[str, tuple[str, ...]]()
-        for client, file in (pair for notice in self.inbox for pair in notice.unread().items()):
+        """Return the lists of samples that each client must read before it may train again."""
+        left = self.requested().clients
+        lists: dict[str, tuple[str, ...]] = {}
+        for client, file in (pair for request in self.inbox for pair in request.unread().items()):
             if client not in left:
                 lists[client] = (*lists.get(client, ()), file)
         return lists
 
     def open_requests(self) -> list[LedgerRequest | InboxRequest]:
-        """Those that the current model has not honoured, each in its latest form."""
+        """List the requests that the current model has not honoured, each in its latest form."""
         forgotten = self.forgotten()
         latest: dict[object, LedgerRequest | InboxRequest] = {
-            notice.name: notice
-            for notice in self.inbox
-            if notice.removal - forgotten or notice.unread().keys() - set(forgotten.clients)
+            request.name: request
+            for request in self.inbox
+            if request.removal - forgotten or request.unread().keys() - set(forgotten.clients)
         }
         latest |= {
             request.notice or str(request.target): request
@@ -106,11 +110,11 @@ class Manifest(Entry):
         return list(latest.values())
 
     def outstanding(self) -> Removal:
-        """Data that no round uses any more, but that the current model has not unlearned."""
+        """Return the data that no round uses any more, but that the model has not unlearned."""
         return self.requested() - self.forgotten()
 
     def holders(self, removal: Removal) -> set[str]:
-        """The clients that hold, or last held, any of this data that is not yet forgotten."""
+        """Return the clients that hold, or last held, a part of `removal` not yet forgotten."""
         new = removal - (forgotten := self.forgotten())
         by_class = {
             c for c, r in self.clients.items() if {*r.classes, *r.former_classes} & set(new.classes)
@@ -118,11 +122,15 @@ class Manifest(Entry):
         return {*new.clients, *new.samples, *by_class} - set(forgotten.clients)
 
     def data_settings(self, settings: Settings) -> DataSettings:
-        """A folder of sites stays one, even when so few are left that it looks like a pool."""
+        """Return the settings with which this run's data is read.
+
+        A folder of sites stays one, even when so few are left that it looks like a pool.
+        """
         sites = self.settings.data.path and any(not r.pool for r in self.clients.values())
         return settings.data.model_copy(update={"split": "sites"}) if sites else settings.data
 
     def setup(self, settings: Settings, clients: int | None) -> Setup:
+        """Build the setup that this federation's clients are sent, with the agreed schema."""
         agreed = {
             "data": self.data_settings(settings),
             "agreed": self.form,
@@ -131,16 +139,19 @@ class Manifest(Entry):
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)
 
     def with_known_classes(self, setup: Setup) -> Setup:
-        """A comparison that goes on reads its labels as it did, whatever a new one would do."""
+        """Fix the setup's classes to this run's, so that a comparison reads labels as it did."""
         data = setup.data.model_copy(update={"classes": self.form.classes})
         return setup.model_copy(update={"data": data})
 
-    def seals(self) -> list[KeyFingerprint]:
-        """In an order that does not tell whose each is."""
-        return sorted((r.seal for r in self.clients.values() if r.seal), key=lambda seal: seal.key)
+    def key_fingerprints(self) -> list[KeyFingerprint]:
+        """List the fingerprints of the tracer keys, in an order that hides whose each is."""
+        fingerprints = (record.seal for record in self.clients.values() if record.seal)
+        return sorted(fingerprints, key=lambda fingerprint: fingerprint.key)
 
     def save(self, folder: Path) -> None:
-        self.serial += self.kind == "federation"
+        """Write manifest.json, and for a federation a spare copy of it too."""
+        if self.kind == "federation":
+            self.serial += 1
         content = to_json(self.model_dump(mode="json"), indent=1)
         write_whole(folder / MANIFEST, content)
         if self.serial:
@@ -155,6 +166,7 @@ def _union(requests: Iterable[LedgerRequest | InboxRequest]) -> Removal:
 
 
 def library_versions() -> dict[str, str]:
+    """Look up the installed versions of the libraries on which results depend."""
     versions = {"fugas": __version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         try:
@@ -165,4 +177,5 @@ def library_versions() -> dict[str, str]:
 
 
 def spare_copies(folder: Path) -> list[Path]:
+    """List the spare copies of a folder's manifest, oldest first."""
     return sorted(folder.glob("manifest.[0-9]*.spare"), key=lambda file: natural_order(file.name))

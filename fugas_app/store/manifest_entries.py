@@ -15,28 +15,33 @@ from fugas_app.settings.methods import Method
 
 
 def now() -> str:
+    """Return the present time in UTC, in the form in which manifests and receipts store it."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Entry(Section):
+    """A stored record that, unlike a section of the settings, can be changed in place."""
+
     model_config = ConfigDict(frozen=False)
 
 
 class ClientRecord(Entry):
+    """What a federation remembers about one client between commands."""
+
     classes: dict[str, int] = {}
     """Its training samples per class, when last seen."""
     former_classes: list[str] = []
-    """Those that it once had, and has deleted. The model learnt them from it all the same."""
+    """Classes that it once had, and has deleted. The model learnt them from it all the same."""
     node_key: str | None = None
     """The SHA-256 of the public key that its id is bound to."""
     pool: str | None = None
     """If it is a share of a pooled data set, that pool's digest."""
     seal: KeyFingerprint | None = None
-    """Of the tracer key that it first trained with."""
+    """The fingerprint of the tracer key that it first trained with."""
     sum_carries: bool = False
     """Whether its recorded sum still holds what forgotten samples or classes added."""
     holding: Inventory | None = None
-    """What it reported when last seen."""
+    """The inventory of its data that it reported when last seen."""
     absent: list[str] = []
     """The marks of forgotten samples that are accepted as deleted."""
     lost: int = 0
@@ -59,9 +64,10 @@ class SeedRecord(Entry):
     listed: str | None = None
     """A digest of the samples that the request names."""
     digests: dict[str, str] = {}
-    """By client, of its training data."""
+    """For each client, a digest of its training data."""
 
     def same_data_as(self, other: "SeedRecord") -> bool:
+        """Tell whether both had the same data: by digest, or by size if one stored no digests."""
         sizes = [{p.client: p.count("all") for p in r.profiles} for r in (self, other)]
         if self.digests and other.digests:
             return self.digests == other.digests
@@ -69,16 +75,20 @@ class SeedRecord(Entry):
 
 
 class TrainingRecord(Entry):
+    """One stretch of training, made by one `fugas train` and any that resumed it."""
+
     folder: str
     rounds_before: int
     done: bool = False
     recipes: dict[int, Recipe] = {}
-    """By the first round that used each. A training can be resumed with other settings."""
+    """Its recipes, by the first round that used each. It can be resumed with other settings."""
     assumed: bool = False
     """Whether format 1 left no record of its recipe, so that a later training's stands in."""
 
 
 class LedgerRequest(Entry):
+    """One attempt to honour a request: what it covers, its method, and how it ended."""
+
     number: int
     folder: str
     target: RequestSpec
@@ -94,15 +104,16 @@ class LedgerRequest(Entry):
     started_over: bool = False
     requested_at: str
     notice: str | None = None
-    """Its file in the inbox."""
+    """The name of its file in the inbox."""
     reference: str | None = None
     receipt_sha256: str | None = None
 
     @property
     def closed(self) -> bool:
-        """Whether it has a receipt."""
+        """Whether the attempt ran to its end, and so has a receipt."""
         return self.status in ("done", "rejected")
 
     @property
     def receipt_file(self) -> str:
+        """The path of its receipt, relative to the federation's folder."""
         return f"receipts/{self.folder}.json"

@@ -42,6 +42,7 @@ def _latest(folder: Path) -> Manifest:
 
 
 def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:
+    """Read a run's manifest and its inbox. If `kind` is given, refuse a run of the other kind."""
     if not ((folder / MANIFEST).is_file() or spare_copies(folder)):
         made_by = _COMMANDS[kind] if kind else " or ".join(_COMMANDS.values())
         raise InputError(f"{folder} holds no run. Give a folder that {made_by} wrote.")
@@ -56,7 +57,7 @@ def load_manifest(folder: Path, kind: Kind | None = None) -> Manifest:
 
 
 def find_manifest(folder: Path, kind: Kind) -> Manifest | None:
-    """The manifest, or None if the folder is free for a new run."""
+    """Read the folder's manifest, or return None if the folder is free for a new run."""
     if (folder / MANIFEST).exists() or spare_copies(folder):
         return load_manifest(folder, kind)
     if folder.exists() and not folder.is_dir():

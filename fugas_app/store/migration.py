@@ -10,6 +10,7 @@ from fugas_app.store.phase import PhaseFolder
 
 
 def migrate(out: Path, manifest: Manifest) -> None:
+    """Fill in the recipes and hashes that format 1 did not store. No file is changed."""
     for training in manifest.trainings:  # It kept the settings of the last training only.
         training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
         training.assumed = training is not manifest.trainings[-1]

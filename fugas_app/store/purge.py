@@ -13,10 +13,13 @@ from fugas_app.store.tensors import read_arrays, write_arrays
 
 
 class Purgeable(NamedTuple):
+    """The parts of a federation's folder that a purge would delete or rewrite."""
+
     files: list[Path]
     recorded: list[Path]
     """Phases whose sums must go."""
     histories: list[Path]
+    """Files of update norms that still have rows of forgotten clients."""
     counted: list[str]
     """Clients whose class counts are still in the manifest."""
 
@@ -25,15 +28,16 @@ def _last_honoured(manifest: Manifest) -> int:
     return max((r.number for r in manifest.ledger if r.status == "done"), default=0)
 
 
-def forerunners(manifest: Manifest, number: int) -> list[str]:
-    """The folders of that request, and of all before it."""
+def folders_up_to(manifest: Manifest, number: int) -> list[str]:
+    """List the folders of the request `number`, and of all requests and trainings before it."""
     earlier = manifest.ledger[:number]
     trainings = manifest.trainings[: earlier[-1].trainings] if earlier else []
     return [entry.folder for entry in trainings] + [entry.folder for entry in earlier]
 
 
 def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
-    folders = forerunners(manifest, _last_honoured(manifest))
+    """Find what the federation's folder still holds of forgotten data. It changes no file."""
+    folders = folders_up_to(manifest, _last_honoured(manifest))
     names = ("model.safetensors", "checkpoint.safetensors", "scores.safetensors", f".*{DRAFT}")
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
     if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
@@ -48,17 +52,19 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     )
 
 
-def erase(out: Path, manifest: Manifest, remains: Purgeable) -> None:
+def erase(out: Path, manifest: Manifest, found: Purgeable) -> None:
+    """Delete what `purgeable_in` found, and note the purge in the manifest."""
     left = manifest.forgotten().clients
-    for record in map(manifest.clients.__getitem__, remains.counted):
+    for client in found.counted:
+        record = manifest.clients[client]
         record.classes, record.former_classes, record.trace = {}, [], None
         record.holding = record.holding and Inventory(sketch=record.holding.sketch)
     # First, so that a purge which is cut short does not look like lost files.
     manifest.purged = _last_honoured(manifest)
     manifest.save(out)
-    for file in remains.files:
+    for file in found.files:
         file.unlink()
-    for file in remains.histories:
+    for file in found.histories:
         write_arrays(file, {c: rows for c, rows in read_arrays(file)[0].items() if c not in left})
-    for phase in remains.recorded:
+    for phase in found.recorded:
         drop_sums(phase)

@@ -7,13 +7,13 @@ from fugas_app.store.manifest_entries import TrainingRecord
 
 
 def note_recipe(training: TrainingRecord, trained: int, recipe: Recipe) -> None:
-    """From the round after `trained`, this is the recipe."""
+    """Record that a training uses `recipe` from the round after `trained`."""
     used = {first: earlier for first, earlier in training.recipes.items() if first <= trained}
     training.recipes = used if used and used[max(used)] == recipe else used | {trained + 1: recipe}
 
 
 def recipes_to_replay(manifest: Manifest, trained: int, settings: Settings) -> dict[int, Recipe]:
-    """Each distinct recipe by its first round, with what this request's settings change."""
+    """Return the training's recipes by their first round, with what `settings` change in them."""
     stored, given = dict(manifest.settings.recipe()), dict(settings.recipe())
     changes = {key: value for key, value in given.items() if value != stored[key]}
     changes.pop("horizon", None)

@@ -27,7 +27,10 @@ def _checksum(arrays: Mapping[str, Vector], facts: str) -> int:
 
 
 def file_content(arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False) -> bytes:
-    """Unless it is to be `plain`, the file gets a CRC-32, which reading checks."""
+    """Encode arrays and JSON metadata as safetensors.
+
+    Unless it is to be `plain`, the file gets a CRC-32, which reading checks.
+    """
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts)
     if not plain:
@@ -38,10 +41,13 @@ def file_content(arrays: Mapping[str, Vector], facts: Any = None, plain: bool = 
 def write_arrays(
     path: Path, arrays: Mapping[str, Vector], facts: Any = None, plain: bool = False
 ) -> None:
+    """Write arrays and their JSON metadata to a safetensors file, whole or not at all."""
     write_whole(path, file_content(arrays, facts, plain))
 
 
 def read_arrays(path: Path, advice: str = RESTORE) -> tuple[dict[str, Vector], Any]:
+    """Read a file's arrays and metadata. A damaged file raises an error that ends in `advice`."""
+
     def parse(path: Path) -> tuple[dict[str, Vector], Any]:
         with safe_open(path, framework="numpy") as file:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -54,7 +60,7 @@ def read_arrays(path: Path, advice: str = RESTORE) -> tuple[dict[str, Vector], A
 
 
 def read_facts(path: Path) -> Any:
-    """The metadata alone."""
+    """Read a file's JSON metadata without loading its arrays."""
 
     def parse(path: Path) -> Any:
         with safe_open(path, framework="numpy") as file:
@@ -72,11 +78,13 @@ class ModelCard:
     facts: Mapping[str, Any]
 
     def write(self, path: Path, weights: Weights) -> None:
+        """Write a model file that holds these weights under their layers' names."""
         facts = {"layers": self.layers, "trainable": self.trainable, **self.facts}
         write_arrays(path, dict(zip(self.layers, weights, strict=True)), facts, plain=True)
 
 
 def read_model(path: Path, trainable_only: bool = False) -> Weights:
+    """Read a model file's arrays in the order of its layers."""
     arrays, facts = read_arrays(path)
     layers = zip(facts["layers"], facts["trainable"], strict=True)
     return [arrays[name] for name, trainable in layers if trainable or not trainable_only]

@@ -10,10 +10,10 @@ from fugas_app.audit.probes.base import Check, Figures
 from fugas_app.audit.probes.classes import Classes
 from fugas_app.audit.probes.membership import Membership
 from fugas_app.audit.probes.metrics import OwnMetrics
-from fugas_app.audit.probes.output_similarity import Likeness
+from fugas_app.audit.probes.output_similarity import OutputSimilarity
 from fugas_app.audit.probes.tracer import Tracer
 
-PROBES = (Tracer(), Backdoor(), Classes(), Membership(), Likeness(), OwnMetrics())
+PROBES = (Tracer(), Backdoor(), Classes(), Membership(), OutputSimilarity(), OwnMetrics())
 COLUMNS = tuple(column for probe in PROBES for column in probe.columns)
 
 
@@ -22,14 +22,14 @@ def _known(*groups: Figures) -> dict[str, float]:
 
 
 def headline(tallies: Iterable[Tally]) -> dict[str, float]:
-    """The figures that are followed round by round."""
+    """Compute the figures that are followed round by round, from the clients' counts alone."""
     listed = list(tallies)
     accuracy = {"accuracy": measures.accuracy(listed).value}
     return _known(accuracy, *(probe.by_round(listed) for probe in PROBES))
 
 
 def figures(model: Evidence, original: Evidence, relapsed: Evidence | None) -> dict[str, float]:
-    """One that does not apply is left out."""
+    """Compute every probe's figures for one model. A figure that does not apply is left out."""
     utility = {"accuracy": model.accuracy.value}
     utility |= measures.client_spread(model.scores.tallies.values())
     found = _known(utility, *(probe.figures(model, original) for probe in PROBES))
@@ -40,14 +40,17 @@ def figures(model: Evidence, original: Evidence, relapsed: Evidence | None) -> d
 
 
 def checks(model: Evidence, baselines: Baselines) -> list[Check]:
+    """Gather every probe's checks of one model, the most direct first."""
     found = (check for probe in PROBES for check in probe.checks(model, baselines))
     return sorted(found, key=lambda check: check.rank)
 
 
 def doubts(model: Evidence, baselines: Baselines) -> list[str]:
+    """Gather the probes' reasons why the model cannot be called forgotten."""
     return [doubt for probe in PROBES if (doubt := probe.doubt(model, baselines))]
 
 
 def caveats(baselines: Baselines) -> Iterator[str]:
+    """Gather the probes' sentences on what keeps them from seeing the data in the original."""
     for probe in PROBES:
         yield from probe.caveats(baselines)

@@ -9,6 +9,8 @@ from fugas_app.audit.probes.base import CLEARLY, Check, Figures, Probe, Rank, sh
 
 
 class Backdoor(Probe):
+    """The probe that measures the attack success rate (ASR) of the planted trigger."""
+
     columns = ("asr", "trigger_accuracy", "relapse_asr")
 
     def by_round(self, tallies: Sequence[Tally]) -> Figures:

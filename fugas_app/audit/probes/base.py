@@ -14,25 +14,25 @@ Figures = dict[str, float | None]
 
 STANDARD_ERRORS = 3
 CLEARLY = 2
-"""A check vouches for forgetting only if it puts the original this many tolerances off target,"""
+"""A check can show forgetting only if the original is this many tolerances off its target."""
 MOST_LEFT = 0.5
-"""and bounds the share of that excess which remains to this."""
+"""A check shows forgetting only if at most this share of the original's excess can remain."""
 _ONE_SIDED_95 = 1.645
 
 
 class Rank(IntEnum):
-    """The order in which checks are heard, from the most direct."""
+    """The order in which the verdict considers checks, from the most direct."""
 
     PLANTED = 0
     CLASSES = 1
     MEMBERSHIP = 2
     SIDE_EFFECT = 3
-    LIKENESS = 4
+    OUTPUT_SIMILARITY = 4
 
 
 @dataclass(frozen=True)
 class Check:
-    """A value, beside what never seeing the data would give."""
+    """A measured value, beside the `target` that a model which never saw the data would give."""
 
     key: str
     name: str
@@ -55,10 +55,11 @@ class Check:
 
     @property
     def alarmed(self) -> bool:
+        """Whether the value is further from its target than the tolerance allows."""
         return self.excess > 1 or (self.two_sided and self.excess < -1)
 
     def bound(self, original: "Check") -> float | None:
-        """Fieller's 95% upper bound on the share of the original's excess that is left."""
+        """Return Fieller's 95% upper bound on the share of the original's excess that is left."""
         left = (abs(self.excess) if self.two_sided else max(self.excess, 0)) * self.tolerance
         whole = original.excess * original.tolerance
         slack, doubt = (_ONE_SIDED_95 * check.error for check in (self, original))
@@ -75,25 +76,26 @@ class Probe:
     """One kind of evidence. What it plants and measures at a site is in `clients.local.probes`."""
 
     columns: tuple[str, ...] = ()
-    """Of results.csv."""
+    """The columns that this probe adds to results.csv."""
 
     def by_round(self, tallies: Sequence[Tally]) -> Figures:
-        """The figures that the clients' counts alone give."""
+        """Compute the figures that need only the clients' counts, and so can be had each round."""
         return {}
 
     def figures(self, model: Evidence, original: Evidence) -> Figures:
+        """Compute all of this probe's figures for one model, by column."""
         return self.by_round(list(model.scores.tallies.values()))
 
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
-        """Those that have enough samples."""
+        """Yield the checks on which a verdict may rest, if they have enough samples."""
         yield from ()
 
     def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
-        """Why the model cannot be called forgotten, whatever the other probes say."""
+        """Give a reason why the model cannot be called forgotten, whatever other probes say."""
         return None
 
     def caveats(self, baselines: Baselines) -> Iterator[str]:
-        """What keeps it from seeing."""
+        """Yield a sentence for each thing that keeps this probe from seeing the data."""
         yield from ()
 
 
@@ -109,7 +111,11 @@ def share_check(
     direction: int = 1,
     relapses: bool = False,
 ) -> Iterator[Check]:
-    """`unaided` stands in for Retrain's value where there is no Retrain."""
+    """Yield a check of the share that `read` takes from a model, if it has enough samples.
+
+    The target is Retrain's share, or `unaided` where there is no Retrain. `least` is the smallest
+    tolerance.
+    """
     share = read(model)
     target = read(baselines.retrain) if baselines.retrain else unaided
     if share.total < FEWEST_SAMPLES or share.value is None or target.value is None:

@@ -8,6 +8,8 @@ from fugas_app.audit.probes.base import Check, Figures, Probe, Rank, share_check
 
 
 class Classes(Probe):
+    """The probe that measures accuracy on classes that leave wholly, mostly, or hardly at all."""
+
     columns = ("f_acc", "c_acc", "r_acc")
 
     def figures(self, model: Evidence, original: Evidence) -> Figures:

@@ -30,6 +30,8 @@ def _inverse_sizes(weights: Sequence[Vector]) -> float:
 
 
 class Membership(Probe):
+    """The probe that runs the membership attacks, and compares accuracy on seen and unseen data."""
+
     columns = (
         "forget_accuracy",
         *(f"{a}_{f}" for a in _ATTACKS for f in ("auc", "auc_low", "auc_high", "tpr_at_1pct")),

@@ -11,6 +11,8 @@ PREFIX = "metric_"
 
 
 class OwnMetrics(Probe):
+    """The probe that averages the metrics of `audit.metrics` over the clients."""
+
     def by_round(self, tallies: Sequence[Tally]) -> Figures:
         figures: Figures = {}
         if any(tally.own_problems for tally in tallies):

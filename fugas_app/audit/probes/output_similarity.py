@@ -7,7 +7,9 @@ from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import Check, Probe, Rank
 
 
-class Likeness(Probe):
+class OutputSimilarity(Probe):
+    """The probe that checks the JS divergence between a model's outputs and Retrain's."""
+
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
         retrain, outputs = baselines.retrain, model.outputs
         divergence = model.divergence(retrain)
@@ -19,4 +21,4 @@ class Likeness(Probe):
         ):
             floor = retrain.divergence(baselines.second) or 0
             name = "the divergence from Retrain"
-            yield Check("js", name, Rank.LIKENESS, divergence, floor, max(0.05, 2 * floor))
+            yield Check("js", name, Rank.OUTPUT_SIMILARITY, divergence, floor, max(0.05, 2 * floor))

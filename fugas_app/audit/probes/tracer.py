@@ -18,7 +18,7 @@ _TYPICAL = NormalDist().inv_cdf(0.75)
 
 
 def z_of(traces: Iterable[Trace | None]) -> float | None:
-    """Over all the samples. None if any reading is void."""
+    """Pool several readings of the tracer into one z. Returns None if any reading is void."""
     given = [trace for trace in traces if trace is not None]
     if not given or any(trace.problem or not trace.variance for trace in given):
         return None
@@ -26,7 +26,7 @@ def z_of(traces: Iterable[Trace | None]) -> float | None:
 
 
 def p_value(z: float) -> float:
-    """Two-sided, since a z far below 0 is a trace too."""
+    """Return the p-value of a z. It is two-sided, since a z far below 0 is a trace too."""
     return math.erfc(abs(z) / math.sqrt(2))
 
 
@@ -68,6 +68,8 @@ def _too_weak(original: Evidence) -> str | None:
 
 
 class Tracer(Probe):
+    """The probe that measures how much of the sites' secret noise a model has learnt."""
+
     columns = ("tracer_z", "tracer_p", "tracer_share", "tracer_share_bound", "relapse_tracer_z")
 
     def by_round(self, tallies: Sequence[Tally]) -> Figures:
@@ -122,7 +124,7 @@ class Tracer(Probe):
 
 
 def forecast(original: Evidence) -> Iterator[str]:
-    """What the audit of a request will be able to show, before anything is unlearned."""
+    """Say what the audit of a request will be able to show, before anything is unlearned."""
     if weakness := _too_weak(original):
         yield f"T{weakness[1:]}. The verdict cannot be forgotten."
     elif seen := _reading(original, original):
@@ -133,7 +135,7 @@ def forecast(original: Evidence) -> Iterator[str]:
 
 
 def outlook(tallies: Mapping[str, Tally]) -> Iterator[str]:
-    """After training: which requests the tracer could decide."""
+    """Say, after a training, for which requests the tracer is strong enough to give a verdict."""
     seen = {c: z for c, tally in tallies.items() if (z := z_of([tally.kept_trace])) is not None}
     if not seen:
         return
