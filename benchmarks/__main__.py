@@ -28,6 +28,7 @@ BENCHMARKS = {
 
 
 def write_stand_in(file: Path) -> None:
+    """Write random images of CIFAR-10's number and size, for when no data is given."""
     rng = np.random.default_rng(0)
     arrays = {}
     for part, count in (("train", 50_000), ("test", 10_000)):
@@ -37,6 +38,7 @@ def write_stand_in(file: Path) -> None:
 
 
 def main() -> None:
+    """Run the benchmarks that the command line chooses, and print their figures."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--data", type=Path, help="CIFAR-10 as an .npz file")

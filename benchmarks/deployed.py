@@ -20,7 +20,7 @@ PAIRS, ROUNDS = 2, 3
 
 
 def cpu_seconds() -> float:
-    """Of all that this process has started, ended or not."""
+    """Add up the CPU seconds of all processes that this one has started, ended or not."""
     total = sum(os.times()[2:4])
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -30,7 +30,7 @@ def cpu_seconds() -> float:
 
 @contextmanager
 def metered() -> Iterator[list[tuple[float, float]]]:
-    """Fills a list with the time and `cpu_seconds`, five times a second."""
+    """Yield a list that gains the time and `cpu_seconds` five times a second."""
     readings, over = list[tuple[float, float]](), threading.Event()
 
     def read() -> None:
@@ -45,6 +45,7 @@ def metered() -> Iterator[list[tuple[float, float]]]:
 
 
 def write_sites(data: Path, folder: Path) -> dict[str, Path]:
+    """Deal the first images of `data` out to the sites, and return each site's file."""
     with np.load(data) as archive:
         arrays = {
             n: archive[n][: SITES * IMAGES] for n in ("x_train", "y_train", "x_test", "y_test")
@@ -56,7 +57,7 @@ def write_sites(data: Path, folder: Path) -> dict[str, Path]:
 
 
 def deployed_rounds(sites: dict[str, Path], stock: bool) -> np.ndarray:
-    """The wall and CPU seconds of each round but the first."""
+    """Train on real processes, and return the wall and CPU seconds of each round but the first."""
     with private_folder() as folder, Sandbox(folder) as sandbox, metered() as readings:
         sandbox.start_superlink()
         sandbox.start_nodes(sites, stock)
@@ -70,6 +71,7 @@ def deployed_rounds(sites: dict[str, Path], stock: bool) -> np.ndarray:
 
 
 def deployed(data: Path) -> Iterator[str]:
+    """Compare a round on warm nodes with the stock app's round on Flower's own nodes."""
     with private_folder() as folder:
         sites = write_sites(data, folder)
         runs = [deployed_rounds(sites, stock) for _ in range(PAIRS) for stock in (True, False)]

@@ -31,6 +31,7 @@ PAIRS, STEPS, CLIENTS = 25, 10, 10
 
 
 def cnn4_learner(data: Path, **changes: Any) -> Learner:
+    """Build one simulated client of ten, with the cnn4 model and one thread."""
     torch.set_num_threads(1)
     close_data()
     node_config = NodeConfig("0", partitions=CLIENTS, simulated=True)
@@ -42,7 +43,7 @@ def cnn4_learner(data: Path, **changes: Any) -> Learner:
 
 
 def timer(learner: Learner, steps: int | None = STEPS, **changes: Any) -> Callable[[], float]:
-    """A function that does a task, and returns its CPU seconds."""
+    """Return a function that performs one training task, and returns its CPU seconds."""
     start = get_arrays(learner.model)
     order = FitOrder(task=Task(steps=steps, **changes), seed=0, slot=0)
 
@@ -56,10 +57,12 @@ def timer(learner: Learner, steps: int | None = STEPS, **changes: Any) -> Callab
 
 
 def ratio(one: Callable[[], float], other: Callable[[], float], pairs: int = PAIRS) -> float:
+    """Call the two timers in turn, and return the median ratio of their seconds."""
     return median(one() / other() for _ in range(pairs))
 
 
 def augmentation(data: Path) -> Iterator[str]:
+    """Measure what random crops and flips add to a client's work."""
     learner = cnn4_learner(data)
     cost = ratio(timer(learner, augment=("crop", "flip")), timer(learner)) - 1
     yield f"crop and flip add {cost:.1%} to a client's work in a cnn4 round (target 10%)"
@@ -79,7 +82,10 @@ def _bare_round(data: Path, gigabytes: float) -> float:
 
 
 def evidence(data: Path) -> Iterator[str]:
-    """The tracer is the clients' work. The record is the server's, while all workers wait."""
+    """Measure what the tracer and the record of sums add to a round.
+
+    The tracer is the clients' work. The record is the server's, while all workers wait.
+    """
     plain, traced = cnn4_learner(data), cnn4_learner(data, tracer=TracerSettings(strength=0.25))
     tracer = ratio(timer(traced), timer(plain)) - 1
     whole = timer(plain, steps=None)() * CLIENTS / WORKERS
@@ -91,6 +97,7 @@ def evidence(data: Path) -> Iterator[str]:
 
 
 def kernels(data: Path) -> Iterator[str]:
+    """Measure a training step with bfloat16 and with `torch.compile`, against the plain one."""
     learner, compiled = cnn4_learner(data), cnn4_learner(data)
     plain, halved = timer(learner), timer(learner, precision="bfloat16")
     yield f"with bfloat16, a cnn4 step takes {ratio(halved, plain, 5):.2f}x as long"

@@ -25,6 +25,8 @@ CLIENTS = 10
 
 
 class Cnn4(nn.Sequential):
+    """The stock app's network, with the two methods that pfl asks of a model."""
+
     def __init__(self) -> None:
         super().__init__(
             *(nn.Conv2d(3, 32, 5), nn.ReLU(), nn.MaxPool2d(2)),
@@ -33,14 +35,17 @@ class Cnn4(nn.Sequential):
         )
 
     def loss(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return the cross-entropy of one batch."""
         return nn.functional.cross_entropy(self(inputs), labels)
 
     def metrics(self, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, Weighted]:
-        """pfl always evaluates its first round. The other sides never do."""
+        """Count the samples only: pfl always evaluates its first round, and the others never do."""
         return {"samples": Weighted.from_unweighted(len(labels))}
 
 
 class Clock(TrainingProcessCallback):
+    """Prints the time at which each round ends."""
+
     def after_central_iteration(
         self, aggregate_metrics: Metrics, model: PyTorchModel, *, central_iteration: int
     ) -> tuple[bool, Metrics]:
@@ -50,12 +55,14 @@ class Clock(TrainingProcessCallback):
 
 
 def share(images: torch.Tensor, labels: torch.Tensor, client: int) -> PyTorchTensorDataset:
+    """Return one client's share of the images, shuffled."""
     order = torch.arange(client, len(labels), CLIENTS)
     order = order[torch.randperm(len(order))]
     return PyTorchTensorDataset((images[order], labels[order]))
 
 
 def main(data: str, rounds: int) -> None:
+    """Run FedAvg for this many rounds on the images in the file `data`."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with np.load(data) as archive:

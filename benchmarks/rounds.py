@@ -20,10 +20,12 @@ CNN4 = {"model": "cnn4", "train.rounds": ROUNDS}
 
 
 def simulate(data: Path, settings: dict[str, object], watch: Watch | None = None) -> list[Row]:
+    """Run `fugas train` as a Ray simulation on `data`, and return the rows of its rounds."""
     return train({"data.path": data, "workers": WORKERS} | settings, watch=watch)
 
 
 def simulate_stock(data: Path) -> list[float]:
+    """Run the stock app as a Ray simulation, and return the time at which each round ended."""
     with private_folder() as work:
         link, env, port = start_private_superlink(work, tuned=False)
         with link:
@@ -34,7 +36,10 @@ def simulate_stock(data: Path) -> list[float]:
 
 
 def speed(data: Path) -> Iterator[str]:
-    """The sides take turns, since a machine's speed drifts. A first round only warms up."""
+    """Time a simulated round in stock Flower, FUGAS and pfl.
+
+    The sides take turns, since a machine's speed drifts. A first round only warms up.
+    """
     sides = {
         "stock Flower": partial(simulate_stock, data),
         "FUGAS": lambda: ends_of(simulate(data, CNN4)),
@@ -48,7 +53,7 @@ def speed(data: Path) -> Iterator[str]:
 
 
 def skew(data: Path) -> Iterator[str]:
-    """With clients of unequal size, which is when workers wait most."""
+    """Measure the workers' idle time with clients of unequal size, and the copies of the data."""
     copies = []
 
     def count_copies(processes: list[psutil.Process], rounds: int) -> None:
@@ -65,6 +70,7 @@ def skew(data: Path) -> Iterator[str]:
 
 
 def scale(data: Path) -> Iterator[str]:
+    """Compare a round that samples 100 of 1,000 clients with a round of 100 clients in all."""
     settings = {"model": "cnn-small", "train.rounds": 8, "train.clients-per-round": 100}
     runs = (
         simulate(data, settings | {"clients": n, "data.train-size": 50 * n}) for n in (100, 1000)
@@ -77,6 +83,7 @@ def scale(data: Path) -> Iterator[str]:
 
 
 def memory(data: Path) -> Iterator[str]:
+    """Measure whether the memory of all processes grows over 200 rounds."""
     samples = []
 
     def weigh(processes: list[psutil.Process], rounds: int) -> None:

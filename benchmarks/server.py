@@ -23,6 +23,7 @@ from strategies import Fugas, RoundUpdates, Train, Updates
 
 
 def fastest(work: Callable[[], object], tries: int = 3) -> float:
+    """Call `work` several times, and return its shortest time in seconds."""
     seconds = []
     for _ in range(tries):
         started = time.perf_counter()
@@ -32,7 +33,7 @@ def fastest(work: Callable[[], object], tries: int = 3) -> float:
 
 
 def aggregation(_: Path) -> Iterator[str]:
-    """The whole of `aggregate_fit`, with checks and diagnostics, on ResNet-18's layer shapes."""
+    """Time all of FUGAS's `aggregate_fit` for 100 clients, on ResNet-18's layer shapes."""
     start = [p.detach().numpy() for p in build_model("resnet18", (3, 32, 32), 10).parameters()]
     cuts = np.cumsum([layer.size for layer in start])
     matrix = np.random.default_rng(0).random((100, cuts[-1]), dtype=np.float32)
@@ -61,13 +62,13 @@ def aggregation(_: Path) -> Iterator[str]:
     tracemalloc.stop()
     yield (
         f"FUGAS on 100 x {cuts[-1] / 1e6:.1f} M parameters, {metrics['binding']} constraints "
-        "binding: "
-        f"{seconds:.2f} s, {seconds / baseline:.2f}x one float32 G.G^T (target 3x); "
+        f"binding: {seconds:.2f} s, {seconds / baseline:.2f}x one float32 G.G^T (target 3x); "
         f"extra memory {extra:.1%} of the updates (target 20%)"
     )
 
 
 def history(_: Path) -> Iterator[str]:
+    """Measure the size of the update norms that training records for FedEraser."""
     start, *ends = (
         [a.ravel() for a in get_arrays(build_model("cnn4", (3, 32, 32), 10))] for _ in range(11)
     )
@@ -82,6 +83,7 @@ def history(_: Path) -> Iterator[str]:
 
 
 def startup(_: Path) -> Iterator[str]:
+    """Time how long the command takes to print its help, and to refuse a bad setting."""
     run = partial(subprocess.run, capture_output=True)
     helping, refusing = (
         fastest(partial(run, [sys.executable, "-m", "fugas_app", *arguments]))

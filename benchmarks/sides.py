@@ -26,7 +26,10 @@ def train(
     env: Mapping[str, str] | None = None,
     watch: Watch | None = None,
 ) -> list[Row]:
-    """`watch` sees its processes and finished rounds every second."""
+    """Run `fugas train` in a new process, and return the rows of its rounds.
+
+    Every second, `watch` is called with the command's processes and the number of finished rounds.
+    """
     values = {"train.measure-every": 0, "device": "cpu", **settings}
     sets = [f"--set={key}={value}" for key, value in values.items()]
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
@@ -44,11 +47,12 @@ def train(
 
 
 def ends_of(rows: Sequence[Row]) -> list[float]:
+    """List the times at which these rounds ended."""
     return [row["ended"] for row in rows]
 
 
 def train_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str]) -> list[float]:
-    """`config` is its run config."""
+    """Run the stock app with `config` as its run config. Returns when each round ended."""
     command = ["flwr", "run", str(Path(__file__).with_name("stock_app")), "--stream", *flags]
     command += ["--run-config", " ".join(f"{key}={json.dumps(v)}" for key, v in config.items())]
     log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
@@ -58,7 +62,7 @@ def train_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str
 
 
 def train_pfl(data: Path, rounds: int, workers: int) -> list[float]:
-    """One process for each worker, as pfl spreads a simulation."""
+    """Train in pfl, with one process per worker. Returns when each round ended."""
     command = [PFL_PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command += [Path(__file__).with_name("pfl_app.py"), data, str(rounds)]
@@ -74,5 +78,5 @@ def _ends_in(log: str) -> list[float]:
 
 
 def spread(values: Sequence[float], unit: str = "") -> str:
-    """The median, and the range."""
+    """Format the median of some measurements, with their range."""
     return f"{median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"

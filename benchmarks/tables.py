@@ -19,12 +19,14 @@ from clients.protocol.run_setup import DataSettings
 
 
 def write_numbers(file: Path, rows: int = 1_340_000) -> None:
+    """Write a CSV file of twenty numeric columns and a label."""
     rng = np.random.default_rng(0)
     columns = {f"x{n}": rng.normal(size=rows).round(4) for n in range(20)}
     csv.write_csv(pa.table(columns | {"label": rng.integers(0, 3, rows)}), file)
 
 
 def write_mixed(file: Path, rows: int = 1_900_000) -> None:
+    """Write a CSV file with numbers, gaps, ids, categories and dates."""
     rng = np.random.default_rng(0)
     columns = {f"x{n}": rng.normal(size=rows).round(4) for n in range(10)}
     columns |= {
@@ -39,10 +41,12 @@ def write_mixed(file: Path, rows: int = 1_900_000) -> None:
 
 
 def read(file: Path) -> None:
+    """Read the table as a site does, without splitting it."""
     read_table(file, DataSettings())
 
 
 def hold_out(file: Path) -> None:
+    """Read the table and split off its held-out rows, as a site does when it opens."""
     open_site(str(file), "site", DataSettings())
 
 
@@ -53,7 +57,7 @@ def _cost(work: Callable[[Path], object], file: Path) -> tuple[float, float]:
 
 
 def tables(_: Path) -> Iterator[str]:
-    """CPU seconds and peak memory, each in a new process."""
+    """Measure the CPU seconds and peak memory of reading each table, in a new process."""
     # A spawned process would inherit this one's peak.
     fresh = ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1)
     with fresh, tempfile.TemporaryDirectory() as folder:

@@ -27,11 +27,13 @@ ATTACKS = [
 
 
 def measured(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Train with these settings, and return the final model's accuracy and ASR."""
     fugas_app.train("cifar10-iid", settings, out)
     return headline(PhaseFolder(out / "training-1").scores().tallies.values())
 
 
 def main() -> None:
+    """Train the clean model, try every attack on it, and write attack.csv."""
     folder, settings = Path(sys.argv[1]).resolve(), SMALL | parse_assignments(sys.argv[2:])
     rows = [{"rounds": 0} | measured(folder / "clean", settings)]
     settings |= {"weights": PhaseFolder(folder / "clean/training-1").model, "backdoor.plant": True}

@@ -15,6 +15,7 @@ PANELS = (
 
 
 def draw(file: Path) -> None:
+    """Draw the figure from the stored result files, and save it to `file`."""
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     panels = figure.subplots(1, 4, sharey=True, width_ratios=[3, 2, 3, 2])
     for place, (name, probe, title) in enumerate(PANELS):

@@ -23,6 +23,7 @@ SEEDS = (0, 1, 2)
 
 
 def pooled_accuracy(folder: str) -> float:
+    """Fit a logistic regression to all sites' training rows, and score it on the held-out ones."""
     data = build_settings("heart", {"data.path": folder}).data
     sites = [open_site(str(path), client, data) for client, path in site_entries(data).items()]
     (x, y), (held_x, held_y) = (
@@ -40,6 +41,7 @@ def pooled_accuracy(folder: str) -> float:
 
 
 def main(folder: str) -> None:
+    """Train on the hospitals and forget one, for each seed, and write heart.csv."""
     rows, pooled = [], pooled_accuracy(folder)
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as out:

@@ -35,6 +35,7 @@ class Measuring(Continue):
 
 
 def main(folder: str) -> None:
+    """Run two rounds of FedAvg on BANKING77, and write each round's error to lora.csv."""
     settings = {
         "data.path": folder,
         "data.train-size": 2000,

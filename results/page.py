@@ -16,11 +16,13 @@ _HEADINGS = HEADINGS | {"original_z": "z before", "work": "Work", "verdict": "Ve
 
 
 def work(line: Line, retrain: Line) -> str:
+    """Format the samples that a method processed, as a share of those that Retrain did."""
     spent, whole = (sum(side.values("samples_processed")) for side in (line, retrain))
     return "" if line.method == "original" else f"{spent / whole:.0%}"
 
 
 def request_kinds() -> str:
+    """Build the Markdown table of sample, class and repeated requests from requests.csv."""
     lines = lines_of(read_csv(FOLDER / "requests.csv"))
     retrains = {line.stage: line for line in lines if line.method == "retrain"}
     columns = ("accuracy", "original_z", "tracer_z")
@@ -51,28 +53,30 @@ class Experiment:
         self.lines |= {method: found[method, "unlearned"] for method in methods}
 
     def cell(self, method: str, column: str) -> str:
+        """Format one method's value in a column, which may also be "work" or "verdict"."""
         line = self.lines[method]
         if column == "work":
             return work(line, self.lines["retrain"])
         return line.verdict() if column == "verdict" else line.cell(column)
 
     def cells(self, *columns: str, heading: str = "{}") -> list[list[str]]:
-        """A row of headings, and one for each method."""
+        """Return a row of headings for these columns, and then a row for each method."""
         body = [[self.cell(method, column) for column in columns] for method in self.lines]
         return [[heading.format(_HEADINGS[column]) for column in columns], *body]
 
     def quoted(self, heading: str, figures: Mapping[str, str]) -> list[list[str]]:
-        """As `cells`, for what others have published of some of the methods."""
+        """Return a column, shaped as `cells` are, of figures that others have published."""
         return [[heading], *([figures.get(method, "")] for method in self.lines)]
 
     def table(self, *columns: str, beside: Sequence[list[str]] = ()) -> str:
-        """`beside` holds further `cells`, of the same methods."""
+        """Build a Markdown table of these columns, with any further `cells` set `beside` them."""
         own = self.cells(*columns)
         rows = zip(["Method", *self.lines], own, beside or [[]] * len(own), strict=True)
         return markdown([[name, *left, *right] for name, left, right in rows])
 
 
 def render() -> str:
+    """Return the text of docs/results.md."""
     source = (FOLDER / "page.md.jinja").read_text(encoding="utf-8")
     template = Template(
         source, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True

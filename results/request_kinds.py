@@ -50,7 +50,7 @@ def _requests(trained: Path) -> dict[str, list[RequestSpec]]:
 
 
 def _honour(trained: Path, out: Path, targets: list[RequestSpec], method: str) -> Path:
-    """Returns the last request's folder."""
+    """Honour the requests in a copy of the trained run, and return the last one's folder."""
     shutil.copytree(trained, out)
     for target in targets:
         commands.forget(commands.request_job(out, {}, None, target=target, method=method))
@@ -90,6 +90,7 @@ def _rows(folder: Path, seed: int) -> Iterator[Row]:
 
 
 def main(folder: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+    """Run every kind of request with both methods, for each seed, and write requests.csv."""
     rows = [row for seed in seeds for row in _rows(folder.absolute() / f"seed-{seed}", seed)]
     write_csv(folder / "requests.csv", COLUMNS, rows)
 

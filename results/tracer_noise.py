@@ -17,12 +17,14 @@ COLUMNS = ("strength", "block", "accuracy", "mean_z", "least_z")
 
 
 def row_of(strength: float, block: int, tallies: Collection[Tally]) -> Row:
+    """Sum up one training as a row: its accuracy, and the clients' mean and least z."""
     zs = [z for tally in tallies if (z := z_of([tally.kept_trace])) is not None]
     power = {"mean_z": fmean(zs), "least_z": min(zs)} if zs else {}
     return {"strength": strength, "block": block} | headline(tallies) | power
 
 
 def main(folder: Path) -> None:
+    """Train once for each form of noise, and write tracer-noise.csv."""
     rows = []
     for strength, block in FORMS:
         out = folder / f"{strength}-{block}"

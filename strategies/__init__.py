@@ -29,7 +29,7 @@ METHODS = {
 """Every built-in method. Its line here is all the registration that it needs."""
 
 RETRAIN = "retrain"
-"""The yardstick of the audit, and the one method that removes data for certain."""
+"""The method that the audit compares with, and the only one that removes data for certain."""
 DEFAULT_METHOD = "fugas-undo"
 DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
 

@@ -8,11 +8,16 @@ from strategies.core.options import Options, Search
 
 
 class AscentOptions(Options):
+    """The settings of `ascent`: the learning rate of the forgetting clients."""
+
     rate: float = Field(default=0.0004, gt=0)
 
 
 class Ascent(UnlearningStrategy):
-    """F ascends its cross-entropy, and the server averages everyone. It may diverge."""
+    """The forgetting clients ascend their cross-entropy, and the server averages everyone.
+
+    The loss has no bound, so the method may diverge.
+    """
 
     options_type = AscentOptions
     options: AscentOptions

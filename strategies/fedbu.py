@@ -8,6 +8,8 @@ from strategies.core.options import Options, Search
 
 
 class FedBuOptions(Options):
+    """The settings of `fedbu`: its rate and steps, and the weights of the loss's three terms."""
+
     rate: float = Field(default=0.001, gt=0)
     steps: int = Field(default=6, ge=1)
     alpha: float = Field(default=1.0, ge=0)
@@ -17,7 +19,10 @@ class FedBuOptions(Options):
 
 
 class FedBu(UnlearningStrategy):
-    """F unlearns its poisoned samples while it rehearses the rest. The server averages everyone."""
+    """A forgetting client unlearns its poisoned samples while it rehearses the rest.
+
+    The server averages everyone.
+    """
 
     options_type = FedBuOptions
     options: FedBuOptions

@@ -12,6 +12,8 @@ from strategies.retrain import Retrain
 
 
 class FedEraserOptions(Options):
+    """The settings of `federaser`: the interval between replayed rounds, and their epochs."""
+
     interval: int = Field(default=1, ge=1)
     calibration: float = Field(default=0.5, gt=0, le=1)
 

@@ -10,6 +10,8 @@ from strategies.core.updates import RoundUpdates, Vector
 
 
 class FedOsdOptions(Options):
+    """The settings of `fedosd`: the learning rate of the forgetting clients."""
+
     rate: float = Field(default=0.001, gt=0)
 
 

@@ -11,13 +11,18 @@ _LOSS = "clients.local.objectives.distillation:QuasiCompetentTeacher"
 
 
 class FedQuitOptions(OneShotOptions):
+    """The settings of `fedquit`: how the forgetting clients learn from the teacher."""
+
     rate: PositiveFloat = 3e-4
-    """Adam's."""
+    """The learning rate of Adam."""
     epochs: PositiveInt = 1
 
 
 class FedQuit(OneShot):
-    """F learns from a teacher that has lost the true label. Its model becomes the global one."""
+    """The forgetting clients learn from a teacher that has lost the true label.
+
+    The mean of their models becomes the global one.
+    """
 
     options_type = FedQuitOptions
     options: FedQuitOptions

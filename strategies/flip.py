@@ -8,11 +8,13 @@ from strategies.core.options import Options, Search
 
 
 class FlipOptions(Options):
+    """The settings of `flip`: the learning rate of the forgetting clients."""
+
     rate: float = Field(default=0.15, gt=0)
 
 
 class Flip(UnlearningStrategy):
-    """F trains on random labels, and the server averages everyone."""
+    """The forgetting clients train on random labels, and the server averages everyone."""
 
     options_type = FlipOptions
     options: FlipOptions

@@ -14,13 +14,16 @@ from strategies.core.updates import RoundUpdates, Vector, Weights
 
 
 class FugasOptions(Options):
+    """The settings of `fugas`: the forgetting loss, and how its update is projected."""
+
     rate: float = Field(default=0.005, gt=0)
-    """F's learning rate."""
+    """The forgetting clients' learning rate."""
     stride: float | None = Field(default=None, gt=0)
-    """If set, F's rate is this over its steps in a round, so that its size does not matter."""
+    """If set, a forgetting client's rate is this divided by its steps in a round, so that the
+    client's size does not matter."""
     tau: float = Field(default=1.0, gt=0)
     floor: float = Field(default=1.0, ge=0)
-    """How much of R's own step is added before the projection."""
+    """How much of the retained clients' own step is added before the projection."""
     output: Literal["probabilities", "logits"] = "probabilities"
     reference: Literal["original", "round", "label"] = "original"
     positive: Literal["none", "uniform", "augmented"] = "none"
@@ -28,6 +31,8 @@ class FugasOptions(Options):
 
 
 class FugasPaperOptions(FugasOptions):
+    """The settings of `fugas-paper`, whose defaults are those of the paper."""
+
     rate: float = Field(default=1e-4, gt=0)
     floor: float = Field(default=0.0, ge=0)
     output: Literal["probabilities", "logits"] = "logits"

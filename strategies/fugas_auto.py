@@ -12,7 +12,10 @@ EASING_ROUNDS = 7
 
 
 class FugasAuto(UnlearningStrategy):
-    """Round 1 rewinds each layer along the inputs of F. The rest are FedAvg on R, easing off."""
+    """Round 1 rewinds each layer along the inputs that the data to forget gives it.
+
+    The other rounds are FedAvg on the retained data, with shrinking steps at the end.
+    """
 
     def rounds(self, planned: int) -> int:
         return ROUNDS

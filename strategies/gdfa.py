@@ -15,7 +15,7 @@ _DIRECTION = "direction"
 
 
 def merge_aligned(task_vectors: Iterable[Vector]) -> Vector:
-    """Per coordinate, the mean of the values with the more frequent sign. 0 on a tie."""
+    """Average, per coordinate, the values that have the more frequent sign. A tie gives 0."""
     ups = downs = up_sum = down_sum = np.zeros(1, dtype=np.float32)
     for vector in task_vectors:
         ups, up_sum = ups + (vector > 0), up_sum + vector.clip(min=0)
@@ -24,6 +24,8 @@ def merge_aligned(task_vectors: Iterable[Vector]) -> Vector:
 
 
 class GdfaOptions(Options):
+    """The settings of `gdfa`: the perturbed copies, and the scale of their merged task vector."""
+
     scale: float = Field(default=1.5, gt=0)
     copies: int = Field(default=4, ge=2, multiple_of=2)
     rho: float = Field(default=0.5, ge=0)
@@ -31,7 +33,11 @@ class GdfaOptions(Options):
 
 
 class Gdfa(UnlearningStrategy):
-    """Round 1 finds a direction. Round 2 subtracts what perturbed copies agree that F teaches."""
+    """Round 1 finds a direction along which to perturb copies of the model.
+
+    Round 2 tunes each copy on the data to forget, and subtracts the change on which the copies
+    agree.
+    """
 
     options_type = GdfaOptions
     options: GdfaOptions

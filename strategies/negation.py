@@ -11,6 +11,8 @@ from strategies.core.updates import Vector
 
 
 class NotOptions(Options):
+    """The settings of `not`: how much is negated, and how long the repair takes."""
+
     layers: PositiveInt = 1
     """How many layers to negate, from the first."""
     repair: NonNegativeInt | None = None
@@ -18,7 +20,7 @@ class NotOptions(Options):
 
 
 class Not(Continue):
-    """The server negates the first layer's weight. FedAvg on R then has to learn around it."""
+    """The server negates the first layer's weight, and FedAvg on the retained data repairs it."""
 
     options_type = NotOptions
     options: NotOptions

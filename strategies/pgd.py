@@ -16,6 +16,8 @@ _AUTHORS = "clients.local.objectives.pgd:AscentToDistance"
 
 
 class PgdOptions(Options):
+    """The settings of `pgd`: the ascent, the ball that bounds it, and when it stops."""
+
     rate: float = Field(default=0.01, gt=0)
     epochs: int = Field(default=5, ge=1)
     clip: float = Field(default=5.0, gt=0)
@@ -24,13 +26,17 @@ class PgdOptions(Options):
     stop_accuracy: float = Field(default=0.12, ge=0, le=1)
     validation_share: float = Field(default=0.3, gt=0, lt=1)
     procedure: Literal["validation", "authors"] = "validation"
-    """The authors' own ignores the three settings above, and stops by the one below."""
+    """With "authors", `stop_distance` ends the ascent, and the three settings above are unused."""
     stop_distance: float = Field(default=2.2, gt=0)
-    """Squared, from the leaving client's local model."""
+    """The squared distance from the leaving client's local model at which the ascent stops."""
 
 
 class Pgd(UnlearningStrategy):
-    """Round 1 gathers local models. In round 2, F ascends within a ball around R's mean."""
+    """Round 1 gathers the clients' local models.
+
+    In round 2, each forgetting client ascends its loss within a ball around the retained clients'
+    mean.
+    """
 
     options_type = PgdOptions
     options: PgdOptions

@@ -11,16 +11,18 @@ from strategies.core.updates import RoundUpdates, Vector
 
 
 class PufOptions(OneShotOptions):
+    """The settings of `puf`: the kind of unlearning round, and the negated update's scale η."""
+
     mode: Literal["special", "regular"] = "special"
-    """Whether F has a round to itself, or R trains beside it."""
+    """Whether the forgetting clients have a round to themselves, or the others train too."""
     scale: PositiveFloat = 2
     """η in a special round."""
     regular_scale: PositiveFloat = 20
-    """η in a regular round, where it multiplies F's share of all samples."""
+    """η in a regular round, where it multiplies the forgetting clients' share of all samples."""
 
 
 class Puf(OneShot):
-    """F trains as usual, and the server takes its update backward."""
+    """The forgetting clients train as usual, and the server applies their update backward."""
 
     options_type = PufOptions
     options: PufOptions

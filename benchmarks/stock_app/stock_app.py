@@ -22,6 +22,7 @@ shield_ray()
 
 
 def cnn(name: str) -> nn.Module:
+    """Build the same network as the FUGAS model of this name."""
     first, second, hidden = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}[name]
     return nn.Sequential(
         *(nn.Conv2d(3, first, 5), nn.ReLU(), nn.MaxPool2d(2)),
@@ -51,6 +52,7 @@ images_at = cache(Images)
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
+    """Train one epoch of SGD on this node's images, and reply with the new weights."""
     node = context.node_config
     if "data" in node:
         share = images_at(node["data"])
@@ -74,6 +76,7 @@ def train(message: Message, context: Context) -> Message:
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run FedAvg on all nodes, and print the time at which each round ends."""
     clients = int(context.run_config["clients"])
     FedAvg(fraction_evaluate=0, min_available_nodes=clients, min_train_nodes=clients).start(
         grid,

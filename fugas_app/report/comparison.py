@@ -68,7 +68,8 @@ def _detail(lines: Sequence[Line], headings: Mapping[str, str]) -> list[list[str
 def _verdicts(lines: Sequence[Line]) -> list[list[str]]:
     """One row per verdict that a stage got, with the reason of the first seed that got it."""
     several = any(len(line.rows) > 1 for line in lines)
-    pairs, cells = [(line, word) for line in lines for word in line.verdicts()], []
+    pairs = [(line, word) for line in lines for word in line.verdicts()]
+    cells = []
     for line, word in pairs:
         rows = [row for row in line.rows if row.get("verdict") == word]
         seeds = [", ".join(dict.fromkeys(str(row["seed"]) for row in rows))] if several else []
@@ -87,7 +88,8 @@ def _drawings(
         first = next((line for line in lines if line.method == method), None)
         return {key: first.mean(key) for key in _HEADLINE} if first else {}
 
-    names, first = display_names(manifest.settings), audits[0]
+    names = display_names(manifest.settings)
+    first = audits[0]
     if manifest.settings.then:  # The figures show a sequence's last request.
         last = max(line.rows[0]["step"] for line in lines)
         audits = [audit for audit in audits if audit.record.request == last]
@@ -97,7 +99,7 @@ def _drawings(
     labels = list(dict.fromkeys(line.method for line in lines))
     over = {m.label for m in manifest.methods if m.name in METHODS and m.strategy.starts_over}
     over.add(ORIGINAL)
-    courses = [
+    method_curves = [
         curves.Curve(
             names.get(name, name),
             curves.aligned([staged_rows(audit.phases(name)) for audit in audits]),
@@ -105,21 +107,21 @@ def _drawings(
         )
         for name in labels
     ]
-    styles, record = method_styles(labels, names), audits[0].record
+    styles = method_styles(labels, names)
+    record = audits[0].record
     counts = {profile.client: profile.keep | profile.forget for profile in record.profiles}
     yield (
         "rounds",
         "Accuracy and ASR by round",
         "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the "
-        "backdoor "
-        "if ASR falls while trigger accuracy stays below its dotted line.",
-        lambda: curves.progress_figure(courses, means(RETRAIN)),
+        "backdoor if ASR falls while trigger accuracy stays below its dotted line.",
+        lambda: curves.progress_figure(method_curves, means(RETRAIN)),
     )
     yield (
         "tracer",
         "The tracer by round",
         curves.TRACER_CAPTION,
-        lambda: curves.tracer_figure(courses),
+        lambda: curves.tracer_figure(method_curves),
     )
     yield (
         "tradeoff",
@@ -131,14 +133,14 @@ def _drawings(
         "norms",
         "Gradient norms",
         "The forgetting clients' mean update, on a log scale. An unbounded loss makes it explode.",
-        lambda: curves.norms_figure(courses, [styles[name] for name in labels]),
+        lambda: curves.norms_figure(method_curves, [styles[name] for name in labels]),
     )
     yield (
         "angles",
         "Conflict with the retained clients",
         "The angle to the retained clients' updates, before and after the server's projection: "
         "their mean and range. Above 90°, a step works against that client.",
-        lambda: curves.angles_figure(courses),
+        lambda: curves.angles_figure(method_curves),
     )
     yield (
         "radar",
@@ -189,7 +191,7 @@ def write_comparison_report(
     findings: Sequence[Finding],
     warnings: Sequence[str],
 ) -> list[Path]:
-    """Returns the figures' PNG files."""
+    """Write report.html, its tables and its figures. Returns the figures' PNG files."""
     settings = manifest.settings
     lines = lines_of((finding.row for finding in findings), display_names(settings))
     summary = summary_table(lines)
@@ -199,8 +201,7 @@ def write_comparison_report(
     if RETRAIN not in (line.method for line in lines):
         caveats.append(
             "Retrain was not run, so the data to forget is compared only with its clients' "
-            "held-out "
-            "data. The audit cannot know what a model that never saw it would do."
+            "held-out data. The audit cannot know what a model that never saw it would do."
         )
     if not settings.tracer.strength:
         caveats.append(
@@ -208,8 +209,9 @@ def write_comparison_report(
             "ordinary samples remains, and the membership attacks see only a part of that."
         )
     details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
-    spread = ["Mean ± standard deviation over the runs."] * any(len(n.rows) > 1 for n in lines)
-    chapters = [
+    several = any(len(line.rows) > 1 for line in lines)
+    spread = ["Mean ± standard deviation over the runs."] if several else []
+    sections = [
         PageSection("Results", spread, [summary]),
         PageSection("Why each verdict was given", caveats, [_verdicts(lines)]),
         verdict_key(),
@@ -222,5 +224,5 @@ def write_comparison_report(
         f"{quoted_list({title_of(audit.target) for audit in audits})}. "
         f"Seeds: {', '.join(dict.fromkeys(str(audit.record.seed) for audit in audits))}."
     )
-    write_page(out, manifest, lead, warnings, chapters, pictures)
+    write_page(out, manifest, lead, warnings, sections, pictures)
     return [picture.png for picture in pictures]

@@ -49,7 +49,7 @@ class Curve:
     """The metrics before its first round."""
 
     def series(self, read: Callable[[Row], float | None]) -> tuple[list[int], list[float]]:
-        """The mean over seeds, at the rounds that have a value."""
+        """Return the rounds at which `read` gives a value, and its mean over seeds at each."""
         values: dict[int, list[float]] = {}
         for rows in self.runs:
             for number, row in enumerate(rows, start=1):
@@ -58,6 +58,7 @@ class Curve:
         return sorted(values), [fmean(values[number]) for number in sorted(values)]
 
     def metric(self, key: str) -> tuple[list[int], list[float]]:
+        """Return the rounds and mean values of one metric, from round 0 if its start is known."""
         rounds, values = self.series(lambda row: row.get(key))
         first = self.start.get(key)
         return (rounds, values) if first is None else ([0, *rounds], [first, *values])
@@ -65,11 +66,15 @@ class Curve:
     def angles(
         self, key: str, pick: Callable[[list[float]], float]
     ) -> tuple[list[int], list[float]]:
+        """Return the series of one statistic, `pick`, of each round's angles to the clients."""
         return self.series(lambda row: pick(list(row[key].values())) if row.get(key) else None)
 
 
 def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
-    """Where a seed's stage ended early, its last model stands for the rounds that others ran on."""
+    """Pad each seed's rounds so that every stage has one length.
+
+    Where a seed's stage ended early, its last model stands for the rounds that others ran on.
+    """
     staged = [{s: list(rows) for s, rows in groupby(run, itemgetter("stage"))} for run in runs]
     result: list[list[Row]] = [[] for _ in runs]
     for stage in dict.fromkeys(stage for stages in staged for stage in stages):
@@ -82,14 +87,14 @@ def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
     return result
 
 
-def _by_round(axes: Any, course: Curve) -> None:
-    axes.set_title(label(course.name))
+def _by_round(axes: Any, curve: Curve) -> None:
+    axes.set_title(label(curve.name))
     axes.set_xlabel("round")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _shade_stages(axes: Any, course: Curve) -> None:
-    stages = [row["stage"] for row in max(course.runs, key=len)]
+def _shade_stages(axes: Any, curve: Curve) -> None:
+    stages = [row["stage"] for row in max(curve.runs, key=len)]
     for stage, (name, shade) in _PHASES.items():
         if stage in stages:
             begin = stages.index(stage)
@@ -97,44 +102,47 @@ def _shade_stages(axes: Any, course: Curve) -> None:
     axes.set(xlim=(0, len(stages)))
 
 
-def tracer_figure(courses: Sequence[Curve]) -> Figure | None:
-    if not (courses := [c for c in courses if any(c.runs) and c.metric("tracer_z")[1]]):
+def tracer_figure(curves: Sequence[Curve]) -> Figure | None:
+    """Plot the tracer's z by round, in one panel per curve. Returns None if no curve has it."""
+    if not (curves := [c for c in curves if any(c.runs) and c.metric("tracer_z")[1]]):
         return None
-    every = [-ALARM, ALARM, *(z for course in courses for z in course.metric("tracer_z")[1])]
-    figure, grid = panels(len(courses))
-    for axes, course in zip(grid, courses, strict=True):
+    every = [-ALARM, ALARM, *(z for curve in curves for z in curve.metric("tracer_z")[1])]
+    figure, grid = panels(len(curves))
+    for axes, curve in zip(grid, curves, strict=True):
         axes.axhspan(-ALARM, ALARM, color=GREEN, alpha=0.15, linewidth=0, label="no trace seen")
-        axes.plot(*course.metric("tracer_z"), color=RED, marker="o", markersize=2, clip_on=False)
+        axes.plot(*curve.metric("tracer_z"), color=RED, marker="o", markersize=2, clip_on=False)
         axes.set(ylim=(min(every) - 1, max(every) + 1), ylabel="z")
-        _shade_stages(axes, course)
-        _by_round(axes, course)
+        _shade_stages(axes, curve)
+        _by_round(axes, curve)
     shared_legend(figure)
     return figure
 
 
-def progress_figure(courses: Sequence[Curve], targets: Mapping[str, float | None]) -> Figure | None:
-    if not (courses := [course for course in courses if any(course.runs)]):
+def progress_figure(curves: Sequence[Curve], targets: Mapping[str, float | None]) -> Figure | None:
+    """Plot accuracy, ASR and trigger accuracy by round, with `targets` as dotted lines."""
+    if not (curves := [curve for curve in curves if any(curve.runs)]):
         return None
-    figure, grid = panels(len(courses))
-    for axes, course in zip(grid, courses, strict=True):
+    figure, grid = panels(len(curves))
+    for axes, curve in zip(grid, curves, strict=True):
         for key, name, colour in _METRICS:
-            rounds, values = course.metric(key)
+            rounds, values = curve.metric(key)
             if values:
                 axes.plot(rounds, values, color=colour, label=name, marker="o", markersize=2)
             if (target := targets.get(key)) is not None:
                 axes.axhline(target, color=colour, linestyle=":", linewidth=0.9)
         axes.set(ylim=(-0.03, 1.03))
-        _shade_stages(axes, course)
-        _by_round(axes, course)
+        _shade_stages(axes, curve)
+        _by_round(axes, curve)
     shared_legend(figure)
     return figure
 
 
-def norms_figure(courses: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> Figure | None:
+def norms_figure(curves: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> Figure | None:
+    """Plot the norm of each method's forgetting update by round, on a log scale."""
     figure = Figure(figsize=(WIDTH * 0.8, 3.4), layout="constrained")
     axes = figure.add_subplot(yscale="log", xlabel="round", ylabel="norm of the forgetting update")
-    for course, style in zip(courses, styles, strict=True):
-        rounds, norms = course.series(lambda row: row.get("forget_norm") or None)
+    for curve, style in zip(curves, styles, strict=True):
+        rounds, norms = curve.series(lambda row: row.get("forget_norm") or None)
         if norms:
             axes.plot(rounds, norms, markersize=4, **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -146,21 +154,22 @@ def norms_figure(courses: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> 
     return figure if axes.lines else None
 
 
-def angles_figure(courses: Sequence[Curve]) -> Figure | None:
-    if not (courses := [c for c in courses if len(c.angles("angles_before", fmean)[0]) > 1]):
+def angles_figure(curves: Sequence[Curve]) -> Figure | None:
+    """Plot the angles to the retained clients' updates, before and after the projection."""
+    if not (curves := [c for c in curves if len(c.angles("angles_before", fmean)[0]) > 1]):
         return None
-    figure, grid = panels(len(courses))
-    for axes, course in zip(grid, courses, strict=True):
+    figure, grid = panels(len(curves))
+    for axes, curve in zip(grid, curves, strict=True):
         axes.axhline(90, color=GREY, linewidth=0.8)
         for key, name, colour in (
             ("angles_before", "forgetting update (before)", RED),
             ("angles_after", "step taken (after)", BLUE),
         ):
-            rounds, means = course.angles(key, fmean)
-            lowest, highest = course.angles(key, min)[1], course.angles(key, max)[1]
+            rounds, means = curve.angles(key, fmean)
+            lowest, highest = curve.angles(key, min)[1], curve.angles(key, max)[1]
             axes.fill_between(rounds, lowest, highest, color=colour, alpha=0.2, linewidth=0)
             axes.plot(rounds, means, color=colour, label=name)
         axes.set(ylim=(0, 180), yticks=[0, 45, 90, 135, 180], ylabel="degrees")
-        _by_round(axes, course)
+        _by_round(axes, curve)
     shared_legend(figure)
     return figure

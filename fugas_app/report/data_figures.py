@@ -17,6 +17,7 @@ MOST_CLIENTS, MOST_NAMED_CLASSES = 30, 20
 def mix_figure(
     counts: Mapping[str, Mapping[str, int]], classes: Sequence[str], forgetting: Collection[str]
 ) -> Figure | None:
+    """Draw each client's training samples per class as a heat map, forgetting clients first."""
     ordered = sorted(counts, key=lambda client: (client not in forgetting, natural_order(client)))
     if not (clients := [client for client in ordered if counts[client]][:MOST_CLIENTS]):
         return None
@@ -48,6 +49,7 @@ def mix_figure(
 
 
 def samples_figure(file: Path) -> Figure | None:
+    """Show the sample images that a client sent for the report, if there are any."""
     if not file.exists():
         return None
     rows = sorted(read_stored(file, load_file).items())

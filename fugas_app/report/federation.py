@@ -26,7 +26,7 @@ _ENDS_ONLY = (
 )
 
 
-def _receipt_chapter(receipt: Receipt) -> PageSection:
+def _receipt_section(receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
     headings = HEADINGS | {"tracer_p": "p", "tracer_share_bound": "Trace left, at most"}
     headings |= {"forget_accuracy": "On forgotten data"} | own_headings(rows)
@@ -36,6 +36,7 @@ def _receipt_chapter(receipt: Receipt) -> PageSection:
         for row in rows
     ]
     adopted = "adopted" if receipt["status"] == "done" else "NOT adopted"
+    missed = {gap["client"] for gap in receipt["unshielded"]}
     facts = [
         ["Receipt", ""],
         ["Outcome", f"the new model was {adopted}"],
@@ -47,8 +48,10 @@ def _receipt_chapter(receipt: Receipt) -> PageSection:
         ["SHA-256 before", receipt["model-before"]["sha256"]],
         ["SHA-256 after", receipt["model-after"]["sha256"]],
         [
-            "Missed a round, unshielded",
-            quoted_list({gap["client"] for gap in receipt["unshielded"]}),
+            "Remaining clients",
+            f"Client {quoted_list(missed)} missed a round."
+            if missed
+            else "None missed a round that it was asked to take part in.",
         ],
     ]
     heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
@@ -59,15 +62,16 @@ def _receipt_chapter(receipt: Receipt) -> PageSection:
 
 
 def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:
+    """Write a federation's report.html, with a section for each receipt, and its figures."""
     trainings = {
         training.folder: PhaseFolder(out / training.folder) for training in manifest.trainings
     }
-    courses = [Curve("training", [staged_rows(trainings)])]
+    curves = [Curve("training", [staged_rows(trainings)])]
     for receipt in receipts:
         request = manifest.ledger[receipt["request"] - 1]
         rows = staged_rows({stage: PhaseFolder(out / request.folder / stage) for stage in STAGES})
         start = {} if request.started_over else receipt["audit"][0]
-        courses.append(Curve(f"request {request.number}", [rows], start))
+        curves.append(Curve(f"request {request.number}", [rows], start))
     left = manifest.requested().clients
     counts = {
         client: record.classes for client, record in manifest.clients.items() if client not in left
@@ -77,19 +81,19 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             "rounds",
             "Accuracy by round",
             "On the retained clients' held-out data.",
-            lambda: progress_figure(courses, {}),
+            lambda: progress_figure(curves, {}),
         ),
         (
             "tracer",
             "The tracer by round",
-            TRACER_CAPTION + _ENDS_ONLY * bool(manifest.superlink),
-            lambda: tracer_figure(courses),
+            TRACER_CAPTION + (_ENDS_ONLY if manifest.superlink else ""),
+            lambda: tracer_figure(curves),
         ),
         (
             "angles",
             "Conflict with the retained clients",
             "Above 90°, a step works against that client.",
-            lambda: angles_figure(courses),
+            lambda: angles_figure(curves),
         ),
         (
             "classes",
@@ -104,6 +108,6 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
         f"{len(counts)} clients, trained for {rounds_trained(out, manifest)} rounds. "
         f"The current model is in {manifest.current or 'no folder yet'}.",
         still_open(manifest),
-        [*map(_receipt_chapter, reversed(receipts)), *([verdict_key()] if receipts else [])],
+        [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],
         draw_all(out / "figures", drawings),
     )

@@ -67,12 +67,16 @@ Drawing = tuple[str, str, str, Callable[[], Figure | None]]
 
 
 def label(text: str, width: int = 24) -> str:
-    """A user's text for an axis or legend, wrapped. Matplotlib hides labels that start with "_"."""
+    """Wrap a user's text for an axis or a legend.
+
+    A space goes before a leading "_", since Matplotlib hides labels that start with one.
+    """
     text = textwrap.fill(printable(text).replace("\n", " ")[:200], width)
     return " " + text if text.startswith("_") else text
 
 
 def method_styles(methods: Sequence[str], names: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """Give each method its colour, marker and legend label, alike in all figures."""
     others = [method for method in methods if method not in ("original", RETRAIN)]
     styles: dict[str, dict[str, Any]] = {
         method: {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)]}
@@ -86,6 +90,7 @@ def method_styles(methods: Sequence[str], names: Mapping[str, str]) -> dict[str,
 
 
 def panels(count: int, height: float = 2.1, **subplot: Any) -> tuple[Figure, list[Any]]:
+    """Make a figure with `count` axes, in rows of up to four."""
     columns = min(count, 4)
     rows = math.ceil(count / columns)
     width = WIDTH if columns > 2 else WIDTH * (0.2 + 0.3 * columns)
@@ -94,6 +99,7 @@ def panels(count: int, height: float = 2.1, **subplot: Any) -> tuple[Figure, lis
 
 
 def shared_legend(figure: Figure, place: Any = "outside lower center", columns: int = 6) -> None:
+    """Add one legend for all of a figure's axes, with each label once."""
     entries = {
         name: handle
         for axes in figure.axes
@@ -104,6 +110,7 @@ def shared_legend(figure: Figure, place: Any = "outside lower center", columns: 
 
 
 def draw_all(folder: Path, drawings: Iterable[Drawing]) -> list[Picture]:
+    """Draw each figure that has data, and save it in `folder` as PNG and as PDF."""
     pictures = []
     # The warnings are about glyphs that the font lacks; the page's tables show those texts whole.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):

@@ -38,12 +38,16 @@ def _differences(manifests: dict[str, Manifest]) -> list[list[str]]:
 
 
 def report_across(folders: Sequence[Path], out: Path, given: Sequence[str]) -> list[list[str]]:
-    """Returns its table."""
+    """Write a joint report of several comparisons to `out`, and return its table of results.
+
+    `given` holds further display names for the methods.
+    """
     titles = [folder.resolve().name for folder in folders]
     titles = titles if len(set(titles)) == len(titles) else list(map(str, folders))
     manifests = {t: load_manifest(f, "comparison") for t, f in zip(titles, folders, strict=True)}
-    for entry in (entry for entry in out.glob("[!.]*") if entry.name not in _WRITTEN):
-        raise InputError(f"{out} holds {quoted(entry.name)}. Choose a new folder for --out.")
+    for entry in out.glob("[!.]*"):
+        if entry.name not in _WRITTEN:
+            raise InputError(f"{out} holds {quoted(entry.name)}. Choose a new folder for --out.")
     stored = [manifest.settings for manifest in manifests.values()]
     joint = {key: tuple(x for s in stored for x in getattr(s, key)) for key in ("methods", "names")}
     names = display_names(with_names(stored[0].model_copy(update=joint), given))
@@ -55,7 +59,8 @@ def report_across(folders: Sequence[Path], out: Path, given: Sequence[str]) -> l
         )
         lines[title] = lines_of(found, names)
     every = [line for own in lines.values() for line in own]
-    rows, summary = [row for line in every for row in line.rows], summary_table(every)
+    rows = [row for line in every for row in line.rows]
+    summary = summary_table(every)
     write_csv(out / RESULTS, (*COLUMNS, "run", *own_headings(rows)), rows)
     write_whole(out / "results.md", tables.markdown(summary))
     write_whole(out / "results.tex", tables.latex(summary))
@@ -69,11 +74,11 @@ def report_across(folders: Sequence[Path], out: Path, given: Sequence[str]) -> l
         )
         for number, (title, own) in enumerate(lines.items(), start=1)
     ]
-    chapters = [
+    sections = [
         PageSection("Results", ["Each method is judged by the Retrain of its own run."], [summary]),
         PageSection("Where the runs differ", (), [_differences(manifests)]),
         verdict_key(),
     ]
     lead = f"{len(manifests)} comparisons. The settings at the end are the first one's."
-    write_page(out, manifests[titles[0]], lead, [], chapters, draw_all(out / "figures", drawings))
+    write_page(out, manifests[titles[0]], lead, [], sections, draw_all(out / "figures", drawings))
     return summary

@@ -14,6 +14,7 @@ _PARTS = {"keep": "retained", "forget": "forgotten"}
 
 
 def landscape_figure(phases: Mapping[str, PhaseFolder]) -> Figure | None:
+    """Draw the stored loss surfaces as contours, in one column per model that has them."""
     found = {
         name: read_arrays(p.landscape)[0] for name, p in phases.items() if p.landscape.exists()
     }

@@ -24,6 +24,7 @@ _ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier"}
 
 
 def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
+    """Plot up to two measures of forgetting against accuracy, with a mark for each stage."""
     lines = [line for line in lines if line.stage != "returned" and line.values("accuracy")]
     columns = [column for column in _FORGETTING if any(line.values(column) for line in lines)][:2]
     if not columns:
@@ -54,7 +55,7 @@ def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
 
 
 def _merits(line: Line, slowest: float) -> dict[str, float]:
-    """Each from 0 to 1, where 1 is best."""
+    """Scale a method's measures to run from 0 to 1, where 1 is best."""
     scales = {
         "accuracy": ("accuracy", lambda v: v),
         "worst client": ("worst_accuracy", lambda v: v),
@@ -68,6 +69,7 @@ def _merits(line: Line, slowest: float) -> dict[str, float]:
 
 
 def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
+    """Draw one radar chart per method, of its final model's measures beside Retrain's."""
     last = {line.method: line for line in lines if line.stage in ("unlearned", "recovered")}
     slowest = max((line.mean("seconds") or 0 for line in last.values()), default=0) or 1
     merits = {method: _merits(line, slowest) for method, line in last.items()}
@@ -107,6 +109,7 @@ def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
 
 
 def roc_figure(findings: Sequence[Finding], styles: Styles) -> Figure | None:
+    """Plot each membership attack's ROC curves, for the original and the unlearned models."""
     shown = [f for f in findings if f.row["stage"] in ("original", "unlearned")]
     names = [name for name in _ATTACKS if any(name in f.evidence.attacks for f in shown)]
     if not names:

@@ -64,12 +64,12 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 <h1>{{ title }}</h1>
 <p class="quiet">{{ lead }}</p>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
-{% for chapter in chapters %}
-{% if chapter.folded %}<details><summary>{{ chapter.title }}</summary>
-{% else %}<h2>{{ chapter.title }}</h2>{% endif %}
-{% for text in chapter.texts %}<p class="quiet">{{ text }}</p>{% endfor %}
-{% for cells in chapter.tables %}{{ table(cells) }}{% endfor %}
-{% if chapter.folded %}</details>{% endif %}
+{% for section in sections %}
+{% if section.folded %}<details><summary>{{ section.title }}</summary>
+{% else %}<h2>{{ section.title }}</h2>{% endif %}
+{% for text in section.texts %}<p class="quiet">{{ text }}</p>{% endfor %}
+{% for cells in section.tables %}{{ table(cells) }}{% endfor %}
+{% if section.folded %}</details>{% endif %}
 {% endfor %}
 {% for picture in pictures %}
 <h2>{{ picture.title }}</h2>
@@ -86,6 +86,8 @@ summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 
 @dataclass(frozen=True)
 class PageSection:
+    """A heading of the page, with the paragraphs and tables below it."""
+
     title: str
     texts: Sequence[str] = ()
     tables: Sequence[Sequence[Sequence[str]]] = field(default_factory=tuple)
@@ -93,6 +95,7 @@ class PageSection:
 
 
 def verdict_key() -> PageSection:
+    """Build the folded section that explains each verdict."""
     rows = [["Verdict", "Meaning"], *map(list, MEANINGS.items())]
     return PageSection("What the verdicts mean", tables=[rows], folded=True)
 
@@ -102,16 +105,17 @@ def write_page(
     manifest: Manifest,
     lead: str,
     warnings: Sequence[str],
-    chapters: Sequence[PageSection],
+    sections: Sequence[PageSection],
     pictures: Sequence[Picture],
 ) -> None:
+    """Write report.html: one self-contained file, in which all text is escaped."""
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     settings = [[k, json.dumps(v, ensure_ascii=False)] for k, v in manifest.settings.flat().items()]
     page = environment.from_string(_TEMPLATE).render(
         title=f"Unlearning report: {out.resolve().name}",
         lead=lead,
         warnings=warnings,
-        chapters=chapters,
+        sections=sections,
         pictures=pictures,
         meanings=MEANINGS,
         versions=", ".join(f"{name} {version}" for name, version in manifest.versions.items()),

@@ -19,11 +19,14 @@ def _staged(rows: Sequence[Row]) -> Row:
 
 
 def method_track(audit: SeedAudit, label: str) -> Track:
+    """Describe the W&B run of one method, for the seed and request of `audit`."""
     seed, manifest = audit.record.seed, audit.manifest
     options = next((method.options for method in manifest.methods if method.label == label), {})
+    name = f"{label} seed {seed}"
+    if audit.record.request:
+        name += f" request {audit.record.request}"
     return Track(
-        name=f"{label} seed {seed}"
-        + f" request {audit.record.request}" * bool(audit.record.request),
+        name=name,
         config={**manifest.settings.flat(), "method": label, "seed": seed, "options": options},
         phases=audit.phases(label),
         summary=lambda: _staged([finding.row for finding in audit.findings(label)]),
@@ -37,6 +40,7 @@ def publish_comparison(
     warn: Callable[[str], None],
     report: bool = True,
 ) -> None:
+    """Write a comparison's results.csv and, with `report`, its page, and log both to W&B."""
     records = sorted(manifest.seeds, key=lambda record: (record.seed, record.request))
     audits = [SeedAudit(out, manifest, record) for record in records]
     findings = [finding for audit in audits for finding in audit.all_findings()]
@@ -59,6 +63,7 @@ def publish_comparison(
 
 
 def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> Track:
+    """Describe the W&B run of one of a federation's trainings."""
     phases = {"trained": PhaseFolder(out / training.folder)}
     return Track(training.folder, manifest.settings.flat(), phases, dict)
 
@@ -70,8 +75,12 @@ def publish_federation(
     damaged: Callable[[str], None],
     report: bool = True,
 ) -> None:
-    """A receipt that cannot be read is left out, and `damaged` is told."""
-    receipts, config = [], manifest.settings.flat()
+    """Write a federation's page, if `report` is set, and log its phases to W&B.
+
+    A receipt that cannot be read is left out, and `damaged` is called with the reason.
+    """
+    config = manifest.settings.flat()
+    receipts = []
     for request in (request for request in manifest.ledger if request.closed):
         try:
             receipts.append(read_receipt(out, request))
@@ -92,5 +101,6 @@ def publish_federation(
 
 
 def close_tracker(tracker: Tracker, out: Path, warn: Callable[[str], None]) -> None:
+    """Wait until everything has been sent to W&B, and warn if that failed."""
     if failure := tracker.close():
         warn(f"W&B failed ({failure}). The run is whole; send it later with `fugas upload {out}`.")

@@ -46,11 +46,12 @@ HEADINGS = {
 
 
 def own_headings(rows: Iterable[Row]) -> dict[str, str]:
-    """The columns of the user's own metrics."""
+    """Find the columns of the user's own metrics in these rows, and give each its heading."""
     return {c: c.removeprefix(PREFIX) for row in rows for c in row if c.startswith(PREFIX)}
 
 
 def csv_cell(value: object) -> str:
+    """Format one value for a CSV file, so that a spreadsheet reads text as text."""
     if isinstance(value, str):
         # A spreadsheet would run text that starts like a formula.
         return f"'{value}" if value.lstrip()[:1] in ("=", "+", "-", "@", "'") else value
@@ -58,6 +59,7 @@ def csv_cell(value: object) -> str:
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    """Write these columns of the rows to a CSV file. A missing value is an empty cell."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerows([columns, *([csv_cell(row.get(c)) for c in columns] for row in rows)])
@@ -65,10 +67,12 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
 
 
 def read_results(out: Path) -> list[Row]:
+    """Read the rows of a comparison's results.csv."""
     return read_csv(out / RESULTS)
 
 
 def read_csv(path: Path) -> list[Row]:
+    """Read a file that `write_csv` wrote, with numbers as floats and empty cells left out."""
     with path.open(newline="", encoding="utf-8") as file:
         return [
             {k: v.removeprefix("'") if k in _TEXT else float(v) for k, v in row.items() if v}
@@ -87,22 +91,25 @@ class Line:
     """What the user calls the method."""
 
     def heading(self) -> dict[str, str]:
-        """The cells that tell it from other lines, by column."""
-        first, requests = self.rows[0], {row.get("request") for row in self.rows}
+        """Return the cells that tell this line from the others, by column."""
+        first = self.rows[0]
         cells = {"Run": first["run"]} if "run" in first else {}
         if "step" in first:
-            cells["Request"] = f"{first['step']:.0f}" + f": {first['request']}" * (
-                len(requests) == 1
-            )
+            cells["Request"] = f"{first['step']:.0f}"
+            if len({row.get("request") for row in self.rows}) == 1:
+                cells["Request"] += f": {first['request']}"
         return cells | {"Method": self.name or self.method, "Stage": self.stage}
 
     def values(self, column: str) -> list[float]:
+        """List a column's values over this line's rows, without the missing ones."""
         return [row[column] for row in self.rows if row.get(column) is not None]
 
     def mean(self, column: str) -> float | None:
+        """Return a column's mean, or None if no row has it."""
         return fmean(values) if (values := self.values(column)) else None
 
     def cell(self, column: str) -> str:
+        """Format a column's mean for a table, with its standard deviation if there are several."""
         if not (values := self.values(column)):
             return ""
         whole = column in ("rounds", "samples_processed", "bytes_sent", "bytes_stored")
@@ -112,17 +119,22 @@ class Line:
         return f"{fmean(values):{form}}{spread}"
 
     def verdicts(self) -> Counter[str]:
+        """Count how many of this line's rows got each verdict."""
         return Counter(row["verdict"] for row in self.rows if row.get("verdict"))
 
     def verdict(self) -> str:
+        """Format the verdicts for a table, with a note if the method diverged or was helped."""
         counts = self.verdicts()
         words = [w if len(counts) == 1 else f"{w} ({n})" for w, n in counts.most_common()]
-        words += ["told the poison"] * bool(self.values("told_poison"))
-        last = self.values("last_finite_round")
-        return ", ".join(words + ([f"diverged after round {min(last):.0f}"] if last else []))
+        if self.values("told_poison"):
+            words.append("told the poison")
+        if last := self.values("last_finite_round"):
+            words.append(f"diverged after round {min(last):.0f}")
+        return ", ".join(words)
 
 
 def lines_of(rows: Iterable[Row], names: Mapping[str, str] | None = None) -> list[Line]:
+    """Group rows into one line per method and stage. `names` holds the methods' display names."""
     grouped: dict[tuple[Any, ...], dict[str, list[Row]]] = {}
     for row in rows:
         stages = grouped.setdefault((row.get("step", 0), row["method"]), {})
@@ -137,7 +149,7 @@ def lines_of(rows: Iterable[Row], names: Mapping[str, str] | None = None) -> lis
 def with_headings(
     lines: Sequence[Line], columns: Sequence[str], cells: Iterable[Sequence[str]]
 ) -> list[list[str]]:
-    """A table whose rows begin by saying which line each is."""
+    """Build a table in which each row of `cells` follows the heading of its line."""
     leading = [c for c in ("Run", "Request") if any(c in line.heading() for line in lines)]
     leading += ["Method", "Stage"]
     rows = zip(lines, cells, strict=True)
@@ -148,7 +160,7 @@ def with_headings(
 
 
 def summary_table(lines: Sequence[Line]) -> list[list[str]]:
-    """The heading row, then a row per line. Columns that are empty throughout are left out."""
+    """Build the main table: a heading row, then a row per line, without any empty column."""
     headings = HEADINGS | own_headings(row for line in lines for row in line.rows)
     used = [column for column in headings if any(line.values(column) for line in lines)]
     if "asr" in used:  # With a backdoor, these say little and make the table too wide.

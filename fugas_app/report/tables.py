@@ -27,13 +27,14 @@ def _one_line(cell: str) -> str:
 
 
 def markdown(cells: Cells) -> str:
+    """Format rows of cells as a Markdown table. The first row is the heading."""
     rows = [[re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", _one_line(c)) for c in row] for row in cells]
     rows.insert(1, ["---"] * len(rows[0]))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def latex(cells: Cells) -> str:
-    """A tabular environment. It needs the booktabs package."""
+    """Format rows of cells as a LaTeX tabular environment, which needs the booktabs package."""
     heading, *rows = (
         " & ".join(_one_line(c).translate(_LATEX) for c in row) + r" \\" for row in cells
     )

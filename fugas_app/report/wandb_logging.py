@@ -26,7 +26,7 @@ SENT = "wandb-sent.json"
 
 @dataclass(frozen=True)
 class Track:
-    """What becomes one W&B run."""
+    """The stored phases, config and summary that together become one W&B run."""
 
     name: str
     config: Mapping[str, Any]
@@ -34,7 +34,7 @@ class Track:
     summary: Callable[[], Row]
 
     def steps(self) -> Iterator[Row]:
-        """The rounds of all stages on one axis, which counts from the request."""
+        """Yield the rounds of all stages as W&B steps, numbered from the request."""
         for number, row in enumerate(staged_rows(self.phases), start=1):
             step = {key: value for key, value in row.items() if isinstance(value, int | float)}
             del step["ended"]
@@ -45,7 +45,7 @@ class Track:
 
 
 def forget_sent(out: Path, label: str) -> None:
-    """A method that runs again is sent again, and so is the summary."""
+    """Mark a method's runs and the summary as not yet sent, since the method runs again."""
     if (out / SENT).exists():
         stale = (f"{label} seed ", "summary of ")
         kept = [
@@ -55,6 +55,8 @@ def forget_sent(out: Path, label: str) -> None:
 
 
 class Tracker:
+    """Logs runs to W&B in the background, and notes in the folder which have been sent."""
+
     def __init__(self, settings: WandbSettings, out: Path) -> None:
         self._settings, self._out = settings, out
         self._work: queue.Queue[Callable[[], None] | None] = queue.Queue()
@@ -72,15 +74,17 @@ class Tracker:
                 self._thread.start()
 
     def follow(self, track: Track) -> None:
-        """Log the rounds that are complete."""
+        """Log the rounds of a run that are complete, and keep that run open."""
         self._enqueue(partial(self._log, track, final=False))
 
     def complete(self, track: Track) -> None:
+        """Log the rest of a run's rounds and its summary, and finish that run."""
         self._enqueue(partial(self._log, track, final=True))
 
     def summarise(
         self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
     ) -> None:
+        """Log a comparison's table of results and its figures, as a run of their own."""
         self._enqueue(partial(self._summarise, columns, rows, figures))
 
     def close(self) -> str | None:
@@ -135,24 +139,24 @@ class Tracker:
         self._ids[name] = run_id
         return run
 
-    def _finish(self, run: Any, name: str, receipt: list[str | None]) -> None:
+    def _finish(self, run: Any, name: str, sent_key: list[str | None]) -> None:
         """W&B raises nothing when the server refuses a run's data. Only its log says so."""
         run.finish()
         for log in self._out.glob(f"wandb/*-{self._ids[name]}/logs/debug-internal.log"):
             if refused := re.search(r"filestream: fatal error: ([^\"]*)", log.read_text("utf-8")):
                 raise RuntimeError(refused[1])
-        write_whole(self._out / SENT, to_json([*self._sent(), receipt]))
+        write_whole(self._out / SENT, to_json([*self._sent(), sent_key]))
 
     def _sent(self) -> list[Any]:
         file = self._out / SENT
         return list(json.loads(file.read_bytes())) if file.exists() else []
 
-    def _receipt(self, name: str) -> list[str | None]:
+    def _sent_key(self, name: str) -> list[str | None]:
         return [*self._settings.model_dump().values(), name]
 
     def _log(self, track: Track, final: bool) -> None:
         if track.name not in self._runs:
-            if self._receipt(track.name) in self._sent():
+            if self._sent_key(track.name) in self._sent():
                 return
             run = self._runs[track.name] = self._start(track.name, "method", track.config)
             if self._settings.mode == "online" and run.offline:
@@ -165,19 +169,19 @@ class Tracker:
             self._logged[track.name] = step["round"]
         if final:
             run.summary.update(track.summary())
-            self._finish(self._runs.pop(track.name), track.name, self._receipt(track.name))
+            self._finish(self._runs.pop(track.name), track.name, self._sent_key(track.name))
 
     def _summarise(
         self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
     ) -> None:
         import wandb
 
-        receipt = self._receipt(f"summary of {len(rows)} rows")
-        if receipt in self._sent():
+        sent_key = self._sent_key(f"summary of {len(rows)} rows")
+        if sent_key in self._sent():
             return
         run = self._start("summary", "summary", {})
         table = wandb.Table(
             list(columns), [[row.get(column) for column in columns] for row in rows]
         )
         run.log({"results": table} | {f"figures/{f.stem}": wandb.Image(str(f)) for f in figures})
-        self._finish(run, "summary", receipt)
+        self._finish(run, "summary", sent_key)

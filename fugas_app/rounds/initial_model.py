@@ -39,14 +39,17 @@ _WRAPPERS = r"^(module\.|_orig_mod\.)+"
 
 
 class InitialModel(NamedTuple):
+    """A run's starting model, split into the arrays that are sent and those that stay frozen."""
+
     card: ModelCard
     weights: Weights
     frozen: dict[str, Vector]
-    """The arrays that do not travel."""
+    """The arrays that are not sent in messages."""
     from_file: bool
-    """Whether sites need the run's copy of those, since the model's own code does not give them."""
+    """Whether sites must read the frozen arrays from the run, as the model's code gives others."""
 
-    def residence(self, frozen_file: Path) -> SentLayers | None:
+    def sent_layers(self, frozen_file: Path) -> SentLayers | None:
+        """Describe to clients which layers messages carry, or return None if they carry all."""
         if (digest := self.card.facts.get("frozen")) is None:
             return None
         if self.from_file:
@@ -59,7 +62,9 @@ class InitialModel(NamedTuple):
         return SentLayers(layers=self.card.layers, digest=digest, sketch=sketch)
 
 
-def _facts(settings: Settings, schema: Schema, seals: Sequence[KeyFingerprint]) -> dict[str, Any]:
+def _facts(
+    settings: Settings, schema: Schema, fingerprints: Sequence[KeyFingerprint]
+) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "model": settings.model,
         **schema.model_dump(exclude=set() if schema.features else {"features"}),
@@ -75,16 +80,14 @@ def _facts(settings: Settings, schema: Schema, seals: Sequence[KeyFingerprint]) 
         facts["tracer"] = {
             "settings": settings.tracer.model_dump(),
             "data": settings.data.model_dump(mode="json", exclude={"name", "path"}),
-            "seals": [seal.model_dump() for seal in seals],
+            "seals": [fingerprint.model_dump() for fingerprint in fingerprints],
         }
     return facts
 
 
 def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
-    model, name = (
-        seeded_model(settings.model, schema, settings.finetune, seed),
-        quoted(settings.model),
-    )
+    model = seeded_model(settings.model, schema, settings.finetune, seed)
+    name = quoted(settings.model)
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError(
             f"the model {name} is TorchScript, which takes no hooks. Return the plain module."
@@ -117,12 +120,16 @@ def initial_model(
     seed: int,
     scaling: Sequence[tuple[float, float]] = (),
     load: bool = True,
-    seals: Sequence[KeyFingerprint] = (),
+    fingerprints: Sequence[KeyFingerprint] = (),
     like: Path | None = None,
     simulated: bool = True,
 ) -> InitialModel:
-    """`like` is a model file of the run, if it has one. What travels is then as it was."""
-    model, facts = _built(settings, schema, seed), _facts(settings, schema, seals)
+    """Build the starting model, and decide which of its arrays are sent in messages.
+
+    `like` is a model file of the run, if it has one. The same arrays are then sent as before.
+    """
+    model = _built(settings, schema, seed)
+    facts = _facts(settings, schema, fingerprints)
     for module in model.modules():
         if isinstance(module, Standardise) and scaling:
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()

@@ -15,7 +15,10 @@ from fugas_app.store.tensors import read_facts, write_arrays
 def wanted_landscapes(
     manifest: Manifest, record: SeedRecord, folder: SeedFolder
 ) -> list[PhaseFolder]:
-    """Those that are yet to be surveyed. Only the first request of the lowest seed gets any."""
+    """List the models whose loss landscape has yet to be measured.
+
+    Only the first request of the lowest seed gets any.
+    """
     side = manifest.settings.audit.landscape
     if not side or record.seed != min(manifest.settings.seeds) or record.request > 1:
         return []
@@ -25,10 +28,12 @@ def wanted_landscapes(
 
 
 def survey_landscape(federation: Federation, phase: PhaseFolder, side: int) -> None:
+    """Have the clients measure the loss on a square grid around a model, and store the means."""
     if not phase.done:
         return
-    parameters, order = ndarrays_to_parameters(phase.weights()), MeasureOrder(landscape=side)
-    tallies, surfaces = collect_scores(federation, parameters, order, quorum=1).tallies, {}
+    parameters = ndarrays_to_parameters(phase.weights())
+    tallies = collect_scores(federation, parameters, MeasureOrder(landscape=side), quorum=1).tallies
+    surfaces = {}
     for part in ("keep", "forget"):
         losses = {
             c: tally.landscape[part] for c, tally in tallies.items() if part in tally.landscape

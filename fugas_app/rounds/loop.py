@@ -26,10 +26,12 @@ from strategies.core.quorum import ClientError
 
 @dataclass(frozen=True)
 class Round:
+    """The outcome of one round: the new model, and the round's row for rounds.jsonl."""
+
     parameters: Parameters
     row: Row
     before: Row
-    """If measured: how the model did that the round started from."""
+    """The metrics of the model that the round started from, if it was measured."""
 
 
 def _size(parameters: Parameters) -> int:
@@ -64,9 +66,14 @@ def play_round(
     number: int,
     parameters: Parameters,
     measure: bool,
-    frugal: bool = False,
+    skip_leaving: bool = False,
 ) -> Round:
-    """If `frugal`, a client that leaves gets no message only to measure."""
+    """Run one round: configure it, ask the clients, and aggregate their replies.
+
+    With `measure`, the clients also measure the model that the round starts from. With
+    `skip_leaving`, a leaving client that the round does not train is not measured, which saves a
+    message.
+    """
     started = time.perf_counter()
     federation.readmit()
     # A copy, since a round that only edits the model writes into it.
@@ -79,7 +86,7 @@ def play_round(
     wanted = [
         member
         for member in federation.members.values()
-        if (member.profile.forget or not sampled) and (member.profile.keep or not frugal)
+        if (member.profile.forget or not sampled) and (member.profile.keep or not skip_leaving)
     ]
     calls = _with_measuring(fits, parameters, wanted) if measure else list(fits)
     answers = federation.ask(calls)

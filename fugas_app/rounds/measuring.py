@@ -22,11 +22,13 @@ from fugas_app.store.phase import Scores
 def measure_calls(
     members: Iterable[Member], parameters: Parameters, order: MeasureOrder
 ) -> list[Call]:
+    """Build the messages that ask each member with data to measure a model."""
     question = EvaluateIns(parameters, {MEASURE: order.model_dump_json()})
     return [(member, question) for member in members if member.profile.count("all")]
 
 
 def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | None:
+    """Read the measurements in a client's answer, or return None if it holds none."""
     if isinstance(answer, Failure):
         return None
     try:
@@ -43,7 +45,7 @@ def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | Non
 def collect_scores(
     federation: Federation, parameters: Parameters, order: MeasureOrder, quorum: float
 ) -> Scores:
-    """Counts from every client, and per-sample outputs from those with data to forget."""
+    """Gather every client's counts for a model, and per-sample outputs on the data to forget."""
     federation.readmit()
     members = [federation.members[client] for client in sorted(federation.members)]
     calls = measure_calls(members, parameters, order)
@@ -52,7 +54,8 @@ def collect_scores(
         if (tally := tally_in(federation, member, answer)) is not None:
             tallies[member.client] = tally
             try:
-                parts += [load(answer.metrics[SCORES])] if SCORES in answer.metrics else []
+                if SCORES in answer.metrics:
+                    parts.append(load(answer.metrics[SCORES]))
             except (SafetensorError, TypeError):
                 raise RunError(f"client {quoted(member.client)} sent malformed scores") from None
             continue

@@ -1,4 +1,4 @@
-"""Give a federation its model: say what travels, and have the sites try it on their data."""
+"""Tell the sites which layers messages carry, and have them try a new model on their data."""
 
 from pathlib import Path
 
@@ -16,9 +16,14 @@ from fugas_app.store.tensors import write_arrays
 def check_clients_model(
     federation: Federation, start: InitialModel, frozen_file: Path, new: bool
 ) -> None:
-    """For a `new` model, this stores its frozen weights, and refuses what cannot work."""
-    setup = federation.setup.model_copy(update={"residence": start.residence(frozen_file)})
-    federation.setup, members = setup, list(federation.members.values())
+    """Add the model's layout to the clients' setup.
+
+    For a `new` model, also store its frozen weights, and refuse a model that fails on a client's
+    data.
+    """
+    setup = federation.setup.model_copy(update={"residence": start.sent_layers(frozen_file)})
+    federation.setup = setup
+    members = list(federation.members.values())
     if not new:
         return
     if start.frozen:
@@ -31,11 +36,8 @@ def check_clients_model(
         answers = federation.ask([(member, GetPropertiesIns({TRIAL: True})) for member in asked])
         for member, answer in zip(asked, answers, strict=True):
             handshake = read_handshake(answer, member.client)
-            if (
-                problem := handshake.error
-                if isinstance(handshake, HandshakeReply)
-                else handshake.reason
-            ):
+            problem = handshake.error if isinstance(handshake, HandshakeReply) else handshake.reason
+            if problem:
                 frozen_file.unlink(missing_ok=True)
                 raise InputError(f"client {quoted(member.client)}: {problem}")
             cautions |= dict.fromkeys(getattr(handshake, "cautions", ()))

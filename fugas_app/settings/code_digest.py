@@ -18,6 +18,8 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
 class _Walk:
+    """Follows an object into all of the user's own code and values that it refers to."""
+
     def __init__(self, root: Any) -> None:
         self._package, self._seen = getattr(root, "__module__", "").partition(".")[0], set[int]()
 
@@ -27,6 +29,7 @@ class _Walk:
         return own and package not in RESERVED
 
     def parts(self, thing: Any) -> Iterator[str]:
+        """Yield the strings that stand for `thing` in the digest."""
         if isinstance(thing, _PLAIN):
             yield repr(thing)
         elif isinstance(thing, set | frozenset):
@@ -93,10 +96,11 @@ def _named(module: str, name: str) -> Any:
 
 
 def source_digest(thing: Any) -> str:
+    """Digest what a class or function does. The result names the Python version too."""
     digest = hashlib.sha256("\n".join(_Walk(thing).parts(thing)).encode(errors="replace"))
     return f"{sys.implementation.cache_tag} {digest.hexdigest()[:16]}"
 
 
 def differ(first: str | None, second: str | None) -> bool:
-    """Digests compare only within one version of Python."""
+    """Tell whether two digests show different code. Across Python versions, they never do."""
     return bool(first and second and first != second and first.split()[0] == second.split()[0])

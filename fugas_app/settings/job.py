@@ -18,12 +18,14 @@ class RequestSpec(Section):
 
 
 class Job(Section):
+    """One command with all its input, as it is handed to the ServerApp."""
+
     command: Literal["compare", "train", "forget"]
     settings: Settings
     target: RequestSpec = RequestSpec()
     method: str | None = None
     reference: str | None = None
-    """The requester's own, for the receipt."""
+    """The requester's own reference, such as a ticket number, for the receipt."""
     new_inbox_name: str | None = None
     """The inbox file that this very command wrote. It is deleted if the request is a mistake."""
     confirmed: tuple[str, ...] = ()

@@ -14,6 +14,8 @@ DEFAULT_CLIENTS = 10
 
 
 class TrainSettings(OptimizerSettings, RoundSchedule, Section):
+    """The `train.*` keys: how long the federation trains, and with which optimizer."""
+
     model_config = Section.model_config
 
     rounds: NonNegativeInt = 20
@@ -25,20 +27,28 @@ class TrainSettings(OptimizerSettings, RoundSchedule, Section):
 
 
 class UnlearnSettings(Section):
+    """The `unlearn.*` keys: the rounds in which a method removes the data."""
+
     rounds: int = Field(default=10, ge=1)
     measure_every: NonNegativeInt = 1
 
 
 class RecoverSettings(Section):
+    """The `recover.*` keys: the rounds on the retained data that follow unlearning."""
+
     rounds: NonNegativeInt = 10
     measure_every: NonNegativeInt = 2
 
 
 class ReturnSettings(RecoverSettings):
+    """The `return.*` keys: rounds in which the forgotten clients take part again."""
+
     rounds: NonNegativeInt = 0
 
 
 class BackdoorSettings(Section):
+    """The `backdoor.*` keys: the trigger that the forgetting clients plant as a probe."""
+
     plant: bool | None = None
     size: int = Field(default=3, ge=1)
     share: float = Field(default=0.8, gt=0, le=1)
@@ -49,6 +59,8 @@ class BackdoorSettings(Section):
 
 
 class AuditSettings(Section):
+    """The `audit.*` keys: what is measured, and how much accuracy a method may lose."""
+
     second_retrain: bool = True
     relapse_rounds: NonNegativeInt = 3
     samples: int = Field(default=2000, ge=0)
@@ -58,10 +70,14 @@ class AuditSettings(Section):
 
 
 class RecordSettings(Section):
+    """The `record.*` keys: how much disk the sums of the clients' updates may take."""
+
     gigabytes: float = Field(default=10, ge=0)
 
 
 class FederationSettings(Section):
+    """The `federation.*` keys: how the server waits for nodes, and identifies them."""
+
     quorum: float = Field(default=0.5, gt=0, le=1)
     timeout: float = Field(default=3600, gt=0)
     retries: NonNegativeInt = 2
@@ -71,6 +87,8 @@ class FederationSettings(Section):
 
 
 class WandbSettings(Section):
+    """The `wandb.*` keys: whether and where runs are logged to Weights & Biases."""
+
     mode: Literal["off", "offline", "online"] = "off"
     project: str = "fugas"
     entity: str | None = None
@@ -78,7 +96,7 @@ class WandbSettings(Section):
 
 
 class Settings(Section):
-    """Each built-in method adds a section of its own options, under its name."""
+    """All settings of a run. Each built-in method adds a section of its options, under its name."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -118,12 +136,13 @@ class Settings(Section):
         return self.public_weights or not self.weights
 
     def recipe(self) -> Recipe:
+        """Collect the settings of local training into the recipe that clients follow."""
         values = {name: value for name, value in self.train if name in Recipe.model_fields}
         horizon = max(self.train.rounds, 1) if self.train.schedule == "cosine" else None
         return Recipe(**values, augment=tuple(sorted(set(self.data.augment))), horizon=horizon)
 
     def setup(self, seed: int, clients: int | None) -> Setup:
-        """What nodes are told, before the data's form is agreed."""
+        """Build what nodes are told at first, before the data's schema is agreed."""
         return Setup(
             seed=seed,
             data=self.data,
@@ -136,11 +155,12 @@ class Settings(Section):
         )
 
     def flat(self) -> dict[str, Any]:
-        """By dotted key, such as "train.rounds"."""
+        """Return every setting by its dotted key, such as "train.rounds"."""
         return dict(flatten(self.model_dump(mode="json")))
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the values of nested tables, each with its dotted key."""
     for key, value in nested.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")

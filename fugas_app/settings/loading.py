@@ -29,6 +29,7 @@ PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
 
 def preset_names() -> list[str]:
+    """List the names of the presets that come with the package."""
     return sorted(file.stem for file in PRESETS.glob("*.toml"))
 
 
@@ -46,7 +47,7 @@ def _anchored(values: Flat, folder: Path) -> Flat:
 
 
 def read_source(source: str, folder: Path | None = None, depth: int = 0) -> Flat:
-    """A preset's or a file's values, on top of those of the preset that it names."""
+    """Read a preset or a TOML file, on top of the values of any preset that it names."""
     is_preset = source in preset_names()
     if not is_preset and not source.lower().endswith(".toml"):
         raise InputError(
@@ -77,6 +78,7 @@ def parse_value(text: str) -> Any:
 
 
 def parse_assignments(assignments: Iterable[str]) -> Flat:
+    """Read `key=value` texts, as `--set` gives them, into a dict."""
     values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -87,7 +89,10 @@ def parse_assignments(assignments: Iterable[str]) -> Flat:
 
 
 def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], of: str = "") -> S:
-    """Check values by dotted key. An empty value means the default."""
+    """Build `model` from values by dotted key, or raise an error that names the bad key.
+
+    An empty value means the default.
+    """
     known = list(known)
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -106,7 +111,7 @@ def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], o
 
 
 def build_settings(source: str | None, overrides: Flat, base: Flat | None = None) -> Settings:
-    """Later wins: `base`, then the preset or file, then the overrides."""
+    """Merge `base`, the preset or file, and the overrides into checked settings. Later wins."""
     overrides = _anchored(overrides, Path.cwd())
     values = dict(base or {})
     for name in filter(None, (overrides.pop("preset", None), source)):
@@ -118,10 +123,8 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     if values.get("forget-classes") or values.get("forget-samples"):
         values.setdefault("forget", ())
     # The methods' sections come last, so that other mistakes are refused before Flower loads.
-    known, general = (
-        Settings().flat(),
-        {k: v for k, v in values.items() if k.partition(".")[0] not in METHODS},
-    )
+    known = Settings().flat()
+    general = {k: v for k, v in values.items() if k.partition(".")[0] not in METHODS}
     settings = validated(
         Settings, general, known if general.keys() <= known.keys() else _all_keys()
     )
@@ -152,8 +155,9 @@ def _check_together(settings: Settings) -> None:
     display_names(settings)
     if settings.audit.landscape in (1, 2):
         raise InputError("audit.landscape is the side of a grid. Set it to 3 or more, or to 0.")
-    for entry in (entry for entry in settings.data.label_map if not all(entry.partition("="))):
-        raise InputError(f"data.label-map cannot hold {quoted(entry)}. Write each as OLD=NEW.")
+    for entry in settings.data.label_map:
+        if not all(entry.partition("=")):
+            raise InputError(f"data.label-map cannot hold {quoted(entry)}. Write each as OLD=NEW.")
     train = settings.train
     if train.momentum and train.optimizer != "sgd":
         raise InputError(
@@ -163,7 +167,7 @@ def _check_together(settings: Settings) -> None:
 
 
 def from_run_config(run_config: Mapping[str, Any]) -> Settings:
-    """Flower needs every key listed in pyproject.toml, where "" marks those left unset."""
+    """Build settings from Flower's run config, in which "" marks a key that was left unset."""
     given = {key: value for key, value in run_config.items() if value != "" and key != "job"}
     given = {key: parse_value(v) if isinstance(v, str) else v for key, v in given.items()}
     return build_settings(None, {"clients": None} | given)

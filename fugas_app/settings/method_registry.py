@@ -17,11 +17,13 @@ ALL = "all"
 
 
 def require_method(name: str) -> None:
+    """Refuse a name that is neither a built-in method nor written as `module:Class`."""
     if name not in METHODS and not is_reference(name):
         raise InputError(f"there is no method {quoted(name)}. {suggestion(name, METHODS)}")
 
 
 def strategy_named(name: str) -> "type[UnlearningStrategy]":
+    """Import the strategy class of a built-in method, or of a `module:Class` reference."""
     require_method(name)
     kind = resolve_name(METHODS[name]) if name in METHODS else load_reference(name)
     if not (isinstance(kind, type) and issubclass(kind, strategies.UnlearningStrategy)):
@@ -30,15 +32,17 @@ def strategy_named(name: str) -> "type[UnlearningStrategy]":
 
 
 def built_in() -> "dict[str, type[UnlearningStrategy]]":
+    """Import the strategy class of every built-in method, by name."""
     return {name: strategy_named(name) for name in METHODS}
 
 
 def option_keys(kind: type[Section]) -> list[str]:
+    """List the keys of a section as a user writes them, with hyphens."""
     return [field.alias or key for key, field in kind.model_fields.items()]
 
 
 def sections() -> dict[str, type[Options]]:
-    """The methods whose options are settings too, such as `fugas.rate`."""
+    """Return, by method, the options that are settings too, such as `fugas.rate`."""
     kinds = {name: strategy.options_type for name, strategy in built_in().items()}
     return {
         name: kind for name, kind in kinds.items() if kind.model_fields and not kind.variant_only

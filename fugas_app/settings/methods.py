@@ -28,23 +28,28 @@ class MethodOverrides(Section):
     batch_size: PositiveInt | None = None
 
     def applied(self, recipe: Recipe) -> Recipe:
+        """Return the recipe with the epochs and batch size that were given here."""
         return recipe.changed(**{k: v for k, v in self if v is not None and k != "rounds"})
 
 
 class Method(Section):
+    """A method as a run stores it: the label that the user wrote, and what that resolved to."""
+
     label: str
     name: str
     options: dict[str, Any]
     pace: MethodOverrides = MethodOverrides()
+    """The rounds, epochs and batch size that the label gives after an @."""
     source: str | None = None
     """A digest of an outside method's code."""
 
     @property
     def strategy(self) -> "type[UnlearningStrategy]":
+        """The class that carries out this method."""
         return strategy_named(self.name)
 
     def all_options(self) -> dict[str, Any]:
-        """An option that was added since this was stored has its default."""
+        """Return its options, with the default for any that was added since this was stored."""
         fields = self.strategy.options_type.model_fields.items()
         usual = {
             f.alias or key: f.default for key, f in fields if f.default is not PydanticUndefined
@@ -52,17 +57,21 @@ class Method(Section):
         return dict(to_jsonable_python(usual)) | self.options
 
     def same_as(self, other: "Method") -> bool:
+        """Tell whether both have the same label, options and code."""
         same = self.label == other.label and not self.edited_since(other)
         return same and self.all_options() == other.all_options()
 
     def edited_since(self, other: "Method") -> bool:
+        """Tell whether the user's code for this method has changed since `other` was stored."""
         return differ(self.source, other.source)
 
 
 def resolve(label: str, settings: Settings) -> Method:
+    """Look up the method that a label names, and check the options that it is given."""
     name, *changes = label.split("@")
     strategy = strategy_named(name)
-    own, of = option_keys(strategy.options_type), f" of {name}"
+    own = option_keys(strategy.options_type)
+    of = f" of {name}"
     values = (settings.model_extra or {}).get(name, {}) | parse_assignments(changes)
     common = [key for key in option_keys(MethodOverrides) if key not in own]
     pace = validated(
@@ -78,7 +87,7 @@ def resolve(label: str, settings: Settings) -> Method:
 
 
 def resolve_all(labels: Iterable[str], settings: Settings) -> list[Method]:
-    """Retrain comes first, since the others are judged against it."""
+    """Resolve each distinct label. Retrain comes first, as the others are judged against it."""
     expanded = [name for label in labels for name in (METHODS if label == ALL else [label])]
     ordered = sorted(dict.fromkeys(expanded), key=lambda label: label != RETRAIN)
     return [resolve(label, settings) for label in ordered]

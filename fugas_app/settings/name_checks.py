@@ -9,6 +9,7 @@ from fugas_app.settings.keys import Settings
 
 
 def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool = True) -> None:
+    """Refuse an id that is not `known`, and with `keep_one` a choice of all clients."""
     for client in wanted:
         if client not in known:
             raise InputError(
@@ -20,7 +21,7 @@ def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool 
 
 
 def class_named(name: str, schema: Schema) -> str:
-    """A class by its name or, where no class is named by a number, by its place from 0."""
+    """Find a class by its name or, where no class is named by a number, by its place from 0."""
     if name in schema.classes:
         return name
     numbered = name.isdecimal() and not any(map(str.isdecimal, schema.classes))
@@ -30,6 +31,7 @@ def class_named(name: str, schema: Schema) -> str:
 
 
 def check_augmentation(settings: Settings, schema: Schema) -> None:
+    """Refuse `data.augment` for data that is not images."""
     if settings.data.augment and len(schema.shape) != 3:
         raise InputError(
             f"data.augment is for images, and the samples have the shape {schema.shape}. "
@@ -38,7 +40,7 @@ def check_augmentation(settings: Settings, schema: Schema) -> None:
 
 
 def display_names(settings: Settings) -> dict[str, str]:
-    """By label, what tables and figures call a method."""
+    """Return, for each method's label, the name by which tables and figures call it."""
     names = {label: label.removeprefix("__main__:") for label in settings.methods}
     for entry in settings.names:
         label, _, name = entry.partition(" as ")
@@ -52,8 +54,10 @@ def display_names(settings: Settings) -> dict[str, str]:
 
 
 def with_names(settings: Settings, names: Sequence[str]) -> Settings:
+    """Add display names, each written as "METHOD as NAME", to a run's settings."""
     named = settings.model_copy(update={"names": tuple(dict.fromkeys([*settings.names, *names]))})
     known = ["original", *settings.methods]
-    for label in display_names(named).keys() - {*known, *display_names(settings)}:
+    if unknown := display_names(named).keys() - {*known, *display_names(settings)}:
+        label = min(unknown)
         raise InputError(f"there is no method {quoted(label)} to name. {suggestion(label, known)}")
     return named

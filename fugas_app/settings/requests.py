@@ -14,6 +14,7 @@ RANDOM, EACH = "random", "each"
 
 
 def sample_lists(entries: Iterable[str]) -> dict[str, str]:
+    """Read `--samples` flags, such as `ID=FILE` or `ID=30%`, into a dict by client id."""
     lists: dict[str, str] = {}
     for entry in entries:
         client, _, which = entry.partition("=")
@@ -43,6 +44,7 @@ def _as_written(settings: Settings) -> list[RequestSpec]:
 
 
 def check_requests(settings: Settings) -> None:
+    """Refuse a comparison's requests for the mistakes that show without any data."""
     if not _as_written(settings)[0]:
         raise InputError("forget cannot be empty, unless classes or samples are named.")
     if settings.then and settings.return_.rounds:
@@ -52,7 +54,7 @@ def check_requests(settings: Settings) -> None:
 def requests_of(
     settings: Settings, seed: int, known: Sequence[str], form: Schema
 ) -> list[RequestSpec]:
-    """With every client and class by its true name."""
+    """List a seed's requests, with `each`, `random` and class numbers resolved to true names."""
     targets = _as_written(settings)
     if settings.forget == (EACH,) and EACH not in known:
         if len(targets) > 1:
@@ -83,8 +85,8 @@ def _checked(
         require_clients(list(target.sample_lists), known, keep_one=False)
         repeated = left & set(target.clients) | gone & set(classes)
         left, gone = left | set(target.clients), gone | set(classes)
-        for name in sorted(repeated | left & target.sample_lists.keys()):
-            raise InputError(f"{quoted(name)} is named again after it has been forgotten.")
+        if again := repeated | (left & target.sample_lists.keys()):
+            raise InputError(f"{quoted(min(again))} is named again after it has been forgotten.")
         require_clients(sorted(left), known)
         if gone >= set(form.classes):
             raise InputError("that would forget every class. At least one must be retained.")
@@ -93,6 +95,7 @@ def _checked(
 
 
 def title_of(target: RequestSpec) -> str:
+    """Name a request for a table or a message, as in "client 3 and class cat"."""
     parts = [f"client {client}" for client in target.clients]
     parts += [f"class {name}" for name in target.classes]
     parts += [f"{which} of client {client}" for client, which in target.sample_lists.items()]

@@ -22,6 +22,7 @@ class Assignment:
     """If given, only these clients."""
 
     def parameters(self, current: Parameters) -> Parameters:
+        """Join the starting weights and the reference models into what the client is sent."""
         start = current if self.start is None else ndarrays_to_parameters(self.start)
         extra = ndarrays_to_parameters([a for model in self.references.values() for a in model])
         return Parameters([*start.tensors, *extra.tensors], current.tensor_type)
@@ -29,7 +30,10 @@ class Assignment:
     def recipients(
         self, profiles: Mapping[str, Profile], most: int | None, *draw: int | str
     ) -> list[str]:
-        """`draw` seeds the sampling of at most `most` retained clients."""
+        """List the clients that get this task.
+
+        If `most` is set, that many retained clients are sampled, with `draw` as the seed.
+        """
         named = profiles.keys() if self.clients is None else set(self.clients)
         able = [
             c for c, profile in profiles.items() if c in named and profile.count(self.task.part)

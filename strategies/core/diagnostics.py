@@ -14,6 +14,7 @@ JSON_METRICS = ("angles_before", "angles_after", "missing")
 
 
 def effort(forgetting: Sequence[Reply], retained: Sequence[Reply]) -> dict[str, Scalar]:
+    """Sum up a round's work: its samples, its clients' seconds, and their mean losses."""
     reports = [reply.report for reply in (*forgetting, *retained)]
     metrics: dict[str, Scalar] = {
         "samples": sum(report.processed for report in reports),
@@ -27,7 +28,11 @@ def effort(forgetting: Sequence[Reply], retained: Sequence[Reply]) -> dict[str, 
 
 
 def geometry(updates: RoundUpdates, step: Vector) -> dict[str, Scalar]:
-    """Norms, and each retained update's angle in degrees to g_F (before) and the step (after)."""
+    """Measure a round's norms and angles.
+
+    The angles, in degrees, are from each retained update to the mean forgetting update (before) and
+    to the step (after).
+    """
     metrics: dict[str, Scalar] = {"step_norm": norm(step), **updates.notes}
     if len(updates.forgetting):
         forget = updates.forgetting.mean()

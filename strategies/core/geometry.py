@@ -21,7 +21,7 @@ class UnitProblem:
     """
 
     vector: Vector
-    """Before scaling."""
+    """The vector as it was before scaling."""
     length: float
     gram: Vector
     cosines: Vector
@@ -29,6 +29,7 @@ class UnitProblem:
 
     @classmethod
     def of(cls, vector: Vector, rows: Updates, plus: Vector | None = None) -> "UnitProblem":
+        """Build the problem for `vector`, plus the rows with the weights `plus`."""
         weights = np.zeros(len(rows)) if plus is None else plus
         vector, dots, gram = rows.moved(vector, weights, gram=True)
         length, lengths = norm(vector), np.sqrt(np.diag(gram))
@@ -39,7 +40,7 @@ class UnitProblem:
         return cls(vector, length, gram * np.outer(inverse, inverse), cosines, inverse)
 
     def weights(self, unit_weights: Vector) -> Vector:
-        """Weights of the real rows, from weights of the scaled ones."""
+        """Turn weights of the scaled rows into weights of the real ones."""
         return unit_weights * (self.inverse_lengths * self.length)
 
 
@@ -77,10 +78,10 @@ def _dual_solutions(problem: UnitProblem) -> Iterator[Vector]:
 def project_onto_cone(
     vector: Vector, rows: Updates, plus: Vector | None = None
 ) -> tuple[Vector, int]:
-    """The nearest vector to b that opposes no row, and the number of constraints that bind.
+    """Find the nearest vector to b that opposes no row, and count the constraints that bind.
 
-    b is `vector`, plus the rows with the weights `plus`. Solves min ½‖g − b‖² subject to Gg ≥ 0
-    through its dual, and checks the result itself.
+    b is `vector`, plus the rows with the weights `plus`. This solves min ½‖g − b‖² subject to Gg ≥
+    0 through its dual, and checks the result itself.
     """
     problem = UnitProblem.of(vector, rows, plus)
     if problem.cosines.min(initial=0) >= 0:
@@ -101,14 +102,14 @@ def project_onto_cone(
 
 
 def span_weights(vector: Vector, rows: Updates) -> Vector:
-    """The weights of the rows whose sum is nearest to a vector."""
+    """Find the weights with which the rows add up nearest to a vector, by least squares."""
     problem = UnitProblem.of(vector, rows)
     inverse = np.linalg.pinv(problem.gram, rcond=1e-12 if rows.exact else 1e-6, hermitian=True)
     return problem.weights(inverse @ problem.cosines)
 
 
 def remove_span(vector: Vector, rows: Updates) -> Vector:
-    """The part of a vector that is orthogonal to every row. Zero if only rounding is left."""
+    """Return the part of a vector that is orthogonal to every row, or zero if that is rounding."""
     result = vector
     # The second pass removes what rounding left of the span, which rescaling would magnify.
     for _ in range(2):
@@ -117,14 +118,15 @@ def remove_span(vector: Vector, rows: Updates) -> Vector:
 
 
 def with_norm_of(model: Vector, vector: Vector) -> Vector:
+    """Scale `vector` to the length of the first argument. A zero vector stays zero."""
     length = norm(vector)
     return vector * (norm(model) / length) if length else vector
 
 
 def guarded_mean(rows: Updates, away: Vector) -> tuple[Vector, int]:
-    """The weighted mean, after updates that lead back along `away` lose that component.
+    """Take the weighted mean, after updates that lead back along `away` lose that component.
 
-    Each keeps its norm. Also returns how many were turned.
+    Each update keeps its norm. Also returns how many updates were turned.
     """
     cosines = rows.cosines(away)[0].clip(0, 1)
     if not cosines.any():

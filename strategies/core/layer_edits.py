@@ -15,7 +15,10 @@ Layers = Mapping[str, Vector]
 def edited(
     weights: Weights, names: Sequence[str], edit: Callable[[Layers], Layers | None]
 ) -> Weights | None:
-    """The weights after `edit`, or None if it makes none."""
+    """Apply a method's `edit` to the named layers, and check the result.
+
+    Returns None if the method makes no edit in this round.
+    """
     layers = dict(zip(names or map(str, range(len(weights))), weights, strict=True))
     if (changes := edit(dict(layers))) is None:
         return None

@@ -11,23 +11,27 @@ from strategies.core.updates import Updates, Vector, Weights
 
 @dataclass(frozen=True)
 class Layout:
+    """Converts between a model's list of arrays and one vector of its trainable parameters."""
+
     flags: tuple[bool | None, ...]
     """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
 
     def layers(self, weights: Weights) -> list[Vector]:
+        """Return the trainable arrays, each flattened."""
         return [a.reshape(-1) for a, flag in zip(weights, self.flags, strict=True) if flag]
 
     def vector(self, weights: Weights) -> Vector:
+        """Join the trainable arrays into one vector."""
         return np.concatenate(self.layers(weights))
 
     def shaped(self, vector: Vector, like: Weights) -> Weights:
-        """A vector as the trainable arrays of a model."""
+        """Split a vector into arrays with the shapes of the trainable arrays of `like`."""
         shapes = [array.shape for array, flag in zip(like, self.flags, strict=True) if flag]
         parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def minus(self, weights: Weights, step: Vector) -> Weights:
-        """θ − g on the trainable parameters. Everything else is left as it is."""
+        """Return θ − g on the trainable parameters, with everything else left as it is."""
         result, offset = [], 0
         for array, flag in zip(weights, self.flags, strict=True):
             if flag:

@@ -33,6 +33,8 @@ _OK = Status(Code.OK, "")
 
 
 class _Node(ClientProxy):
+    """A node of the grid, in the form of the `ClientProxy` that a strategy expects."""
+
     def __init__(self, node: int, grid: Grid) -> None:
         super().__init__(str(node))
         self._grid = grid
@@ -58,7 +60,10 @@ def _metrics(values: dict[str, Any]) -> MetricRecord:
 
 
 class MessageStrategy(Strategy):
-    """`MessageStrategy(Fugas(["site-0"])).start(grid, arrays, num_rounds)`."""
+    """Wraps an unlearning strategy for Flower's Message API.
+
+    For example: `MessageStrategy(Fugas(["site-0"])).start(grid, arrays, num_rounds)`.
+    """
 
     def __init__(self, strategy: UnlearningStrategy) -> None:
         self.strategy, self._nodes = strategy, SimpleClientManager()

@@ -11,19 +11,23 @@ from strategies.core.updates import RoundUpdates, Vector
 
 
 class OneShotOptions(Options):
+    """The setting that all one-shot methods share."""
+
     repair: NonNegativeInt = 0
-    """Rounds of FedAvg on R that follow within the method, ahead of any recovery."""
+    """Rounds of FedAvg on the retained data that follow within the method, ahead of recovery."""
 
 
 class OneShot(UnlearningStrategy):
-    """Round 1 is the method's own. The rest are FedAvg on R."""
+    """A method whose first round is its own, and whose others are FedAvg on the retained data."""
 
     options_type: ClassVar[type[Options]] = OneShotOptions
 
     def first_assignments(self) -> list[Assignment]:
+        """Return the tasks of round 1."""
         raise NotImplementedError
 
     def first_step(self, updates: RoundUpdates) -> Vector:
+        """Return the step g of round 1, which the server subtracts from the weights."""
         raise NotImplementedError
 
     def rounds(self, planned: int) -> int:

@@ -37,6 +37,8 @@ class SentTask:
 
 @dataclass(frozen=True)
 class RoundReplies:
+    """A round's usable replies, sorted into those of forgetting and of retained clients."""
+
     forgetting: list[Reply]
     retained: list[Reply]
     missing: dict[str, str]
@@ -46,6 +48,8 @@ class RoundReplies:
     """The clients whose count of samples is no longer the handshake's."""
 
     def updates(self, current: Weights) -> RoundUpdates:
+        """Turn the replies into updates, relative to the `current` global weights."""
+
         def rows(replies: list[Reply]) -> Updates:
             trained = [reply for reply in replies if reply.work.gives_weights]
             return Updates(
@@ -65,6 +69,7 @@ class RoundReplies:
         return RoundUpdates(rows(self.forgetting), rows(self.retained), {}, answers, losses)
 
     def with_buffers(self, weights: Weights) -> Weights:
+        """Replace the buffers in `weights`, such as BatchNorm's, by the retained clients' mean."""
         trained = [reply for reply in self.retained if reply.work.gives_weights]
         ends, counts = [reply.arrays for reply in trained], [reply.count for reply in trained]
         return self.layout.with_buffers(weights, ends, counts)
@@ -78,7 +83,10 @@ def sort_out(
     layout: Layout,
     quorum: float,
 ) -> RoundReplies:
-    """An empty `layout` is learnt from the majority of the replies."""
+    """Check each reply against its task, and raise a `RoundError` if too few are usable.
+
+    If `layout` is empty, it is learnt from the majority of the replies.
+    """
     reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
     clients = {task.member.proxy.cid: task.client for task in asked}
     replies, resized = {}, set()

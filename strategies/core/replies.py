@@ -20,10 +20,12 @@ class RejectedError(ValueError):
 
 @dataclass(frozen=True)
 class Reply:
+    """One client's answer to one task, after it has passed every check."""
+
     client: str
     work: Work
     arrays: Weights
-    """One for each of the model's. The kind of work says what they are."""
+    """One array for each of the model's. The kind of work says what they hold."""
     count: int
     report: FitReport
 
@@ -38,11 +40,12 @@ def _view(tensor: bytes) -> Vector:
 
 
 def views(parameters: Parameters) -> Weights:
-    """Read-only arrays over the bytes of Flower's parameters."""
+    """Return read-only arrays over the bytes of Flower's parameters, without copying."""
     return [_view(tensor) for tensor in parameters.tensors]
 
 
 def is_finite(array: Vector) -> bool:
+    """Tell whether an array is free of NaN and infinity, with one dot product as a rule."""
     if array.dtype.kind != "f":
         return True
     flat = array.reshape(-1)
@@ -51,12 +54,16 @@ def is_finite(array: Vector) -> bool:
 
 
 def all_finite(weights: Weights, before: Weights) -> bool:
-    """A buffer such as an attention mask may hold infinities, if it held them before."""
+    """Tell whether every array is finite or unchanged since `before`.
+
+    A buffer such as an attention mask may hold infinities, if it held them before.
+    """
     pairs = zip(weights, before, strict=True)
     return all(is_finite(now) or np.array_equal(now, old) for now, old in pairs)
 
 
 def report_of(result: FitRes) -> FitReport:
+    """Read the report that a client attaches to its result, or reject the reply."""
     try:
         return FitReport.model_validate_json(str(result.metrics.get(FIT, "")))
     except ValidationError:
@@ -64,6 +71,10 @@ def report_of(result: FitRes) -> FitReport:
 
 
 def read_reply(result: FitRes, client: str, work: Work, current: Weights, count: int) -> Reply:
+    """Check a result against the `current` model, and reject it if it cannot be used.
+
+    `count` is the number of samples that the client gave in the handshake.
+    """
     report = report_of(result)
     try:
         arrays = views(result.parameters)

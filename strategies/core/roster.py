@@ -16,17 +16,21 @@ from strategies.core.plan import Plan
 
 @dataclass(frozen=True)
 class Participant:
+    """A connected client: Flower's proxy for its node, and what it said about its data."""
+
     proxy: ClientProxy
     profile: Profile
 
 
 class Roster:
+    """Finds out which client each connected node is, and remembers the answer."""
+
     def __init__(self, scope: Scope, plan: Plan) -> None:
         self._scope, self._plan = scope, plan
         self._profiles: dict[str, Profile] = {}
 
-    def _greet(self, proxy: ClientProxy) -> Profile:
-        """It says who it is before it hears its own part of the request."""
+    def _handshake(self, proxy: ClientProxy) -> Profile:
+        """Ask a node who it is, and only then tell it its own part of the request."""
         profile = self._ask(proxy, Scope())
         own = self._scope.seen_by(profile.client)
         return profile if own == Scope() else self._ask(proxy, own)
@@ -45,7 +49,7 @@ class Roster:
         return profile
 
     def members(self, manager: ClientManager) -> dict[str, Participant]:
-        """The connected clients, sorted by id. Each is greeted once."""
+        """Return the connected clients, sorted by id. Only new nodes are asked who they are."""
         if not manager.wait_for(self._plan.min_clients, timeout=self._plan.wait):
             raise RoundError(
                 f"only {manager.num_available()} of {self._plan.min_clients} clients connected "
@@ -54,7 +58,7 @@ class Roster:
         proxies = dict(manager.all())
         new = {cid: proxy for cid, proxy in proxies.items() if cid not in self._profiles}
         with ThreadPoolExecutor(16) as pool:
-            self._profiles.update(zip(new, pool.map(self._greet, new.values()), strict=True))
+            self._profiles.update(zip(new, pool.map(self._handshake, new.values()), strict=True))
         members: dict[str, Participant] = {}
         for cid, proxy in proxies.items():
             member = Participant(proxy, self._profiles[cid])
@@ -63,9 +67,11 @@ class Roster:
         return dict(sorted(members.items()))
 
     def greet_again(self, clients: Collection[str]) -> None:
+        """Drop what these clients said, so that the next round asks them again."""
         self._profiles = {cid: p for cid, p in self._profiles.items() if p.client not in clients}
 
     def require_forgetting(self, members: dict[str, Participant]) -> None:
+        """Raise a `RoundError` unless the clients with the data to forget are connected."""
         request = self._scope.request
         for client in (*request.clients, *request.samples):
             if client not in members:

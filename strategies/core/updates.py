@@ -32,18 +32,23 @@ def _blas() -> ThreadpoolController:
 
 
 def single_threaded() -> AbstractContextManager[Any]:
+    """Limit BLAS to one thread within a `with` block, so that its sums have one order."""
     return _blas().limit(limits=1, user_api="blas")
 
 
 def inner(first: Vector, second: Vector) -> float:
+    """Return the inner product of two vectors, summed in float64."""
     return float(np.einsum("i,i->", first, second, dtype=np.float64))
 
 
 def norm(vector: Vector) -> float:
+    """Return a vector's Euclidean length, summed in float64."""
     return float(np.sqrt(inner(vector, vector)))
 
 
 class Products(NamedTuple):
+    """The result of `Updates.moved`: a vector, with inner products from the same pass."""
+
     vector: Vector
     dots: Vector
     """Its inner product with each row."""
@@ -73,7 +78,7 @@ class Updates:
 
     @classmethod
     def of(cls, rows: Vector, counts: Sequence[float] = ()) -> "Updates":
-        """The rows of a plain matrix."""
+        """Wrap a plain matrix, each of whose rows is one update."""
         return cls([np.zeros(rows.shape[1], rows.dtype)], [[-row] for row in rows], (), counts)
 
     def __len__(self) -> int:
@@ -119,7 +124,7 @@ class Updates:
                 yield from pool.map(visit, spans[first : first + 16 * threads])
 
     def combine(self, weights: Vector, plus: Vector | None = None) -> Vector:
-        """Σ wₖuₖ, plus a vector. `weights` may have a column per layer."""
+        """Return Σ wₖuₖ, plus a vector if one is given. `weights` may have a column per layer."""
         result = np.empty(self.size, self._dtype)
 
         def work(block: Vector, place: slice, layer: int) -> None:
@@ -131,16 +136,17 @@ class Updates:
         return result
 
     def mean(self) -> Vector:
+        """Return the plain mean of the updates, in which every client counts alike."""
         return self.combine(np.full(len(self), 1 / max(len(self), 1)))
 
     def weighted_mean(self) -> Vector:
-        """FedAvg's step, Σ pₖuₖ."""
+        """Return FedAvg's step Σ pₖuₖ, in which each client counts by its samples."""
         return self.combine(self.shares)
 
     def moved(self, vector: Vector, weights: Vector, gram: bool) -> "Products":
-        """vector + Σ wₖuₖ with its inner products, in one pass. They are summed in float64."""
+        """Compute vector + Σ wₖuₖ and its inner products in one pass, summed in float64."""
         result = np.empty(self.size, np.result_type(self._dtype, vector))
-        count = len(self) * gram
+        count = len(self) if gram else 0
 
         def work(block: Vector, place: slice, _: int) -> tuple[Vector, Vector]:
             result[place] = weights.astype(block.dtype) @ block + vector[place]
@@ -155,14 +161,14 @@ class Updates:
         return Products(result, dots, products)
 
     def layer_norms(self) -> Vector:
-        """A row per update, a column per layer."""
+        """Return the norm of each update in each layer: a row per update, a column per layer."""
         squares = np.zeros((len(self), len(self._start)))
         for layer, part in self._walk(lambda b, _, layer: (layer, np.einsum("ij,ij->i", b, b))):
             squares[:, layer] += part
         return np.sqrt(squares)
 
     def cosines(self, *vectors: Vector) -> Vector:
-        """A row per vector, with its cosine to each update. It is 0 where either is zero."""
+        """Return a row per vector, with its cosine to each update, or 0 where either is zero."""
         known = self._squares
 
         def work(block: Vector, place: slice, _: int) -> Vector:
@@ -201,4 +207,5 @@ class RoundUpdates:
 
     @property
     def everyone(self) -> Updates:
+        """The retained clients' updates, followed by the forgetting clients'."""
         return self.retained + self.forgetting
