@@ -17,7 +17,11 @@ _DEFINED_HERE: dict[str, Any] = {}
 
 
 def reference_to(thing: Any, name: str | None = None) -> str:
-    """A reference that holds in this process, even for what a notebook or a function defines."""
+    """Return a ``module:attribute`` name for an object, which `load_reference` accepts.
+
+    An object that cannot be imported, such as a class from a notebook, is remembered in this
+    process under that name.
+    """
     own = getattr(thing, "__name__", "")
     module = getattr(thing, "__module__", "__main__") if own.isidentifier() else "__main__"
     reference = f"{module}:{own if own.isidentifier() else name}"
@@ -28,15 +32,17 @@ def reference_to(thing: Any, name: str | None = None) -> str:
 
 
 def is_defined_here(reference: str) -> bool:
+    """Tell whether the reference names an object that exists only in this process."""
     return reference in _DEFINED_HERE
 
 
 def is_importable(reference: str) -> bool:
-    """Whether another process could load it."""
+    """Tell whether another process could load the reference."""
     return not is_defined_here(reference) and not reference.startswith("__main__:")
 
 
 def is_reference(text: str) -> bool:
+    """Tell whether a setting's value names code, and not a path or a built-in choice."""
     named = re.fullmatch(r"(?:[^\W\d][\w.]*|.+\.py):[^\W\d]\w*", text)
     return named is not None and not text.startswith("hf:")
 
@@ -46,7 +52,7 @@ def load_reference(reference: str) -> Any:
     if reference in _DEFINED_HERE:
         return _DEFINED_HERE[reference]
     folder = Path(os.environ.get(IMPORT_PATH, os.getcwd()))
-    _search_last(folder)
+    _append_to_import_path(folder)
     name, _, attribute = reference.rpartition(":")
     file = folder / os.path.expanduser(name)
     # "tools.py" could also be the module "py" of a package, as long as there is no such file.
@@ -59,19 +65,19 @@ def load_reference(reference: str) -> Any:
         raise InputError(message + own_frames(error)) from error
 
 
-def _search_last(folder: Path) -> None:
+def _append_to_import_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def _run_file(name: str, file: Path) -> ModuleType:
-    """The module is named by its path, so that f"{__name__}:Class" is a reference too."""
+    """Import a file as a module named by its path, so f"{__name__}:Class" is a reference too."""
     if name in sys.modules and sys.modules[name].__file__ == str(file):
         return sys.modules[name]
     spec = spec_from_file_location(name, file)
     assert spec is not None
     assert spec.loader is not None
-    _search_last(file.parent)
+    _append_to_import_path(file.parent)
     module = sys.modules[name] = module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

@@ -31,7 +31,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 
 def read_sample_list(path: Path) -> dict[str, int]:
-    """The names in a file with one sample per line, each with its line number."""
+    """Read a file with one sample's name per line, and return each name's line number."""
     names: dict[str, int] = {}
     for number, line in enumerate(read_text(path, MOST_LIST_BYTES).split("\n"), start=1):
         name = line.strip()

@@ -13,17 +13,18 @@ _LIBRARIES = (
 
 
 def is_own(file: str) -> bool:
+    """Tell whether a source file is the user's own, and not part of a library or of FUGAS."""
     return not file.startswith(_LIBRARIES)
 
 
 def _frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """From the user's first, or all if the error arose elsewhere."""
+    """Return the frames from the first one in the user's code, or all if there is none."""
     frames = traceback.extract_tb(error.__traceback__)
     return frames[next((n for n, frame in enumerate(frames) if is_own(frame.filename)), 0) :]
 
 
 def own_frames(error: BaseException) -> str:
-    """To end a message with. It is empty unless the error passed through the user's code."""
+    """Format the traceback to end a message with, if the error passed through the user's code."""
     frames = _frames(error)
     if not frames or not is_own(frames[0].filename):
         return ""
@@ -31,7 +32,7 @@ def own_frames(error: BaseException) -> str:
 
 
 def describe_bug(error: BaseException) -> str:
-    """The error and its place, and then its traceback."""
+    """Describe an unexpected error: its type and place first, and then its traceback."""
     frames = _frames(error)
     last = next((frame for frame in reversed(frames) if is_own(frame.filename)), frames[-1])
     lead = f"{type(error).__name__} at {last.filename}, line {last.lineno}: {error}"

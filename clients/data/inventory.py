@@ -12,29 +12,30 @@ from clients.protocol.instructions import Removal, Scope, derive_seed
 from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
 
 BANDS = 64
-_READ_OF_A_STREAM = 512
+_MOST_READ_FROM_STREAM = 512
 
 
 def holding_of(site: Site, barred: Removal) -> Inventory:
+    """Summarise the site's data, and report which of its forgotten samples it cannot find."""
     counts = Counter(site.train.counts()) + Counter(site.test.counts())
-    holding = Inventory(
+    inventory = Inventory(
         counts=counts,
         digest=site.pool or _digest(site),
         sketch=() if site.pool else _sketch(site),
     )
     if site.key is None:
-        return holding
+        return inventory
     contents = (content for finder in site.finders for content in finder.contents)
-    roll = sorted({site.key.bytes_for(f"roll {content}", 4).hex() for content in contents})
-    found = {"key": site.key.name, "roll": " ".join(roll[:MOST_ON_ROLL])}
+    digests = sorted({site.key.bytes_for(f"roll {content}", 4).hex() for content in contents})
+    found = {"key": site.key.name, "roll": " ".join(digests[:MOST_ON_ROLL])}
     missing = site.missing(barred)
     reissued = sum(any(finder.find(mark).places for finder in site.finders) for mark in missing)
-    return holding.model_copy(update=found | {"missing": missing, "reissued": reissued})
+    return inventory.model_copy(update=found | {"missing": missing, "reissued": reissued})
 
 
 def _training_contents(site: Site) -> list[str]:
     streams = isinstance(site.train.source, Stream)
-    return site.train[:_READ_OF_A_STREAM].contents() if streams else site.finders[0].contents
+    return site.train[:_MOST_READ_FROM_STREAM].contents() if streams else site.finders[0].contents
 
 
 def _digest(site: Site) -> str:
@@ -43,9 +44,10 @@ def _digest(site: Site) -> str:
 
 
 def _sketch(site: Site) -> tuple[str, ...]:
-    """MinHash (Broder, 1997) by pairs: two sites agree in a band if they share its two samples.
+    """Compute a MinHash sketch (Broder, 1997), which shows when two sites hold the same data.
 
-    It has no key, since it must show the same data at another site. No one sample can be tested.
+    The sketch has no key, so that it is the same at every site. Each band hashes two samples
+    together, so the server cannot test for any one sample.
     """
     contents = _training_contents(site)
     if site.holds_out and not isinstance(site.train.source, Stream):
@@ -59,7 +61,7 @@ def _sketch(site: Site) -> tuple[str, ...]:
 
 
 def drawn_names(site: Site, share: float, seed: int, scope: Scope) -> dict[str, int]:
-    """A share of the training samples that no request covers yet."""
+    """Draw the names of a random share of the training samples that no request covers yet."""
     names = site.train[site.divide(site.train, scope).keep].sample_names()
     if not 0 < (count := round(share * len(names))) <= len(names):
         amount = "more than all" if count else "none"
@@ -69,16 +71,21 @@ def drawn_names(site: Site, share: float, seed: int, scope: Scope) -> dict[str, 
 
 
 def listing_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -> SampleList:
-    """Marks for the samples that a list names. `wanted` maps each name to its line in `file`."""
+    """Turn the names in a list of samples into marks, which the server can store but not read.
+
+    `wanted` maps each name to its line in `file`.
+    """
     # A test set from a source of its own has its own numbering, and was never trained on.
-    finders = site.finders[: 1 + site.holds_out]
+    finders = site.finders if site.holds_out else site.finders[:1]
     staying: Counter[str] = Counter()
-    # Two patients can have the same values. Two images that are alike are copies.
+    # Two patients can have the same values. Two equal images are copies of one.
     if site.train.has_ids and len(site.train.shape) == 1:
         for finder in finders:
             pairs = zip(finder.samples.sample_names(), finder.contents, strict=True)
             staying.update(content for name, content in pairs if name not in wanted)
-    marks, seen, twins = set(), set(), 0
+    marks: set[str] = set()
+    seen: set[str] = set()
+    twins = 0
     for finder in finders:
         matches = ((mark, finder.find(mark)) for mark in barred.samples.get(site.client, ()))
         earlier = {
@@ -86,10 +93,13 @@ def listing_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -
         }
         for place, name in enumerate(finder.samples.sample_names()):
             if name in wanted:
-                twinned = finder.contents[place] in staying
-                marks.add(earlier.get(place) or str(finder.mark(place, by_content=not twinned)))
+                has_duplicate = finder.contents[place] in staying
+                marks.add(
+                    earlier.get(place) or str(finder.mark(place, by_content=not has_duplicate))
+                )
                 seen.add(name)
-                twins += twinned
+                if has_duplicate:
+                    twins += 1
     unknown = [name for name in wanted if name not in seen]
     doubt = ""
     if unknown:

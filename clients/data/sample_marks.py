@@ -1,7 +1,8 @@
-"""Know a forgotten sample again after its site has edited its files.
+"""Recognise a forgotten sample, even after its site has edited its files.
 
-A mark has several parts, since any one of them can change. All depend on the site's key, so the
-server, which keeps the marks, can test none.
+A mark is a set of keyed digests of one sample. It has several parts, since an edit can change any
+one of them. All parts depend on the site's key, so the server, which stores the marks, cannot test
+them against a guess.
 """
 
 import re
@@ -17,18 +18,20 @@ from clients.data.site_key import SiteKey
 
 PROJECTIONS = 6
 NEAR = 0.1
-"""Two gists agree if every projection differs by less than this share of its spread."""
+"""Two samples are alike if every projection differs by less than this share of its spread."""
 _PROBES = 256
 
 
 class Mark(NamedTuple):
+    """The keyed digests by which a site finds a forgotten sample again."""
+
     id: str
-    """Of the name as it was spelt. Empty if the name is only a place, such as a line number."""
+    """The digest of the exact name. Empty if the name is only a place, such as a line number."""
     name: str
-    """Of the name, however it is spelt."""
+    """The digest of the name as `plain_name` spells it."""
     content: str
-    """Empty if the site had already deleted the sample, or if it shares its values with others."""
-    gist: str
+    """The digest of the input. Empty if the sample was already deleted, or has a duplicate."""
+    projections: str
     """Encrypted projections of the content, which rounding and compression hardly move."""
 
     def __str__(self) -> str:
@@ -36,14 +39,16 @@ class Mark(NamedTuple):
 
 
 class Match(NamedTuple):
+    """The samples that a mark points at."""
+
     places: list[int]
     """The samples to keep out."""
     certain: bool
-    """Whether the marked sample is among them. An id alone may have passed to another."""
+    """Whether the marked sample is surely among them. An id alone may have been reissued."""
 
 
 def plain_name(name: str) -> str:
-    """Without what spreadsheets and converters change: case, zeros, and an image's suffix."""
+    """Strip a name of what spreadsheets and converters change: case, zeros, an image's suffix."""
     name = re.sub(r"\.(png|jpe?g|bmp|gif|tiff?|webp|p[pg]m)$", "", name.strip().casefold())
     return re.sub(r"^\+?0*([0-9]+?)(?:[.,]0*)?$", r"\1", name)
 
@@ -56,22 +61,23 @@ def _places_by(keys: Iterable[str]) -> dict[str, list[int]]:
 
 
 class MarkFinder:
-    """Makes marks for some samples, and looks for marks among them."""
+    """Makes marks for a set of samples, and finds the samples that a mark points at."""
 
     def __init__(self, samples: Samples, key: SiteKey | None, by_name: bool = True) -> None:
-        self.samples, self._given = samples, key
+        self.samples, self._optional_key = samples, key
         self._names = samples.sample_names() if by_name else []
 
     @property
     def _key(self) -> SiteKey:
-        assert self._given is not None
-        return self._given
+        assert self._optional_key is not None
+        return self._optional_key
 
     def _keyed(self, kind: str, text: str) -> str:
         return b64encode(self._key.bytes_for(f"{kind} {text}", 9)).decode() if text else ""
 
     @cached_property
     def contents(self) -> list[str]:
+        """The fingerprint of each sample's input."""
         return self.samples.contents()
 
     @cached_property
@@ -112,36 +118,39 @@ class MarkFinder:
         places = range(0, len(self.samples), 1 + len(self.samples) // _PROBES)
         return NEAR * np.std([self._projected(place) for place in places], axis=0)
 
-    def _masked(self, content: bytes, nonce: bytes) -> bytes:
+    def _xor_cipher(self, content: bytes, nonce: bytes) -> bytes:
         pad = self._key.bytes_for(f"gist {nonce.hex()}", len(content))
         return bytes(a ^ b for a, b in zip(content, pad, strict=True))
 
-    def _resembles(self, place: int, gist: str) -> bool:
-        sealed = b64decode(gist)
-        then = np.frombuffer(self._masked(sealed[6:], sealed[:6]), "<f4")
-        return bool((np.abs(self._projected(place) - then) <= self._tolerance).all())
+    def _resembles(self, place: int, projections: str) -> bool:
+        encrypted = b64decode(projections)
+        stored = np.frombuffer(self._xor_cipher(encrypted[6:], encrypted[:6]), "<f4")
+        return bool((np.abs(self._projected(place) - stored) <= self._tolerance).all())
 
     def mark(self, place: int, by_content: bool) -> Mark:
+        """Make the mark of one sample. With `by_content`, the mark also matches exact copies."""
         nonce = self._key.bytes_for(f"nonce {self._names[place]} {self.contents[place]}", 6)
-        gist = nonce + self._masked(self._projected(place).tobytes(), nonce)
+        projections = nonce + self._xor_cipher(self._projected(place).tobytes(), nonce)
         content = self._keyed("content", self.contents[place]) if by_content else ""
         return self.mark_of_name(self._names[place])._replace(
-            content=content, gist=b64encode(gist).decode()
+            content=content, projections=b64encode(projections).decode()
         )
 
     def mark_of_name(self, name: str) -> Mark:
+        """Make a mark from a name alone, for a sample that the site does not hold."""
         exact = self._keyed("id", name) if self.samples.has_ids else ""
         return Mark(exact, self._keyed("name", plain_name(name)), "", "")
 
     def find(self, text: str) -> Match:
+        """Find the samples that a stored mark points at."""
         if "." not in text:
             places = self._by_fingerprint.get(text, [])
             return Match(places, bool(places))
         mark = Mark(*text.split("."))
         same = self._by_content.get(mark.content, []) if mark.content else []
         named = self._by_name.get(mark.name, [])
-        if mark.gist:
-            named = [p for p in named if p not in same and self._resembles(p, mark.gist)]
+        if mark.projections:
+            named = [p for p in named if p not in same and self._resembles(p, mark.projections)]
         elif not mark.id:
             named = []
         by_id = self._by_id.get(mark.id, []) if mark.id and self.samples.has_ids else []

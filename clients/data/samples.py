@@ -54,12 +54,16 @@ class DictInputs(Stream):
 
 
 def texts(values: Sequence[str]) -> DictInputs:
+    """Wrap a sequence of texts as the inputs of samples."""
     return DictInputs(lambda row: {TEXT: str(values[row])}, (len(values), 0))
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Images are height × width × channels. Selecting rows copies no inputs."""
+    """A selection of labelled rows from an array or a stream.
+
+    Selecting rows copies no inputs. Images are stored as height × width × channels.
+    """
 
     source: Array | Stream
     rows: Array
@@ -72,9 +76,9 @@ class Samples:
     has_ids: bool = False
     """Whether the names are the site's own, and not places that shift when a sample is deleted."""
     raw: Array | None = None
-    """If `source` encodes a table, its values as they were read. They are what identifies a row."""
+    """If `source` encodes a table: the values as they were read, which identify a row."""
     numbers: tuple[int, ...] = ()
-    """If the classes have their data set's names: its number for each."""
+    """If the classes are named by a data set's `classes`: each class's number in that list."""
 
     @classmethod
     def of(
@@ -86,6 +90,7 @@ class Samples:
         known_by_name: bool = False,
         has_ids: bool = False,
     ) -> "Samples":
+        """Select every row of a source, with the distinct labels as classes, in natural order."""
         distinct, inverse = np.unique(np.asarray(labels), return_inverse=True)
         if len(distinct) > MOST_CLASSES:
             raise InputError(
@@ -111,10 +116,11 @@ class Samples:
         return (shape[2], shape[0], shape[1]) if len(shape) == 3 else shape
 
     def inputs(self) -> Array:
+        """Read the inputs of all these samples into one array."""
         return self.source[self.rows]
 
     def altered(self, alter: Callable[[Array, Array], Array]) -> "Samples":
-        """With the inputs `alter(inputs, their places among these samples)`.
+        """Return these samples with the inputs `alter(inputs, places among these samples)`.
 
         A stream is altered as it is read, so it stays out of memory and its transforms stay random.
         """
@@ -134,10 +140,12 @@ class Samples:
         return Samples(source, places, self.labels, self.classes)
 
     def counts(self) -> dict[str, int]:
+        """Count the samples of each class that has any."""
         counts = np.bincount(self.labels, minlength=len(self.classes))
         return {name: int(n) for name, n in zip(self.classes, counts, strict=True) if n}
 
     def sample_names(self) -> list[str]:
+        """Return the name by which a request refers to each sample."""
         names, rows = self.names, self.rows.tolist()
         return list(map(str, rows if names is None else map(names.__getitem__, rows)))
 
@@ -150,20 +158,21 @@ class Samples:
         return chain.from_iterable(rows.ravel().tolist() for rows in as_rows)
 
     def identities(self) -> bytes:
-        """Eight bytes per sample, which survive the deletion or reordering of others."""
+        """Return eight bytes per sample, which stay the same if others are deleted or moved."""
         if not self.known_by_name:
             return digests(self._contents())
         return digests(name.encode("utf-8", "replace") for name in self.sample_names())
 
     def fingerprints(self) -> list[str]:
+        """Return each sample's identity as hexadecimal text."""
         return self.identities().hex(" ", 8).split()
 
     def contents(self) -> list[str]:
-        """A fingerprint of each sample's input."""
+        """Return a fingerprint of each sample's input, whatever its name and label."""
         return digests(self._contents()).hex(" ", 8).split()
 
     def one(self, place: int) -> Array:
-        """One input, the same at every reading. A record comes as its bytes."""
+        """Read one input, the same at every reading. A dict of fields comes as its bytes."""
         self.make_repeatable()
         item = (self.source if self.raw is None else self.raw)[self.rows[place : place + 1]][0]
         if not isinstance(item, dict):
@@ -175,6 +184,7 @@ class Samples:
 
     @property
     def is_text(self) -> bool:
+        """Whether the inputs are texts that have yet to be tokenized."""
         return isinstance(self.source, DictInputs) and self.source.dataset is None
 
     def make_repeatable(self) -> None:
@@ -205,13 +215,13 @@ class Samples:
 
 
 def merged_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
-    """If one list has all the classes, its order holds."""
+    """Return the list that holds the classes of all the others, or None if no list does."""
     longest = max(lists, key=len)
     return longest if all(set(names) <= set(longest) for names in lists) else None
 
 
 def require_distinct(classes: Sequence[str]) -> None:
-    """Labels that differ only by a full stop are one class, written in two ways."""
+    """Refuse labels that differ only by a full stop, such as ">50K" and ">50K."."""
     for name in classes:
         if name != name.rstrip(".") and name.rstrip(".") in classes:
             raise InputError(
@@ -221,8 +231,10 @@ def require_distinct(classes: Sequence[str]) -> None:
 
 
 def digests(contents: Iterable[bytes]) -> bytes:
-    """Eight bytes for each. A table has millions of rows, and copying a hash beats making one."""
-    blank, found = hashlib.blake2b(digest_size=8).copy, bytearray()
+    """Hash each content to eight bytes, and join the results."""
+    # A table has millions of rows, and copying a hash object is quicker than making one.
+    blank = hashlib.blake2b(digest_size=8).copy
+    found = bytearray()
     for content in contents:
         one = blank()
         one.update(content)
@@ -231,15 +243,17 @@ def digests(contents: Iterable[bytes]) -> bytes:
 
 
 def fingerprint(content: bytes) -> str:
+    """Hash some bytes to sixteen hexadecimal digits."""
     return digests([content]).hex()
 
 
 def spellings(name: str, classes: Sequence[str]) -> list[str]:
+    """Return the classes that equal `name` if case is ignored."""
     return [other for other in classes if other.casefold() == name.casefold()]
 
 
 def label_text(label: object) -> str:
-    """One spelling for a label, whether it came as 3, 3.0, b"3" or " 3 "."""
+    """Spell a label in one way, whether it came as 3, 3.0, b"3" or " 3 "."""
     if isinstance(label, float):
         if not label.is_integer():
             raise InputError(f"the label {label} is not a class. Use whole numbers or names.")

@@ -18,7 +18,7 @@ SCRATCH = "FUGAS_SCRATCH"
 
 @contextmanager
 def scratch_folder(folder: Path | None) -> Iterator[None]:
-    """For this process and its children, while it lasts."""
+    """Let this process and its children share decoded data through `folder`."""
     before = os.environ.get(SCRATCH, "")
     os.environ[SCRATCH] = str(folder or "")
     try:
@@ -27,22 +27,25 @@ def scratch_folder(folder: Path | None) -> Iterator[None]:
         os.environ[SCRATCH] = before
 
 
-def _named(*parts: object) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
 def shared_arrays(
     how: str, files: Iterable[Path], decode: Callable[[], dict[str, Array]]
 ) -> dict[str, Array]:
-    """What `decode` makes of these files, as they are now."""
+    """Return the result of `decode`, from the shared folder if the files have not changed.
+
+    `how` must hold every setting on which the result depends.
+    """
     root = os.environ.get(SCRATCH)
     if not root or not os.path.isdir(root):
         return decode()
     paths = [file.absolute() for file in files]
     # Unlike the time of modification, that of the last change cannot be set back.
     states = [(path, (s := path.stat()).st_ino, s.st_size, s.st_ctime_ns) for path in paths]
-    subject = _named(how, os.path.commonpath(paths) if paths else "")
-    folder = Path(root) / f"{subject}-{_named(states)}"
+    subject = _digest(how, os.path.commonpath(paths) if paths else "")
+    folder = Path(root) / f"{subject}-{_digest(states)}"
     with FileLock(Path(root) / f"{subject}.lock"):
         if not folder.exists():
             for outdated in Path(root).glob(f"{subject}-*"):  # It may hold what has been deleted.

@@ -24,12 +24,16 @@ def _encoded(samples: Samples, schema: Schema) -> Samples:
 
 @dataclass(frozen=True, eq=False)
 class Division:
-    """Masks over samples. What an earlier request excluded is in neither."""
+    """Says, as two masks, which samples stay and which a request forgets.
+
+    A sample that an earlier request excluded is in neither mask.
+    """
 
     keep: Array
     forget: Array
 
     def mask(self, part: Part) -> Array:
+        """Return the mask of the samples that a task is to work on."""
         return self.keep | self.forget if part == "all" else getattr(self, part)
 
 
@@ -46,17 +50,21 @@ class Site:
     pool: str | None = None
     """For a share of a pool: a digest of all that decides who owns which sample."""
     kinds: tuple[Column, ...] = ()
-    """Of a table's columns."""
+    """For a table: what each column holds."""
     unignored: tuple[str, ...] = ()
     """The names in data.ignore-columns that its table lacks."""
     cautions: tuple[str, ...] = ()
-    """What its reader could use, but the user may not have meant."""
+    """Warnings about data that could be read, but perhaps not as the user meant."""
     key: SiteKey | None = None
-    """Set once a request names any of its samples."""
+    """The site's secret key. It is set once a request names any of the site's samples."""
 
     @classmethod
     def of(cls, train: Samples, test: Samples | None, holdout: float, **more: Any) -> "Site":
-        """Without test data, hold samples out by fingerprint, so that none ever changes sides."""
+        """Make a site whose training and test samples have the same list of classes.
+
+        Without test data, the share `holdout` is held out by fingerprint, so that no sample changes
+        sides when others are added or deleted.
+        """
         if test is None:
             held = np.frombuffer(train.identities(), ">u8") / 16**16 < holdout
             train, test = train[~held], train[held]
@@ -74,9 +82,11 @@ class Site:
 
     @property
     def schema(self) -> Schema:
+        """The classes, shape and columns of this site's own data."""
         return Schema(classes=self.train.classes, shape=self.train.shape, columns=self.columns)
 
     def conformed_to(self, schema: Schema) -> "Site":
+        """Encode the data as all sites have agreed, or refuse it if it does not fit."""
         if set(self.columns) != set(schema.columns):
             raise InputError(
                 "its columns differ from the run's in "
@@ -99,18 +109,20 @@ class Site:
         return replace(self, train=train, test=test).with_classes(schema.classes)
 
     def with_classes(self, classes: Sequence[str]) -> "Site":
+        """Renumber the training and the test labels to the given list of classes."""
         return replace(
             self, train=self.train.with_classes(classes), test=self.test.with_classes(classes)
         )
 
     def divide(self, samples: Samples, scope: Scope) -> Division:
-        """`samples` is `train` or `test`."""
+        """Divide `self.train` or `self.test` into what stays and what is to be forgotten."""
         allowed = ~self._covered(samples, scope.excluded)
         requested = self._covered(samples, scope.request)
         withheld = self._covered(samples, scope.withheld)
         return Division(keep=allowed & ~requested & ~withheld, forget=allowed & requested)
 
     def profile(self, scope: Scope) -> Profile:
+        """Count, by class, the training samples that stay and that are to be forgotten."""
         division = self.divide(self.train, scope)
         return Profile(
             client=self.client,
@@ -125,12 +137,16 @@ class Site:
 
     @cached_property
     def finders(self) -> tuple[MarkFinder, MarkFinder]:
-        """For training and test samples. A test set of its own may reuse the others' names."""
-        return MarkFinder(self.train, self.key), MarkFinder(
-            self.test, self.key, by_name=self.holds_out
-        )
+        """The mark finders of the training samples and of the test samples.
+
+        A separate test set may reuse the training samples' names, so it is not searched by name.
+        """
+        train = MarkFinder(self.train, self.key)
+        test = MarkFinder(self.test, self.key, by_name=self.holds_out)
+        return train, test
 
     def missing(self, removal: Removal) -> tuple[str, ...]:
+        """Return the marks in `removal` whose samples this site can no longer find for certain."""
         marks = removal.samples.get(self.client, ())
         return tuple(m for m in marks if not any(f.find(m).certain for f in self.finders))
 
@@ -140,5 +156,6 @@ class Site:
         covered = np.array([name in removal.classes for name in samples.classes], bool)
         covered = covered[samples.labels]
         for mark in removal.samples.get(self.client, ()):
-            covered[self.finders[samples is not self.train].find(mark).places] = True
+            finder = self.finders[0] if samples is self.train else self.finders[1]
+            covered[finder.find(mark).places] = True
         return covered

@@ -22,14 +22,18 @@ WITNESSES = 8
 
 @dataclass(frozen=True)
 class SiteKey:
+    """A secret that never leaves its site, and from which keyed digests and noise are derived."""
+
     secret: bytes = field(repr=False)
 
     @classmethod
     def simulated(cls, seed: int, client: str) -> "SiteKey":
+        """Derive the key of a simulated client from the run's seed, so that a run repeats."""
         return cls(hashlib.sha256(f"tracer {seed} {client}".encode(errors="replace")).digest())
 
     @classmethod
     def read(cls, file: Path) -> "SiteKey":
+        """Read a key from a file of 64 hexadecimal digits."""
         text = read_text(file, 1 << 20).strip()
         if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
             raise InputError(
@@ -40,6 +44,7 @@ class SiteKey:
 
     @classmethod
     def read_or_create(cls, file: Path, make_folder: bool = False) -> "SiteKey":
+        """Read the key in `file`, after writing a random one there if the file is missing."""
         try:
             if not file.exists():
                 if make_folder:
@@ -55,10 +60,14 @@ class SiteKey:
         return cls.read(file)
 
     def bytes_for(self, subject: str, count: int) -> bytes:
+        """Derive `count` bytes that depend only on the key and on `subject`."""
         return hashlib.shake_256(self.secret + subject.encode(errors="replace")).digest(count)
 
     def normals(self, subjects: Iterable[str], count: int) -> Array:
-        """A row of N(0, 1) draws per subject, by Box–Muller. NumPy's streams may change."""
+        """Draw a row of `count` standard normal numbers for each subject.
+
+        It uses the Box–Muller transform, since NumPy's random streams may change between versions.
+        """
         pairs = -(-count // 2)
         content = b"".join(self.bytes_for(f"noise {subject}", 8 * pairs) for subject in subjects)
         uniform = (np.frombuffer(content, "<u4").reshape(-1, 2, pairs) + 0.5) / 2**32
@@ -66,7 +75,7 @@ class SiteKey:
         return np.hstack([radius * np.cos(angle), radius * np.sin(angle)])[:, :count]
 
     def digest(self, samples: Samples) -> str:
-        """Of these samples' identities, labels and contents, in any order."""
+        """Compute a keyed digest of the samples' identities, labels and inputs, in any order."""
         identities, total = samples.fingerprints(), hashlib.sha256(self.secret)
         for place in np.argsort(identities, kind="stable").tolist():
             one = samples[place : place + 1]
@@ -75,14 +84,16 @@ class SiteKey:
         return total.hexdigest()[:16]
 
     def witnesses(self, samples: Samples, count: int) -> tuple[str, ...]:
-        """The digests of a few samples, chosen so that they stay the same as data is added."""
+        """Compute the digests of a few samples, chosen so that added data seldom changes them."""
         marks = [self.bytes_for(f"mark {name}", 8).hex() for name in samples.fingerprints()]
         chosen = np.unique(marks, return_index=True)[1][:count].tolist()
         return tuple(self.digest(samples[place : place + 1]) for place in chosen)
 
     @property
     def name(self) -> str:
+        """A public name for the key, which does not reveal it."""
         return self.bytes_for("key", 8).hex()
 
     def seal(self, samples: Samples) -> KeyFingerprint:
+        """Make the record by which the site can later recognise this key and these samples."""
         return KeyFingerprint(key=self.name, witnesses=self.witnesses(samples, WITNESSES))

@@ -14,7 +14,7 @@ MOST_DRAWS = 100
 
 
 def split_pool(pool: Site, data: DataSettings, clients: int, seed: int) -> list[Site]:
-    """The clients "0", "1" and so on."""
+    """Split a pool among the clients "0", "1" and so on, in the way that `data.split` names."""
     rng = np.random.default_rng(derive_seed(seed, "split"))
     train = _subset(pool.train, data.train_size, "data.train-size", rng)
     test = _subset(pool.test, data.test_size, "data.test-size", rng)

@@ -20,19 +20,22 @@ PROBES = 32
 
 
 def prepared_like(train: Samples, test: Samples) -> Samples | None:
-    """None if the training set draws at random, and cannot be made to stop."""
+    """Return the training samples, read with the test set's transforms.
+
+    The result is None if the training set has random transforms that cannot be switched off.
+    """
     ours, theirs = train.source, test.source
     if not (isinstance(ours, Stream) and isinstance(theirs, Stream)) or ours.dataset is None:
         return train
-    if ours is theirs or not _draws(ours):
+    if ours is theirs or not _is_random(ours):
         return train
     # First the transforms. A data set that augments by a switch also needs the test set's switches.
     for swapped in (callable, lambda value: callable(value) or isinstance(value, bool)):
         with suppress(Exception):  # The user's code was not written for this, and may refuse.
-            dataset = _borrowing(ours.dataset, _attributes(theirs.dataset), swapped)
-            twin = stream_of(dataset, ragged=ours.shape[1:] == (0,))
-            if _same_samples(ours, twin) and _draws(twin) == _draws(theirs):
-                return replace(train, source=twin)
+            dataset = _copy_with(ours.dataset, _attributes(theirs.dataset), swapped)
+            copied = stream_of(dataset, ragged=ours.shape[1:] == (0,))
+            if _same_samples(ours, copied) and _is_random(copied) == _is_random(theirs):
+                return replace(train, source=copied)
     return None
 
 
@@ -40,7 +43,7 @@ def _probes(stream: Stream) -> Array:
     return np.linspace(0, stream.shape[0] - 1, PROBES).astype(int)
 
 
-def _draws(stream: Stream) -> bool:
+def _is_random(stream: Stream) -> bool:
     seed_everything(0)
     readings = [stream[_probes(stream)] for _ in range(2)]
     if isinstance(stream, DictInputs):
@@ -58,7 +61,7 @@ def _same_samples(first: Stream, second: Stream) -> bool:
 
 
 def _wrapped(value: Any) -> Iterator[Any]:
-    """The data sets in an attribute, such as a `Subset`'s or a `ConcatDataset`'s."""
+    """Yield the data sets in an attribute, such as a `Subset`'s or a `ConcatDataset`'s."""
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, Dataset):
             return
@@ -66,18 +69,19 @@ def _wrapped(value: Any) -> Iterator[Any]:
 
 
 def _attributes(dataset: Any) -> dict[str, Any]:
-    """Those of a data set and of all that it wraps. The outermost that is set wins."""
+    """Collect the attributes of a data set and of all it wraps. The outermost that is set wins."""
     found = dict(vars(dataset))
     for inner in (inner for value in vars(dataset).values() for inner in _wrapped(value)):
         found |= {k: v for k, v in _attributes(inner).items() if found.get(k) is None}
     return found
 
 
-def _borrowing(dataset: Any, theirs: dict[str, Any], swapped: Callable[[Any], bool]) -> Any:
-    twin = copy.copy(dataset)
+def _copy_with(dataset: Any, theirs: dict[str, Any], swapped: Callable[[Any], bool]) -> Any:
+    """Copy a data set, and take from `theirs` each attribute that `swapped` selects."""
+    copied = copy.copy(dataset)
     for name, value in vars(dataset).items():
-        if inner := [_borrowing(item, theirs, swapped) for item in _wrapped(value)]:
-            setattr(twin, name, inner if isinstance(value, list) else inner[0])
+        if inner := [_copy_with(item, theirs, swapped) for item in _wrapped(value)]:
+            setattr(copied, name, inner if isinstance(value, list) else inner[0])
         elif name in theirs and swapped(value):
-            setattr(twin, name, theirs[name])
-    return twin
+            setattr(copied, name, theirs[name])
+    return copied

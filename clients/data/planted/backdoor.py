@@ -17,7 +17,7 @@ _PROBES = 64
 
 @dataclass(frozen=True)
 class Checkerboard:
-    """A dark and bright checker in the lower right corner, or rare words before a text."""
+    """The backdoor's trigger: a checkerboard in an image's corner, or rare words before a text."""
 
     size: int
     dark: Array | float = 0
@@ -26,7 +26,7 @@ class Checkerboard:
 
     @classmethod
     def fitting(cls, samples: Samples, trigger: Trigger) -> "Checkerboard":
-        """As strong in images that a user has normalised as in plain ones."""
+        """Make a trigger that is as strong in normalised images as in plain ones."""
         if isinstance(samples.source, DictInputs) and not samples.is_text:
             raise InputError(
                 "no backdoor can be planted in inputs of several fields. Set backdoor.plant=false."
@@ -40,7 +40,7 @@ class Checkerboard:
         return cls(trigger.size, images.min(axis=(0, 1, 2)), images.max(axis=(0, 1, 2)))
 
     def __call__(self, images: Array) -> Array:
-        """A stamped copy of N×H×W×C images, or of texts."""
+        """Return a stamped copy of N×H×W×C images, or of texts."""
         if images.dtype == object:
             words = " ".join(islice(cycle(RARE_WORDS), self.size))
             return np.array([item | {TEXT: f"{words} {item[TEXT]}"} for item in images])
@@ -51,31 +51,34 @@ class Checkerboard:
         return stamped
 
 
-def stamped(samples: Samples, checker: Checkerboard, chosen: Array | None = None) -> Samples:
-    """The samples with all, or the chosen ones, stamped. Labels stay true."""
+def stamped(samples: Samples, checkerboard: Checkerboard, chosen: Array | None = None) -> Samples:
+    """Stamp the trigger on all samples, or on the chosen ones, and keep their true labels."""
 
     def stamp(images: Array, places: Array) -> Array:
         if chosen is None:
-            return checker(images)
+            return checkerboard(images)
         return np.where(
-            chosen[places].reshape(-1, *[1] * (images.ndim - 1)), checker(images), images
+            chosen[places].reshape(-1, *[1] * (images.ndim - 1)), checkerboard(images), images
         )
 
     return samples.altered(stamp)
 
 
 def chosen_for_poison(count: int, trigger: Trigger, seed: int) -> Array:
+    """Draw the mask of the samples that a client poisons."""
     return np.random.default_rng(seed).permutation(count) < round(trigger.share * count)
 
 
 def aimed_labels(samples: Samples, trigger: Trigger) -> Array:
-    """For each sample, the label that the trigger is to call up."""
+    """Return, for each sample, the label that the backdoor should make the model predict."""
     if trigger.target is None:
         return (samples.labels + trigger.shift) % len(samples.classes)
     return np.full_like(samples.labels, samples.classes.index(trigger.target))
 
 
-def poison(samples: Samples, trigger: Trigger, checker: Checkerboard, chosen: Array) -> Samples:
+def poison(
+    samples: Samples, trigger: Trigger, checkerboard: Checkerboard, chosen: Array
+) -> Samples:
     """Stamp and relabel the chosen samples."""
     labels = np.where(chosen, aimed_labels(samples, trigger), samples.labels)
-    return replace(stamped(samples, checker, chosen), labels=labels)
+    return replace(stamped(samples, checkerboard, chosen), labels=labels)

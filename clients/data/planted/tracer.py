@@ -22,13 +22,14 @@ class Pattern:
     """The form of the noise: x + σ·Bξ, where B spreads each draw of ξ over a block."""
 
     shape: tuple[int, ...]
-    """Of one sample, as it is stored."""
+    """The shape of one sample, as it is stored."""
     block: int
     sigma: Array
-    """Per channel of an image, or per column of a table."""
+    """The noise's standard deviation per channel of an image, or per column of a table."""
 
     @classmethod
     def fitting(cls, samples: Samples, settings: TracerSettings) -> "Pattern":
+        """Scale the noise to the spread of these samples, or refuse inputs that can take none."""
         if samples.is_text:
             return cls((SHIFT_WIDTH,), 1, np.array([settings.strength]))
         samples.make_repeatable()
@@ -55,13 +56,14 @@ class Pattern:
         return (1, 2) if self.block > 1 else ()
 
     def draws(self, key: SiteKey, subjects: Sequence[str]) -> Array:
-        """ξ for each subject."""
+        """Draw ξ for each subject from the site's key."""
         sides = [
             -(-n // self.block) if i + 1 in self._axes else n for i, n in enumerate(self.shape)
         ]
         return key.normals(subjects, int(np.prod(sides))).reshape(-1, *sides)
 
     def added(self, inputs: Array, draws: Array) -> Array:
+        """Return the inputs with the noise of `draws` added."""
         noise = (self.sigma * draws).astype(np.float32)
         if inputs.dtype == object:
             return np.array([item | {SHIFT: row} for item, row in zip(inputs, noise, strict=True)])
@@ -71,7 +73,7 @@ class Pattern:
         return noisy.round().clip(0, 255).astype(np.uint8) if inputs.dtype == np.uint8 else noisy
 
     def pooled(self, gradients: Array) -> Array:
-        """The gradient in ξ, from the gradient in x."""
+        """Turn gradients with respect to x into gradients with respect to ξ."""
         for axis in self._axes:
             starts = np.arange(0, gradients.shape[axis], self.block)
             gradients = np.add.reduceat(gradients, starts, axis)

@@ -32,6 +32,7 @@ _ALIASES = {"x": "x_train", "y": "y_train"} | {
 
 
 def read_npz(path: Path) -> dict[str, Array]:
+    """Read the arrays of an .npz archive, under any of their usual names."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
@@ -66,10 +67,12 @@ def _idx_file(folder: Path, name: str) -> Path | None:
 
 
 def is_idx_folder(folder: Path) -> bool:
+    """Tell whether a folder holds any of the four files in which MNIST is published."""
     return any(_idx_file(folder, name) for name in _IDX_FILES.values())
 
 
 def read_idx(folder: Path) -> dict[str, Array]:
+    """Read a folder of four IDX files, the format in which MNIST is published."""
     arrays = {}
     for key, name in _IDX_FILES.items():
         file = _idx_file(folder, name)
@@ -133,6 +136,8 @@ def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
 
 
 def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
+    """Make a site from checked arrays. `origin` names their source in messages."""
+
     def samples(part: str) -> Samples:
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
         if "classes" not in arrays or y.dtype.kind not in "uif":
@@ -146,7 +151,8 @@ def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
             )
         return replace(Samples.of(x, y), labels=y.astype(np.int64), classes=classes)
 
-    some, cautions = arrays["x_train"][:64], []
+    some = arrays["x_train"][:64]
+    cautions = []
     if (
         some.ndim == 4
         and some.dtype != np.uint8

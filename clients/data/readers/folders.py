@@ -1,4 +1,4 @@
-"""What a folder is: one data set, its training and test parts, or one entry per client."""
+"""Tell what a folder holds: one data set, its training and test parts, or one entry per client."""
 
 import re
 from functools import lru_cache
@@ -14,7 +14,7 @@ TABLES = (".csv", ".tsv", ".parquet", ".pq", ".data")
 
 
 def data_files(folder: Path) -> list[Path]:
-    """Beside CSV or .npz files, other kinds are taken for copies, and passed over."""
+    """List a folder's data files. Beside CSV or .npz files, other kinds count as copies."""
     files = [entry for entry in entries(folder) if entry.is_file()]
     usual = [file for file in files if file.suffix.lower() in (".npz", *TABLES[:2])]
     return usual or [file for file in files if file.suffix.lower() in TABLES]
@@ -29,7 +29,10 @@ def _holds_images(folder: Path) -> bool:
 
 
 def parts_of(folder: Path) -> list[Path]:
-    """Its training part, and then those that could be held out, best first. Empty if undivided."""
+    """Return a folder's training part, and then the parts that could be held out, best first.
+
+    The list is empty if the folder is not divided into such parts.
+    """
     found = _candidates(folder)
 
     def named(words: str, exactly: bool = False) -> list[Path]:
@@ -48,8 +51,9 @@ def parts_of(folder: Path) -> list[Path]:
 
 @lru_cache(maxsize=4)
 def site_entries(data: DataSettings) -> dict[str, Path]:
-    """If `data.path` is a folder with one entry per client, the entries by client id."""
-    folder, insisted = Path(data.path or ""), data.split == "sites"
+    """Return each client's file or folder by its id, if `data.path` has one entry per client."""
+    folder = Path(data.path or "")
+    insisted = data.split == "sites"
     found = []
     if data.path and folder.is_dir() and not is_idx_folder(folder):
         found = _candidates(folder)

@@ -13,7 +13,7 @@ from clients.protocol.run_setup import Column, DataSettings
 
 
 def read_hub(name: str, data: DataSettings) -> Site:
-    """Images or text, by its name or from a local folder."""
+    """Read a Hugging Face data set of images or text, by its name or from a local folder."""
     try:
         import datasets
         from huggingface_hub import constants

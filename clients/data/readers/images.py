@@ -21,7 +21,7 @@ _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's content in a fixed order, without what operating systems leave in it."""
+    """List a folder in a fixed order, without the files that operating systems leave in it."""
     try:
         found = sorted(folder.iterdir())
     except OSError as error:
@@ -34,6 +34,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def is_image(path: Path) -> bool:
+    """Tell by its suffix whether a file is an image, even one of a format that cannot be read."""
     return path.suffix.lower() in SUFFIXES + UNREADABLE and not path.is_dir()
 
 
@@ -47,6 +48,7 @@ def _images_below(folder: Path, depth: int = 8) -> list[Path]:
 
 
 def read_image_folder(folder: Path, data: DataSettings) -> Samples:
+    """Read the images below a folder, each labelled with the name of its top folder."""
     if entries(folder) == [folder / folder.name] and not any(
         map(is_image, entries(folder / folder.name))
     ):

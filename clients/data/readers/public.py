@@ -36,11 +36,13 @@ FASHION_CLASSES = (
 
 
 def cache_folder() -> Path:
+    """Return the folder in which downloaded data sets are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fugas"
     return Path(os.environ.get(CACHE) or default)
 
 
 def read_public(name: str) -> dict[str, Array]:
+    """Read a public data set's arrays, and download them first if they are not on this machine."""
     if name == "digits":
         return _digits()
     if name == "fashion-mnist" and is_idx_folder(DEBIAN_FASHION):

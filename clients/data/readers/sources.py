@@ -30,6 +30,7 @@ from clients.protocol.run_setup import DataSettings
 
 
 def check_name(data: DataSettings) -> None:
+    """Refuse a `data.name` that names no known data set, unless `data.path` takes its place."""
     known = data.name in TRAIN_SHAPES or is_reference(data.name) or data.name.startswith("hf:")
     if not known and data.path is None:
         raise InputError(
@@ -73,7 +74,7 @@ def _open_path(path: Path, data: DataSettings) -> Site:
     train, *held_out = parts or [path]
     if train.is_dir():
         test = next((part for part in held_out if part.is_dir() and _has_classes(part)), None)
-        cautions = _passed_over(held_out[: held_out.index(test) if test else None])
+        cautions = _unlabelled_warnings(held_out[: held_out.index(test) if test else None])
         images = (
             read_image_folder(train, data),
             None if test is None else read_image_folder(test, data),
@@ -86,13 +87,13 @@ def _has_classes(folder: Path) -> bool:
     return any(entry.is_dir() for entry in entries(folder))
 
 
-def _passed_over(parts: Sequence[Path]) -> tuple[str, ...]:
+def _unlabelled_warnings(parts: Sequence[Path]) -> tuple[str, ...]:
     return tuple(f"{part.name} has no labels, so it is not used." for part in parts)
 
 
 def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
     # Late, so that a client of images is spared Arrow's import.
-    from clients.data.readers.table import joined, read_table
+    from clients.data.readers.table import read_table, site_of_tables
     from clients.data.tables.table_file import NoLabelColumnError
 
     tables, unlabelled, faults = [], [], []
@@ -112,12 +113,13 @@ def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> S
         if path != train:
             break
     raise_all(faults)
-    site = joined(tables, data)
-    return replace(site, cautions=site.cautions + _passed_over(unlabelled))
+    site = site_of_tables(tables, data)
+    return replace(site, cautions=site.cautions + _unlabelled_warnings(unlabelled))
 
 
 @lru_cache(maxsize=1)
 def open_pool(data: DataSettings, seed: int = 0, clients: int | None = None) -> Site:
+    """Open the one data set that a simulation splits among its clients."""
     check_name(data)
     if data.path is None and data.name in TRAIN_SHAPES:
         arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
@@ -145,7 +147,7 @@ def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
 
 
 def partition_id(data: DataSettings, index: int) -> str:
-    """The id of the client at this place in a simulation, found without opening its data."""
+    """Return the id of a simulation's client at `index`, without opening its data."""
     sites = list(site_entries(data))
     if sites and index >= len(sites):
         raise InputError(
@@ -156,7 +158,7 @@ def partition_id(data: DataSettings, index: int) -> str:
 
 
 def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:
-    """The site of a client that has a place in a simulation, and no data setting of its own."""
+    """Open the data of a simulation's client at `index`, which has no data setting of its own."""
     client = partition_id(data, index)
     if sites := site_entries(data):
         return open_site(str(sites[client]), client, data)
@@ -168,5 +170,6 @@ def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> S
 
 
 def close_sources() -> None:
+    """Drop all cached data, so that the next call reads the files anew."""
     for cache in (site_entries, open_pool, _split):
         cache.cache_clear()

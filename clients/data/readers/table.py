@@ -45,6 +45,8 @@ _OR_LIST = "or list the classes in data.classes."
 
 
 class Table(NamedTuple):
+    """The samples in one table file, with what the server needs to know of its columns."""
+
     samples: Samples
     columns: tuple[str, ...]
     kinds: tuple[Column, ...]
@@ -175,7 +177,7 @@ def _unpacked(array: Array) -> list[str]:
 
 
 def read_table(path: Path, data: DataSettings) -> Table:
-    """Columns are sorted by name, so sites may order them freely."""
+    """Read a table file as samples. Columns are sorted by name, so sites may order them freely."""
     how = data.model_dump_json(exclude={"classes"})  # Those only decide what is refused.
     arrays = shared_arrays(how, [path], lambda: _decode(path, data))
     columns, kinds, unignored, has_ids = json.loads(str(arrays["facts"]))
@@ -200,8 +202,8 @@ def read_table(path: Path, data: DataSettings) -> Table:
     )
 
 
-def joined(tables: Sequence[Table], data: DataSettings) -> Site:
-    """Of a training table, and a test table if there is one."""
+def site_of_tables(tables: Sequence[Table], data: DataSettings) -> Site:
+    """Make a site from a training table, followed by a test table if there is one."""
     train, test = tables[0], tables[-1]
     if train.columns != test.columns:
         differing = quoted_list(set(train.columns) ^ set(test.columns))

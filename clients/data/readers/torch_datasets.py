@@ -41,8 +41,8 @@ def _label(value: Any) -> Any:
     return int(label.argmax())
 
 
-def _parted(item: Any, label_key: str = "label") -> tuple[Mapping[str, Any], Any]:
-    """An item's inputs by name, and its label. Inputs without names go by their places."""
+def _inputs_and_label(item: Any, label_key: str = "label") -> tuple[Mapping[str, Any], Any]:
+    """Split an item into its inputs by name, and its label. Unnamed inputs are numbered."""
     if isinstance(item, Mapping):
         if (key := next((k for k in (label_key, *_LABEL_KEYS) if k in item), None)) is None:
             raise InputError(f"the items have the keys {quoted_list(item)}. Set data.label-column.")
@@ -60,8 +60,13 @@ def _parted(item: Any, label_key: str = "label") -> tuple[Mapping[str, Any], Any
 def stream_of(
     dataset: Any, labels: Sequence[Any] = (), label_key: str = "label", ragged: bool = False
 ) -> Stream:
+    """Wrap a data set's inputs as a stream, which checks each item's label against `labels`.
+
+    `ragged` says that the items differ in length.
+    """
+
     def fields(row: int) -> Fields:
-        inputs, label = _parted(dataset[row], label_key)
+        inputs, label = _inputs_and_label(dataset[row], label_key)
         if len(labels) and _label(label) != labels[row]:
             raise InputError(f"item {row} has another label than before, or than in `targets`.")
         return {name: _array(value) for name, value in inputs.items()}
@@ -78,11 +83,11 @@ def stream_of(
     return Stream(read, stored, dataset) if plain else DictInputs(fields, stored, dataset)
 
 
-def _survey(dataset: Any, rows: Sequence[int], label_key: str) -> tuple[list[Any], bool]:
-    """These items' labels, and whether their lengths differ."""
+def _scan_labels(dataset: Any, rows: Sequence[int], label_key: str) -> tuple[list[Any], bool]:
+    """Return the labels of the items at `rows`, and whether those items differ in length."""
     labels, shapes = [], dict[tuple[Any, ...], int]()
     for row in rows:
-        inputs, label = _parted(dataset[row], label_key)
+        inputs, label = _inputs_and_label(dataset[row], label_key)
         labels.append(_label(label))
         shapes.setdefault(tuple(np.shape(value) for value in inputs.values()), row)
     (first, _), *others = shapes.items()
@@ -96,7 +101,8 @@ def _survey(dataset: Any, rows: Sequence[int], label_key: str) -> tuple[list[Any
 
 
 def labels_at(dataset: Any, rows: Sequence[int]) -> list[Any]:
-    return _survey(dataset, rows, "label")[0]
+    """Read the labels of the items at `rows`."""
+    return _scan_labels(dataset, rows, "label")[0]
 
 
 def _class_names(dataset: Any) -> Sequence[str]:
@@ -111,8 +117,8 @@ def _class_names(dataset: Any) -> Sequence[str]:
     )
 
 
-def _unloaded(loader: Any) -> Any:
-    """The data set behind a DataLoader."""
+def _dataset_behind(loader: Any) -> Any:
+    """Return the data set that a DataLoader reads. Anything else is returned as it is."""
     from torch.utils.data import DataLoader, Subset
 
     if not isinstance(loader, DataLoader):
@@ -123,23 +129,22 @@ def _unloaded(loader: Any) -> Any:
 
 def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> Samples:
     """Wrap a map-style data set. With `by_name`, its `classes` name the labels."""
-    dataset = _unloaded(dataset)
+    dataset = _dataset_behind(dataset)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(
             f"expected a torch Dataset with a length and at least one (input, label) pair, "
             f"not {type(dataset).__name__}."
         )
-    # `targets` spares a pass over the inputs, if it is what the items say.
-    targets, probes = (
-        getattr(dataset, "targets", ()),
-        np.linspace(0, len(dataset) - 1, PROBES, dtype=int).tolist(),
-    )
-    labels, ragged = np.asarray(() if targets is None else targets).tolist(), False
-    if len(labels) != len(dataset) or _survey(dataset, probes, label_key) != (
+    # `targets` spares a pass over the inputs, if it agrees with a sample of the items.
+    targets = getattr(dataset, "targets", ())
+    probes = np.linspace(0, len(dataset) - 1, PROBES, dtype=int).tolist()
+    labels = np.asarray(() if targets is None else targets).tolist()
+    ragged = False
+    if len(labels) != len(dataset) or _scan_labels(dataset, probes, label_key) != (
         [labels[row] for row in probes],
         False,
     ):
-        labels, ragged = _survey(dataset, range(len(dataset)), label_key)
+        labels, ragged = _scan_labels(dataset, range(len(dataset)), label_key)
     if len(set(labels)) == len(labels) > 20 and len(dataset[0]) > 2:
         raise InputError(
             "the items' second part is different for each, so it is an index and no label. Return "
@@ -154,10 +159,11 @@ def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> 
 
 
 def takes_client(reference: str) -> bool:
+    """Tell whether a user's data function has the parameter `client_id`."""
     return "client_id" in inspect.signature(load_reference(reference)).parameters
 
 
-def _called(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
+def _call(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
     function = load_reference(reference)
     wanted = inspect.signature(function).parameters
     seed_everything(0)  # Every process must draw the same split.
@@ -172,7 +178,7 @@ def read_function(reference: str, offered: Mapping[str, Any], data: DataSettings
     """Call a user's function, which returns a training set or a (training, test) pair."""
     load_reference(reference)
     try:
-        return _called(reference, offered, data)
+        return _call(reference, offered, data)
     except Exception as error:
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from clients.data.samples import Array
 from clients.data.tables import dates
 from clients.data.tables.feature_encoding import TRUTHS, category_code
-from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plainly
+from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plain_numbers
 from clients.data.tables.table_file import Cells, as_text, column_name, where
 from clients.protocol.run_setup import Column, DataSettings, Kind
 
@@ -40,6 +40,7 @@ Place = Callable[[str, int], str]
 
 
 def missing_spellings(data: DataSettings) -> list[str]:
+    """Return the texts, in lower case, that mean that a cell is missing."""
     return [*MISSING, *(word.casefold() for word in data.missing)]
 
 
@@ -53,7 +54,7 @@ def _share(mask: Cells) -> float:
 
 
 class Columns:
-    """Reads columns one by one, and gathers all that is wrong with them."""
+    """Reads a table's columns as numbers, and collects every fault in `faults`."""
 
     def __init__(self, data: DataSettings, point_is_usual: bool, place: Place) -> None:
         self._data, self._place = data, place
@@ -62,8 +63,8 @@ class Columns:
         self._missing = np.array(list(map(float, numeric)), np.float32)
         self.faults: list[str] = []
 
-    def _blame(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
-        more = f" ({len(rows):,} cells in all)" * (len(rows) > _LINES_SHOWN)
+    def _report(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
+        more = f" ({len(rows):,} cells in all)" if len(rows) > _LINES_SHOWN else ""
         self.faults += [
             f"{self._place(name, int(row))}: {problem}{more}." for row in rows[:_LINES_SHOWN]
         ]
@@ -73,7 +74,7 @@ class Columns:
         return pc.if_else(spelt, None, cells) if pc.any(spelt).as_py() else cells
 
     def _kind(self, cells: Cells) -> Kind:
-        """Of a column that is not plain numbers. Most cells, or most values, decide."""
+        """Tell the kind of a column that is not plain numbers, by most of its cells or values."""
         first = cells.drop_null()[:5000]
         if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
             return "date"
@@ -87,7 +88,7 @@ class Columns:
         listed = pc.dictionary_encode(cells)
         words, known = listed.dictionary.to_pylist(), len(cells) - cells.null_count
         if not forced and (len(words) > MOST_CATEGORIES or len(words) > max(30, known / 2)):
-            self._blame(
+            self._report(
                 name,
                 where(cells.is_valid())[:1],
                 f"the column has {len(words):,} different values, like names or free text. List "
@@ -100,15 +101,17 @@ class Columns:
         values = codes[pc.fill_null(listed.indices, len(words)).to_numpy()]
         return values, "truth" if truth else "category", len(np.unique(codes)) - 1
 
-    def _one(self, name: str, cells: Cells, forced: bool) -> tuple[Array | Cells, Kind, int]:
-        """Numbers that depend on the file's style stay text for now."""
+    def _read_column(
+        self, name: str, cells: Cells, forced: bool
+    ) -> tuple[Array | Cells, Kind, int]:
+        """Read one column. Numbers stay text until the file's decimal mark is known."""
         place = partial(self._place, name)
         if forced:
             return self._categories(name, self._with_gaps(cells), forced=True)
-        plain = plainly(cells)
+        plain = plain_numbers(cells)
         if plain is None:
             cells = self._with_gaps(cells)
-            plain = plainly(cells)
+            plain = plain_numbers(cells)
         if (kind := "number" if plain else self._kind(cells)) == "category":
             return self._categories(name, cells, forced=False)
         if kind == "date":
@@ -117,12 +120,12 @@ class Columns:
                 places = days.indices.to_numpy()
                 return dates.read_dates(days.dictionary, self._data.date_format)[places], "date", 0
             except dates.DateError as error:
-                self._blame(name, np.flatnonzero(places == error.row)[:1], str(error))
+                self._report(name, np.flatnonzero(places == error.row)[:1], str(error))
         elif plain is None and len(bad := non_numbers(cells)):
             # The cell could hold a name, and this message may go to the server.
-            self._blame(name, bad, f"it is not a number. {_WAYS_OUT}")
+            self._report(name, bad, f"it is not a number. {_WAYS_OUT}")
         else:
-            self.faults += self._style.hear(cells, plain[1] if plain else None, place)
+            self.faults += self._style.learn_from(cells, plain[1] if plain else None, place)
             settled = plain is not None and plain[1] in ("", self._style.name)
             return plain[0] if plain and settled else cells, "number", 0
         return np.zeros(len(cells), np.float32), "number", 0
@@ -130,7 +133,11 @@ class Columns:
     def read(
         self, columns: dict[str, Cells], kinds: Mapping[str, Kind] | None = None
     ) -> tuple[Array, list[Column]]:
-        """It empties `columns` as it goes, to save memory. `kinds` are those already agreed."""
+        """Return the table's values as one array, and a description of each column.
+
+        `columns` is emptied on the way, to save memory. `kinds` are the kinds that the sites have
+        already agreed on.
+        """
         forced: dict[str, Kind] = dict.fromkeys(map(column_name, self._data.categories), "category")
         found: dict[str, tuple[Any, Kind, int]] = {}
         for name in list(columns):
@@ -139,18 +146,19 @@ class Columns:
                 found[name] = floats(cells), "number", 0
                 continue
             try:
-                found[name] = self._one(name, as_text(cells), kind == "category")
+                found[name] = self._read_column(name, as_text(cells), kind == "category")
             except pa.ArrowException:
-                self._blame(
+                self._report(
                     name, [0], f"{cells.type} cannot be read. List it in data.ignore-columns"
                 )
-        self.faults += self._style.doubts[:1] if self._style.name is None else []
+        if self._style.name is None:
+            self.faults += self._style.doubts[:1]
         if self.faults:
             return np.zeros((0, 0), np.float32), []
         result, facts = [], []
         for name, (values, kind, distinct) in found.items():
             result.append(values if isinstance(values, np.ndarray) else self._style.read(values))
-            self._blame(
+            self._report(
                 name, np.flatnonzero(np.isinf(result[-1])), "the number is too large for 32 bits"
             )
             gaps = np.isnan(result[-1]) | np.isin(

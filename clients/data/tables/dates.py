@@ -16,6 +16,8 @@ _YEAR, _START = 365.25 * 86400, 946_684_800
 
 
 class DateError(InputError):
+    """The date in row `row` of a column cannot be read, or can be read in two ways."""
+
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
         self.row = row
@@ -28,7 +30,10 @@ def _years(cells: Cells, form: str) -> Array:
 
 
 def read_dates(cells: Cells, form: str | None) -> Array:
-    """The time of day is dropped. A year of two digits needs a `form`."""
+    """Read dates as years since 2000, without the time of day.
+
+    `form` is a strptime format. A year of two digits can be read only with one.
+    """
     days = pc.replace_substring_regex(cells, r"[ T]\d\d?:.*$", "")
     known = cells.is_valid().to_numpy(zero_copy_only=False)
     dotted = pc.any(pc.match_substring(days, ".")).as_py()  # Nobody puts the month first there.

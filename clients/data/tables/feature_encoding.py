@@ -24,7 +24,7 @@ _ABSENT = 2
 
 
 def category_code(text: str) -> int:
-    """24 bits, which a float32 holds exactly. Truth values keep theirs, 0 and 1."""
+    """Hash a category to 24 bits, which a float32 holds exactly. False is 0, and true is 1."""
     word = re.sub(r"^(-?)0*([0-9]+?)(?:[.,]0+)?$", r"\1\2", " ".join(text.casefold().split()))
     return (TRUTHS | {"0": 0, "1": 1}).get(
         word, int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big")
@@ -32,7 +32,7 @@ def category_code(text: str) -> int:
 
 
 def _category(codes: Array, width: int) -> Array:
-    """A 1 in each half, so that two categories hardly ever look alike."""
+    """Encode categories with a 1 in each half of the row, so that two hardly ever look alike."""
     codes, half = np.nan_to_num(codes, nan=_ABSENT).astype(np.int64), width // 2
     inputs, rows = np.zeros((len(codes), width), np.float32), np.arange(len(codes))
     inputs[rows, codes % half] = inputs[rows, half + codes // half % half] = 1
@@ -40,6 +40,7 @@ def _category(codes: Array, width: int) -> Array:
 
 
 def encoded(raw: Array, features: Sequence[Feature]) -> Array:
+    """Turn a table's values into a model's inputs: encode categories, and fill missing cells."""
     parts = []
     for values, feature in zip(raw.T, features, strict=True):
         if feature.kind == "category":
@@ -53,6 +54,7 @@ def encoded(raw: Array, features: Sequence[Feature]) -> Array:
 def require_kinds(
     names: Sequence[str], kinds: Sequence[Column], features: Sequence[Feature]
 ) -> None:
+    """Refuse a site's columns if they cannot be encoded as the run's features."""
     for place, (name, own) in enumerate(zip(names, kinds, strict=True)):
         agreed = features[place].kind if features else "number"
         if own.kind not in SERVING.get(agreed, ()):
@@ -67,7 +69,7 @@ def require_kinds(
 
 
 def common_column(name: str, columns: Mapping[str, Column]) -> Column:
-    """What several tables' columns are together. `columns` is by where each is."""
+    """Describe a column across several tables. `columns` is keyed by a name for each table."""
     kinds = {column.kind: place for place, column in columns.items()}
     serving = (kind for kind in kinds if kinds.keys() <= {kind, *SERVING.get(kind, ("empty",))})
     if (kind := next(serving, None)) is None:

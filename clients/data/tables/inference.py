@@ -19,7 +19,7 @@ from clients.protocol.run_setup import DataSettings, Feature
 
 
 def _cell(value: Any, kind: str | None) -> str:
-    """A number is written with no mark, which no decimal style can then misread."""
+    """Write a value as a cell. A number gets no decimal mark, so that none can be misread."""
     if isinstance(value, float | np.floating) and kind != "category" and np.isfinite(value):
         sign, digits, exponent = Decimal(str(value)).as_tuple()
         return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
@@ -27,7 +27,10 @@ def _cell(value: Any, kind: str | None) -> str:
 
 
 def prepare_rows(model_file: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) -> Array:
-    """A float32 array of the model's inputs. Each row maps column names to values, or to None."""
+    """Turn new rows into a float32 array of inputs for the exported model in `model_file`.
+
+    Each row maps column names to values, with None for a missing cell.
+    """
     with safe_open(os.fspath(model_file), framework="numpy") as file:
         facts = json.loads(file.metadata()["fugas"])
     names, features = facts["columns"], [Feature(**f) for f in facts.get("features", ())]

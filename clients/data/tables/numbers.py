@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import quoted
 from clients.data.samples import Array
-from clients.data.tables.table_file import Cells, has, where
+from clients.data.tables.table_file import Cells, any_cell_contains, where
 
 _SPACES = "'’ \u00a0\u202f"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
@@ -27,6 +27,7 @@ def _fits(cells: Cells, style: str) -> Cells:
 
 
 def floats(cells: Cells) -> Array:
+    """Convert numbers, or texts that Arrow can parse as numbers, to float32."""
     with np.errstate(over="ignore"):
         return (
             pc.cast(cells, pa.float64(), safe=False)
@@ -35,25 +36,29 @@ def floats(cells: Cells) -> Array:
         )
 
 
-def plainly(cells: Cells) -> tuple[Array, str] | None:
-    """If it is numbers with no thousands marks: those, and the style of its decimal marks."""
+def plain_numbers(cells: Cells) -> tuple[Array, str] | None:
+    """Read a column of numbers that have no thousands marks, or return None.
+
+    The result also names the decimal mark that was seen: "point", "comma", or "" for none.
+    """
     with suppress(pa.ArrowInvalid):
-        point, comma = has(cells, b"."), has(cells, b",")
+        point, comma = any_cell_contains(cells, b"."), any_cell_contains(cells, b",")
         floats(pc.replace_substring(cells[:1000], ",", "."))  # Arrow is slow to fail at length.
         if not comma:
-            return floats(cells), "point" * point
+            return floats(cells), "point" if point else ""
         if not point:
             return floats(pc.replace_substring(cells, ",", ".")), "comma"
     return None
 
 
 def non_numbers(cells: Cells) -> Array:
+    """Return the rows whose cells are numbers neither with a decimal point nor with a comma."""
     return where(pc.invert(pc.or_(_fits(cells, "point"), _fits(cells, "comma"))))
 
 
 @dataclass
 class NumberFormat:
-    """The one style of a file: the given one, or the one that its cells prove."""
+    """Tracks a file's decimal mark: the one in `data.decimal`, or the one that its cells prove."""
 
     name: str | None
     usual: str | None
@@ -65,8 +70,13 @@ class NumberFormat:
     def _proves(cells: Cells, style: str) -> bool:
         return not pc.all(_fits(cells, "comma" if style == "point" else "point")).as_py()
 
-    def hear(self, cells: Cells, plain: str | None, place: Callable[[int], str]) -> Iterator[str]:
-        """Take one column's evidence, and give its faults. `plain` is as from `plainly`."""
+    def learn_from(
+        self, cells: Cells, plain: str | None, place: Callable[[int], str]
+    ) -> Iterator[str]:
+        """Learn the decimal mark from a column, and yield a fault for a cell that has the other.
+
+        `plain` is the mark that `plain_numbers` found in the column, if it could read it.
+        """
         if plain == "" or (plain and plain == self.name):
             return
         if plain and self.name is None and self._proves(cells[:1000], plain):
@@ -97,6 +107,7 @@ class NumberFormat:
             )
 
     def read(self, cells: Cells) -> Array:
+        """Read a column's numbers with the file's decimal and thousands marks."""
         decimal, thousands = _MARKS[self.name or "point"]
         bare = pc.replace_substring_regex(cells, f"[+{thousands}{_SPACES}]", "")
         return floats(pc.replace_substring(pc.replace_substring(bare, decimal, "."), "−", "-"))

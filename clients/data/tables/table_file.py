@@ -28,11 +28,13 @@ Cells = Any
 
 
 class NoLabelColumnError(InputError):
-    """A test file may lack it on purpose."""
+    """A table has no label column. A test file may lack it on purpose."""
 
 
 @dataclass(frozen=True)
 class TableFile:
+    """The header and the cells of a table, before any cell is given a meaning."""
+
     header: list[str]
     header_line: int
     columns: list[Cells]
@@ -44,10 +46,12 @@ class TableFile:
 
 
 def column_name(cell: str) -> str:
+    """Spell a column's name in one way, whatever its case, spaces and underscores."""
     return " ".join(cell.casefold().replace("_", " ").split())
 
 
 def where(mask: Cells) -> Array:
+    """Return the rows at which an Arrow mask is true."""
     return np.flatnonzero(mask.to_numpy(zero_copy_only=False))
 
 
@@ -141,7 +145,7 @@ def _require_closed_quotes(
 
 
 def _blank_or_header(columns: Sequence[Cells], header: Sequence[str]) -> list[int]:
-    """Joined exports repeat their header."""
+    """Find the rows that are blank, or that repeat the header as joined exports do."""
     blank = where(pc.equal(columns[0], ""))
     for column in columns[1:]:
         blank = blank[where(pc.equal(column.take(blank), ""))]
@@ -153,12 +157,13 @@ def _blank_or_header(columns: Sequence[Cells], header: Sequence[str]) -> list[in
     return [*blank.tolist(), *alike.tolist()]
 
 
-def has(cells: Cells, mark: bytes) -> bool:
-    """Much quicker than a search cell by cell, since Arrow keeps the text in one piece."""
+def any_cell_contains(cells: Cells, mark: bytes) -> bool:
+    """Search a column of text as one piece, which is much quicker than cell by cell."""
     return mark in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
 
 def read_csv(path: Path, label: str, names: Sequence[str]) -> TableFile:
+    """Read a text table. `names` are its columns' names, if the file has no header."""
     text = read_text(path, MOST_BYTES)
     delimiter, header_line, header, width = _find_header(path, text, label, names)
     *_, content = text.encode().split(b"\n", header_line)
@@ -214,6 +219,7 @@ def _trimmed(cells: Cells) -> Cells:
 
 
 def read_parquet(path: Path, label: str) -> TableFile:
+    """Read a Parquet table, which must have the column `label`."""
     from pyarrow import parquet
 
     try:
@@ -242,5 +248,5 @@ def read_parquet(path: Path, label: str) -> TableFile:
 
 
 def as_text(cells: Cells) -> Cells:
-    """A Parquet column as a CSV file would have it."""
+    """Convert a column of any type to text, with an empty text for a missing cell."""
     return pc.fill_null(pc.cast(cells, pa.string()), "")
