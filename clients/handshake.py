@@ -7,7 +7,7 @@ import numpy as np
 
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
-from clients.data.inventory import drawn_names, holding_of, listing_of
+from clients.data.inventory import drawn_names, inventory_of, sample_list_of
 from clients.data.planted.tracer import Pattern
 from clients.data.samples import DictInputs
 from clients.data.site import Site
@@ -31,8 +31,8 @@ def answer_handshake(
         key_fingerprint = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
-            key_fingerprint = node_config.tracer_key(setup.seed).seal(site.train)
-        inventory = holding_of(site, scope.barred)
+            key_fingerprint = node_config.tracer_key(setup.seed).fingerprint(site.train)
+        inventory = inventory_of(site, scope.barred)
         if setup.agreed is None:
             require_repeatable(node_config, setup, site)
     except InputError as error:
@@ -64,11 +64,11 @@ def _sample_list(
     """Resolve one entry of a request, which is a list's file or a share, to samples' marks."""
     try:
         if (share := share_in(entry)) is not None:
-            return listing_of(
+            return sample_list_of(
                 site, drawn_names(site, share, setup.seed, scope), entry, scope.barred
             )
         file = node_config.locate(entry, setup.data)
-        return listing_of(site, read_sample_list(file), str(file), scope.barred)
+        return sample_list_of(site, read_sample_list(file), str(file), scope.barred)
     except InputError as error:
         return SampleList(problem=str(error))
 

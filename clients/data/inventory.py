@@ -15,7 +15,7 @@ BANDS = 64
 _MOST_READ_FROM_STREAM = 512
 
 
-def holding_of(site: Site, barred: Removal) -> Inventory:
+def inventory_of(site: Site, barred: Removal) -> Inventory:
     """Summarise the site's data, and report which of its forgotten samples it cannot find."""
     counts = Counter(site.train.counts()) + Counter(site.test.counts())
     inventory = Inventory(
@@ -70,7 +70,7 @@ def drawn_names(site: Site, share: float, seed: int, scope: Scope) -> dict[str, 
     return {names[place]: 0 for place in order[:count]}
 
 
-def listing_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -> SampleList:
+def sample_list_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -> SampleList:
     """Turn the names in a list of samples into marks, which the server can store but not read.
 
     `wanted` maps each name to its line in `file`.

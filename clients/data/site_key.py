@@ -94,6 +94,6 @@ class SiteKey:
         """A public name for the key, which does not reveal it."""
         return self.bytes_for("key", 8).hex()
 
-    def seal(self, samples: Samples) -> KeyFingerprint:
+    def fingerprint(self, samples: Samples) -> KeyFingerprint:
         """Make the record by which the site can later recognise this key and these samples."""
         return KeyFingerprint(key=self.name, witnesses=self.witnesses(samples, WITNESSES))
