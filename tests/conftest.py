@@ -1,6 +1,12 @@
+"""Settings and fixtures that all tests share."""
+
+import gc
 import os
+from functools import cache
+from importlib import metadata
 
 import pytest
+import sklearn.linear_model  # noqa: F401
 import torch
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
@@ -11,9 +17,22 @@ from tests.support import forget_cached_data
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-threadpool_limits(1)
+threadpool_limits(1)  # It reaches only loaded libraries, so scikit-learn is imported above.
 os.environ.update(QUIET)
 os.fsync = lambda _: None  # No test cuts the power, and waiting for the disk is slow.
+metadata.version = cache(metadata.version)  # Every job and receipt asks for the same versions.
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through the libraries' objects again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """A report's figures are built but not rendered, which saves most of the report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture(autouse=True)

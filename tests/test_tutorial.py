@@ -18,6 +18,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (script,), (settings,) = blocks("python"), blocks("toml")

@@ -118,6 +118,10 @@ class Updates:
                 np.subtract(self._start[layer][low:high], block, out=block)
                 return work(block, slice(offset + low, offset + high), layer)
 
+        if len(self) * self.size <= BLOCK_VALUES:  # Starting threads would take longer.
+            with single_threaded():
+                yield from map(visit, spans)
+            return
         threads = min(os.cpu_count() or 1, 8)
         with single_threaded(), ThreadPoolExecutor(threads) as pool:
             for first in range(0, len(spans), 16 * threads):
