@@ -37,7 +37,7 @@ _DETAILS = {
         "classifier_auc": "Classifier AUC",
         "relapse_asr": "ASR after relapse",
     },
-    "Utility and likeness to Retrain": {
+    "Accuracy, and similarity to Retrain": {
         "worst_accuracy": "Worst client",
         "forget_accuracy": "On forgotten data",
         "unseen_accuracy": "On unseen data like it",

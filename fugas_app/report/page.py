@@ -14,8 +14,8 @@ from fugas_app.store.manifest import Manifest
 REPORT = "report.html"
 MEANINGS = {
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
-    "masked": "the headline metric fell, but another probe still sees the data",
-    "not-forgotten": "the headline metric still shows the data",
+    "masked": "the data looks gone in one check, but another check still sees it",
+    "not-forgotten": "the main check still sees the data",
     "damaged": "accuracy on the retained clients was lost",
     "inconclusive": "the probes cannot tell, or there are too few samples",
 }
