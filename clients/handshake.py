@@ -46,7 +46,7 @@ def answer_handshake(
         column_means = _column_means(site)
     return HandshakeReply(
         profile=site.profile(scope),
-        form=site.schema,
+        form=site.schema.model_copy(update={"reader_version": setup.data.reader_version}),
         column_means=column_means,
         columns=site.kinds,
         unignored=site.unignored,

@@ -14,6 +14,7 @@ from clients.protocol.run_setup import DataSettings, Schema, Setup
 # A Ray worker serves many clients in turn, so the caches are keyed by the node's config.
 @lru_cache(maxsize=4096)
 def _site(node_config: NodeConfig, data: DataSettings, seed: int, schema: Schema | None) -> Site:
+    data = data.as_read_for(schema) if schema else data
     # The run's classes and category columns hold, even if this site's cells look like numbers.
     if schema and schema.columns:
         pairs = zip(schema.columns, schema.features, strict=False)

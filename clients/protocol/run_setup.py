@@ -33,6 +33,9 @@ DEBUGGABLE = "fugas.debuggable"
 
 MOST_CLASSES = 10_000
 
+READER_VERSION = 2
+"""The rules by which a new run reads files. Runs begun in format 1 or 2 keep those of version 1."""
+
 
 class DataSettings(Section):
     """The `data.*` settings: where the samples come from, and how they are read and split."""
@@ -63,6 +66,17 @@ class DataSettings(Section):
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(
         default=(0.25,), min_length=1
     )
+    reader_version: int = Field(default=READER_VERSION, exclude_if=lambda v: v == READER_VERSION)
+    """Not a setting: it is copied from a stored run's schema, and left out of any other dump."""
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether files must be read as in format 2, so that names mean the samples they did."""
+        return self.reader_version == 1
+
+    def as_read_for(self, schema: "Schema") -> "DataSettings":
+        """Return these settings with the reading rules of the run that agreed on `schema`."""
+        return self.model_copy(update={"reader_version": schema.reader_version})
 
 
 class FinetuneSettings(Section):
@@ -110,6 +124,8 @@ class Schema(Instruction):
     columns: tuple[str, ...] = ()
     features: tuple[Feature, ...] = ()
     """One per column. Empty if they are all numbers, with none missing."""
+    reader_version: int = Field(default=1, exclude_if=lambda version: version == 1)
+    """The `READER_VERSION` with which the run began. Formats 1 and 2 did not store it."""
 
     @property
     def is_text(self) -> bool:

@@ -77,7 +77,7 @@ def _agree(handshakes: Sequence[HandshakeReply], data: DataSettings) -> Schema:
         raise InputError(
             f"a classifier needs 2 to {MOST_CLASSES:,} classes, and the data has {len(classes):,}."
         )
-    return Schema(classes=classes, shape=form.shape, columns=form.columns)
+    return form.model_copy(update={"classes": classes})
 
 
 def _shared_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:

@@ -121,7 +121,11 @@ class Comparison:
     def _prepare_seed(self, seed: int) -> tuple[Setup, list[ComparisonRequest]]:
         settings, federation = self.settings, self.federation
         setup = settings.setup(seed, federation.partitions)
-        setup = self.manifest.with_known_classes(setup) if self.manifest else setup
+        if self.manifest:
+            setup = self.manifest.with_known_classes(setup)
+        elif self.reused:
+            data = setup.data.as_read_for(self.reused.manifest.form)
+            setup = setup.model_copy(update={"data": data})
         federation.shake_hands(setup, Scope())
         agreed = agree_on_schema(federation.handshakes(natural_order), settings, seed)
         self.manifest = manifest = self.manifest or Manifest(

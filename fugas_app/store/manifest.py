@@ -127,7 +127,8 @@ class Manifest(Entry):
         A folder of sites stays one, even when so few are left that it looks like a pool.
         """
         sites = self.settings.data.path and any(not r.pool for r in self.clients.values())
-        return settings.data.model_copy(update={"split": "sites"}) if sites else settings.data
+        data = settings.data.as_read_for(self.form)
+        return data.model_copy(update={"split": "sites"}) if sites else data
 
     def setup(self, settings: Settings, clients: int | None) -> Setup:
         """Build the setup that this federation's clients are sent, with the agreed schema."""
@@ -140,7 +141,7 @@ class Manifest(Entry):
 
     def with_known_classes(self, setup: Setup) -> Setup:
         """Fix the setup's classes to this run's, so that a comparison reads labels as it did."""
-        data = setup.data.model_copy(update={"classes": self.form.classes})
+        data = setup.data.as_read_for(self.form).model_copy(update={"classes": self.form.classes})
         return setup.model_copy(update={"data": data})
 
     def key_fingerprints(self) -> list[KeyFingerprint]:
