@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import Counter
 from functools import cache
 from importlib import metadata
 
@@ -19,8 +20,39 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 threadpool_limits(1)  # It reaches only loaded libraries, so scikit-learn is imported above.
 os.environ.update(QUIET)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The same for child processes. Idle BLAS threads spin.
 os.fsync = lambda _: None  # No test cuts the power, and waiting for the disk is slow.
 metadata.version = cache(metadata.version)  # Every job and receipt asks for the same versions.
+
+
+LONGEST_FIRST = (
+    "flower/test_simulation.py",
+    "flower/test_deployment.py",
+    "release/test_weights.py",
+    "flower/test_flwr_run.py",
+    "audit/test_verdict.py",
+    "jobs/test_random_sequences.py",
+)
+SLOW_FILES = ("release/test_weights.py", "jobs/test_fugas_undo.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. With the short ones last, they end together."""
+    for item in items:
+        if item.path.as_posix().endswith(SLOW_FILES):
+            item.add_marker("slow")
+    slow_tests = Counter(
+        item.path for item in items if any(map(item.get_closest_marker, ("slow", "flower")))
+    )
+
+    def place(item):
+        name = f"{item.path.parent.name}/{item.path.name}"
+        if name in LONGEST_FIRST:
+            return 0, LONGEST_FIRST.index(name)
+        return (1 if item.path.parent.name == "flower" else 2), -slow_tests[item.path]
+
+    items.sort(key=place)
 
 
 def pytest_collection_finish():

@@ -45,7 +45,8 @@ def partly_frozen_resnet(num_classes):
 
     model = ResNet(BasicBlock, [1, 1, 1, 1], num_classes)
     model.conv1.requires_grad_(False)
-    model.fc = nn.Sequential(nn.Dropout(0.3), model.fc)
+    model.layer3 = model.layer4 = nn.Identity()  # They have over nine tenths of the weights.
+    model.fc = nn.Sequential(nn.Dropout(0.3), nn.Linear(128, num_classes))
     return model
 
 

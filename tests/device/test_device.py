@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from clients import node
@@ -16,6 +17,7 @@ from strategies import METHODS
 from tests.support import ROOT, TINY, Recorder, run
 
 
+@pytest.mark.slow
 def test_every_method_keeps_to_its_device_and_no_step_waits_for_the_host(tmp_path):
     command = [sys.executable, Path(__file__).with_name("fake_gpu.py"), tmp_path]
     env = os.environ | {"PYTHONPATH": str(ROOT)}

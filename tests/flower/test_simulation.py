@@ -71,6 +71,7 @@ def test_killed_in_each_phase_one_worker_ends_with_the_bits_of_two(calm, tmp_pat
 
 def test_in_process_gives_the_bits_of_ray(calm, tmp_path):
     methods = "--methods=retrain,fugas,fugas-undo,fugas-auto,pgd"
-    fugas("compare", "quickstart", methods, "--in-process", "--out", tmp_path, sets=SMALL)
+    how = {"sets": SMALL, "OPENBLAS_NUM_THREADS": "2"}  # The number of threads must not matter.
+    fugas("compare", "quickstart", methods, "--in-process", "--out", tmp_path, **how)
     assert len(models_in(tmp_path)) == 1 + 3 + 4 * 4
     assert models_in(tmp_path).items() <= models_in(calm[0] / "run").items()

@@ -61,6 +61,7 @@ def _no_stale_bytecode(monkeypatch):
         ("SCALE = 1", "# A comment.\n\ndef unrelated(): pass\nSCALE = 1", 0),
     ],
 )
+@pytest.mark.slow
 def test_an_edited_method_runs_again_and_nothing_else_does(tmp_path, old, new, rounds):
     compare(tmp_path / "run", LEAN | {"methods": f"continue,{written(tmp_path)}"})
     before, reporter = models_in(tmp_path / "run"), Recorder()
@@ -73,6 +74,7 @@ def test_an_edited_method_runs_again_and_nothing_else_does(tmp_path, old, new, r
     assert len(before.items() - models_in(tmp_path / "run").items()) == bool(rounds)
 
 
+@pytest.mark.slow
 def test_redo_runs_one_method_again(tmp_path):
     values = LEAN | {"methods": "continue,fugas"}
     compare(tmp_path, values | {"seeds": "0,1"})
@@ -106,6 +108,8 @@ def test_a_bug_on_a_client_comes_through_flower_and_is_not_retried(tmp_path):
     assert [kind for _, kind in grid.sent].count("train") == 3
 
 
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_the_functions_take_what_a_function_defines_and_raise_its_bugs(tmp_path):
     calls, broken = [], []
 
@@ -136,6 +140,7 @@ def test_the_functions_take_what_a_function_defines_and_raise_its_bugs(tmp_path)
         fugas_app.compare(None, [Local], settings, tmp_path / "compared")
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "examples/own_method.ipynb", as_version=4)
     check = """
@@ -146,6 +151,8 @@ def test_the_example_notebook_runs(tmp_path):
         assert ", train " not in open("runs/notebook/samples/fugas.log").read()
     """
     notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(check)))
+    blank_figures = "from matplotlib.figure import Figure; Figure.savefig = lambda *_, **__: None"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(blank_figures))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
 
@@ -155,6 +162,7 @@ def test_a_long_label_is_wrapped_and_not_cut():
     assert max(map(len, label(text).split("\n"))) <= 24
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_an_edited_model_or_list_is_another_run(tmp_path):
     def model(activation):
         return lambda: torch.nn.Sequential(torch.nn.Linear(4, 3), activation())

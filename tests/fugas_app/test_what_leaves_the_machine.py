@@ -55,6 +55,7 @@ print(asked)
 """
 
 
+@pytest.mark.slow
 def test_opening_hugging_face_data_tells_nobody(tmp_path):
     pytest.importorskip("datasets")
     write_pictures(tmp_path / "pictures/train", range(20))

@@ -165,6 +165,7 @@ def test_fedbu_halves_its_rate_every_ten_rounds():
     assert rates == [0.4] * 10 + [0.2]
 
 
+@pytest.mark.slow
 def test_only_fedbu_is_told_which_samples_are_poisoned(tmp_path, monkeypatch):
     told, asked = set(), set()
     configure = strategies.UnlearningStrategy.configure_fit

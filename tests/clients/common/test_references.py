@@ -54,6 +54,7 @@ def test_a_missing_or_broken_file_is_named_every_time(folder):
 
 
 @pytest.mark.parametrize("file", ["clients.py", "strategies/__init__.py"])
+@pytest.mark.slow
 def test_the_command_works_beside_a_file_of_our_name_or_says_what_hides_it(tmp_path, file):
     write(tmp_path / file)
     arguments = ("-m", "fugas_app", "compare", "--set", "train.rate=-1")
@@ -63,12 +64,14 @@ def test_the_command_works_beside_a_file_of_our_name_or_says_what_hides_it(tmp_p
     assert hidden.stderr.startswith(f"error: {tmp_path / file} hides the package")
 
 
+@pytest.mark.slow
 def test_a_script_beside_its_own_clients_file_is_told_why_strategies_cannot_load(tmp_path):
     write(tmp_path / "clients.py")
     assert "clients.py hides" in python(tmp_path, "-c", "from strategies import Fugas").stderr
 
 
 @pytest.mark.parametrize("file", ["results.py", "benchmarks/mine.py", "tests/mine.py"])
+@pytest.mark.slow
 def test_the_checkout_hides_none_of_a_users_modules(tmp_path, file):
     write(tmp_path / file)
     name = file.removesuffix(".py").replace("/", ".")

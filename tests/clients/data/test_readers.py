@@ -187,6 +187,7 @@ def test_a_dataset_larger_than_memory_is_streamed():
     assert own_code.Endless.reads < 2 * torch_datasets.PROBES + 10
 
 
+@pytest.mark.slow
 def test_hugging_face_data_sets(tmp_path):
     pytest.importorskip("datasets")
     for part in ("train", "test"):
@@ -203,6 +204,7 @@ def test_sample_lists_as_windows_writes_them(tmp_path):
     assert read_sample_list(tmp_path / "list.txt") == {"cat/a.png": 1, "dog/b c.png": 3}
 
 
+@pytest.mark.slow
 def test_a_hub_set_of_texts_with_hidden_test_labels_is_measured_on_its_validation_part(tmp_path):
     pytest.importorskip("datasets")
     for part, labels in {"train": [0, 1, 0], "validation": [1, 0], "test": [-1]}.items():

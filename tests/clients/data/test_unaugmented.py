@@ -44,6 +44,7 @@ def test_a_switch_that_also_changes_the_data_is_not_thrown():
     assert prepared_like(samples_of(ByPart(True)), samples_of(ByPart(False))) is None
 
 
+@pytest.mark.slow
 def test_the_audit_passes_retrain_and_two_runs_with_a_backdoor_have_the_same_bits(tmp_path):
     values = OWN | {"data.name": "tests.own_code:augmented_digits", "train.rounds": 6}
     for name in ("one", "two"):
@@ -54,6 +55,7 @@ def test_the_audit_passes_retrain_and_two_runs_with_a_backdoor_have_the_same_bit
         assert row[f"{attack}_auc_low"] < 0.5 < row[f"{attack}_auc_high"]
 
 
+@pytest.mark.slow
 def test_a_set_that_cannot_stop_augmenting_gets_no_attack_and_a_warning(tmp_path):
     values, reporter = OWN | {"data.name": "tests.own_code:stubborn_digits"}, Recorder()
     row = compare(tmp_path, values, reporter=reporter)["retrain", "unlearned"]

@@ -55,6 +55,7 @@ def test_bfloat16_computes_in_it_and_ends_near_float32s_weights():
     torch.testing.assert_close(models["bfloat16"], models["float32"], rtol=0, atol=0.003)
 
 
+@pytest.mark.slow
 def test_no_optimizer_imports_the_compiler():
     code = """
 import sys, torch

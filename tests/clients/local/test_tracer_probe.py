@@ -84,6 +84,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_over_500_keys_that_a_model_never_saw_z_is_standard_normal(case):
     """The model knows these very samples, but with the noise of another key."""
     samples = CASES[case]()
@@ -109,6 +110,7 @@ def test_over_500_keys_that_a_model_never_saw_z_is_standard_normal(case):
         (lambda: samples_of(Digits("train"))[:600], ()),
     ],
 )
+@pytest.mark.slow
 def test_training_leaves_a_trace_that_only_its_own_key_reads(make, augment):
     learner = learner_for(make(), augmented=bool(augment))
     weights = trained(learner, epochs=25, augment=augment)

@@ -61,6 +61,8 @@ def test_a_resumed_training_starts_the_attack_in_the_same_round(tmp_path):
     assert models_in(tmp_path / "resumed") == models_in(tmp_path / "whole")
 
 
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_shifted_labels_are_taught_and_measured(tmp_path):
     """With a boost of three among three, the attacker's model becomes the global one."""
     attack = {"backdoor.shift": 5, "backdoor.share": 1, "backdoor.start": 3, "backdoor.boost": 3}

@@ -33,6 +33,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.slow
 def test_known_answers(seed, tmp_path):
     methods = ["retrain", *(f"tests.own_code:{name}" for name in KNOWN)]
     reporter = Recorder()
@@ -43,12 +44,14 @@ def test_known_answers(seed, tmp_path):
     assert not reporter.warnings
 
 
+@pytest.mark.slow
 def test_known_answers_without_retrain(tmp_path):
     rows = compare(tmp_path, BACKDOORED | {"methods": [f"tests.own_code:{name}" for name in KNOWN]})
     assert {name: rows[f"tests.own_code:{name}", "unlearned"]["verdict"] for name in KNOWN} == KNOWN
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.slow
 def test_a_backdoor_that_never_took_proves_nothing(seed, tmp_path):
     weak = {
         "seeds": seed,
@@ -121,6 +124,7 @@ def all_attacks(arrays, reference):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("mix", [[0.25] * 4, [0.02, 0.08, 0.3, 0.6]])
+@pytest.mark.slow
 def test_attacks_find_members_of_an_overfitted_model_and_only_of_that(mix):
     rng, even = np.random.default_rng(0), [0.25] * 4
 

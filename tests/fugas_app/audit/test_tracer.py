@@ -86,6 +86,7 @@ def test_training_says_what_a_request_could_show_or_that_it_has_no_tracer(traine
         ({"lists": {"a": "list.txt"}}, {"samples": "list.txt"}),
     ],
 )
+@pytest.mark.slow
 def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     folder, capsys, monkeypatch, what, part
 ):
@@ -104,6 +105,7 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     assert (folder / "run/figures/tracer.png").exists()
 
 
+@pytest.mark.slow
 def test_a_class_is_traced_at_every_client_that_holds_it(folder):
     request(folder, "continue", classes=["3", "8"], changes={"audit.max-accuracy-drop": 1})
     before, after = receipt(folder / "run", 1)["audit"]
@@ -112,6 +114,7 @@ def test_a_class_is_traced_at_every_client_that_holds_it(folder):
     assert abs(after["relapse_tracer_z"]) > 2.5
 
 
+@pytest.mark.slow
 def test_a_handful_of_samples_is_inconclusive_and_that_is_said_first(folder):
     (folder / "list.txt").write_text("1\n2\n3\n")
     said = []
@@ -120,6 +123,7 @@ def test_a_handful_of_samples_is_inconclusive_and_that_is_said_first(folder):
     assert "inconclusive. The tracer has too little power" in closing
 
 
+@pytest.mark.slow
 def test_a_lost_key_is_reported_and_never_read_as_no_trace(folder, capsys):
     (folder / "a.key").unlink()
     with pytest.raises(InputError, match="cannot read"):
@@ -144,6 +148,7 @@ def test_check_refuses_what_would_read_as_no_trace(folder, capsys, tmp_path):
         check(folder, ROOT / "tests/format_1/expected/pending.safetensors", capsys)
 
 
+@pytest.mark.slow
 def test_a_simulated_client_checks_by_its_run_and_own_code_is_loaded_only_if_named(tmp_path):
     model = "tests.own_code:small_mlp"
     run("train", tmp_path / "run", TRACED | {"clients": 3, "model": model})
@@ -184,6 +189,8 @@ def test_a_node_needs_a_key_of_its_own(folder):
         run("train", folder / "run", TRACED | {"tracer.strength": 0}, DeployedGrid(others))
 
 
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_own_metrics_reach_the_results_and_the_report(tmp_path):
     assert (ROOT / "examples/confidence.py").read_text() in (ROOT / "docs/audit.md").read_text()
     metrics = "tests.own_code:counts,examples/confidence.py:confidence"
@@ -195,6 +202,7 @@ def test_own_metrics_reach_the_results_and_the_report(tmp_path):
     assert "<th>&lt;test&gt;</th>" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_metric_that_fails_is_named_and_does_not_open_the_accuracy_gate(folder):
     reporter, changes = Recorder(), {"audit.metrics": "tests.own_code:broken_metric"}
     with pytest.raises(RunError, match="not adopted"):

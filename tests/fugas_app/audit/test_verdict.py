@@ -83,6 +83,7 @@ def test_without_a_tracer_a_gap_of_a_tenth_in_accuracy_is_called_out():
     assert judge(fitted(0.59, 0.58), baselines, 0.05).word == "forgotten"
 
 
+@pytest.mark.slow
 def test_over_40_runs_an_independent_retrain_passes_and_the_original_never_does(tmp_path):
     """Half have the tracer, and a quarter each a backdoor or neither. Each is judged twice:
     beside Retrain as in a comparison, and alone as in a receipt."""

@@ -143,6 +143,7 @@ def test_a_running_training_heeds_a_request_from_its_next_round(tmp_path, capsys
     assert not load_manifest(sites.out).open_requests()
 
 
+@pytest.mark.slow
 def test_a_dry_run_changes_nothing_and_foresees_the_request(tmp_path, capsys):
     out = tmp_path / "run"
     run("train", out, {"preset": "digits-traced", "train.rounds": 12})

@@ -69,6 +69,7 @@ def test_deployment_and_simulation_give_the_same_bits(out, tmp_path):
         (True, "within 1 s", "fugas", 3),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_retained_client_is_named_and_recorded_as_unshielded(
     out, nodes, silently, reason, method, rounds
 ):

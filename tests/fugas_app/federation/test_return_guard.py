@@ -60,6 +60,7 @@ def assert_rebuilt_without_them(sites):
         (False, lambda rows: rows[::-1]),
     ],
 )
+@pytest.mark.slow
 def test_rows_are_known_after_an_edit(tmp_path, ids, edit):
     sites = after_request(tmp_path, ids)
     sites.edit("north", edit)
@@ -81,6 +82,7 @@ def test_ids_may_change_their_case(tmp_path):
     ],
     ids=["all marks change", "and others are deleted", "deleted, and others added"],
 )
+@pytest.mark.slow
 def test_it_stops_when_rows_are_lost_from_sight_until_the_operator_confirms(tmp_path, edit):
     sites = after_request(tmp_path)
     sites.edit("north", edit)
@@ -131,6 +133,7 @@ def _as_jpeg(file):
     ],
     ids=["renamed", "moved", "jpeg"],
 )
+@pytest.mark.slow
 def test_images_are_known_after_an_edit(tmp_path, edit):
     sites = Sites(tmp_path, {"north": tmp_path / "north", "south": tmp_path / "south"})
     write_pictures(tmp_path / "north", range(30))
@@ -147,6 +150,7 @@ def test_images_are_known_after_an_edit(tmp_path, edit):
 
 
 @pytest.mark.parametrize("name", ["North", "clinic-7", "south"])
+@pytest.mark.slow
 def test_a_forgotten_site_is_noticed_under_another_id(tmp_path, name):
     sites = Sites.of_tables(tmp_path)
     sites.train()
@@ -195,6 +199,7 @@ def test_a_sample_request_leaves_the_test_rows_with_the_same_ids(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["retrain", "fugas-undo"])
+@pytest.mark.slow
 def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_return(
     tmp_path, method
 ):

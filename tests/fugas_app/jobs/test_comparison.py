@@ -25,6 +25,7 @@ def everything(tmp_path_factory):
     return out, compare(out, EVERYTHING)
 
 
+@pytest.mark.slow
 def test_every_method_forgets_two_clients_through_all_stages(everything):
     out, rows = everything
     stages = ("unlearned", "recovered", "returned")
@@ -44,6 +45,7 @@ def test_every_method_forgets_two_clients_through_all_stages(everything):
     assert "verdict" not in rows["fugas", "returned"]
 
 
+@pytest.mark.slow
 def test_rounds_record_the_geometry_and_the_model_after_them(everything):
     out, rows = everything
     first, last = PhaseFolder(SeedFolder(out, 0).method("fugas") / "unlearned").rows()
@@ -64,6 +66,7 @@ class KilledError(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_run_stopped_after_every_single_round_ends_with_the_same_weights(everything, tmp_path):
     def kill(text):
         if "/" in text and text.startswith("seed"):
@@ -81,6 +84,7 @@ def test_a_run_stopped_after_every_single_round_ends_with_the_same_weights(every
     assert models_in(tmp_path).items() <= models_in(everything[0]).items()
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     values = TINY | {
         "methods": "fugas",
@@ -109,6 +113,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     assert writes[allowed].name == "results.csv"
 
 
+@pytest.mark.slow
 def test_adding_a_method_or_a_seed_computes_only_what_is_new(tmp_path):
     values = TINY | {"methods": "fugas"}
     compare(tmp_path, values)
@@ -124,6 +129,7 @@ def test_adding_a_method_or_a_seed_computes_only_what_is_new(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_retrain_does_not_depend_on_the_forgotten_clients_data(tmp_path):
     digits = read_public("digits")
     (tmp_path / "sites").mkdir()
@@ -140,6 +146,7 @@ def test_retrain_does_not_depend_on_the_forgotten_clients_data(tmp_path):
         compare(tmp_path / "one", values | {"methods": "continue"})
 
 
+@pytest.mark.slow
 def test_divergence_is_a_result_and_the_comparison_goes_on(tmp_path):
     values = TINY | {"methods": "ascent@rate=0.5,continue", "unlearn.rounds": 20}
     rows = compare(tmp_path, values)
@@ -165,6 +172,7 @@ def test_metrics_that_do_not_apply_are_empty(tmp_path):
     assert {"mia_auc", "forget_accuracy", "verdict"} <= row.keys()
 
 
+@pytest.mark.slow
 def test_overlap_splits_accuracy_by_class(tmp_path):
     values = TINY | {"data.split": "overlap", "backdoor.plant": False, "methods": "retrain"}
     rows = compare(tmp_path, values | {"train.rounds": 40, "clients": 2})
@@ -174,6 +182,7 @@ def test_overlap_splits_accuracy_by_class(tmp_path):
     assert rows["original", "original"]["verdict"] == "not-forgotten"
 
 
+@pytest.mark.slow
 def test_the_manuals_outside_method_joins_a_comparison(tmp_path):
     assert (ROOT / "examples/confusion.py").read_text() in (ROOT / "docs/extending.md").read_text()
     label = "examples.confusion:Confusion@rate=0.05"
@@ -191,6 +200,7 @@ def test_accuracy_is_regained_when_it_stays_near_retrains(accuracies, expected):
     assert rounds_to_regain(rows, 0.5).get("rounds_to_regain") == expected
 
 
+@pytest.mark.slow
 def test_a_stride_spares_the_model_that_a_rate_wrecks_at_eight_times_the_steps(tmp_path):
     values = TINY | {"methods": "fugas@rate=0.08,fugas@stride=0.24", "backdoor.size": 8}
     values |= {"train.rounds": 8, "train.batch-size": 4, "unlearn.rounds": 5, "recover.rounds": 0}

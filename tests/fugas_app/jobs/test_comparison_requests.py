@@ -39,6 +39,7 @@ def on_sites(folder):
     return PLAIN | values | {"train.rate": 0.2, "data.holdout": 0.35, "recover.rounds": 0}
 
 
+@pytest.mark.slow
 def test_a_class_request_has_its_known_answer(tmp_path):
     values = on_sites(tmp_path) | {"forget-classes": "a"}
     rows = compare(tmp_path / "run", values | {"methods": "retrain,tests.own_code:Untouched"})
@@ -49,6 +50,7 @@ def test_a_class_request_has_its_known_answer(tmp_path):
     assert (retrain["f_acc"], retrain["r_acc"] > 0.95, retrain["verdict"]) == (0, True, "forgotten")
 
 
+@pytest.mark.slow
 def test_a_sample_request_has_its_known_answer(tmp_path):
     """Labels that are drawn at random can only be learnt by heart."""
     rng = np.random.default_rng(0)
@@ -72,6 +74,7 @@ def test_a_sample_request_has_its_known_answer(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_share_and_a_random_client_are_drawn_per_seed(tmp_path):
     Sites.of_tables(tmp_path / "sites")
     values = PLAIN | {"data.path": str(tmp_path / "sites"), "train.rate": 1e-4}
@@ -87,6 +90,7 @@ def test_a_share_and_a_random_client_are_drawn_per_seed(tmp_path):
     assert len({row["request"] for row in rows}) > 1
 
 
+@pytest.mark.slow
 def test_each_client_in_turn_gives_what_single_runs_give_from_one_pretraining(tmp_path):
     reporter = Recorder()
     run("compare", tmp_path / "each", PLAIN | {"forget": "each"}, reporter=reporter)
@@ -101,6 +105,7 @@ def test_each_client_in_turn_gives_what_single_runs_give_from_one_pretraining(tm
             assert row.get(column) == single[row["method"], row["stage"]].get(column)
 
 
+@pytest.mark.slow
 def test_a_sequence_has_a_row_and_a_retrain_for_each_request(tmp_path):
     values = on_sites(tmp_path) | {"forget": "north", "then": "class:e,samples:west=20%"}
     run("compare", tmp_path / "run", values, report=True)
@@ -126,6 +131,7 @@ def test_a_sequence_has_a_row_and_a_retrain_for_each_request(tmp_path):
         ({"forget-classes": "3"}, 6),
     ],
 )
+@pytest.mark.slow
 def test_a_borrowed_pretraining_gives_the_bits_and_rows_of_a_new_one(tmp_path, change, retrains):
     compare(tmp_path / "first", PLAIN)
     reporter = Recorder()
@@ -154,6 +160,7 @@ def test_a_pretraining_on_other_data_or_with_a_backdoor_is_not_borrowed(tmp_path
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_any_method_takes_rounds_epochs_and_a_batch_size(tmp_path):
     sizes, out = set(), tmp_path / "run"
     with watching(lambda serials, _, task: sizes.add(task.batch_size)):
@@ -175,6 +182,7 @@ def test_shards_give_each_client_its_number_of_classes():
     assert sorted(np.concatenate([site.train.rows for site in sites])) == list(range(1200))
 
 
+@pytest.mark.slow
 def test_a_joint_report_uses_display_names_and_says_where_runs_differ(tmp_path, capsys):
     compare(tmp_path / "a", PLAIN | {"names": "fugas-undo as <Ours>"})
     compare(tmp_path / "b", PLAIN | {"forget-classes": "1"}, reuse=str(tmp_path / "a"))
@@ -189,6 +197,7 @@ def test_a_joint_report_uses_display_names_and_says_where_runs_differ(tmp_path, 
         assert [row["run"] for row in csv.DictReader(file)] == [*"aaaaabbbbb"]
 
 
+@pytest.mark.slow
 def test_the_landscape_is_added_on_request_and_has_the_models_loss_at_its_centre(tmp_path):
     values = on_sites(tmp_path) | {"forget": "north", "methods": "retrain"}
     compare(tmp_path / "run", values)

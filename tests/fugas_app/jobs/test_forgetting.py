@@ -75,6 +75,7 @@ def test_two_requests_in_a_row_and_then_more_training(out, sites):
 
 
 @pytest.mark.parametrize("method", ["retrain", "federaser"])
+@pytest.mark.slow
 def test_the_ledger_keeps_earlier_requests_out_of_a_later_rebuild(out, method):
     forget(out, classes=["d"])
     forget(out, clients=["east"], method=method)
@@ -102,6 +103,7 @@ def train_with_odd_rows(out, sites, changes=None):
     return odd
 
 
+@pytest.mark.slow
 def test_by_default_a_sample_request_ends_near_retrain(tmp_path, sites):
     shares = []
     for seed in range(3):
@@ -143,6 +145,7 @@ def test_a_model_that_lost_too_much_is_not_adopted(out, sites):
 
 
 @pytest.mark.parametrize("method", ["retrain", "federaser", "continue"])
+@pytest.mark.slow
 def test_a_client_that_is_gone_for_good(out, sites, method):
     (sites / "north.csv").unlink()
     with pytest.raises(RunError, match="--method retrain, --method continue, --method fugas-undo"):
@@ -169,6 +172,7 @@ def test_training_in_two_goes_equals_training_in_one(out, sites, tmp_path):
     assert current_model(out).read_bytes() == current_model(tmp_path / "twice").read_bytes()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
     forget(out, clients=["north"])
     before = snapshot(out)
@@ -191,6 +195,7 @@ def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
 
 
 @pytest.mark.parametrize(("method", "training_rounds"), [("fugas", 1), ("fugas-auto", 12)])
+@pytest.mark.slow
 def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
     tmp_path, method, training_rounds
 ):

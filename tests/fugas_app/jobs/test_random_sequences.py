@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -314,6 +315,7 @@ class Life(RuleBasedStateMachine):
             assert not self.learnt[name_of(read_model(current_model(self.out)))] & self._barred()
 
 
+pytestmark = pytest.mark.slow
 TestLife = Life.TestCase
 TestLife.settings = settings(
     max_examples=int(os.environ.get("FUGAS_SEQUENCES", 20)),

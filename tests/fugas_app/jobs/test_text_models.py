@@ -18,6 +18,8 @@ from tests.support import compare, forget, receipt, run
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
+pytestmark = pytest.mark.slow
+
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
 TOPICS = {"pets": "cat dog fish bird", "food": "rice soup bread cake", "work": "desk boss mail job"}
 FILLERS = "my the a is was new old good bad very here there now then".split()  # noqa: SIM905

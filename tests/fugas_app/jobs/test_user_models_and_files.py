@@ -32,6 +32,7 @@ from tests.user_model_runs import settings_for, trained_accuracy
         ("attender_padded_with_15", "words_padded_with_15"),
     ],
 )
+@pytest.mark.slow
 def test_it_learns_and_every_kind_of_method_runs(tmp_path, model, data):
     rows = compare(tmp_path, settings_for(model, data) | {"methods": "fugas,fugas-auto,fugas-undo"})
     assert rows["original", "original"]["accuracy"] > 0.9
@@ -78,6 +79,7 @@ def test_a_run_that_knows_its_classes_by_number_goes_on_with_a_set_that_names_th
     assert site.with_classes("210").train.labels.tolist() == (2 - site.train.labels).tolist()
 
 
+@pytest.mark.slow
 def test_a_pruned_layer_is_rewound_as_a_plain_one_and_a_skipped_one_is_named(tmp_path):
     for model in ("plain", "pruned", "weight_normed"):
         run("train", tmp_path / model, settings_for(model))
@@ -88,6 +90,7 @@ def test_a_pruned_layer_is_rewound_as_a_plain_one_and_a_skipped_one_is_named(tmp
     assert '"0.weight_v"' in receipt(tmp_path / "weight_normed", 1)["account"][0]
 
 
+@pytest.mark.slow
 def test_googlenets_side_outputs_are_passed_over(tmp_path):
     from torchvision.models import GoogLeNet
 

@@ -2,11 +2,15 @@
 
 import csv
 
+import pytest
+
 from fugas_app.operations import tuning
 from fugas_app.report.results import read_results
 from tests.support import TINY, command
 
 
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_a_search_tries_each_value_and_marks_the_one_nearest_to_retrain(tmp_path):
     values = TINY | {"out": str(tmp_path), "seeds": "100", "train.rounds": 8, "recover.rounds": 0}
     tuning.search(None, values, ["federaser"], in_process=True)
@@ -21,6 +25,8 @@ def test_a_search_tries_each_value_and_marks_the_one_nearest_to_retrain(tmp_path
     assert abs(float(found[-1]["gap"]) - gap - max(coarse["asr"] - retrain["asr"], 0)) < 1e-5
 
 
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_an_outside_method_is_tuned_on_a_grid_of_several_keys(tmp_path, capsys):
     sets = [f"--set={key}={value}" for key, value in TINY.items()]
     asked = ("--methods=examples.confusion:Confusion", "--grid=rate=1e-6,1e-5", "--grid=epochs=1,2")

@@ -17,6 +17,7 @@ from tests.support import TINY, compare, forget, run, write_sites
 HOSTILE = '<script>alert("x")</script> $\\frac{ ../_é\x1b[2J'
 
 
+@pytest.mark.slow
 def test_the_report_is_one_offline_file_with_every_figure(tmp_path):
     rows = compare(tmp_path, TINY | {"methods": "retrain,fugas", "seeds": "0,1"}, report=True)
     page = (tmp_path / "report.html").read_text()
@@ -34,6 +35,7 @@ def test_the_report_is_one_offline_file_with_every_figure(tmp_path):
     assert cell.replace("±", r"$\pm$") in (tmp_path / "results.tex").read_text()
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_a_report(tmp_path):
     files = write_sites(tmp_path / "sites")
     files["east"].write_text(files["east"].read_text().replace(",e\n", ",<b>$e^{\n"))

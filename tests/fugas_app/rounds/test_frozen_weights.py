@@ -16,6 +16,7 @@ from tests.user_model_runs import settings_for
 
 @pytest.mark.parametrize("model", ["frozen_body", "tied"])
 @pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.slow
 def test_only_what_can_change_travels_and_the_export_is_whole(tmp_path, model, weights):
     own, out = getattr(user_models, model)(3), tmp_path / "run"
     save_file(
@@ -64,6 +65,7 @@ def test_a_site_whose_processor_rounds_its_frozen_weights_otherwise_takes_part(
     assert receipt(tmp_path, 1)["status"] == "done"
 
 
+@pytest.mark.slow
 def test_public_weights_are_kept_as_if_the_models_function_had_them(tmp_path):
     run("train", tmp_path / "drawn", settings_for())
     loaded = settings_for() | {"weights": str(tmp_path / "drawn/initial.safetensors")}

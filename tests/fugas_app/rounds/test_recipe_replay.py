@@ -59,6 +59,7 @@ def train(tmp_path):
         ({"train.schedule": "cosine"}, [1, 3 / 4, 1 / 4], [1, 1 / 2]),
     ],
 )
+@pytest.mark.slow
 def test_the_rate_of_each_phase(tmp_path, tasks, pacing, training, later):
     values = TINY | USUAL | pacing | {"methods": "retrain,fugas", "audit.relapse-rounds": 0}
     compare(tmp_path, values | {"audit.second-retrain": False})
@@ -71,6 +72,7 @@ def test_the_rate_of_each_phase(tmp_path, tasks, pacing, training, later):
 
 
 @pytest.mark.parametrize("optimizer", [{}, {"train.optimizer": "adamw", "train.momentum": 0}])
+@pytest.mark.slow
 def test_a_run_resumed_under_a_schedule_has_the_weights_of_an_undisturbed_one(tmp_path, optimizer):
     values = TINY | USUAL | optimizer | {"train.schedule": "cosine", "train.rate-decay": 0.9}
     values |= {"methods": "retrain,federaser,fugas", "audit.second-retrain": False}
@@ -82,6 +84,7 @@ def test_a_run_resumed_under_a_schedule_has_the_weights_of_an_undisturbed_one(tm
     assert models_in(tmp_path / "stopped") == models_in(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_every_method_runs_in_bfloat16_and_its_own_rates_stay_in_float32(tmp_path, tasks):
     values = TINY | {"methods": "all", "train.precision": "bfloat16", "recover.rounds": 0}
     values |= {"audit.second-retrain": False, "audit.relapse-rounds": 0, "unlearn.rounds": 1}
@@ -91,6 +94,7 @@ def test_every_method_runs_in_bfloat16_and_its_own_rates_stay_in_float32(tmp_pat
     assert {t.precision for t in tasks if t.objective == "negative-preference"} == {"float32"}
 
 
+@pytest.mark.slow
 def test_with_momentum_and_augmentation_retrains_attacks_are_at_chance(tmp_path):
     values = TINY | USUAL | {"methods": "retrain", "clients": 2, "backdoor.plant": False}
     values |= {"data.train-size": None, "data.test-size": None, "train.rounds": 8}
@@ -100,6 +104,7 @@ def test_with_momentum_and_augmentation_retrains_attacks_are_at_chance(tmp_path)
         assert row[f"{attack}_auc_low"] < 0.5 < row[f"{attack}_auc_high"]
 
 
+@pytest.mark.slow
 def test_augmentation_changes_training_but_not_measuring(tmp_path):
     values = TINY | {"methods": "tests.own_code:Untouched", "recover.rounds": 0}
     accuracy = {}
@@ -120,6 +125,7 @@ def test_deployment_trains_by_the_same_recipe(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["retrain", "federaser"])
+@pytest.mark.slow
 def test_a_rebuild_replays_each_training_at_its_own_rate(train, tasks, method):
     train(10, 0.2)
     out = train(11, 0.001, {"train.optimizer": "adamw"})

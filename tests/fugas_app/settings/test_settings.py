@@ -134,6 +134,7 @@ def test_workers_share_the_gpus(cpus, gpus, share):
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["compare", "--set", "train.rate=-1"], ["compare", "--methods", "x"]]
 )
+@pytest.mark.slow
 def test_help_and_refusals_import_neither_torch_nor_flower(arguments, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "fugas_app", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -86,6 +86,7 @@ def test_a_changed_pool_is_refused(tmp_path):
         train(out, pool, train_rounds=6)
 
 
+@pytest.mark.slow
 def test_a_lower_rate_mends_a_training_that_diverged(out, tmp_path):
     with pytest.raises(DivergedError):
         train(tmp_path / "wild", tmp_path / "sites", train_rate=50)
