@@ -120,7 +120,7 @@ class Admission:
         if record and member.handshake.form and record.pool != member.handshake.pool:
             raise InputError(
                 f"client {quoted(client)} is a share of a pooled data set, and that data or the "
-                "number of clients has changed. The shares would be dealt anew, and forgotten "
+                "number of clients has changed. The data would be split anew, and forgotten "
                 "samples would return. Restore the data, or start a run with one source per client."
             )
         if not self.bind or client in self.rebind:

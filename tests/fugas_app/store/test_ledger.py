@@ -79,10 +79,10 @@ def test_a_changed_pool_is_refused(tmp_path):
     write_table(pool, *blobs(list("ab"), seed=0))
     train(out, pool)
     forget(out, clients=["1"])
-    with pytest.raises(InputError, match="dealt anew"):
+    with pytest.raises(InputError, match="split anew"):
         train(out, pool, clients=5, train_rounds=6)
     pool.write_text(pool.read_text() + "new,1,2,3,4,5,6,a\n")
-    with pytest.raises(InputError, match="dealt anew"):
+    with pytest.raises(InputError, match="split anew"):
         train(out, pool, train_rounds=6)
 
 
