@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Modules are compiled when first used, not on installing. Each new process would repeat that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo check test lint bench
+.PHONY: install demo check test lint bench gpu
 
 install: $(READY)
 
@@ -38,3 +38,6 @@ lint: $(READY)
 
 bench: .venv-pfl/.installed
 	@$(BIN)/python -m benchmarks $(if $(DATA),--data '$(DATA)') $(if $(ONLY),--only $(ONLY))
+
+gpu: $(READY)
+	@$(BIN)/python -m benchmarks.gpu $(if $(ONLY),--only $(ONLY))

@@ -4,9 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks import deployed, local, rounds, server, tables
+from benchmarks.sides import write_stand_in
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -25,16 +24,6 @@ BENCHMARKS = {
         deployed.deployed,
     )
 }
-
-
-def write_stand_in(file: Path) -> None:
-    """Write random images of CIFAR-10's number and size, for when no data is given."""
-    rng = np.random.default_rng(0)
-    arrays = {}
-    for part, count in (("train", 50_000), ("test", 10_000)):
-        arrays[f"x_{part}"] = rng.integers(0, 256, (count, 32, 32, 3), dtype=np.uint8)
-        arrays[f"y_{part}"] = np.arange(count) % 10
-    np.savez(file, **arrays)
 
 
 def main() -> None:

@@ -24,14 +24,17 @@ def simulate(data: Path, settings: dict[str, object], watch: Watch | None = None
     return train({"data.path": data, "workers": WORKERS} | settings, watch=watch)
 
 
-def simulate_stock(data: Path) -> list[float]:
+def simulate_stock(data: Path, rounds: int = ROUNDS, device: str = "cpu") -> list[float]:
     """Run the stock app as a Ray simulation, and return the time at which each round ended."""
     with private_folder() as work:
         link, env, port = start_private_superlink(work, tuned=False)
         with link:
             link.await_port(port)
             nodes = f"num-supernodes=10 client-resources-num-cpus=1 init-args-num-cpus={WORKERS}"
-            config = {"data": str(data), "clients": 10, "rounds": ROUNDS}
+            if device == "cuda":
+                share = 1000 // WORKERS / 1000
+                nodes += f" client-resources-num-gpus={share} init-args-num-gpus=1"
+            config = {"data": str(data), "clients": 10, "rounds": rounds, "device": device}
             return train_stock(config, "--federation-config", nodes, env=env)
 
 

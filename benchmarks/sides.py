@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import psutil
 
 from fugas_app.launch.processes import environment, free_port
@@ -20,21 +21,34 @@ PFL_PYTHON = Path(__file__).parents[1] / ".venv-pfl/bin/python"
 Watch = Callable[[list[psutil.Process], int], None]
 
 
+def write_stand_in(file: Path, images: int = 50_000) -> None:
+    """Write random images of CIFAR-10's size: this many to train on, and a fifth to test."""
+    rng = np.random.default_rng(0)
+    arrays = {}
+    for part, count in (("train", images), ("test", images // 5)):
+        arrays[f"x_{part}"] = rng.integers(0, 256, (count, 32, 32, 3), dtype=np.uint8)
+        arrays[f"y_{part}"] = np.arange(count) % 10
+    np.savez(file, **arrays)
+
+
 def train(
     settings: Mapping[str, object],
     *flags: str,
     env: Mapping[str, str] | None = None,
     watch: Watch | None = None,
+    out: Path | None = None,
 ) -> list[Row]:
     """Run `fugas train` in a new process, and return the rows of its rounds.
 
     Every second, `watch` is called with the command's processes and the number of finished rounds.
+    Without `out`, the run's folder is temporary.
     """
     values = {"train.measure-every": 0, "device": "cpu", **settings}
     sets = [f"--set={key}={value}" for key, value in values.items()]
-    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
-        folder = PhaseFolder(Path(out) / "training-1")
-        command = [sys.executable, "-m", "fugas_app", "train", "--out", out, *flags, *sets]
+    with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryFile("w+") as log:
+        out = out or Path(temporary)
+        folder = PhaseFolder(out / "training-1")
+        command = [sys.executable, "-m", "fugas_app", "train", "--out", str(out), *flags, *sets]
         with psutil.Popen(command, stdout=log, stderr=log, env=env) as process:
             while watch and process.poll() is None:
                 time.sleep(1)

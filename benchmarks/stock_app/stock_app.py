@@ -61,11 +61,13 @@ def train(message: Message, context: Context) -> Message:
         share = Subset(images, range(node["partition-id"], len(images), node["num-partitions"]))
     model = cnn(context.run_config["model"])
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    device = torch.device(context.run_config["device"])
+    model.to(device)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
     total = 0.0
     for inputs, labels in DataLoader(share, batch_size=32, shuffle=True):
         optimiser.zero_grad()
-        loss = nn.functional.cross_entropy(model(inputs), labels)
+        loss = nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device))
         loss.backward()
         optimiser.step()
         total += loss.item()
