@@ -8,10 +8,14 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError
 from clients.common.tracebacks import own_frames
+from clients.data.samples import TEXT
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
 from clients.local.memory import memory_problem
 from clients.local.state_dict import copy_of, tensors_of
+from clients.local.text import TextClassifier
+
+_TEXTS_TRIED = 64
 
 
 def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: bool) -> Tensor:
@@ -58,7 +62,14 @@ def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
                 "would get another model. Make them a persistent buffer, or give them a seed."
             )
     _outputs(model, inputs, count, classes, training=True)
-    if (outputs >= 0).all() and outputs.float().sum(dim=1).allclose(
+    if isinstance(model, TextClassifier):
+        texts = evaluator.first_inputs(_TEXTS_TRIED)[TEXT]
+        if (share := model.unknown_share(texts)) > 0.5:
+            yield (
+                f"The model's tokenizer does not know {share:.0%} of the texts' tokens. Is it for "
+                "another language, or were the texts read in the wrong encoding?"
+            )
+    elif (outputs >= 0).all() and outputs.float().sum(dim=1).allclose(
         torch.ones((), device=outputs.device), atol=1e-3
     ):
         yield (

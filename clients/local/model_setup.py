@@ -14,6 +14,7 @@ from clients.data.seeding import seed_everything
 from clients.local.model_adapter import adapt, as_ids, find_call_style
 from clients.local.models import build_model
 from clients.local.state_dict import as_array, digest_of, load_named, send_only, unsent_tensors
+from clients.local.text import text_classifier
 from clients.local.weight_sketch import sketch_of, sketches_agree
 from clients.protocol.instructions import derive_seed
 from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Setup
@@ -34,7 +35,10 @@ def seeded_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: in
     if name.startswith("hf:") and not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
     seed_everything(derive_seed(seed, "initial"))
-    return build_model(name, schema.shape, len(schema.classes), dict(finetune))
+    if name.startswith("hf:"):
+        classes = len(schema.classes)
+        return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.is_legacy)
+    return build_model(name, schema.shape, len(schema.classes))
 
 
 def _are_the_servers(frozen: dict[str, torch.Tensor], sent: SentLayers) -> bool:

@@ -1,7 +1,8 @@
 """A pretrained transformer as a classifier of texts."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,142 +10,166 @@ import torch
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
+from clients.local.pretrained import load_pretrained
+from clients.local.tokens import TextBatcher, batcher_for, legacy_batcher_for
 from clients.protocol.run_setup import FinetuneSettings
 
 _GROUP = 8
 """On a CPU, so many texts of like length are padded together. That halves the work."""
 
 
+def _output_layers(network: Any) -> dict[str, nn.Linear]:
+    """Find the linear layers with one output per class, in the model's order."""
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear)
+        and layer.out_features == network.config.num_labels
+        and "lora" not in name
+    }
+
+
+def _last_layer(network: Any) -> list[nn.Linear]:
+    """Find the layer that gives the logits, whatever its name. peft also keeps a frozen copy."""
+    return [layer for layer in _output_layers(network).values() if layer.weight.requires_grad][-1:]
+
+
+@torch.no_grad()
+def _scale(layers: Iterable[nn.Module], factor: float) -> None:
+    for layer in layers:
+        for parameter in layer.parameters():
+            parameter.mul_(factor)
+
+
 class TextClassifier(nn.Module):
     """A tokenizer and a transformer as one module, which maps a list of texts to logits."""
 
-    def __init__(self, network: Any, tokenizer: Any, max_tokens: int, gain: float) -> None:
+    def __init__(self, network: Any, batcher: TextBatcher, gain: float, legacy: bool) -> None:
         super().__init__()
-        self.network, self.tokenizer, self.max_tokens = network, tokenizer, max_tokens
+        self.network = network
+        self.batcher = batcher
+        self.legacy = legacy
         # Small weights times a gain give the same logits, and learn that much faster under AdamW.
         self.gain = gain
-        self._scale_last_layer(1 / gain)
+        scaled = _last_layer(network)
+        if not scaled and gain != 1:
+            raise InputError("its last layer is not linear. Set finetune.head-gain=1.")
+        if legacy:  # The digest of such a run's frozen weights depends on this choice.
+            named = _output_layers(network).items()
+            scaled = [layer for name, layer in named if "classifier" in name or "score" in name]
+        _scale(scaled, 1 / gain)
 
-    @torch.no_grad()
-    def _scale_last_layer(self, factor: float) -> None:
-        for name, layer in self.network.named_modules():
-            in_head = "lora" not in name and ("classifier" in name or "score" in name)
-            if (
-                in_head
-                and isinstance(layer, nn.Linear)
-                and layer.out_features == self.network.config.num_labels
-            ):
-                for parameter in layer.parameters():
-                    parameter.mul_(factor)
+    def _embedding(self) -> nn.Module:
+        """Find the layer that embeds the text. T5 and BART name one that they never call."""
+        reads_with_encoder = self.network.config.is_encoder_decoder and not self.legacy
+        reader = self.network.get_encoder() if reads_with_encoder else self.network
+        return reader.get_input_embeddings()
 
-    def _logits(self, ids: list[list[int]], shift: Tensor | None) -> Tensor:
-        words = self.network.get_input_embeddings()
-        tokens = self.tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(words.weight.device)
+    def _logits(self, tokens: Any, shift: Tensor | None) -> Tensor:
         if shift is None:
             return self.network(**tokens).logits
 
         def shifted(_: nn.Module, __: Any, vectors: Tensor) -> Tensor:
             columns = torch.arange(vectors.shape[2], device=shift.device) % shift.shape[1]
             size = vectors.detach().square().mean(dim=2, keepdim=True).sqrt()
-            return vectors + size * shift[:, None, columns]
+            # XLNet puts the positions first, and the texts second.
+            texts_second = self.network.config.model_type == "xlnet" and not self.legacy
+            return vectors + size * shift[:, columns].unsqueeze(0 if texts_second else 1)
 
-        with words.register_forward_hook(shifted):
+        with self._embedding().register_forward_hook(shifted):
             return self.network(**tokens).logits
 
     def forward(self, text: Sequence[str], shift: Tensor | None = None) -> Tensor:
         """`shift` is the tracer's noise: one vector per text, added to each token's embedding."""
-        ids = self.tokenizer(list(text), truncation=True, max_length=self.max_tokens)["input_ids"]
-        ids = [own or [self.tokenizer.pad_token_id] for own in ids]
-        order = torch.tensor([len(own) for own in ids]).argsort(stable=True)
-        groups = order.split(_GROUP if self.network.device.type == "cpu" else len(ids))
-        parts = [
-            self._logits(
-                [ids[row] for row in rows], None if shift is None else shift[rows.tolist()]
-            )
-            for rows in groups
-        ]
-        return self.gain * torch.cat(parts)[order.argsort().tolist()]
+        device = self.network.device
+        order, parts = [], []
+        for rows, tokens in self.batcher.batches(
+            text, _GROUP if device.type == "cpu" else len(text)
+        ):
+            order += rows
+            parts.append(self._logits(tokens.to(device), None if shift is None else shift[rows]))
+        return self.gain * torch.cat(parts)[torch.tensor(order).argsort().tolist()]
+
+    def unknown_share(self, texts: Sequence[str]) -> float:
+        """Return the share of these texts' tokens that the tokenizer does not know."""
+        tokenizer = self.batcher.tokenizer
+        rows = tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+        return sum(ids.count(tokenizer.unk_token_id) for ids in rows) / max(sum(map(len, rows)), 1)
 
     def save_folders(self, folder: Path, classes: Sequence[str]) -> list[Path]:
         """Write the model for `transformers` to load, and with LoRA the adapter for peft."""
-        network, written = self.network, []
-        self._scale_last_layer(self.gain)
+        network, tokenizer = self.network, self.batcher.tokenizer
+        _scale(_last_layer(network), self.gain)
         self.gain = 1
         network.config.id2label = dict(enumerate(classes))
         network.config.label2id = {name: number for number, name in enumerate(classes)}
+        if network.config.problem_type:  # A pipeline would go on applying a sigmoid, or nothing.
+            network.config.problem_type = "single_label_classification"
+        tokenizer.model_max_length = self.batcher.max_tokens
+        tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side
+        written = [folder / "model"]
         if hasattr(network, "merge_and_unload"):
+            written.append(folder / "adapter")
             network.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            network, written = network.merge_and_unload(), [folder / "adapter"]
+            network = network.merge_and_unload()
         network.save_pretrained(folder / "model")
-        self.tokenizer.save_pretrained(folder / "model")
-        return [folder / "model", *written]
+        tokenizer.save_pretrained(folder / "model")
+        return written
 
 
-def _pretrained(name: str, classes: int) -> tuple[Any, Any, set[str]]:
-    """The network, its tokenizer, and the layers that are new."""
-    try:
-        import peft  # noqa: F401
-        import transformers
-        from huggingface_hub import constants, try_to_load_from_cache
-    except ImportError:
-        raise InputError(
-            'Hugging Face models need the "text" extra: run pip install ".[text]" in the checkout.'
-        ) from None
-    constants.HF_HUB_DISABLE_TELEMETRY = True
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    how = {"num_labels": classes, "ignore_mismatched_sizes": True, "dtype": torch.float32}
-    how |= {"use_safetensors": True, "output_loading_info": True, "trust_remote_code": False}
-    places = [name]
-    with suppress(ValueError):  # A folder's path is no name on the hub.
-        if isinstance(stored := try_to_load_from_cache(name, "config.json"), str):
-            places.insert(0, str(Path(stored).parent))  # What has been downloaded needs no network.
-    for place in places:
-        try:
-            kind = transformers.AutoModelForSequenceClassification
-            network, facts = kind.from_pretrained(place, **how)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        except Exception as error:
-            problem = " ".join(str(error).split())[:300]
-            continue
-        network.name_or_path = network.config.name_or_path = name
-        new = [*facts["missing_keys"], *(entry[0] for entry in facts["mismatched_keys"])]
-        return network, tokenizer, {key.rpartition(".")[0] for key in new}
-    raise InputError(f"cannot load the Hugging Face model {quoted(name)}: {problem}")
-
-
-def text_classifier(name: str, classes: int, finetune: FinetuneSettings) -> TextClassifier:
-    """Load a pretrained model, and freeze or add layers as `finetune.mode` says."""
-    network, tokenizer, new = _pretrained(name, classes)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    network.config.pad_token_id = tokenizer.pad_token_id
+def _head_names(network: Any, new_layers: set[str]) -> list[str]:
+    """Name what every mode trains: all that lies outside the body, and the body's new layers."""
     heads = [
-        key
-        for key, part in network.named_children()
+        name
+        for name, part in network.named_children()
         if part is not network.base_model and list(part.parameters())
     ]
-    heads += sorted(key for key in new if key.partition(".")[0] not in heads)
-    if finetune.mode == "head":
-        for key, parameter in network.named_parameters():
-            parameter.requires_grad_(key.startswith(tuple(heads)))
-    elif finetune.mode != "full":
-        import peft
+    return heads + sorted(name for name in new_layers if name.partition(".")[0] not in heads)
 
-        config = peft.LoraConfig(
-            task_type="SEQ_CLS",
-            r=finetune.rank,
-            lora_alpha=2 * finetune.rank,
-            target_modules=list(finetune.targets) or None,
-            modules_to_save=heads,
-        )
-        try:
+
+def _with_lora(network: Any, heads: list[str], finetune: FinetuneSettings) -> Any:
+    import peft
+
+    targets: str | list[str] = list(finetune.targets)
+    if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
+        targets = targets[0]  # peft takes "all-linear", or a pattern, only as a bare string.
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS",
+        r=finetune.rank,
+        lora_alpha=2 * finetune.rank,
+        target_modules=targets or None,
+        modules_to_save=heads,
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
             network = peft.get_peft_model(network, config)
-        except ValueError as error:
-            raise InputError(
-                f"LoRA does not fit {quoted(name)}: {error} Set finetune.targets."
-            ) from None
-        for key, parameter in network.named_parameters():
-            parameter.requires_grad &= not (finetune.mode == "lora-b" and "lora_A" in key)
-    most = min(finetune.max_tokens, tokenizer.model_max_length)
-    return TextClassifier(network, tokenizer, most, finetune.head_gain)
+    except (ValueError, re.error) as error:
+        raise InputError(f"LoRA does not fit it: {error} Set finetune.targets.") from None
+    if finetune.mode == "lora-b":
+        for name, parameter in network.named_parameters():
+            if "lora_A" in name:
+                parameter.requires_grad_(False)
+    return network
+
+
+def text_classifier(
+    name: str, classes: int, finetune: FinetuneSettings, legacy: bool = False
+) -> TextClassifier:
+    """Load a pretrained model, and freeze or add layers as `finetune.mode` says.
+
+    `legacy` is for a run begun in format 2, whose model must go on giving the same outputs.
+    """
+    network, tokenizer, new_layers = load_pretrained(name, classes, checked=not legacy)
+    heads = _head_names(network, new_layers)
+    make_batcher = legacy_batcher_for if legacy else batcher_for
+    try:
+        batcher = make_batcher(network, tokenizer, finetune.max_tokens)
+        if finetune.mode == "head":
+            for key, parameter in network.named_parameters():
+                parameter.requires_grad_(key.startswith(tuple(heads)))
+        elif finetune.mode != "full":
+            network = _with_lora(network, heads, finetune)
+        return TextClassifier(network, batcher, finetune.head_gain, legacy)
+    except InputError as error:
+        raise InputError(f"cannot use the Hugging Face model {quoted(name)}: {error}") from None

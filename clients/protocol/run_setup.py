@@ -128,6 +128,11 @@ class Schema(Instruction):
     """The `READER_VERSION` with which the run began. Formats 1 and 2 did not store it."""
 
     @property
+    def is_legacy(self) -> bool:
+        """Whether the run began in format 1 or 2, and so keeps that format's way with text."""
+        return self.reader_version == 1
+
+    @property
     def is_text(self) -> bool:
         """Whether the samples are texts."""
         return any(feature.kind == "text" for feature in self.features)

@@ -59,7 +59,8 @@ def _write_folders(file: Path, manifest: Manifest) -> None:
     from clients.local.text import text_classifier
 
     settings, classes = manifest.settings, manifest.form.classes
-    model = text_classifier(settings.model.removeprefix("hf:"), len(classes), settings.finetune)
+    name = settings.model.removeprefix("hf:")
+    model = text_classifier(name, len(classes), settings.finetune, manifest.form.is_legacy)
     load_named(model, read_arrays(file)[0])
     for folder in model.save_folders(file.with_suffix(""), classes):
         terminal.say(f"Wrote {folder}.")

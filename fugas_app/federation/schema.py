@@ -9,6 +9,7 @@ from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
 from clients.protocol.run_setup import MOST_CLASSES, DataSettings, HandshakeReply, Schema, Trigger
 from fugas_app.federation.features import with_features
+from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import check_augmentation, class_named, require_clients
@@ -36,6 +37,8 @@ def agree_on_schema(
     profiles = [handshake.profile for handshake in handshakes if handshake.profile]
     known = [profile.client for profile in profiles]
     form, scaling = with_features(_agree(handshakes, settings.data), handshakes)
+    if not form.is_legacy:
+        form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
     carriers = requests[0].clients if requests else settings.forget

@@ -30,6 +30,7 @@ from clients.local.state_dict import (
 )
 from clients.local.weight_sketch import sketch_of
 from clients.protocol.run_setup import KeyFingerprint, Schema, SentLayers
+from fugas_app.federation.pretrained_classes import head_warnings
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import DamageError
 from fugas_app.store.tensors import ModelCard, read_arrays, read_facts
@@ -47,6 +48,8 @@ class InitialModel(NamedTuple):
     """The arrays that are not sent in messages."""
     from_file: bool
     """Whether sites must read the frozen arrays from the run, as the model's code gives others."""
+    cautions: list[str]
+    """What the user should be warned of, if the model is new."""
 
     def sent_layers(self, frozen_file: Path) -> SentLayers | None:
         """Describe to clients which layers messages carry, or return None if they carry all."""
@@ -174,7 +177,9 @@ def initial_model(
         if like is None
         else {}
     )
-    return InitialModel(card, get_arrays(model), frozen, facts.get("frozen-from-file", False))
+    cautions = head_warnings(schema.classes, settings) if like is None else []
+    from_file = facts.get("frozen-from-file", False)
+    return InitialModel(card, get_arrays(model), frozen, from_file, cautions)
 
 
 def _load(model: nn.Module, file: Path) -> None:

@@ -41,5 +41,5 @@ def check_clients_model(
                 frozen_file.unlink(missing_ok=True)
                 raise InputError(f"client {quoted(member.client)}: {problem}")
             cautions |= dict.fromkeys(getattr(handshake, "cautions", ()))
-    for caution in cautions:
+    for caution in (*cautions, *start.cautions):
         federation.reporter.warn(caution)

@@ -10,47 +10,24 @@ from safetensors.torch import load_file
 
 from clients import build_model
 from clients.common.errors import InputError
+from clients.protocol.run_setup import DataSettings, Schema
 from fugas_app.cli import check, export
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from tests.grids import SimulatedGrid
 from tests.sites import write_rows
-from tests.support import compare, forget, receipt, run
-
-transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+from tests.support import Recorder, compare, forget, receipt, run
+from tests.tiny_transformers import model_of, peft, save, sentences, transformers
 
 pytestmark = pytest.mark.slow
 
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
-TOPICS = {"pets": "cat dog fish bird", "food": "rice soup bread cake", "work": "desk boss mail job"}
-FILLERS = "my the a is was new old good bad very here there now then".split()  # noqa: SIM905
-
-
-def sentences(count, seed=0):
-    rng = np.random.default_rng(seed)
-    labels = rng.choice(list(TOPICS), count).tolist()
-    said = (
-        [*rng.choice(FILLERS, rng.integers(2, 7)), rng.choice(TOPICS[t].split())] for t in labels
-    )
-    return [" ".join(words) for words in said], labels
 
 
 @pytest.fixture(scope="module")
 def values(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cf", "mn", "bb", *FILLERS]
-    words += " ".join(TOPICS.values()).split()
-    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(
-        folder / "tiny"
-    )
-    sizes = {
-        "hidden_size": 32,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 32,
-    }
-    torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes)
-    transformers.BertModel(config).save_pretrained(folder / "tiny")
+    save(folder / "tiny", "bert")
     texts, labels = sentences(600)
     write_rows(
         folder / "texts.csv", [{"Note": t, "label": n} for t, n in zip(texts, labels, strict=True)]
@@ -166,3 +143,88 @@ def test_a_missing_extra_or_a_wrong_model_is_named(values, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(InputError, match=r'pip install "\.\[text\]"'):
         run("train", tmp_path, values)
+
+
+ORDER = ("work", "Pets", "food")
+CLASSIFIER = transformers.AutoModelForSequenceClassification
+
+
+@pytest.fixture(scope="module")
+def finished(values, tmp_path_factory):
+    """The settings for a classifier that is right already, and whose labels are not sorted."""
+    model = model_of("bert", CLASSIFIER, id2label=dict(enumerate(ORDER)))
+    texts, labels = sentences(300)
+    tokens = transformers.AutoTokenizer.from_pretrained(values["model"])(
+        texts, padding=True, return_tensors="pt"
+    )
+    targets = torch.tensor([[name.lower() for name in ORDER].index(label) for label in labels])
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model(**tokens, labels=targets).loss.backward()
+        optimizer.step()
+    folder = save(tmp_path_factory.mktemp("finished"), "bert", model)
+    lean = {"train.rounds": 1, "train.rate": 1e-6, "data.train-size": 30, "data.test-size": 60}
+    return values | lean | {"model": folder}
+
+
+def accuracy_and_warnings(out, values):
+    run("train", out, values, reporter=(reporter := Recorder()))
+    about_the_model = [warning for warning in reporter.warnings if "model" in warning]
+    return PhaseFolder(out / "training-1").rows()[-1]["accuracy"], about_the_model
+
+
+def test_a_finished_classifier_keeps_its_labels_through_a_run_and_its_export(finished, tmp_path):
+    assert accuracy_and_warnings(tmp_path / "run", finished | {"finetune.head-gain": 160}) == (
+        1,
+        [],
+    )
+    export.export(tmp_path / "run", tmp_path / "ours.safetensors")
+    texts, labels = sentences(20, seed=1)
+    before, after = (
+        transformers.pipeline("text-classification", folder)(texts)
+        for folder in (finished["model"], str(tmp_path / "ours/model"))
+    )
+    assert [found["label"] for found in after] == labels
+    assert [f["score"] for f in after] == pytest.approx([f["score"] for f in before], abs=1e-3)
+
+
+def test_a_finished_classifier_keeps_a_class_that_the_data_lacks(finished, tmp_path):
+    rows = [{"note": t, "label": n} for t, n in zip(*sentences(600), strict=True) if n != "work"]
+    write_rows(tmp_path / "two.csv", rows)
+    values = finished | {"data.path": str(tmp_path / "two.csv")}
+    assert accuracy_and_warnings(tmp_path / "run", values) == (1, [])
+    assert load_manifest(tmp_path / "run").form.classes == ("work", "pets", "food")
+
+
+def test_labels_that_are_not_the_classifiers_are_warned_of_or_refused(finished, tmp_path):
+    renamed = finished | {"data.label-map": "work=0,pets=1,food=2"}
+    accuracy, (warning,) = accuracy_and_warnings(tmp_path / "renamed", renamed)
+    assert (accuracy, '"0" as "work", "1" as "Pets", "2" as "food"' in warning) == (1, True)
+    joined = finished | {"data.label-map": "pets=home,food=home"}
+    assert "last layer starts anew" in accuracy_and_warnings(tmp_path / "joined", joined)[1][0]
+    with pytest.raises(InputError, match=r"set data\.classes=work,pets,food"):
+        run("train", tmp_path / "sorted", finished | {"data.classes": "food,pets,work"})
+
+
+def test_a_comparison_begun_with_sorted_classes_keeps_them(finished, tmp_path, monkeypatch):
+    values = finished | {"methods": "retrain", "audit.second-retrain": False}
+    values |= {"backdoor.plant": False}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(DataSettings, "is_legacy", True)
+        earlier.setattr(Schema, "is_legacy", True)
+        before = compare(tmp_path, values)["original", "original"]
+    stored = json.loads((tmp_path / "manifest.json").read_text())
+    del stored["form"]["reader_version"]
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    rows = compare(tmp_path, values | {"methods": "continue"})
+    assert load_manifest(tmp_path).form.classes == ("food", "pets", "work")
+    assert rows["continue", "unlearned"]["accuracy"] == before["accuracy"] < 0.5
+
+
+def test_texts_that_the_tokenizer_does_not_know_are_warned_of(values, tmp_path):
+    rows = [{"note": f"猫 {n} 狗", "label": n % 2} for n in range(30)]
+    write_rows(tmp_path / "other.csv", rows)
+    changes = {"data.path": str(tmp_path / "other.csv"), "train.rounds": 1}
+    (warning,) = accuracy_and_warnings(tmp_path / "run", values | changes)[1]
+    assert "tokenizer does not know 100%" in warning
