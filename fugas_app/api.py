@@ -130,6 +130,7 @@ def forget(
     method: MethodLike | None = None,
     settings: Mapping[str, Any] | None = None,
     reference: str | None = None,
+    until_forgotten: bool = False,
     in_process: bool = True,
 ) -> dict[str, Any] | None:
     """Honour a request, as `fugas forget` does, and return its receipt.
@@ -148,6 +149,7 @@ def forget(
         target=RequestSpec(clients=_names(clients), classes=_names(classes), sample_lists=lists),
         method=None if method is None else _label(method, in_process),
         reference=reference,
+        until_forgotten=until_forgotten,
         in_process=in_process,
     )
     commands.forget(job)

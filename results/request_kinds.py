@@ -8,12 +8,13 @@ from pathlib import Path
 from clients.data.readers.sources import open_partition
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.tracer import z_of
-from fugas_app.audit.receipts import BEFORE, read_receipt
+from fugas_app.audit.receipts import BEFORE
 from fugas_app.audit.verdict import judge
 from fugas_app.cli import check
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.settings.job import RequestSpec
+from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import RELAPSE, PhaseFolder
 from strategies import DEFAULT_METHOD, RETRAIN

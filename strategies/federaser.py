@@ -23,6 +23,7 @@ class FedEraser(Retrain):
 
     options_type = FedEraserOptions
     options: FedEraserOptions
+    repairs_itself = False
     needs_records = ("norms",)
     search = Search("interval", (1, 2, 4, 8))
 

@@ -1,7 +1,7 @@
 """Take back what only the leaving clients added to the model, and repair until it is whole."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,55 +9,27 @@ import numpy as np
 
 from clients.common.errors import quoted_list
 from clients.protocol.instructions import derive_seed
-from clients.protocol.recipe import Recipe
+from clients.protocol.recipe import Recipe, ServerSettings
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
+from strategies.core.contributions import START, Contributions
 from strategies.core.errors import RoundError
-from strategies.core.layout import Layout
+from strategies.core.layout import Layout, flattened
 from strategies.core.plan import Training
 from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
+from strategies.core.unopposed import Unopposed
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
 
-RIDGE = 6
-"""λ, as a multiple of the mean power of the others' sums."""
-WIDEST_BLOCK = 2048
 PIECES = 3
 """The sum goes back in this many pieces, with a round of repair after each."""
 LOSS_SLACK = 0.02
-LEAST_REBUILD = 12
+LOSS_SURGE = 1
+"""A round of repair whose mean loss has risen by more than this has diverged, and is dropped."""
 KEPT_SHARE = 0.1
-"""Of all that was learnt, where no sum can be taken back."""
-
-
-def unopposed(own: Weights, others: Iterable[Weights]) -> Weights:
-    """D = A (I + G/λ)⁻¹ for each weight matrix, with G = Σ AₖᵀAₖ over the others.
-
-    Along inputs where the others also moved, they have pushed back against A already, and taking
-    it out again would overshoot. Where only A moved is where memorised samples live.
-    """
-
-    def blocks(array: Vector) -> list[Vector]:
-        if array.ndim < 2 or not array.size:
-            return []
-        rows = array.reshape(len(array), -1)
-        return np.array_split(rows, math.ceil(rows.shape[1] / WIDEST_BLOCK), axis=1)
-
-    grams = [[np.zeros((b.shape[1],) * 2, b.dtype) for b in blocks(array)] for array in own]
-    for other in others:
-        for layer, array in zip(grams, other, strict=True):
-            for gram, block in zip(layer, blocks(array), strict=True):
-                gram += block.T @ block
-    result = []
-    for array, layer in zip(own, grams, strict=True):
-        if power := sum(float(np.trace(gram)) for gram in layer):
-            ridge = RIDGE * power / array[0].size
-            parts = [
-                np.linalg.solve(np.eye(len(gram)) + gram / ridge, block.T).T
-                for gram, block in zip(layer, blocks(array), strict=True)
-            ]
-            array = np.hstack(parts).reshape(array.shape).astype(array.dtype)
-        result.append(array)
-    return result
+"""The share of all that was learnt which shrinking keeps."""
+RELEARNING_SHARE, LEAST_RELEARNING = 0.3, 12
+"""After shrinking, the most rounds as a share of the training's, unless that is fewer than 12."""
+RELEARNING = ServerSettings(server="fedavgm", server_momentum=0.5)
 
 
 def _redrawn(array: Vector, rng: np.random.Generator) -> Vector:
@@ -68,20 +40,41 @@ def _redrawn(array: Vector, rng: np.random.Generator) -> Vector:
 
 
 class Obstacle(IntEnum):
-    """Why the sums cannot simply be taken back."""
+    """Why the sums cannot simply be taken back. Checkpoints store these numbers."""
 
     NONE = 0
     UNRECORDED = 1
     SPREAD = 2
+    MISMATCH = 3
+    OUTDATED = 4
+    TRIED = 5
+
+
+_CAUSES = {
+    Obstacle.UNRECORDED: "There was no record of what the data added",
+    Obstacle.SPREAD: "The data was spread over most clients, whose sums cannot all be taken back",
+    Obstacle.MISMATCH: "The recorded sums did not add up to the model",
+    Obstacle.OUTDATED: "An earlier release had recorded the sums without the model's weight decay "
+    "or shrinking",
+    Obstacle.TRIED: "An earlier attempt had not satisfied the audit",
+}
 
 
 class Way(NamedTuple):
+    """How a request is honoured: by taking sums back, or else what stands in the way of that."""
+
     obstacle: int = Obstacle.NONE
-    rewinds: int = False
+    rewinds: bool = False
     """Whether to rewind along the data's inputs, in place of shrinking all that was learnt."""
 
+    @property
+    def shrinks(self) -> bool:
+        """Whether all that was learnt is shrunk, and then learnt again."""
+        return bool(self.obstacle) and not self.rewinds
 
-_WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
+
+# The keys of `memory`.
+_WAY, _PIECE, _END, _LOSS, _UNDONE, _SURGE = "way", "piece", "end", "loss:", "undone:", "surge"
 
 
 class FugasUndo(UnlearningStrategy):
@@ -92,21 +85,26 @@ class FugasUndo(UnlearningStrategy):
 
     needs_forgetting_clients = False
     needs_records = ("sums",)
+    repairs_itself = True
 
     @property
     def training(self) -> Training:
+        """What is known of the training, which may be nothing."""
         return self.plan.training or Training([], 0, drawn=False)
 
     def _most_repair(self, obstacle: int) -> int:
-        if obstacle:
-            return max(self.training.rounds, LEAST_REBUILD)
+        if obstacle:  # One more round finds the loss to regain.
+            return max(int(RELEARNING_SHARE * self.training.rounds) - 1, LEAST_RELEARNING)
         return max(math.ceil(math.sqrt(self.training.rounds)), PIECES + 1)
 
     def rounds(self, planned: int) -> int:
-        request, recorded = self.scope.request, self.training.sums and self.training.drawn
-        if recorded and request.clients and not (request.classes or request.samples):
+        if _WAY in self.memory and not self._way.obstacle:
             return 1 + self._most_repair(Obstacle.NONE)
         return 2 + max(map(self._most_repair, Obstacle))
+
+    def expected_rounds(self, planned: int, kept: Mapping[str, int]) -> int:
+        obstacle = self._obstacle(kept)
+        return self._most_repair(obstacle) + (1 if obstacle else 0)
 
     def is_finished(self) -> bool:
         return _END in self.memory
@@ -121,8 +119,16 @@ class FugasUndo(UnlearningStrategy):
         return self.round - (2 if self._way.obstacle else 1)
 
     def round_recipe(self) -> Recipe:
-        horizon = self._most_repair(self._way.obstacle)
-        return self.plan.recipe.changed(horizon=horizon).in_round(self._repair)
+        recipe = self.plan.recipe.changed(horizon=self._most_repair(self._way.obstacle))
+        if _SURGE in self.memory:
+            recipe = recipe.changed(clip=min(recipe.clip or 1, 1))
+        return recipe.in_round(self._repair)
+
+    def server_settings(self) -> ServerSettings | None:
+        # Momentum learns again in half the rounds. A short repair is steadier without it.
+        if not self._way.shrinks or self._repair < 1 or self.is_finished():
+            return None
+        return RELEARNING if self.plan.recipe.server == "fedavg" else self.plan.recipe
 
     def _holders(self) -> set[str]:
         request = self.scope.request
@@ -131,28 +137,46 @@ class FugasUndo(UnlearningStrategy):
     def _present(self) -> set[str]:
         return {client for client, profile in self.client_profiles.items() if profile.forget}
 
-    def _choose_way(self) -> Way:
-        training, holders = self.training, self._holders()
-        kept = {client: profile.count("keep") for client, profile in self.client_profiles.items()}
+    def _record(self) -> Contributions:
+        return Contributions(self.training.sums, self.initial_vector())
+
+    def _obstacle(self, kept: Mapping[str, int]) -> Obstacle:
+        """All obstacles that show without reading a sum. `kept` counts each client's samples."""
+        training, holders, recorded = self.training, self._holders(), set(self.training.sums)
         # A client without a sum never trained here, but imported weights may know it.
-        if not training.sums or not (training.drawn or holders <= training.sums.keys()):
-            obstacle = Obstacle.UNRECORDED
-        elif 2 * sum(kept.get(c, 0) for c in holders) > sum(kept.values()):
-            obstacle = Obstacle.SPREAD
-        else:
-            return Way()
+        if not recorded or not (training.drawn or holders <= recorded):
+            return Obstacle.UNRECORDED
+        if training.outdated_sums:
+            return Obstacle.OUTDATED
+        if training.repeated:
+            return Obstacle.TRIED
+        spread = 2 * sum(kept.get(client, 0) for client in holders) > sum(kept.values())
+        return Obstacle.SPREAD if spread else Obstacle.NONE
+
+    def _choose_way(self) -> Way:
+        holders, record = self._holders(), self._record()
+        obstacle = self._obstacle(self._kept_counts())
+        if obstacle not in (Obstacle.UNRECORDED, Obstacle.OUTDATED):
+            model = self.layout.vector(self.current)
+            if any(entry.vector.shape != model.shape for entry in record.values()):
+                raise RoundError("the recorded sums do not fit the model; is Plan.trainable set?")
+            obstacle = obstacle if record.unattributed(model) is None else Obstacle.MISMATCH
         # The clients' data may be far too little to learn an imported model again.
-        return Way(obstacle, bool(not training.drawn and holders and holders <= self._present()))
+        rewinds = obstacle and not self.training.drawn and holders and holders <= self._present()
+        return Way(obstacle, bool(rewinds))
+
+    def _kept_counts(self) -> dict[str, int]:
+        return {client: profile.count("keep") for client, profile in self.client_profiles.items()}
 
     def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
         if self.round == 1:
+            if self.training.sums and not self.layout.flags:
+                self.layout = Layout((True,) * len(self.current))
             self.memory = {_WAY: np.array(self._choose_way())}
-        way = self._way
-        if self.round == 1 and not way.obstacle:
-            self._prepare_undoing()
-            moved = self.layout.minus(self.current, -self.memory[_PIECE])
-            return dict(zip(layers, moved, strict=True))
-        if self.round == 2 and way.obstacle and not way.rewinds:
+        if self.round == 1 and not self._way.obstacle:
+            with single_threaded():
+                return dict(zip(layers, self._first_piece_undone(list(layers)), strict=True))
+        if self.round == 2 and self._way.shrinks:
             return dict(zip(layers, self._shrunk(), strict=True))
         return None
 
@@ -166,30 +190,45 @@ class FugasUndo(UnlearningStrategy):
         if not self.training.drawn:  # Toward zero, no gradient would be left to learn from.
             rng = np.random.default_rng(derive_seed(self.plan.seed, self.plan.phase, "start"))
             start = [_redrawn(array, rng) for array in self.current]
-        learnt = self.layout.vector(self.current) - self.layout.vector(start)
-        return self.layout.minus(self.current, (1 - KEPT_SHARE) * learnt)
+        model, target = self.layout.vector(self.current), self.layout.vector(start)
+        shrunk = self.layout.minus(self.current, (1 - KEPT_SHARE) * (model - target))
+        if (record := self.contributions) is not None:
+            record.scale(KEPT_SHARE, model, target)
+            # Sums that cannot be trusted give way to equal shares of the little that is left.
+            wrong = self._way.obstacle in (Obstacle.MISMATCH, Obstacle.OUTDATED)
+            record.take_back(set(record) if wrong else self.scope.request.clients)
+            record.balance(self.layout.vector(shrunk), self._kept_counts())
+        return shrunk
 
-    def _prepare_undoing(self) -> None:
-        sums, holders = self.training.sums, self._holders()
-        self.layout = self.layout if self.layout.flags else Layout((True,) * len(self.current))
-        own = np.zeros_like(self.layout.vector(self.current))
-
-        def read(client: str) -> Vector:
-            vector, loss = sums[client]
-            if vector.shape != own.shape:
-                raise RoundError("the recorded sums do not fit the model; is Plan.trainable set?")
-            self.memory[_LOSS + client] = np.array(loss)
-            return vector
-
-        for client in sorted(holders & sums.keys()):
-            own += read(client)
-            self.memory[_UNDONE + client] = np.zeros(0)
-        others = (self.layout.shaped(read(c), self.current) for c in sums if c not in holders)
-        with single_threaded():
-            taken = unopposed(self.layout.shaped(own, self.current), others)
-        self.memory[_PIECE] = np.concatenate([array.ravel() for array in taken]) / PIECES
+    def _first_piece_undone(self, names: list[str]) -> Weights:
+        record, holders, layout = self._record(), self._holders(), self.layout
+        model = layout.vector(self.current)
+        self.memory |= {_LOSS + client: np.array(entry.loss) for client, entry in record.items()}
+        self.memory |= {_UNDONE + client: np.zeros(0) for client in holders & set(record)}
+        trainable = [name for name, flag in zip(names, layout.flags, strict=True) if flag]
+        others = [client for client in record if client not in holders]
+        part = Unopposed(
+            layout.shaped(np.zeros_like(model) + record.total(holders), self.current),
+            (layout.shaped(record[client].vector, self.current) for client in others),
+            len(others),
+            [place for place, name in enumerate(trainable) if name in self.plan.transposed],
+        )
+        # No other client needs these weights, so they return to their first values at once.
+        untouched = flattened(part.untouched)
+        self.memory[_PIECE] = np.where(untouched, 0, flattened(part.taken) / PIECES)
+        if START in record.store or record.initial is not None:
+            first = record.start(model)
+        else:
+            first = model + flattened(part.taken)
         if self.contributions is not None:
-            self.contributions.take_back(self.undone_clients())
+            self.contributions.take_back(
+                holders, lambda own: flattened(part.passed_to(layout.shaped(own, self.current)))
+            )
+        return layout.with_vector(self.current, np.where(untouched, first, model + self._piece))
+
+    @property
+    def _piece(self) -> Vector:
+        return self.memory[_PIECE]
 
     def assignments(self) -> list[Assignment]:
         if self.round == 2 and self._way.rewinds:
@@ -208,13 +247,23 @@ class FugasUndo(UnlearningStrategy):
         usual = np.broadcast_to(self.memory.get(_LOSS, losses), losses.shape)
         pairs = zip(retained.clients, usual, strict=True)
         before = np.array([self.memory.get(_LOSS + client, loss) for client, loss in pairs])
-        regained = retained.shares @ (losses - before) <= LOSS_SLACK
-        if (regained and repair > PIECES) or repair >= self._most_repair(obstacle):
-            self.memory[_END] = np.array([repair, regained])
-        step = retained.combine(self._shares(retained))
-        return step - self.memory[_PIECE] if not obstacle and repair < PIECES else step
+        rise = retained.shares @ (losses - before)
+        # A model that has long had no loss can be too sharp for the training's own rate.
+        if rise > LOSS_SURGE and not obstacle:
+            self.memory.setdefault(_SURGE, np.array(repair))
+        if (rise <= LOSS_SLACK and repair > PIECES) or repair >= self._most_repair(obstacle):
+            self.memory[_END] = np.array([repair, rise <= LOSS_SLACK])
+        shares = self._shares(retained)
+        step = retained.combine(shares)
+        if obstacle or repair >= PIECES:
+            return step
+        # What is yet to be taken back decays with the model that still holds it.
+        self.memory[_PIECE] = self._piece * (1 - updates.decay(shares))
+        return step - self._piece
 
     def _shares(self, retained: Updates) -> Vector:
+        if self.memory.get(_SURGE) == self._repair:
+            return np.zeros(len(retained))
         # Half a step at the end averages out the swing between rounds.
         return retained.shares / (2 if self.is_finished() else 1)
 
@@ -224,15 +273,19 @@ class FugasUndo(UnlearningStrategy):
     def undone_clients(self) -> list[str]:
         return sorted(key.removeprefix(_UNDONE) for key in self.memory if key.startswith(_UNDONE))
 
+    def renewed_sums(self) -> bool:
+        return self._way.shrinks
+
     def _detour(self) -> list[str]:
-        cause = "There was no record of what the data added"
-        if self._way.obstacle == Obstacle.SPREAD:
-            cause = "The data was spread over most clients, whose sums cannot all be taken back"
         deed = f"all that the model had learnt was shrunk to {KEPT_SHARE:.0%}"
         if self._way.rewinds:
             deed = "each layer was rewound along the data's inputs"
-        caution = "With weights from elsewhere, that can leave much of what they had memorised."
-        return [f"{cause}, so {deed}.", *([] if self.training.drawn else [caution])]
+        sentences = [f"{_CAUSES[Obstacle(self._way.obstacle)]}, so {deed}."]
+        if not self.training.drawn:
+            sentences.append(
+                "With weights from elsewhere, that can leave much of what they had memorised."
+            )
+        return sentences
 
     def receipt_account(self) -> list[str]:
         if not self.is_finished():
@@ -247,6 +300,8 @@ class FugasUndo(UnlearningStrategy):
             sentences = ["By the record, the data added nothing to this model."]
         if not (self._way.obstacle or self.training.drawn):
             sentences.append("Whatever the starting weights had learnt of the data remains.")
+        if _SURGE in self.memory:
+            sentences.append("A round of repair diverged and was dropped. The rest were clipped.")
         rounds, regained = self.memory[_END]
         outcome = "was back where it had been" if regained else "was still above what it had been"
         return [*sentences, f"After {rounds} rounds of repair, the training loss {outcome}."]

@@ -13,6 +13,8 @@ from strategies.core.plan import Training
 
 
 class RetrainOptions(Options):
+    """The settings of `Retrain`."""
+
     variant_only = True
     rounds: int | None = Field(default=None, ge=1)
     """Cuts it to a budget, into which the training's schedule is squeezed."""
@@ -23,9 +25,11 @@ class Retrain(Continue):
 
     options_type: ClassVar[type[Options]] = RetrainOptions
     starts_over = True
+    repairs_itself = True
 
     @property
     def training(self) -> Training:
+        """The training to redo."""
         if self.plan.training is None:
             raise ValueError(f"{type(self).__name__} starts over, so it needs Plan.training")
         return self.plan.training

@@ -21,6 +21,7 @@ from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.loading import build_settings
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
+from strategies import DEFAULT_METHOD
 from tests.grids import SimulatedGrid
 
 ROOT = Path(__file__).parents[1]
@@ -71,7 +72,8 @@ def compare(out, values, **how):
 def forget(out, changes=None, clients=(), classes=(), lists=None, **how):
     target = RequestSpec(clients=clients, classes=classes, sample_lists=lists or {})
     values = load_manifest(out).settings.flat() | (changes or {})
-    return run("forget", out, values, target=target, **how)
+    # Most of these trainings are so short that, with no method named, Retrain would be chosen.
+    return run("forget", out, values, target=target, **{"method": DEFAULT_METHOD} | how)
 
 
 def current_model(out):

@@ -5,7 +5,7 @@ every message.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -65,10 +65,15 @@ def optimizer(parameters: list[Tensor], settings: OptimizerSettings) -> Callable
     """Return a function that takes one step along the parameters' gradients, and clears them."""
     update = {"sgd": _sgd, "adamw": _adamw}[settings.optimizer]
     state: State = {}
+    starts = {p: p.detach().clone() for p in parameters} if settings.proximal else {}
 
     @torch.no_grad()
     def step() -> None:
         reached = [parameter for parameter in parameters if parameter.grad is not None]
+        if settings.proximal:
+            for parameter in reached:
+                pull = settings.proximal * (parameter - starts[parameter])
+                parameter.grad = pull + cast(Tensor, parameter.grad)
         if settings.clip is not None:
             torch.nn.utils.clip_grad_norm_(reached, settings.clip)
         update(reached, [parameter.grad for parameter in reached], state, settings)

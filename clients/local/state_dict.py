@@ -86,3 +86,15 @@ def copy_of(model: nn.Module) -> nn.Module:
     kept = (value for module in model.modules() for value in vars(module).values())
     computed = {id(v): v.detach().clone() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
     return copy.deepcopy(model, computed)
+
+
+def transposed_layers(model: nn.Module) -> tuple[str, ...]:
+    """Name the weights whose inputs are their rows, where `nn.Linear` has them as its columns."""
+    kinds = (nn.Embedding, nn.EmbeddingBag, nn.ConvTranspose1d, nn.ConvTranspose2d)
+    weights = {
+        id(module.weight)
+        for module in model.modules()
+        # GPT-2's Conv1D is told by its name, since transformers need not be installed.
+        if isinstance(module, (*kinds, nn.ConvTranspose3d)) or type(module).__name__ == "Conv1D"
+    }
+    return tuple(name for name, value in tensors_of(model).items() if id(value) in weights)

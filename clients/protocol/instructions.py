@@ -181,6 +181,8 @@ class MeasureOrder(Instruction):
     """Also read the trace of the data that stays, which tells what a request could show."""
     landscape: NonNegativeInt = 0
     """If set, also measure the loss on a grid of this many by this many nearby models."""
+    earlier: dict[int, Removal] = {}
+    """By the number of an earlier request: data whose trace is to be read once more."""
 
 
 class Trace(Instruction):
@@ -217,6 +219,7 @@ class Tally(Instruction):
     """The tracer's reading of the data to forget."""
     kept_trace: Trace | None = None
     """The tracer's reading of the retained data, if a forecast was asked for."""
+    earlier_traces: dict[int, Trace] = {}
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
     own_problems: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from clients.protocol.base_models import Instruction
@@ -24,6 +25,33 @@ class OptimizerSettings(Instruction):
     """The largest norm of a step's gradient."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """The type of a step's convolutions and matrix products. The weights keep their own type."""
+    proximal: float = Field(default=0, ge=0)
+    """FedProx's μ (Li et al., 2020). The loss gains μ/2 · ‖θ − θ_start‖²."""
+
+    def decay_over(self, steps: int) -> float:
+        """The share of a weight that weight decay takes in this many steps, if no loss moves it."""
+        if not self.weight_decay:
+            return 0
+        if self.optimizer == "adamw":
+            kept = np.float64(1 - self.rate * self.weight_decay) ** steps
+        else:
+            # One step of SGD on (velocity, weight, the weight at the start).
+            velocity = np.array([self.momentum, self.weight_decay + self.proximal, -self.proximal])
+            step = np.array([velocity, [0, 1, 0] - self.rate * velocity, [0, 0, 1]])
+            kept = (np.linalg.matrix_power(step, steps) @ [0, 1, 1])[1]
+        return 1 - float(np.clip(kept, 1e-6, 1))
+
+
+class ServerSettings(Instruction):
+    """How the server turns the mean of the clients' updates into its step."""
+
+    server: Literal["fedavg", "fedavgm", "fedadam"] = "fedavg"
+    server_rate: float | None = Field(default=None, gt=0)
+    """By default 1 for FedAvgM, and 0.01 for FedAdam."""
+    server_momentum: float = Field(default=0.9, ge=0, lt=1)
+    """FedAvgM's momentum, or FedAdam's β₁."""
+    server_tau: float = Field(default=1e-3, gt=0)
+    """FedAdam's τ, which is added to the root of the second moment."""
 
 
 class RoundSchedule(Instruction):
@@ -36,7 +64,7 @@ class RoundSchedule(Instruction):
     """How many retained clients to sample. Forgetting clients always take part in unlearning."""
 
 
-class Recipe(OptimizerSettings, RoundSchedule):
+class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
     """How retained clients train over the rounds of a phase."""
 
     augment: tuple[Augmentation, ...] = ()
@@ -49,6 +77,8 @@ class Recipe(OptimizerSettings, RoundSchedule):
             raise ValueError("a cosine schedule needs a horizon")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"momentum is for sgd, and the optimizer is {self.optimizer}")
+        if self.server_rate and self.server == "fedavg":
+            raise ValueError("server-rate is for the servers fedavgm and fedadam")
         return self
 
     def changed(self, **changes: Any) -> "Recipe":

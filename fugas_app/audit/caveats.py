@@ -96,6 +96,11 @@ def limits(
         "only whether the forgotten data stands out from held-out data of the same clients"
         + (", and whether the model has learnt its tracer." if "tracer_z" in rows[-1] else ".")
     )
+    if request.looks > 1 and request.method.name != RETRAIN:
+        yield (
+            f"Each attempt is a chance to pass by luck, so the verdict allows for {request.looks}: "
+            f"its bounds hold with {1 - 0.05 / request.looks:.1%} in place of 95%."
+        )
     if not settings.tracer.strength:
         yield "There is no tracer, so much of what the model memorised could go unseen."
     if not any(profile.forget for profile in profiles):
@@ -125,3 +130,18 @@ def limits(
         yield "The request covers the listed clients' samples, and no copy at another client."
     if manifest.scaling or any(feature.fill for feature in manifest.form.features):
         yield "Each column's coarse centre and scale come from all data at the start, and stay."
+
+
+def on_earlier_requests(readings: Sequence[Row]) -> Iterator[str]:
+    """Say which earlier requests' data shows in the new model, or could not be looked for."""
+    for reading in readings:
+        if reading["seen"]:
+            yield (
+                f"The data of request {reading['request']} shows in this model, with a tracer z of "
+                f"{reading['tracer_z']:.1f}. Make that request again."
+            )
+    if unread := [str(reading["request"]) for reading in readings if reading["seen"] is None]:
+        yield (
+            f"The data of request {', '.join(unread)} could not be looked for in this model. A "
+            "site that has left can do that itself, with fugas check."
+        )

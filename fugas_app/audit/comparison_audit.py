@@ -73,9 +73,8 @@ class SeedAudit:
         original = self._evidence(self.folder.original, STAGES[0])
         assert original is not None
         folders = (self.folder.method(RETRAIN), self.folder.second_retrain)
-        return Baselines(
-            original, *(self._evidence(PhaseFolder(f / stage), stage) for f in folders)
-        )
+        retrain, second = (self._evidence(PhaseFolder(f / stage), stage) for f in folders)
+        return Baselines(original, retrain, second)
 
     def phases(self, label: str) -> dict[str, PhaseFolder]:
         """Return the folders of a method's stages by name, whether or not they have run."""

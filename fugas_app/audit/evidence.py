@@ -66,3 +66,5 @@ class Baselines:
     original: Evidence
     retrain: Evidence | None = None
     second: Evidence | None = None
+    looks: int = 1
+    """How many attempts at the request share the 5% risk of the verdict's bounds."""

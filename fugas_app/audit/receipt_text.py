@@ -64,6 +64,11 @@ def describe(receipt: Receipt, path: Path) -> str:
         refusal = f"the new model was not adopted. {after['reason']} {_advice(receipt)}"
         return "\n".join([refusal, *ending])
     lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
+    lines += [
+        f"Before that, request {attempt['request']} with {attempt['method']} ended "
+        f"{attempt['verdict']}."
+        for attempt in receipt.get("earlier-attempts", ())
+    ]
     lines += receipt["account"]
     if covered := receipt["forgotten"]["training-samples"]:
         lines.append(f"That covered {covered:,} training samples.")
@@ -82,7 +87,7 @@ def describe(receipt: Receipt, path: Path) -> str:
             "After a rebuild, that comes from its starting weights, from held-out data that is "
             "unlike the training data, or from chance."
             if receipt["method"]["name"] == RETRAIN
-            else "The audit still sees the data. To be sure, give fugas forget DIR --method "
-            f"{RETRAIN}."
+            else "The audit still sees the data. Give the same command again for a stronger way, "
+            f"or to be sure, give fugas forget DIR --method {RETRAIN}."
         )
     return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])

@@ -1,14 +1,14 @@
 """A request's receipt: what was forgotten, when and how, and what the audit found."""
 
 import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from clients.common.errors import quoted_list
 from clients.protocol.instructions import Profile
-from fugas_app.audit.caveats import limits, unscored
+from fugas_app.audit.attempts import attempt_list
+from fugas_app.audit.caveats import limits, on_earlier_requests, unscored
 from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import class_groups
@@ -17,8 +17,8 @@ from fugas_app.audit.receipt_text import Receipt, still_open
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
 from fugas_app.store.export import whole_model
-from fugas_app.store.files import digest_of, read_stored, sha256_of, to_json, write_whole
-from fugas_app.store.integrity import checked, draft_receipt_path, receipt_path
+from fugas_app.store.files import digest_of, sha256_of, to_json, write_whole
+from fugas_app.store.integrity import checked, draft_receipt_path
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
 from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
@@ -26,17 +26,6 @@ from fugas_app.store.sum_retention import note_request
 from strategies import RETRAIN
 
 BEFORE = "before"
-
-
-def read_receipt(out: Path, request: LedgerRequest) -> Receipt:
-    """Read a request's receipt, and refuse one whose hash is not the one in the ledger."""
-
-    def parse(path: Path) -> Receipt:
-        if sha256_of(path) != request.receipt_sha256:
-            raise ValueError("it is not the receipt that was issued")
-        return dict(json.loads(path.read_bytes()))
-
-    return read_stored(receipt_path(out, request), parse)
 
 
 def ledger_digest(request: LedgerRequest) -> str:
@@ -50,6 +39,7 @@ def _audit(
     profiles: Sequence[Profile],
     settings: Settings,
     holders: set[str],
+    looks: int,
 ) -> list[Row]:
     scores = {ORIGINAL: PhaseFolder(folder / BEFORE).scores()}
     scores |= {stage: phase.scores() for stage, phase in stages.items()}
@@ -66,9 +56,8 @@ def _audit(
     for stage, model in evidence.items():
         probed = relapse.done and stage == list(evidence)[-1]
         relapsed = Evidence(relapse.scores(), groups) if probed else None
-        verdict = judge(
-            model, Baselines(evidence[ORIGINAL]), settings.audit.max_accuracy_drop, relapsed
-        )
+        baselines = Baselines(evidence[ORIGINAL], looks=looks)
+        verdict = judge(model, baselines, settings.audit.max_accuracy_drop, relapsed)
         if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
             verdict = Verdict(
                 "inconclusive",
@@ -94,14 +83,18 @@ def _adopted_stages(
     """Return the stages that count, their audit, and the method's own account of its work."""
     folder = out / request.folder
     holders = manifest.holders(request.removal)
+    if request.earlier_attempts:  # The manifest no longer says who held data that is forgotten.
+        holders |= {*request.holders, *request.removal.clients, *request.removal.samples}
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
-    rows = _audit(folder, stages, profiles, settings, holders)
+    rows = _audit(folder, stages, profiles, settings, holders, request.looks)
     account = list(stages[STAGES[0]].summary().account)
+    if request.method_reason:
+        account.insert(0, request.method_reason)
     # A retrained model is complete before its recovery, which can end on a low swing.
     if request.method.name == RETRAIN and rows[-1]["verdict"] == "damaged" != rows[1]["verdict"]:
         account.append(f"Its recovery was set aside. {rows[-1]['reason']}")
         stages = {STAGES[0]: stages[STAGES[0]]}
-        rows = _audit(folder, stages, profiles, settings, holders)
+        rows = _audit(folder, stages, profiles, settings, holders, request.looks)
     if rows[-1]["verdict"] == "forgotten" and any(unscored(manifest, request)):
         rows[-1]["reason"] += " That speaks only for the data that the sites still have."
     return stages, rows, account
@@ -122,17 +115,21 @@ def close_request(
     request: LedgerRequest,
     profiles: Sequence[Profile],
     settings: Settings,
+    earlier_traces: Callable[[PhaseFolder], list[Row]],
 ) -> Receipt:
     """Adopt or reject a request's model, and write its draft receipt.
 
-    Neither counts until the caller has saved the manifest.
+    Neither counts until the caller has saved the manifest. `earlier_traces` reads the earlier
+    requests' data in a model.
     """
     stages, rows, account = _adopted_stages(out, manifest, request, profiles, settings)
     last = f"{request.folder}/{rows[-1]['stage']}"
     before = Evidence(PhaseFolder(out / request.folder / BEFORE).scores())
+    earlier = [] if rows[-1]["verdict"] == "damaged" else earlier_traces(PhaseFolder(out / last))
     said = [
         *limits(manifest, request, profiles, settings, stages, rows),
         *caveats(Baselines(before)),
+        *on_earlier_requests(earlier),
     ]
     settled = manifest.settled()
     previous = next((r.receipt_sha256 for r in reversed(manifest.ledger) if r.closed), None)
@@ -177,7 +174,9 @@ def close_request(
             for row in phase.rows()
             for client, reason in row.get("missing", {}).items()
         ],
+        "earlier-attempts": attempt_list(out, manifest, request),
         "audit": rows,
+        "earlier-requests": earlier,
         "limits": said,
         "versions": library_versions(),
     }

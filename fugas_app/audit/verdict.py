@@ -69,7 +69,7 @@ def judge(
         return _said(
             "inconclusive", f"no probe can clearly tell even the original model from {other}"
         )
-    bounds = {check: check.bound(before[check.key]) for check in clear}
+    bounds = {check: check.bound(before[check.key], baselines.looks) for check in clear}
     vouching = [
         check for check, bound in bounds.items() if bound is not None and bound <= MOST_LEFT
     ]

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from clients.common.errors import InputError
 from fugas_app.audit.receipt_text import Receipt
-from fugas_app.audit.receipts import ledger_digest, read_receipt
+from fugas_app.audit.receipts import ledger_digest
 from fugas_app.store.files import require_hash
-from fugas_app.store.integrity import out_of_date, unknown_entries
+from fugas_app.store.integrity import out_of_date, read_receipt, unknown_entries
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.purge import folders_up_to
-from fugas_app.store.sum_files import SUMS, damaged_sums
+from fugas_app.store.sum_files import damaged_sums
 from fugas_app.store.tensors import read_arrays
 
 T = TypeVar("T")
@@ -122,10 +122,8 @@ def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
     found.problems += damaged_sums(current.path)
     if manifest.current and not current.done:
         found.attempt(current.summary)
-    elif (current.path / SUMS).is_dir() and not found.problems and current.sums() is None:
-        found.problems.append(
-            f"{current.path / SUMS} lacks a file. Restore it, or delete them all."
-        )
+    elif not found.problems:
+        found.attempt(current.sums)
 
 
 def verify(out: Path, manifest: Manifest) -> Verification:

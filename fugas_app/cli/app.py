@@ -142,7 +142,10 @@ def forget(
     classes: Classes = None,
     samples: Samples = None,
     method: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"By default {DEFAULT_METHOD}.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help=f"By default {DEFAULT_METHOD}, or retrain if that costs no more."
+        ),
     ] = None,
     sets: Sets = None,
     superlink: SuperLink = None,
@@ -151,6 +154,12 @@ def forget(
     ] = None,
     confirmed: Confirmed = None,
     in_process: InProcess = False,
+    until_forgotten: Annotated[
+        bool,
+        typer.Option(
+            "--until-forgotten", help="Try stronger ways, and retrain last, until the audit agrees."
+        ),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would do, and change nothing.")
     ] = False,
@@ -175,6 +184,7 @@ def forget(
         superlink,
         confirmed=confirmed or (),
         in_process=in_process,
+        until_forgotten=until_forgotten,
         **request,
     )
     if dry_run:

@@ -12,6 +12,7 @@ from clients.common.errors import quoted, quoted_list
 from clients.protocol.instructions import Removal
 from fugas_app import terminal
 from fugas_app.audit.probes.tracer import CLEAR
+from fugas_app.jobs.method_choice import choose_method, expected_rounds, is_repeat
 from fugas_app.operations import preflight
 from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
@@ -55,6 +56,8 @@ def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal)
     training = training_behind(out, manifest, job.settings, method, new)
     phases = method_phases(method, out, job.settings, training, "", PhaseFolder(out), new)
     rounds = {phase.title.rpartition(": ")[2]: phase.rounds for phase in phases}
+    # Besides the clients' rounds, one may only edit the model.
+    rounds["unlearn"] = min(rounds["unlearn"], 1 + expected_rounds(out, manifest, job, method, new))
     rows = [row for t in manifest.trainings for row in PhaseFolder(out / t.folder).rows()]
     each = fmean(row["seconds"] + row["audit_seconds"] for row in rows) if rows else None
     return {
@@ -77,16 +80,20 @@ def preview(job: Job) -> dict[str, Any]:
     listed = preflight.count_listed(job, manifest) if job.superlink is None else {}
     covered += Counter(listed)
     unread = sorted(lists.keys() - listed.keys())
-    whole = new | Removal(samples=dict.fromkeys(lists, ()))
+    whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
+    repeat = is_repeat(out, manifest, job, named)
+    method, reason = choose_method(out, manifest, job, named if repeat else whole)
     return {
         "clients": new.clients,
         "classes": new.classes,
         "training-samples": dict(covered),
         "unread-lists": {client: lists[client] for client in unread},
-        "already-forgotten": not whole,
+        "already-forgotten": not (whole or repeat),
+        "repeats-a-request": repeat,
         "method": method.label,
+        "method-reason": reason,
         "needs-the-holders": method.strategy.needs_forgetting_clients,
-        **_cost(out, manifest, job, method, whole),
+        **_cost(out, manifest, job, method, named if repeat else whole),
         "tracer": bool(job.settings.tracer.strength),
         "expected-tracer-z": None if unread else _expected_z(manifest, covered),
         "needed-tracer-z": CLEAR,
@@ -96,6 +103,8 @@ def preview(job: Job) -> dict[str, Any]:
 def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     if facts["already-forgotten"]:
         yield "That names nothing that is not forgotten already."
+    if facts["repeats-a-request"]:
+        yield "That has been unlearned, but the audit was not content. It would be tried again."
     for word, key in (("client", "clients"), ("class", "classes")):
         if facts[key]:
             yield f"It would remove {word} {quoted_list(facts[key])}."
@@ -107,6 +116,8 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
         yield f"It would remove what {quoted(file)} lists. Only {quoted(client)} can read that."
     needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
     yield f"Method: {facts['method']}. The clients that hold the data {needs}."
+    if facts["method-reason"]:
+        yield facts["method-reason"]
     if facts["has-record"] is False:
         yield "There is no record of what each client added, so it would take its costlier way."
     rounds = ", ".join(f"{count} to {name}" for name, count in facts["most-rounds"].items())

@@ -30,6 +30,7 @@ from fugas_app.store.compatibility import check_comparison, model_source
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import SeedRecord
+from fugas_app.store.outdated_sums import are_outdated
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies import RETRAIN
@@ -80,6 +81,21 @@ class Comparison:
             return SeedFolder(self.out, record.seed).pretraining
         earlier = SeedFolder(self.out, record.seed, record.request - 1).method(method.label)
         return PhaseFolder(earlier / ("recovered" if self.settings.recover.rounds else "unlearned"))
+
+    def _with_sums(self, training: Training, record: SeedRecord, method: Method) -> Training:
+        """Add the sums of the model that the method starts from, if the method reads any."""
+        if "sums" not in method.strategy.needs_records:
+            return training
+        sums, recipes = self._start(record, method).sums(), {1: self.settings.recipe()}
+        largest = max(profile.count("all") for profile in record.profiles)
+        earlier = [
+            PhaseFolder(
+                SeedFolder(self.out, record.seed, number).method(method.label) / "unlearned"
+            )
+            for number in range(1, record.request if self.settings.then else 0)
+        ]
+        outdated = are_outdated(sums, recipes, training.rounds, largest, earlier)
+        return replace(training, sums=sums or {}, outdated_sums=outdated)
 
     def _phases(self, case: ComparisonRequest, method: Method, training: Training) -> list[Phase]:
         record, settings = case.record, self.settings
@@ -242,7 +258,7 @@ class Comparison:
         for method in self.methods:
             origin = self._start(record, method)
             if origin.done and not origin.summary().diverged:
-                known = replace(training, sums=origin.sums() or {})
+                known = self._with_sums(training, record, method)
                 runner(method.label).run_all(
                     self._phases(case, method, known), origin.weights(), known
                 )

@@ -1,10 +1,13 @@
 """The forgetting job: honour one request on a stored federation."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flwr.common import ndarrays_to_parameters
 
+from fugas_app.audit.attempts import since_retrain, verdict_of
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes.tracer import forecast
 from fugas_app.audit.receipt_text import describe, still_open
@@ -12,9 +15,11 @@ from fugas_app.audit.receipts import BEFORE, close_request
 from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
 from fugas_app.jobs.connect import restart_on_new_request
+from fugas_app.jobs.method_choice import can_try_again
 from fugas_app.jobs.request_intake import RequestIntake
 from fugas_app.report.publishing import close_tracker, publish_federation
 from fugas_app.report.wandb_logging import Tracker
+from fugas_app.rounds.earlier_traces import read_earlier_traces
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import discard_stale, method_phases
@@ -34,31 +39,41 @@ from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
+from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder, Scores
 from fugas_app.store.recipes import recipes_to_replay
 from fugas_app.store.sum_retention import drop_stale_sums
 from fugas_app.store.tensors import read_model
 from fugas_app.store.training_history import training_behind
+from strategies import RETRAIN
 
 
 def forget(federation: Federation, job: Job, out: Path) -> str:
     """Record the job's request, honour it with a receipt, and return the closing message."""
     with on_record(out, job) as (job, inbox_name):
-        status, text = restart_on_new_request(
-            federation, lambda: _honour(federation, job, out, inbox_name)
-        )
+        while True:
+            request, text = restart_on_new_request(
+                federation, lambda: _honour(federation, job, out, inbox_name)
+            )
+            if not (job.until_forgotten and request):
+                break
+            if not can_try_again(out, load_manifest(out), request):
+                break
+            verdict = verdict_of(out, request)
+            federation.reporter.say(f"Request {request.number} ended {verdict}. Trying again.")
     tracker = Tracker(job.settings.wandb, out)
     try:
         publish_federation(out, load_manifest(out), tracker, federation.reporter.warn, job.report)
     finally:
         close_tracker(tracker, out, federation.reporter.warn)
-    if status == "rejected":
+    if request and request.status == "rejected":
         raise RunError(text)
     return text
 
 
-def _honour(federation: Federation, job: Job, out: Path, inbox_name: str | None) -> tuple[str, str]:
-    """Carry out the request. Returns its status and the closing message."""
+def _honour(
+    federation: Federation, job: Job, out: Path, inbox_name: str | None
+) -> tuple[LedgerRequest | None, str]:
+    """Make one attempt. Returns its ledger entry, if it was needed, and the closing message."""
     manifest = load_manifest(out, "federation")
     require_ready(out, manifest)
     finish_interrupted(out, manifest, federation.reporter.warn)
@@ -68,20 +83,54 @@ def _honour(federation: Federation, job: Job, out: Path, inbox_name: str | None)
     if message := intake.already_done(removal):
         if own and own.name == job.new_inbox_name and not own.reference:
             own.path(out).unlink()
-        return "done", "\n".join([message, *still_open(manifest)])
-    if new := removal - manifest.forgotten():
+        return None, "\n".join([message, *still_open(manifest)])
+    if new := federation.scope.request:
         intake.check_holders(new)
     if intake.method.strategy.starts_over:
         require_starting_weights(out, manifest)
     request = intake.enter(removal)
+    if request.method_reason:
+        federation.reporter.say(request.method_reason)
     _unlearn(federation, job.settings, out, manifest, request)
     manifest.inbox = read_inbox(out)
     profiles = [member.profile for member in federation.members.values()]
-    receipt = close_request(out, manifest, request, profiles, job.settings)
+    reread = partial(_earlier_traces, federation, manifest, request)
+    receipt = close_request(out, manifest, request, profiles, job.settings, reread)
     manifest.save(out)
     issue_receipts(out, manifest)
     drop_stale_sums(out, manifest)
-    return request.status, describe(receipt, out / request.receipt_file)
+    return request, describe(receipt, out / request.receipt_file)
+
+
+def _earlier_traces(
+    federation: Federation, manifest: Manifest, request: LedgerRequest, model: PhaseFolder
+) -> list[dict[str, Any]]:
+    """Read in the new model the data of each earlier request that was not honoured by Retrain."""
+    if not manifest.settings.tracer.strength or request.method.name == RETRAIN:
+        return []
+    done = [earlier for earlier in since_retrain(manifest) if earlier.status == "done"]
+    # Of several attempts at the same data, the last one stands for all.
+    latest = [
+        earlier
+        for place, earlier in enumerate(done)
+        if all(earlier.removal - later.removal for later in [*done[place + 1 :], request])
+    ]
+    if not latest:
+        return []
+    return read_earlier_traces(federation, ndarrays_to_parameters(model.weights()), latest)
+
+
+def _first_baseline(out: Path, manifest: Manifest, request: LedgerRequest) -> Scores | None:
+    """The scores from before the last attempt, if this one follows it with nothing between.
+
+    The audit has power only against a model that still shows the data clearly.
+    """
+    if not request.earlier_attempts:
+        return None
+    last = manifest.ledger[request.earlier_attempts[-1] - 1]
+    before = PhaseFolder(out / last.folder / BEFORE)
+    follows = request.before.startswith(f"{last.folder}/") and last.removal == request.removal
+    return before.scores() if follows and before.scores_file.exists() else None
 
 
 def _unlearn(
@@ -106,10 +155,12 @@ def _unlearn(
     )
     card, initial = start[:2]
     check_clients_model(federation, start, out / FROZEN, new=False)
-    training = replace(
-        training_behind(out, manifest, settings, request.method, request.removal),
-        initial=read_model(checked(out, manifest, out / INITIAL)) if stored else initial,
-    )
+    if stored:
+        initial = read_model(checked(out, manifest, out / INITIAL))
+    elif not (load or settings.starts_clean):
+        initial = []  # A purge has deleted the imported weights.
+    training = training_behind(out, manifest, settings, request.method, request.removal)
+    training = replace(training, initial=initial)
     folder = out / request.folder
     draws = f"{request.folder}-"
     scope = federation.scope
@@ -128,7 +179,8 @@ def _unlearn(
     original = current.weights()
     before = PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists() or not phases[0].folder.rounds_reached():
-        before.write_scores(runner.score(ndarrays_to_parameters(original)))
+        first = _first_baseline(out, manifest, request) if scope.request else None
+        before.write_scores(first or runner.score(ndarrays_to_parameters(original)))
     for sentence in forecast(Evidence(before.scores())):
         federation.reporter.say(sentence)
     runner.run_all(phases, original, training)

@@ -5,10 +5,12 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal, Scope
+from fugas_app.audit.attempts import attempts_at, verdict_of
 from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.federation.members import NOT_CONNECTED, Federation
 from fugas_app.jobs.connect import connect_clients
 from fugas_app.jobs.membership import record_clients
+from fugas_app.jobs.method_choice import MOST_ATTEMPTS, choose_method, is_repeat
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.store.inbox import InboxRequest
@@ -42,14 +44,25 @@ class RequestIntake:
         self.federation, self.job, self.out, self.settings = federation, job, out, job.settings
         self.manifest, self.inbox_request = manifest, inbox_request
         self.method = method_for(manifest, job.target, job.method, job.settings)
-        self.needs_client = self.method.strategy.needs_forgetting_clients
+        self.reason: str | None = None
+
+    @property
+    def needs_client(self) -> bool:
+        """Whether the method needs the clients that hold the data to forget."""
+        return self.method.strategy.needs_forgetting_clients
 
     def _removal(self) -> Removal:
         return self.inbox_request.removal if self.inbox_request else self.manifest.requested()
 
+    def is_repeat(self) -> bool:
+        """Whether the data has been unlearned before, and that did not satisfy the audit."""
+        return is_repeat(self.out, self.manifest, self.job, self._removal())
+
     def _scope(self) -> Scope:
         forgotten, still_open = self.manifest.forgotten(), self.manifest.outstanding()
         request = self._removal() - forgotten
+        if self.is_repeat():  # The audit has to look at that data once more.
+            request, forgotten = self._removal(), forgotten - self._removal()
         leaving = tuple(c for c in still_open.clients if c not in request.clients)
         return Scope(
             request=request, excluded=forgotten | Removal(clients=leaving), withheld=still_open
@@ -68,6 +81,7 @@ class RequestIntake:
             raise RunError(f"client {quoted(client)} has not read its list: {reason}.")
         if not self._removal():
             raise RunError("no site has read its list of samples to forget yet.")
+        self.method, self.reason = choose_method(self.out, self.manifest, self.job, self._removal())
         return self._removal()
 
     def check_holders(self, removal: Removal) -> None:
@@ -102,6 +116,8 @@ class RequestIntake:
     ) -> LedgerRequest:
         manifest, number = self.manifest, len(self.manifest.ledger) + 1
         assert manifest.current is not None
+        earlier = attempts_at(manifest, removal) if target else []
+        holders = manifest.holders(removal).union(*(attempt.holders for attempt in earlier))
         return LedgerRequest(
             number=number,
             folder=f"request-{number}",
@@ -115,6 +131,10 @@ class RequestIntake:
             requested_at=inbox_request.made_at if inbox_request else now(),
             notice=inbox_request.name if inbox_request else None,
             reference=inbox_request.reference if inbox_request else self.job.reference,
+            method_reason=self.reason,
+            holders=tuple(sorted(holders)),
+            earlier_attempts=tuple(attempt.number for attempt in earlier),
+            looks=max(len(earlier) + 1, MOST_ATTEMPTS if self.job.until_forgotten else 1),
         )
 
     def enter(self, removal: Removal) -> LedgerRequest:
@@ -146,7 +166,7 @@ class RequestIntake:
 
     def already_done(self, removal: Removal) -> str | None:
         """Return a message that says so if this request has nothing left to do, or else None."""
-        if removal - self.manifest.forgotten():
+        if removal - self.manifest.forgotten() or self.is_repeat():
             return None
         last = next(
             r
@@ -160,8 +180,12 @@ class RequestIntake:
         repeats = self.method.same_as(last.method) or (certain and self.method.name != RETRAIN)
         if self.method.strategy.starts_over and (gaps or not repeats):
             return None
+        vouched = certain or verdict_of(self.out, last) == "forgotten"
+        deed = f"forgotten, with {last.method.label}"
+        if not vouched:
+            deed = f"unlearned, with {last.method.label}, though the audit could not vouch for it"
         return (
-            f"That is already forgotten, with {last.method.label}. "
+            f"That is already {deed}. "
             + ("" if certain else f"Only --method {RETRAIN} can improve on it. ")
             + f"Receipt: {receipt_path(self.out, last)}"
         )

@@ -111,7 +111,8 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         rounds_before=record.rounds_before,
         forecast=True,
         recorded=True,
-        heir_of=PhaseFolder(out / manifest.current) if manifest.current else None,
+        resumable=True,
+        parent=PhaseFolder(out / manifest.current) if manifest.current else None,
         inputs=digest_of(record.rounds_before, sha256_of(start)),
     )
     discard_stale([phase])

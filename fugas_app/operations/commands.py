@@ -42,7 +42,8 @@ def _settings(
     source: str | None, overrides: Flat, kind: Kind, reuse: Path | None = None
 ) -> tuple[Settings, Path]:
     """Without a preset or file, a folder that holds a run supplies its own settings."""
-    settings = build_settings(source, overrides)
+    defaults = {"recover.rounds": "auto"} if kind == "federation" else {}
+    settings = build_settings(source, overrides, defaults)
     name = Path(source or settings.preset or "run").stem
     if source is None and settings.preset is None:
         manifest = find_manifest(Path(settings.out), kind) if settings.out else None

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, natural_order
+from fugas_app.audit.attempts import still_seen, verdict_of
 from fugas_app.audit.receipt_text import subject_of
-from fugas_app.audit.receipts import read_receipt
 from fugas_app.audit.verification import verify
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
@@ -36,11 +36,13 @@ def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
     return flags or ["--method", RETRAIN]
 
 
-def _client(manifest: Manifest, client: str) -> Facts:
+def _client(manifest: Manifest, client: str, seen: list[LedgerRequest]) -> Facts:
     record, requested = manifest.clients[client], manifest.requested()
     state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
     if client in requested.clients:
         state = "forgotten" if client in manifest.forgotten().clients else "leaving"
+    if any(client in request.removal.clients for request in seen):
+        state = "left, but the audit still sees its data"
     return {
         "id": client,
         "state": state,
@@ -56,16 +58,13 @@ def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxReques
     if isinstance(request, InboxRequest):
         state = "recorded" if is_open else "covered by another"
         return facts | {"number": None, "state": state, "open": is_open, "made": request.made_at}
-    verdict = None
-    with suppress(InputError):
-        verdict = read_receipt(out, request)["audit"][-1]["verdict"] if request.closed else None
     return facts | {
         "number": request.number,
         "state": request.status,
         "open": is_open,
         "made": request.requested_at,
         "method": request.method.label,
-        "verdict": verdict,
+        "verdict": verdict_of(out, request),
         "receipt": str(out / request.receipt_file) if request.closed else None,
     }
 
@@ -84,9 +83,11 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
         other = " with other settings" if rejected else ""
         yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
     done = [facts for facts in requests if facts["state"] == "done"]
-    rebuilt = max((place for place, r in enumerate(done) if r["method"] == RETRAIN), default=-1)
-    if any(r["verdict"] in ("masked", "not-forgotten") for r in done[rebuilt + 1 :]):
-        yield f"The audit still saw data. Rebuild: {_command('forget', out, '--method', RETRAIN)}"
+    if seen := still_seen(out, manifest):
+        for request in seen:
+            again = _command("forget", out, *_flags(request))
+            yield f"The audit still saw the data of request {request.number}. Try again: {again}"
+        yield f"Or, to be sure, rebuild: {_command('forget', out, '--method', RETRAIN)}"
     if done and any(purgeable_in(out, manifest)):
         yield f"Delete what still carries forgotten data: {_command('purge', out)}"
 
@@ -101,6 +102,7 @@ def status_of(out: Path) -> Facts:
     made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest).problems
+    seen = still_seen(out, manifest)
     trained = None
     with suppress(InputError):
         trained = rounds_trained(out, manifest)
@@ -110,7 +112,9 @@ def status_of(out: Path) -> Facts:
         "rounds-trained": trained,
         "training-finished": manifest.trainings[-1].done,
         "superlink": manifest.superlink,
-        "clients": [_client(manifest, c) for c in sorted(manifest.clients, key=natural_order)],
+        "clients": [
+            _client(manifest, c, seen) for c in sorted(manifest.clients, key=natural_order)
+        ],
         "requests": requests,
         "problems": problems,
         "next": list(_next_steps(out, manifest, requests, not problems)),

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from clients.common.errors import InputError
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
-from fugas_app.audit.receipts import read_receipt
 from fugas_app.report.results import COLUMNS, RESULTS, own_headings, write_csv
 from fugas_app.report.wandb_logging import Track, Tracker
+from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import TrainingRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, Row

@@ -26,6 +26,7 @@ from clients.local.state_dict import (
     sent_tensors,
     tensors_of,
     trainable_flags,
+    transposed_layers,
     unsent_tensors,
 )
 from clients.local.weight_sketch import sketch_of
@@ -171,7 +172,9 @@ def initial_model(
                 "frozen-from-file": from_file,
                 "tied": tied,
             }
-    card = ModelCard(tuple(sent_tensors(model)), trainable_flags(model), facts)
+    card = ModelCard(
+        tuple(sent_tensors(model)), trainable_flags(model), facts, transposed_layers(model)
+    )
     frozen = (
         {name: as_array(value) for name, value in unsent_tensors(model).items()}
         if like is None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clients.protocol.instructions import Removal
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.methods import Method
+from fugas_app.settings.methods import Method, recovery_rounds
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder
 from strategies import RETRAIN
 from strategies.core.base import UnlearningStrategy
@@ -19,6 +19,8 @@ TRAIN = "train"
 
 @dataclass(frozen=True)
 class Phase:
+    """A number of rounds with one strategy, such as a training or a recovery."""
+
     title: str
     folder: PhaseFolder
     strategy: type[UnlearningStrategy]
@@ -33,8 +35,10 @@ class Phase:
     """Whether to read, at its end, what a request by each client could show."""
     recorded: bool = False
     """Whether to keep each client's sum."""
-    heir_of: PhaseFolder | None = None
+    parent: PhaseFolder | None = None
     """The model whose sums it goes on from. None if it starts from the initial weights."""
+    resumable: bool = False
+    """Whether a later training goes on with its server optimizer's state."""
     inputs: str | None = None
     """A digest of all that decides its result."""
 
@@ -46,6 +50,7 @@ class Phase:
         return not (self.folder.done or stuck)
 
     def remaining(self) -> int:
+        """The most rounds that are left to run."""
         return max(self.rounds - self.folder.rounds_reached(), 0) if self.due else 0
 
 
@@ -68,13 +73,14 @@ def method_phases(
     every = (settings.train if kind.starts_over else settings.unlearn).measure_every
     last = PhaseFolder(folder / "unlearned")
     first = Phase(f"{method.label}: unlearn", last, kind, rounds, every, f"{draws}unlearn")
-    heir_of = None if kind.starts_over else before
-    yield replace(first, method=method, recorded=before is not None, heir_of=heir_of)
+    parent = None if kind.starts_over else before
+    yield replace(first, method=method, recorded=before is not None, parent=parent)
     recovery = GuardedRecovery if kind.guarded_recovery else Continue
     relapse = 0 if method.name == RETRAIN else settings.audit.relapse_rounds
+    recovering = recovery_rounds(settings, method, training.rounds)
     back = settings.return_
     for name, stage, strategy, rounds, every in (
-        ("recover", "recovered", recovery, settings.recover.rounds, settings.recover.measure_every),
+        ("recover", "recovered", recovery, recovering, settings.recover.measure_every),
         ("relapse", RELAPSE, Continue, relapse, 0),
         ("return", "returned", Train, 0 if before else back.rounds, back.measure_every),
     ):
@@ -82,7 +88,7 @@ def method_phases(
             place = PhaseFolder(folder / stage)
             title, recorded = f"{method.label}: {name}", before is not None and name == "recover"
             phase = Phase(title, place, strategy, rounds, every, draws + name, last)
-            yield replace(phase, recorded=recorded, heir_of=last)
+            yield replace(phase, recorded=recorded, parent=last)
             last = place if name == "recover" else last
 
 

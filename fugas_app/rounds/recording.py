@@ -7,69 +7,81 @@ from fugas_app.rounds.phases import Phase
 from fugas_app.settings.keys import Settings
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.sum_files import SUMS, SumFiles, drop_sums
-from fugas_app.store.tensors import ModelCard
-from strategies.core.contributions import Contributions
+from strategies.core.base import UnlearningStrategy
+from strategies.core.contributions import START, Contributions, Sum
 from strategies.core.layout import Layout
 from strategies.core.plan import Training
 from strategies.core.updates import Weights
 
 
-@dataclass(frozen=True)
-class PhaseRecord:
-    """A phase's sums, with those of the model that the phase began from."""
-
-    files: SumFiles
-    parent: PhaseFolder | None
-    inherited: SumFiles | None
-    layout: Layout
-    federation: Federation
-
-    def balance(self, training: Training, weights: Weights) -> None:
-        """Make the sums add up to the model again, whatever a method's steps were."""
-        start = self.parent.weights() if self.parent else training.initial
-        moved = self.layout.vector(start) - self.layout.vector(weights)
-        counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
-        before = Contributions(self.inherited).total()
-        Contributions(self.files).balance(moved + before, counts)
-
-
 def _sums_of(parent: PhaseFolder, training: Training | None) -> SumFiles | None:
     # A method that reads the sums has them open already, and no file should be read twice.
     known = training.sums if training else None
-    is_open = isinstance(known, SumFiles) and known.path == parent.path / SUMS
-    return known if isinstance(known, SumFiles) and is_open else parent.sums()
+    if isinstance(known, SumFiles) and known.path == parent.path / SUMS:
+        return known
+    return parent.sums()
 
 
-def open_record(
-    phase: Phase,
-    federation: Federation,
-    settings: Settings,
-    card: ModelCard,
-    weights: Weights,
-    training: Training | None,
-) -> PhaseRecord | None:
-    """The phase's record, or None. It is whole or absent, so it never begins in mid-training."""
-    if not phase.recorded:
-        return None
-    folder, parent, layout = phase.folder, phase.heir_of, Layout(card.trainable)
-    inherited, files = _sums_of(parent, training) if parent else None, None
-    if parent and inherited is None:
-        pass  # There never was a record, or it was deleted while this phase stood still.
-    elif folder.checkpoint_file.exists():
-        if (files := folder.sums()) is not None:
-            files.commit(folder.rounds_reached())
-    else:
-        leaving, budget = federation.scope.request.clients, settings.record.gigabytes
-        clients = {*federation.members, *(set(inherited or ()) - set(leaving))}
-        needed = len(clients) * sum(layer.nbytes for layer in layout.layers(weights)) / 1e9
-        if needed <= budget:
-            files = SumFiles.begin(folder.path, inherited, without=leaving)
-        elif budget:
-            federation.reporter.warn(
+@dataclass(frozen=True)
+class Recorder:
+    """Sees to a phase's sums at its start and at its end. The strategy adds to them between."""
+
+    phase: Phase
+    federation: Federation
+    settings: Settings
+    layout: Layout
+    training: Training | None
+
+    def open(self, weights: Weights) -> SumFiles | None:
+        """The phase's sums, or None. A record is whole or absent, so none begins midway."""
+        folder, parent = self.phase.folder, self.phase.parent
+        if not self.phase.recorded:
+            return None
+        inherited = _sums_of(parent, self.training) if parent else None
+        sums = None
+        if parent and inherited is None:
+            if parent.summary().summed:
+                self.federation.reporter.warn(
+                    f"{parent.path / SUMS} has been deleted, so what each client adds is no longer "
+                    "recorded. Forgetting will have to do without, until a rebuild."
+                )
+        elif folder.checkpoint_file.exists():
+            if (sums := folder.sums()) is not None:
+                sums.commit(folder.rounds_reached())
+        elif self._fits_the_budget(inherited, weights):
+            sums = self._begin(inherited)
+        if sums is None:
+            drop_sums(folder.path)
+        return sums
+
+    def _fits_the_budget(self, inherited: SumFiles | None, weights: Weights) -> bool:
+        staying = set(inherited or ()) - set(self.federation.scope.request.clients)
+        count = len({*self.federation.members, *staying})
+        if self.settings.train.server != "fedavg":
+            count *= 2  # Each client also has its share of the server's momentum.
+        needed = count * sum(layer.nbytes for layer in self.layout.layers(weights)) / 1e9
+        if 0 < (budget := self.settings.record.gigabytes) < needed:
+            self.federation.reporter.warn(
                 f"what each client adds is not recorded: it needs {needed:.3g} GB, and "
                 f"record.gigabytes is {budget:g}. Forgetting will have to do without."
             )
-    if files is None:
-        drop_sums(folder.path)
-        return None
-    return PhaseRecord(files, parent, inherited, layout, federation)
+        return needed <= budget
+
+    def _begin(self, inherited: SumFiles | None) -> SumFiles:
+        parent, leaving = self.phase.parent, self.federation.scope.request.clients
+        sums = SumFiles.begin(self.phase.folder.path, inherited, without=leaving)
+        if parent and self.training and not self.training.initial and START not in sums:
+            # A purge has deleted the first weights. Without the leavers' sums they cannot be
+            # worked out any more.
+            model = self.layout.vector(parent.weights())
+            sums[START] = Sum(Contributions(inherited).start(model), 0)
+        return sums
+
+    def close(self, sums: SumFiles, strategy: UnlearningStrategy, weights: Weights) -> None:
+        """After unlearning, make the sums add up to the model, whatever the method's steps were."""
+        if self.training is None or strategy.contributions is None:
+            return
+        counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
+        strategy.contributions.balance(self.layout.vector(weights), counts)
+        if strategy.renewed_sums():
+            sums.renew()

@@ -14,21 +14,23 @@ from fugas_app.federation.members import Federation
 from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
-from fugas_app.rounds.recording import open_record
+from fugas_app.rounds.recording import Recorder
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import sha256_of
 from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
 from fugas_app.store.sum_files import SumFiles
-from fugas_app.store.tensors import ModelCard, write_arrays
+from fugas_app.store.tensors import ModelCard, read_arrays, write_arrays
 from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import DivergedError
 from strategies.core.fedavg import Train
+from strategies.core.layout import Layout
 from strategies.core.plan import Plan, Training
 from strategies.core.replies import views
 from strategies.core.updates import Weights
 
 
 def has_gpu() -> bool:
+    """Whether torch finds a GPU on this machine."""
     import torch
 
     return torch.cuda.is_available()
@@ -36,17 +38,20 @@ def has_gpu() -> bool:
 
 @dataclass(frozen=True)
 class Runner:
+    """Runs phases on one federation, and stores each with its checkpoints and scores."""
+
     federation: Federation
     settings: Settings
     recipe: Recipe
-    """The training's, by its own clock."""
+    """The training's recipe, with its rounds counted from the training's start."""
     card: ModelCard
     prefix: str = ""
     on_round: Callable[[], None] = lambda: None
     frugal: bool = False
-    """Whether the curves must do without a leaving client that a round does not train."""
+    """If true, a leaving client is measured only at the end of a phase, which saves messages."""
 
     def score(self, parameters: Parameters, forecast: bool = False) -> Scores:
+        """Ask the clients how this model does, for the audit."""
         audit, rules = self.settings.audit, self.settings.federation
         order = MeasureOrder(scores=audit.samples, final=True, forecast=forecast)
         return collect_scores(self.federation, parameters, order, rules.quorum)
@@ -70,6 +75,7 @@ class Runner:
             quorum=self.settings.federation.quorum,
             trainable=self.card.trainable,
             layers=self.card.layers,
+            transposed=self.card.transposed,
             training=training,
             sums=sums,
         )
@@ -84,15 +90,18 @@ class Runner:
         folder, reporter = phase.folder, self.federation.reporter
         if folder.done:
             return folder.summary()
-        record = open_record(phase, self.federation, self.settings, self.card, original, training)
-        sums = record.files if record else None
+        layout = Layout(self.card.trainable)
+        recorder = Recorder(phase, self.federation, self.settings, layout, training)
+        sums = recorder.open(original)
         strategy = self._strategy(phase, original, training, sums)
         parameters = strategy.initialize_parameters(self.federation.manager())
         assert parameters is not None
         rows: list[Row] = []
         if checkpoint := folder.checkpoint():
             parameters, rows = ndarrays_to_parameters(checkpoint.weights), checkpoint.rows
-            strategy.memory = checkpoint.memory
+            strategy.memory, strategy.server_state = checkpoint.memory, checkpoint.server_state
+        elif phase.resumable and phase.parent and phase.parent.server_state.exists():
+            strategy.server_state = read_arrays(phase.parent.server_state)[0]
         diverged = None
         for number in range(len(rows) + 1, phase.rounds + 1):
             if strategy.is_finished():
@@ -111,24 +120,29 @@ class Runner:
                 self._warn_of_idle_gpu()
             parameters, rows = played.parameters, [*rows, played.row]
             summed = sums.names() if sums else ()
+            memory, state = strategy.memory, strategy.server_state
             folder.write_checkpoint(
-                Checkpoint(views(parameters), strategy.memory, rows, phase.inputs, summed)
+                Checkpoint(views(parameters), memory, rows, phase.inputs, summed, state)
             )
             if sums is not None:
                 sums.commit(len(rows))
-            reporter.advance(f"{self.prefix}{phase.title} {number}/{phase.rounds}")
+            most = min(strategy.rounds(phase.rounds), phase.rounds)  # A method may know better now.
+            reporter.advance(f"{self.prefix}{phase.title} {number}/{max(most, number)}")
             self.on_round()
         if diverged and phase.draws == TRAIN:
             # The last finite weights are wrecked too, so the next try must not resume from them.
             folder.checkpoint_file.unlink(missing_ok=True)
             folder.write_rows([])
+            boosted = self.settings.backdoor.boost > 1
+            culprits = "train.rate or backdoor.boost" if boosted else "train.rate"
+            if self.recipe.server != "fedavg":
+                culprits += " or train.server-rate"
             raise DivergedError(
                 f"training diverged in round {len(rows) + 1}: {diverged}. "
-                f"Lower train.rate{' or backdoor.boost' * (self.settings.backdoor.boost > 1)}; "
-                "a comparison then needs a new --out."
+                f"Lower {culprits}; a comparison then needs a new --out."
             )
-        if record is not None and training is not None:
-            record.balance(training, views(parameters))
+        if sums is not None:
+            recorder.close(sums, strategy, views(parameters))
         summary = self._finish(phase, strategy, parameters, rows, diverged, sums)
         if sums is not None:
             sums.commit(len(rows))
@@ -160,6 +174,8 @@ class Runner:
         self.card.write(folder.model, views(parameters))
         if isinstance(strategy, Train):
             write_arrays(folder.history, strategy.memory)
+        if phase.resumable and strategy.server_state:
+            write_arrays(folder.server_state, strategy.server_state)
         training = strategy.plan.training
         summary = Summary(
             rounds=len(rows),
@@ -180,6 +196,7 @@ class Runner:
         return summary
 
     def run_all(self, phases: list[Phase], original: Weights, training: Training) -> None:
+        """Run the unfinished phases in turn. None starts from a model that has diverged."""
         reporter = self.federation.reporter
         for phase in [phase for phase in phases if phase.due]:
             if not phase.due:

@@ -24,6 +24,8 @@ class Job(Section):
     settings: Settings
     target: RequestSpec = RequestSpec()
     method: str | None = None
+    until_forgotten: bool = False
+    """Whether to go on to stronger ways, and to Retrain last, until the audit is content."""
     reference: str | None = None
     """The requester's own reference, such as a ticket number, for the receipt."""
     new_inbox_name: str | None = None

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from clients.protocol.base_models import Listed, Section
-from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule
+from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule, ServerSettings
 from clients.protocol.run_setup import DataSettings, FinetuneSettings, Setup, TracerSettings
 from strategies import DEFAULT_COMPARISON
 
 DEFAULT_CLIENTS = 10
 
 
-class TrainSettings(OptimizerSettings, RoundSchedule, Section):
+class TrainSettings(OptimizerSettings, ServerSettings, RoundSchedule, Section):
     """The `train.*` keys: how long the federation trains, and with which optimizer."""
 
     model_config = Section.model_config
@@ -36,14 +36,16 @@ class UnlearnSettings(Section):
 class RecoverSettings(Section):
     """The `recover.*` keys: the rounds on the retained data that follow unlearning."""
 
-    rounds: NonNegativeInt = 10
+    rounds: NonNegativeInt | Literal["auto"] = 10
+    """A federation's default is "auto": see `recovery_rounds`."""
     measure_every: NonNegativeInt = 2
 
 
-class ReturnSettings(RecoverSettings):
+class ReturnSettings(Section):
     """The `return.*` keys: rounds in which the forgotten clients take part again."""
 
     rounds: NonNegativeInt = 0
+    measure_every: NonNegativeInt = 2
 
 
 class BackdoorSettings(Section):

@@ -1,5 +1,6 @@
 """Turn a method's label, such as `fugas@rate=0.01` or `module:Class`, into a strategy."""
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +65,19 @@ class Method(Section):
     def edited_since(self, other: "Method") -> bool:
         """Tell whether the user's code for this method has changed since `other` was stored."""
         return differ(self.source, other.source)
+
+
+def recovery_rounds(settings: Settings, method: Method, trained: int) -> int:
+    """How many rounds of recovery follow the method, after a training of `trained` rounds.
+
+    With "auto": none if the method repairs the model itself, or else a quarter of the training,
+    and ten at most. Imported weights, which had no training here, get the ten.
+    """
+    if settings.recover.rounds != "auto":
+        return settings.recover.rounds
+    if method.strategy.repairs_itself:
+        return 0
+    return min(math.ceil(trained / 4), 10) if trained else 10
 
 
 def resolve(label: str, settings: Settings) -> Method:

@@ -24,7 +24,8 @@ def sample_lists(entries: Iterable[str]) -> dict[str, str]:
     return lists
 
 
-def _later(entry: str) -> RequestSpec:
+def parse_request(entry: str) -> RequestSpec:
+    """Read a request that is written as client:ID, class:LABEL or samples:ID=LIST."""
     kind, _, what = entry.partition(":")
     if kind == "samples":
         return RequestSpec(sample_lists=sample_lists([what]))
@@ -40,7 +41,7 @@ def _as_written(settings: Settings) -> list[RequestSpec]:
     first = RequestSpec(
         clients=settings.forget, classes=settings.forget_classes, sample_lists=lists
     )
-    return [first, *map(_later, settings.then)]
+    return [first, *map(parse_request, settings.then)]
 
 
 def check_requests(settings: Settings) -> None:

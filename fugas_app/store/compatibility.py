@@ -100,6 +100,11 @@ def check_comparison(
 
     Returns its methods, and the manifest that `out` already holds, if any.
     """
+    if settings.recover.rounds == "auto":
+        raise InputError(
+            'recover.rounds cannot be "auto" in a comparison, which gives every method the same '
+            "recovery. Give a number."
+        )
     methods = resolve_all(settings.methods, settings)
     for method in methods:
         if settings.train.rounds == 0 and method.strategy.starts_over:

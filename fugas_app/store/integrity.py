@@ -1,8 +1,10 @@
 """Check a federation's files against what its manifest recorded."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError
 from fugas_app.store.files import read_stored, require_hash, sha256_of
@@ -103,3 +105,14 @@ def require_starting_weights(out: Path, manifest: Manifest) -> None:
             f"a rebuild needs the weights that the run began from, and {file} no longer holds "
             "them. Restore that file, or use another method."
         )
+
+
+def read_receipt(out: Path, request: LedgerRequest) -> dict[str, Any]:
+    """Read a request's receipt, and refuse one whose hash is not the one in the ledger."""
+
+    def parse(path: Path) -> dict[str, Any]:
+        if sha256_of(path) != request.receipt_sha256:
+            raise ValueError("it is not the receipt that was issued")
+        return dict(json.loads(path.read_bytes()))
+
+    return read_stored(receipt_path(out, request), parse)

@@ -107,6 +107,14 @@ class LedgerRequest(Entry):
     """The name of its file in the inbox."""
     reference: str | None = None
     receipt_sha256: str | None = None
+    method_reason: str | None = None
+    """If the method was chosen for the user, a sentence that says why."""
+    holders: tuple[str, ...] = ()
+    """The clients that held any of the data."""
+    earlier_attempts: tuple[int, ...] = ()
+    """The numbers of the attempts at the same data that this one follows."""
+    looks: int = 1
+    """How many attempts the audit allows for, since each is a chance to pass by luck."""
 
     @property
     def closed(self) -> bool:

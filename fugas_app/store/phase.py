@@ -27,9 +27,12 @@ Row = dict[str, Any]
 STAGES = ("unlearned", "recovered", "returned")
 RELAPSE = "relapse"
 INITIAL, FROZEN = "initial.safetensors", "frozen.safetensors"
+SERVER_STATE = "server-optimizer.safetensors"
 
 
 class Summary(Section):
+    """What a finished phase cost, and what it says of its result: the file phase.json."""
+
     rounds: int
     seconds: float
     """Without the time that measuring took."""
@@ -64,19 +67,25 @@ class Scores:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that a phase needs to go on after its last finished round."""
+
     weights: Weights
     memory: dict[str, Vector]
     rows: list[Row]
     inputs: str | None = None
     summed: Sequence[str] = ()
     """The files of the sums that belong to it."""
+    server_state: dict[str, Vector] = field(default_factory=dict)
 
 
 class PhaseFolder:
+    """Reads and writes the files of one phase."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model.safetensors"
         self.history = path / "history.safetensors"
+        self.server_state = path / SERVER_STATE
         self.scores_file = path / "scores.safetensors"
         self.landscape = path / "landscape.safetensors"
         self.checkpoint_file = path / "checkpoint.safetensors"
@@ -84,12 +93,15 @@ class PhaseFolder:
 
     @property
     def done(self) -> bool:
+        """Whether the phase has run to its end."""
         return self._summary.exists()
 
     def summary(self) -> Summary:
+        """Read phase.json, which only a finished phase has."""
         return read_stored(self._summary, lambda p: Summary.model_validate_json(p.read_bytes()))
 
     def weights(self) -> Weights:
+        """Read the finished model, after checking its hash."""
         if expected := self.summary().sha256:
             require_hash(self.model, expected)
         return read_model(self.model)
@@ -106,12 +118,14 @@ class PhaseFolder:
         return checkpoint is None or checkpoint.inputs in (None, inputs)
 
     def discard(self) -> None:
+        """Delete the phase, beginning with the files that make it count."""
         self._summary.unlink(missing_ok=True)
         self.checkpoint_file.unlink(missing_ok=True)
         if self.path.exists():
             shutil.rmtree(self.path)
 
     def rows(self) -> list[Row]:
+        """Read what was noted of each round."""
         if not self._rounds.exists():
             return []
         return read_stored(
@@ -119,18 +133,21 @@ class PhaseFolder:
         )
 
     def write_rows(self, rows: list[Row]) -> None:
+        """Store what was noted of each round."""
         write_whole(self._rounds, "".join(map(to_json, rows)))
 
     def scores(self) -> Scores:
+        """Read what the clients reported about the model."""
         arrays, tallies = read_arrays(self.scores_file)
         return Scores({client: Tally.model_validate(t) for client, t in tallies.items()}, arrays)
 
     def write_scores(self, scores: Scores) -> None:
+        """Store what the clients reported about the model."""
         tallies = {client: tally.model_dump() for client, tally in scores.tallies.items()}
         write_arrays(self.scores_file, scores.arrays, tallies)
 
     def sums(self) -> SumFiles | None:
-        """The clients' sums, or None if this model has no record or a file of it is missing."""
+        """The clients' sums, or None if this model has no record of them."""
         if not (self.path / SUMS).is_dir():
             return None
         if self.done:  # Finishing may write them once more, as if in a further round.
@@ -140,9 +157,15 @@ class PhaseFolder:
         else:
             return None
         sums = SumFiles(self.path, reached)
-        return sums if sums.names() == list(summed) else None
+        if sums.names() != list(summed):
+            raise InputError(
+                f"{sums.path} lacks a file, or has one that does not belong there. Restore it from "
+                "a backup, or delete that folder to go on without the record."
+            )
+        return sums
 
     def rounds_reached(self) -> int:
+        """How many rounds have been run and stored."""
         if self.done:
             return self.summary().rounds
         return self._checkpoint()[1]["round"] if self.checkpoint_file.exists() else 0
@@ -151,20 +174,26 @@ class PhaseFolder:
         return read_arrays(self.checkpoint_file, "Delete it, and its phase will begin anew.")
 
     def checkpoint(self) -> Checkpoint | None:
+        """Read the checkpoint of an unfinished phase, if it has one."""
         if not self.checkpoint_file.exists():
             return None
         arrays, facts = self._checkpoint()
         weights = [arrays.pop(f"weights/{index}") for index in range(facts["arrays"])]
-        memory = {name.removeprefix("memory/"): array for name, array in arrays.items()}
+        memory, server = (
+            {name.removeprefix(kind): a for name, a in arrays.items() if name.startswith(kind)}
+            for kind in ("memory/", "server/")
+        )
         if len(rows := self.rows()[: facts["round"]]) < facts["round"]:
             raise InputError(f"{self._rounds} is cut short. {RESTORE}")
-        return Checkpoint(weights, memory, rows, facts.get("inputs"))
+        return Checkpoint(weights, memory, rows, facts.get("inputs"), server_state=server)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Store a round, so that the phase can go on from it."""
         # The rows go first: one row too many is cut on resuming, but one too few would be lost.
         self.write_rows(checkpoint.rows)
         arrays = {f"weights/{index}": array for index, array in enumerate(checkpoint.weights)}
         arrays |= {f"memory/{name}": array for name, array in checkpoint.memory.items()}
+        arrays |= {f"server/{name}": array for name, array in checkpoint.server_state.items()}
         facts = {"round": len(checkpoint.rows), "arrays": len(checkpoint.weights)}
         belongs = {"inputs": checkpoint.inputs, "summed": checkpoint.summed}
         write_arrays(self.checkpoint_file, arrays, facts | belongs)
@@ -182,6 +211,7 @@ class PhaseFolder:
         self.write_checkpoint(Checkpoint(weights, memory, rows, None, sums.names() if sums else ()))
 
     def finish(self, summary: Summary) -> None:
+        """Mark the phase as finished, and delete its checkpoint."""
         write_whole(self._summary, to_json(summary.model_dump(), indent=1))
         self.checkpoint_file.unlink(missing_ok=True)
 
@@ -206,4 +236,5 @@ class SeedFolder:
         self.pictures = shared / "pictures.safetensors"
 
     def method(self, label: str) -> Path:
+        """The folder of a method's phases."""
         return self.path / "methods" / file_name(label)

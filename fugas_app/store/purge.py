@@ -8,7 +8,7 @@ from fugas_app.store.files import DRAFT
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.sum_files import drop_sums
-from fugas_app.store.sum_retention import carrying_sums
+from fugas_app.store.sum_retention import carrying_sums, stale_server_states
 from fugas_app.store.tensors import read_arrays, write_arrays
 
 
@@ -42,6 +42,7 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
     if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
         files.add(out / INITIAL)  # Trained elsewhere, perhaps on this very data.
+    files.update(stale_server_states(out, manifest))
     left = manifest.forgotten().clients
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
     return Purgeable(

@@ -5,6 +5,7 @@ of the round is written, and only then are the older files deleted. So a run tha
 moment finds the sums that belong to its checkpoint. No other module opens these files.
 """
 
+import math
 import shutil
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from pathlib import Path
 from clients.common.errors import InputError
 from fugas_app.store.files import file_name, write_whole
 from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
-from strategies.core.contributions import Sum
+from strategies.core.contributions import START, Sum
 
 SUMS = "sums"
 CACHE_BYTES = 1 << 28
@@ -29,11 +30,16 @@ class SumFiles(MutableMapping[str, Sum]):
 
     def __init__(self, phase: Path, reached: int) -> None:
         self.path, self._reached = phase / SUMS, reached
-        self._cache: dict[str, Sum] = {}
+        self._cache: dict[str, tuple[Sum, float]] = {}
         found = sorted(self.path.glob("[0-9]*-*.safetensors"), key=_round_of)
         with self._advising():
-            files = {read_facts(f)["client"]: f for f in found if _round_of(f) <= reached}
-        self.files: dict[str, Path] = dict(sorted(files.items()))
+            facts = {file: read_facts(file) for file in found if _round_of(file) <= reached}
+        latest = {entry["client"]: file for file, entry in facts.items()}
+        self.files: dict[str, Path] = dict(sorted(latest.items()))
+        # Scaling always writes the start's file anew, so that one has the present scale.
+        self._log_scale: float = facts[latest[START]]["log-scale"] if START in latest else 0.0
+        self.from_format_2 = any(facts[file].get("format-2", True) for file in latest.values())
+        """Whether they go back to a release that left decay and shrinking out of the sums."""
 
     @classmethod
     def begin(
@@ -43,8 +49,9 @@ class SumFiles(MutableMapping[str, Sum]):
         drop_sums(phase)
         sums = cls(phase, 0)
         sums.path.mkdir(parents=True)
-        for client in inherited or ():
-            if inherited and client not in without:
+        if inherited is not None:
+            sums.from_format_2 = inherited.from_format_2
+            for client in sorted(inherited.keys() - set(without)):
                 sums._write(client, inherited[client], 0)
         return sums
 
@@ -56,17 +63,28 @@ class SumFiles(MutableMapping[str, Sum]):
             advice = f"Or delete {self.path}, to go on without the record."
             raise InputError(f"{error} {advice}") from None
 
-    def _remember(self, client: str, value: Sum) -> Sum:
+    def _remember(self, client: str, value: Sum, log_scale: float) -> None:
         if client in self._cache or (len(self._cache) + 1) * value.vector.nbytes <= CACHE_BYTES:
             value.vector.flags.writeable = False
-            self._cache[client] = value
-        return value
+            self._cache[client] = value, log_scale
 
     def _write(self, client: str, value: Sum, number: int) -> None:
-        file = self.path / f"{number}-{file_name(client)}.safetensors"
-        write_arrays(file, {"sum": value.vector}, {"client": client, "loss": value.loss})
+        name = "+start" if client == START else file_name(client)
+        file = self.path / f"{number}-{name}.safetensors"
+        facts = {"client": client, "loss": value.loss, "log-scale": self._log_scale}
+        write_arrays(file, {"sum": value.vector}, facts | {"format-2": self.from_format_2})
         self.files[client] = file
-        self._remember(client, value)
+        self._remember(client, value, self._log_scale)
+
+    def scale(self, factor: float) -> None:
+        """Multiply every sum, but write no file: each notes the scale at which it was written."""
+        self._log_scale += math.log(factor)
+
+    def renew(self) -> None:
+        """Note that the sums no longer rest on what an earlier release recorded."""
+        if self.from_format_2:
+            self.from_format_2 = False
+            self.update(self)
 
     def commit(self, reached: int) -> None:
         """Delete the files that newer ones replace. Call it once this round's checkpoint stands."""
@@ -85,11 +103,16 @@ class SumFiles(MutableMapping[str, Sum]):
 
     def __getitem__(self, client: str) -> Sum:
         if client in self._cache:
-            return self._cache[client]
-        file = self.files[client]
-        with self._advising():
-            arrays, facts = read_arrays(file)
-        return self._remember(client, Sum(arrays["sum"], facts["loss"]))
+            value, log_scale = self._cache[client]
+        else:
+            file = self.files[client]
+            with self._advising():
+                arrays, facts = read_arrays(file)
+            value, log_scale = Sum(arrays["sum"], facts["loss"]), facts.get("log-scale", 0.0)
+            self._remember(client, value, log_scale)
+        if log_scale == self._log_scale:
+            return value
+        return Sum(math.exp(self._log_scale - log_scale) * value.vector, value.loss)
 
     def __setitem__(self, client: str, value: Sum) -> None:
         self._write(client, value, self._reached + 1)

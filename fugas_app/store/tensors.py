@@ -76,6 +76,8 @@ class ModelCard:
     layers: tuple[str, ...]
     trainable: tuple[bool | None, ...]
     facts: Mapping[str, Any]
+    transposed: tuple[str, ...] = ()
+    """The layers whose inputs are their rows. It follows from the model, and is not stored."""
 
     def write(self, path: Path, weights: Weights) -> None:
         """Write a model file that holds these weights under their layers' names."""

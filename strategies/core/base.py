@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,12 +34,13 @@ from clients.protocol.instructions import (
     Task,
     derive_seed,
 )
-from clients.protocol.recipe import Recipe
+from clients.protocol.recipe import Recipe, ServerSettings
 from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
 from strategies.core.contributions import Contributions
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.geometry import span_weights
+from strategies.core.identity_check import IdentityCheck
 from strategies.core.layer_edits import edited
 from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
@@ -45,6 +48,7 @@ from strategies.core.plan import Plan, Recorded
 from strategies.core.quorum import SentTask, sort_out
 from strategies.core.replies import all_finite, views
 from strategies.core.roster import Roster
+from strategies.core.server_optimizer import ServerOptimizer
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
 
 
@@ -64,6 +68,8 @@ class UnlearningStrategy(Strategy):
     needs_forgetting_clients: ClassVar[bool] = True
     starts_over: ClassVar[bool] = False
     """Whether it rebuilds the model from `Plan.training`."""
+    repairs_itself: ClassVar[bool] = False
+    """Whether its own rounds end with a model that needs no recovery."""
 
     def __init__(
         self,
@@ -83,8 +89,10 @@ class UnlearningStrategy(Strategy):
         self.scope = Scope(request=forget, excluded=self.plan.excluded)
         self.memory: dict[str, Vector] = {}
         """Arrays to carry from round to round. They are saved with each checkpoint."""
-        self.contributions = None if self.plan.sums is None else Contributions.of(self.plan.sums)
-        """The record of what each client adds to the model, if the plan asks for one."""
+        self.server_state: dict[str, Vector] = {}
+        """The server optimizer's moments. They are saved with each checkpoint too."""
+        self._identity = IdentityCheck(warns=self.plan.training is None)
+        self._contributions = None if self.plan.sums is None else Contributions(self.plan.sums)
         self.round = 0
         self.current: Weights = []
         self.original: Weights = original or []
@@ -95,10 +103,15 @@ class UnlearningStrategy(Strategy):
         self._roster = Roster(self.scope, self.plan)
         self._asked: list[SentTask] = []
         self._edited: Weights | None = None
+        self._decays: dict[str, tuple[float, float]] = {}
 
     def rounds(self, planned: int) -> int:
         """How many rounds the method runs, when the settings plan this many."""
         return planned
+
+    def expected_rounds(self, planned: int, kept: Mapping[str, int]) -> int:
+        """The most rounds of client work to expect, if clients keep these numbers of samples."""
+        return self.rounds(planned)
 
     def is_finished(self) -> bool:
         """Whether to stop before those rounds are over. It must follow from `memory`."""
@@ -112,6 +125,10 @@ class UnlearningStrategy(Strategy):
         """At the end: the clients whose sums it took back, and began anew."""
         return []
 
+    def renewed_sums(self) -> bool:
+        """At the end: whether it left so little of the old sums that their faults are gone."""
+        return False
+
     def replayed_round(self) -> int | None:
         """If it starts over: the round of the training that the present one stands for."""
         return None
@@ -119,6 +136,23 @@ class UnlearningStrategy(Strategy):
     def round_recipe(self) -> Recipe:
         """How retained clients train in the present round."""
         return self.plan.recipe.in_round(self.round)
+
+    def server_settings(self) -> ServerSettings | None:
+        """The server optimizer that the present round's `step` goes through, if any."""
+        return None
+
+    def initial_vector(self) -> Vector | None:
+        """The trainable weights before all training, if the plan has them."""
+        initial = self.plan.training.initial if self.plan.training else []
+        return self.layout.vector(initial) if initial and self.layout.flags else None
+
+    @property
+    def contributions(self) -> Contributions | None:
+        """The record of what each client adds to the model, if the plan asks for one."""
+        record = self._contributions
+        if record is not None and record.initial is None:
+            record.initial = self.initial_vector()
+        return record
 
     def task(self, part: Part, objective: str | type = "cross-entropy", **changes: Any) -> Task:
         """A task by this round's recipe, unless changed.
@@ -137,6 +171,7 @@ class UnlearningStrategy(Strategy):
         return None
 
     def forget_task(self) -> Task | None:
+        """The task for the data to forget in the present round, or None to leave it alone."""
         return None
 
     def reference(self) -> Weights | None:
@@ -149,6 +184,7 @@ class UnlearningStrategy(Strategy):
         return {REFERENCE: second} if second else {}
 
     def assignments(self) -> list[Assignment]:
+        """All tasks of the present round. By default, ordinary training and `forget_task`."""
         task = self.forget_task()
         forgetting = [] if task is None else [Assignment(task, references=self.named_references())]
         return [Assignment(self.task("keep")), *forgetting]
@@ -170,16 +206,20 @@ class UnlearningStrategy(Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         self.round, self.current = server_round + self.plan.rounds_before, views(parameters)
         self.original = self.original or self.current
+        if self._contributions is not None:
+            self._identity.begin_round(self.layout, self.current)
         if self.is_finished():
             return []
         members = self._roster.members(client_manager)
         if self.needs_forgetting_clients:
             self._roster.require_forgetting(members)
         self.client_profiles = {client: member.profile for client, member in members.items()}
-        self._asked, self._edited = [], edited(self.current, self.plan.layers, self.edit_layers)
+        self._asked, self._decays = [], {}
+        self._edited = edited(self.current, self.plan.layers, self.edit_layers)
         if self._edited is not None:
             # Flower's own server skips `aggregate_fit` when no client is asked, and goes on with
             # this very object.
+            self._identity.end_round(self._edited)
             parameters.tensors = ndarrays_to_parameters(self._edited).tensors
             return []
         instructions, most = [], self.round_recipe().clients_per_round
@@ -198,10 +238,17 @@ class UnlearningStrategy(Strategy):
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
                 self._asked.append(SentTask(client, members[client], task.part, task.work))
+                self._note_decay(client, task)
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
         return instructions
+
+    def _note_decay(self, client: str, task: Task) -> None:
+        if task.weight_decay and task.part != "forget":
+            steps = task.steps_on(self.client_profiles[client].count(task.part))
+            # Each step in float32 may round a weight by as much again.
+            self._decays[client] = task.decay_over(steps), (steps + 4) * 2**-23
 
     def aggregate_fit(
         self,
@@ -223,20 +270,30 @@ class UnlearningStrategy(Strategy):
         if any(report.told_poison for report in reports):
             metrics["told_poison"] = True
         if (weights := self._edited) is None:
-            updates = round_replies.updates(self.current)
-            step = self.step(updates)
+            updates = replace(round_replies.updates(self.current), decays=self._decays)
+            step = mean = self.step(updates)
+            settings = self.server_settings()
+            optimizer = ServerOptimizer(settings, self.server_state) if settings else None
+            if optimizer:
+                step = optimizer.step(mean)
+            else:
+                self.server_state.clear()
             weights = round_replies.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")
             if self.contributions is not None and len(updates.retained):
-                credits = self.credit_weights(updates.retained, step)
-                self.contributions.add(updates.retained, credits, updates.losses)
+                credits = self.credit_weights(updates.retained, mean)
+                before = partial(self.layout.vector, self.current)
+                booked = self.contributions.add(updates, credits, before, optimizer)
+                metrics |= self._identity.check(step, booked)
             metrics |= diagnostics.geometry(updates, step)
         if self.layout.flags:
             pairs = zip(self.layout.layers(weights), self.layout.layers(self.original), strict=True)
             metrics["distance"] = math.hypot(*(norm(now - then) for now, then in pairs))
         if round_replies.missing:
             metrics["missing"] = json.dumps(round_replies.missing)
+        if self._contributions is not None:
+            self._identity.end_round(weights)
         return ndarrays_to_parameters(weights), metrics
 
     def configure_evaluate(

@@ -1,83 +1,157 @@
-"""The record of what each contributor has added to the model.
+"""The record of what each contributor's updates still amount to in today's model.
 
-The model is its first weights less the contributors' sums: θ = θ_init − Σ Aₖ. Today a contributor
-is one client. Only this class changes a sum, so only this class has to keep that identity true.
+The model is what is left of its first weights, less the contributors' sums: θ = B − Σ Aₖ. Today a
+contributor is one client. B is θ_init until weight decay or shrinking scales it. Only this class
+changes a sum, so only this class has to keep that identity true.
 """
 
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from strategies.core.updates import Updates, Vector
+from strategies.core.server_optimizer import ServerOptimizer
+from strategies.core.updates import RoundUpdates, Vector, norm
+
+START = ""
+"""The key under which B is stored, once it differs from θ_init. No client can have this id."""
+TOLERANCE = 0.01
+"""The identity holds if no more than this share of what was learnt is in nobody's sum."""
+_ROUNDING = 1e-5
 
 
 class Sum(NamedTuple):
     """All that one contributor has added to the model."""
 
     vector: Vector
-    """Σ pₖuₖ over the rounds, on the trainable weights."""
+    """Aₖ, on the trainable weights."""
     loss: float
-    """The contributor's mean training loss in the last of those rounds."""
+    """The contributor's mean training loss in the last round that it took part in."""
 
 
-class Contributions(MutableMapping[str, Sum]):
-    """Keeps one sum per contributor, in a dict or in any mapping that stores them on disk."""
+class Contributions(Mapping[str, Sum]):
+    """Keeps one sum per contributor, in a dict or in any mapping that stores them on disk.
 
-    def __init__(self, store: MutableMapping[str, Sum] | None = None) -> None:
-        self.store = {} if store is None else store
+    `initial` is θ_init. Where it is not given, it follows from the identity.
+    """
 
-    @classmethod
-    def of(cls, record: Mapping[str, Sum]) -> "Contributions":
-        """Wrap a user's own dict, which goes on to hold the sums."""
-        if isinstance(record, Contributions):
-            return record
-        return cls(record if isinstance(record, MutableMapping) else dict(record))
+    def __init__(
+        self, store: Mapping[str, Sum] | None = None, initial: Vector | None = None
+    ) -> None:
+        self.store = cast(MutableMapping[str, Sum], {} if store is None else store)
+        self.initial = initial
 
-    def add(self, updates: Updates, weights: Vector, losses: Mapping[str, float]) -> None:
-        """Book a round in which each update entered the step with the given weight."""
-        for client, weight, update in zip(updates.clients, weights.tolist(), updates, strict=True):
-            update *= weight
-            if client in self:
-                update += self[client].vector
-            self[client] = Sum(update, losses[client])
+    def start(self, model: Vector) -> Vector:
+        """B: what is left of the first weights in `model`, which the sums belong to."""
+        if START in self.store:
+            return self.store[START].vector
+        return model + self.total() if self.initial is None else self.initial
 
     def total(self, contributors: Collection[str] | None = None) -> Vector:
         """Add up the sums of these contributors, or of all. With none, it is a single zero."""
         chosen = [name for name in self if contributors is None or name in contributors]
         return sum((self[name].vector for name in chosen), np.zeros(1, np.float32))
 
-    def take_back(self, contributors: Collection[str]) -> None:
-        """Note that these contributors' sums have left the model, so that they begin anew."""
-        for name in filter(self.__contains__, contributors):
-            vector, loss = self[name]
-            self[name] = Sum(np.zeros_like(vector), loss)
+    def unattributed(self, model: Vector, tolerance: float = TOLERANCE) -> Vector | None:
+        """What the model holds that is in nobody's sum, or None if the identity holds."""
+        learnt = self.start(model) - model
+        rest = learnt - self.total()
+        return rest if norm(rest) > tolerance * norm(learnt) + _ROUNDING * norm(model) else None
 
-    def balance(self, wanted: Vector, counts: Mapping[str, int]) -> None:
-        """Make the sums add up to `wanted`, by sharing out the difference by sample counts.
+    def add(
+        self,
+        updates: RoundUpdates,
+        weights: Vector,
+        model: Callable[[], Vector],
+        optimizer: ServerOptimizer | None = None,
+    ) -> Vector:
+        """Book a round in which each retained update entered the mean with the given weight.
 
-        The difference is what is in the model but in nobody's sum. Left by itself, it could be
-        worked out from the model and the sums, and after a request it is the leaving client's.
+        `model` gives θ as the round began. Returns the step that the booked parts add up to.
         """
-        rest, samples = wanted - self.total(), sum(counts.get(name, 0) for name in self)
-        for name in filter(counts.get, self):
+        decay = updates.decay(weights)
+        before = model() if decay else np.zeros(1, np.float32)
+        parts = _parts(updates, weights, before)
+        if optimizer is None:
+            if decay:
+                self.scale(1 - decay, before)
+            return decay * before + self._grow(parts, updates.losses)
+        # The optimizer holds the decay back with all else, so each sum's decay goes through it.
+        own = dict(parts)
+        pushes = {name: own.pop(name, 0) - decay * self[name].vector for name in self} | own
+        if not decay and START not in self.store:
+            return self._grow(iter(optimizer.split_step(pushes).items()), updates.losses)
+        start = self.start(before)
+        steps = optimizer.split_step(pushes | {START: decay * start})
+        self.store[START] = Sum(start - steps[START], 0)
+        return steps.pop(START) + self._grow(iter(steps.items()), updates.losses)
+
+    def _grow(self, parts: Iterator[tuple[str, Vector]], losses: Mapping[str, float]) -> Vector:
+        total = np.zeros(1, np.float32)
+        for name, part in parts:
+            total = total + part
+            earlier = self.get(name)
+            loss = losses.get(name, earlier.loss if earlier else 0)
+            self.store[name] = Sum(part + earlier.vector if earlier else part, loss)
+        return total
+
+    def scale(self, factor: float, model: Vector, toward: Vector | None = None) -> None:
+        """Follow the model as it becomes factor · model + (1 − factor) · toward."""
+        start = self.start(model)
+        # A store on disk scales its sums without writing each anew.
+        if scale_lazily := getattr(self.store, "scale", None):
+            scale_lazily(factor)
+        else:
+            self.store.update({n: Sum(factor * s.vector, s.loss) for n, s in self.items()})
+        moved = factor * start if toward is None else start + (1 - factor) * (toward - start)
+        self.store[START] = Sum(moved, 0)
+
+    def take_back(
+        self, contributors: Collection[str], passed_on: Callable[[Vector], Vector] | None = None
+    ) -> None:
+        """Note that these contributors' sums leave the model, so that they begin anew.
+
+        If some of it stays in the model, `passed_on` gives another contributor's share of that.
+        """
+        for name in self:
             vector, loss = self[name]
-            self[name] = Sum(vector + counts[name] / samples * rest, loss)
+            if name in contributors:
+                self.store[name] = Sum(np.zeros_like(vector), loss)
+            elif passed_on:
+                self.store[name] = Sum(vector + passed_on(vector), loss)
+
+    def balance(self, model: Vector, counts: Mapping[str, int]) -> None:
+        """Make the identity hold, by sharing out by sample counts what is in nobody's sum.
+
+        Left by itself, it could be worked out from the model and the sums, and after a request it
+        is the leaving client's.
+        """
+        if (rest := self.unattributed(model, tolerance=0)) is None:
+            return
+        samples = sum(counts.get(name, 0) for name in self)
+        self._grow(((n, counts[n] / samples * rest) for n in self if counts.get(n)), {})
 
     def __getitem__(self, contributor: str) -> Sum:
         return self.store[contributor]
 
-    def __setitem__(self, contributor: str, value: Sum) -> None:
-        self.store[contributor] = value
-
-    def __delitem__(self, contributor: str) -> None:
-        del self.store[contributor]
-
     def __contains__(self, contributor: object) -> bool:
-        return contributor in self.store
+        return contributor != START and contributor in self.store
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self.store))
+        return iter(sorted(name for name in self.store if name != START))
 
     def __len__(self) -> int:
-        return len(self.store)
+        return len(self.store) - (START in self.store)
+
+
+def _parts(updates: RoundUpdates, weights: Vector, model: Vector) -> Iterator[tuple[str, Vector]]:
+    """Each client's weighted update, without what weight decay alone would have done."""
+    rows = updates.retained
+    for client, weight, update in zip(rows.clients, weights.tolist(), rows, strict=True):
+        if client in updates.decays:
+            share, rounding = updates.decays[client]
+            update -= share * model
+            # Where only the decay moved a weight, the sum must say that the client never did.
+            update[np.abs(update) <= rounding * np.abs(model)] = 0
+        update *= weight
+        yield client, update

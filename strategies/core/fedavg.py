@@ -2,15 +2,24 @@
 
 import numpy as np
 
+from clients.protocol.recipe import ServerSettings
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
 from strategies.core.updates import RoundUpdates, Updates, Vector
 
 
-class Train(UnlearningStrategy):
-    """FedAvg on all data. `memory` gathers the norms of each update, as `Training.history`."""
+class OrdinaryTraining(UnlearningStrategy):
+    """Training by the recipe, with its server optimizer."""
 
     needs_forgetting_clients = False
+
+    def server_settings(self) -> ServerSettings | None:
+        recipe = self.round_recipe()
+        return None if recipe.server == "fedavg" else recipe
+
+
+class Train(OrdinaryTraining):
+    """FedAvg on all data. `memory` gathers the norms of each update, as `Training.history`."""
 
     def assignments(self) -> list[Assignment]:
         return [Assignment(self.task("all"))]
@@ -26,7 +35,5 @@ class Train(UnlearningStrategy):
         return retained.shares
 
 
-class Continue(UnlearningStrategy):
+class Continue(OrdinaryTraining):
     """FedAvg on the retained data, from the original model: the control to beat."""
-
-    needs_forgetting_clients = False

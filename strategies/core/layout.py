@@ -9,6 +9,11 @@ import numpy as np
 from strategies.core.updates import Updates, Vector, Weights
 
 
+def flattened(arrays: Weights) -> Vector:
+    """Join arrays into one vector."""
+    return np.concatenate([array.ravel() for array in arrays])
+
+
 @dataclass(frozen=True)
 class Layout:
     """Converts between a model's list of arrays and one vector of its trainable parameters."""
@@ -29,6 +34,12 @@ class Layout:
         shapes = [array.shape for array, flag in zip(like, self.flags, strict=True) if flag]
         parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def with_vector(self, weights: Weights, vector: Vector) -> Weights:
+        """The weights, with the trainable ones replaced by the vector's values."""
+        new = iter(self.shaped(vector, weights))
+        pairs = zip(weights, self.flags, strict=True)
+        return [next(new).astype(array.dtype) if flag else array for array, flag in pairs]
 
     def minus(self, weights: Weights, step: Vector) -> Weights:
         """Return θ − g on the trainable parameters, with everything else left as it is."""

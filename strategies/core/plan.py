@@ -28,9 +28,13 @@ class Training:
     recipes: Mapping[int, Recipe] = field(default_factory=dict)
     """If the recipe changed on the way: each one, by the first round that used it."""
     sums: Mapping[str, Sum] = field(default_factory=dict)
-    """`Plan.sums` of the phase that made the model. Each is read from disk when it is asked for."""
+    """The record that `Plan.sums` kept in the phase that made the model."""
     holders: Collection[str] = ()
     """Clients known to have held data to forget, even if they are away or have deleted it."""
+    outdated_sums: bool = False
+    """Whether an earlier release recorded `sums` without the model's decay or shrinking."""
+    repeated: bool = False
+    """Whether an earlier attempt at this very request has failed the audit."""
 
     def bytes_of(self, records: Collection[Recorded]) -> int:
         """The size of these records, which a comparison reports as a method's storage."""
@@ -42,6 +46,8 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The circumstances of a phase: how clients train, what is barred, and what is recorded."""
+
     recipe: Recipe = field(default_factory=Recipe)
     """How retained clients train."""
     rate: float = _RECIPES
@@ -64,6 +70,8 @@ class Plan:
     """The model's layout, as in `FitReport`. By default it is learnt from the clients."""
     layers: tuple[str, ...] = ()
     """The names of the model's arrays, as in its state dict. By default "0", "1" and so on."""
+    transposed: tuple[str, ...] = ()
+    """The names of the arrays whose inputs are their rows, as in `nn.Embedding`."""
     training: Training | None = None
     sums: MutableMapping[str, Sum] | None = None
     """If given, each round adds to it what each retained client added to the model."""

@@ -208,6 +208,13 @@ class RoundUpdates:
     answers: tuple[Answer, ...] = ()
     losses: Mapping[str, float] = field(default_factory=dict)
     """Each retained client's mean loss over its work."""
+    decays: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Under weight decay: the share of each weight that it took at a client, and its rounding."""
+
+    def decay(self, weights: Vector) -> float:
+        """The share of the model that decay takes, in this mix of the retained updates."""
+        pairs = zip(self.retained.clients, weights.tolist(), strict=True)
+        return min(sum(w * self.decays[c][0] for c, w in pairs if c in self.decays), 1 - 1e-6)
 
     @property
     def everyone(self) -> Updates:

@@ -29,7 +29,11 @@ from tests.support import (
 
 FEDERATIONS = {"federation": "east", "decayed": "north", "class": "east", "text": "0"}
 """Those of format 2 that have no open request, each with the client that leaves next."""
-CORRECTED = {}
+DRY_RUN = ("--method", "fugas-undo", "--dry-run", "--json")
+CORRECTED = {
+    "decayed/next": "the release took back sums that weight decay had not reached",
+    "class/next": "the release took back sums that shrinking had not reached",
+}
 """Models in format_2/expected, such as "decayed/next", that differ on purpose, each with why."""
 
 
@@ -203,7 +207,7 @@ def test_a_federation_exports_its_model_and_honours_a_further_request(stored, fu
 
 def test_a_pending_request_resumes_where_it_stood(stored):
     out, reporter = stored / "pending", Recorder()
-    forget(out, clients=["north"], reporter=reporter)
+    forget(out, clients=["north"], method=None, reporter=reporter)
     assert reporter.progress[0].endswith("unlearn 3/4")
     assert [request["status"] for request in manifest_of(out)["ledger"]] == ["done"]
     assert_ends_as_the_release_does(out)
@@ -249,7 +253,7 @@ def test_a_federation_says_what_the_release_said_of_it(stored, fugas, name):
 def test_a_federation_takes_a_request_by_its_sums_and_trains_on(stored, fugas, name, client):
     out = stored / name
     receipts = {file: file.read_bytes() for file in out.glob("receipts/*")}
-    preview = json.loads(fugas("forget", out, "--client", client, "--dry-run", "--json"))
+    preview = json.loads(fugas("forget", out, "--client", client, *DRY_RUN))
     assert preview["has-record"]
     forget(out, clients=[client])
     issued = receipt(out, len(receipts) + 1)
@@ -267,14 +271,14 @@ def test_a_federation_takes_a_request_by_its_sums_and_trains_on(stored, fugas, n
 def test_a_purge_knows_whether_the_sums_carry_forgotten_data(stored, fugas, name, keeps_sums):
     fugas("purge", name, "--yes")
     fugas("verify", name)
-    preview = json.loads(fugas("forget", name, "--client", "east", "--dry-run", "--json"))
+    preview = json.loads(fugas("forget", name, "--client", "east", *DRY_RUN))
     assert preview["has-record"] == keeps_sums
 
 
 @format_2
 def test_an_interrupted_undoing_resumes_with_its_memory_and_goes_on(stored):
     out, reporter = stored / "pending", Recorder()
-    forget(out, clients=["north"], reporter=reporter)
+    forget(out, clients=["north"], method=None, reporter=reporter)
     assert reporter.progress[0].endswith("unlearn 3/5")
     assert [request["status"] for request in manifest_of(out)["ledger"]] == ["done"]
     assert_weights(current_model(out), "pending/resumed")

@@ -11,7 +11,13 @@ import pytest
 from tests.support import ROOT, models_in
 
 RELEASES = {"format_1": "87347cb", "format_2": "67a6bb3"}
-CORRECTED = {"format_1": {}, "format_2": {}}
+CORRECTED = {
+    "format_1": {},
+    "format_2": {
+        "*/fugas-undo/*": "weights that only the leaving client moved now go back exactly, and the "
+        "sums follow decay, shrinking and earlier requests",
+    },
+}
 """Patterns for the models that differ on purpose, such as "*/fugas-undo/*", each with why."""
 
 

@@ -21,7 +21,7 @@ from clients.data.site_key import SiteKey
 from clients.local.batches import Batch, BatchLoader, Shard
 from clients.local.evaluator import Evaluation, SiteProbe
 from clients.local.model_adapter import in_mode
-from clients.protocol.instructions import Trace
+from clients.protocol.instructions import Scope, Trace
 from clients.protocol.run_setup import TracerSettings
 
 Directions = Iterable[tuple[list[str], Array]]
@@ -117,7 +117,9 @@ class Tracer(SiteProbe):
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         evaluator = evaluation.evaluator
-        masks = {"trace": evaluation.members.forget}
+        masks: dict[str | int, Array] = {"trace": evaluation.members.forget}
+        for number, removal in evaluation.order.earlier.items():
+            masks[number] = self.site.divide(self.site.train, Scope(request=removal)).forget
         if evaluation.order.forecast:
             masks["kept_trace"] = evaluation.members.keep
         if not (masks := {name: mask for name, mask in masks.items() if mask.any()}):
@@ -133,4 +135,6 @@ class Tracer(SiteProbe):
         if "trace" in traces and evaluation.order.final:
             basis = self._key.digest(self.site.train[masks["trace"]])
             traces["trace"] = traces["trace"].model_copy(update={"basis": basis})
-        return dict(traces)
+        earlier = {name: trace for name, trace in traces.items() if isinstance(name, int)}
+        named = {name: trace for name, trace in traces.items() if isinstance(name, str)}
+        return {**named, "earlier_traces": earlier}

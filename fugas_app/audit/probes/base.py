@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from statistics import NormalDist
 
 from clients.protocol.instructions import Tally
 from fugas_app.audit.attacks import FEWEST_SAMPLES
@@ -17,7 +18,7 @@ CLEARLY = 2
 """A check can show forgetting only if the original is this many tolerances off its target."""
 MOST_LEFT = 0.5
 """A check shows forgetting only if at most this share of the original's excess can remain."""
-_ONE_SIDED_95 = 1.645
+_RISK = 0.05
 
 
 class Rank(IntEnum):
@@ -58,11 +59,12 @@ class Check:
         """Whether the value is further from its target than the tolerance allows."""
         return self.excess > 1 or (self.two_sided and self.excess < -1)
 
-    def bound(self, original: "Check") -> float | None:
+    def bound(self, original: "Check", looks: int = 1) -> float | None:
         """Return Fieller's 95% upper bound on the share of the original's excess that is left."""
         left = (abs(self.excess) if self.two_sided else max(self.excess, 0)) * self.tolerance
         whole = original.excess * original.tolerance
-        slack, doubt = (_ONE_SIDED_95 * check.error for check in (self, original))
+        quantile = round(NormalDist().inv_cdf(1 - _RISK / looks), 3)
+        slack, doubt = (quantile * check.error for check in (self, original))
         if whole <= doubt:
             return None
         firm = whole**2 - doubt**2

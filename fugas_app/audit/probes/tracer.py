@@ -30,6 +30,11 @@ def p_value(z: float) -> float:
     return math.erfc(abs(z) / math.sqrt(2))
 
 
+def alarm_among(count: int) -> float:
+    """The |z| that one of this many readings passes by chance as rarely as one passes `ALARM`."""
+    return NormalDist().inv_cdf(1 - p_value(ALARM) / 2 / max(count, 1))
+
+
 def _traces(model: Evidence) -> dict[str, Trace]:
     return {client: tally.trace for client, tally in model.scores.tallies.items() if tally.trace}
 
@@ -93,7 +98,7 @@ class Tracer(Probe):
         yield pooled
         # One client's trace must not hide among the others', or cancel against it.
         if len(traces := _traces(model)) > 1:
-            alarm = NormalDist().inv_cdf(1 - p_value(ALARM) / 2 / len(traces))
+            alarm = alarm_among(len(traces))
             for client, trace in traces.items():
                 name = f"the tracer's z at client {quoted(client)}"
                 own = _check(z_of([trace]) or 0, name, f"tracer {client}")
@@ -104,7 +109,7 @@ class Tracer(Probe):
         now, then = _reading(model, original), _reading(original, original)
         if now is None or then is None or then.value <= CLEAR:
             return _problem(model, original) or _too_weak(original)
-        if (bound := now.bound(then) or 0) <= MOST_LEFT:
+        if (bound := now.bound(then, baselines.looks) or 0) <= MOST_LEFT:
             return None
         return (
             f"the tracer's z fell from {then.value:.1f} to {now.value:.1f}, which leaves room for "

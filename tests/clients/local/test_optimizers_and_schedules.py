@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.optim import SGD, AdamW, lr_scheduler
 
 from clients import build_model
@@ -43,6 +44,22 @@ def test_two_hundred_steps_have_the_bits_of_torchs_own_class(kind, options, clip
     torch.testing.assert_close(work.model.state_dict(), twin.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [SGD, AdamW])
+def test_fedprox_trains_as_its_term_in_the_loss_does(kind):
+    work, twin = work_for(), work_for()
+    task = Task(optimizer=kind.__name__.lower(), batch_size=16, steps=30, proximal=2)
+    train(work, build_objective("cross-entropy", {}), task)
+    start = parameters_to_vector(twin.model.parameters()).detach()
+    optimizer = kind(twin.model.parameters(), lr=task.rate, weight_decay=0)
+    for batch in twin.samples.batches(16, twin.generator, 30):
+        optimizer.zero_grad()
+        distance = (parameters_to_vector(twin.model.parameters()) - start).square().sum()
+        loss = nn.functional.cross_entropy(twin.model(batch.inputs), batch.labels)
+        (loss + task.proximal / 2 * distance).backward()
+        optimizer.step()
+    torch.testing.assert_close(work.model.state_dict(), twin.model.state_dict())
+
+
 def test_bfloat16_computes_in_it_and_ends_near_float32s_weights():
     models, computed = {}, {}
     for precision in ("float32", "bfloat16"):
@@ -60,11 +77,11 @@ def test_no_optimizer_imports_the_compiler():
     code = """
 import sys, torch
 from clients.local.optimizers import optimizer
-from clients.protocol.recipe import Descent
+from clients.protocol.recipe import OptimizerSettings
 weight = torch.nn.Parameter(torch.ones(2))
 for name in ("sgd", "adamw"):
     weight.sum().backward()
-    optimizer([weight], Descent(optimizer=name, clip=1))()
+    optimizer([weight], OptimizerSettings(optimizer=name, clip=1))()
 print("torch._dynamo" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -49,7 +49,8 @@ def assert_the_sums_explain_the_model(out):
         np.concatenate([array.ravel() for array in read_model(file, trainable_only=True)])
         for file in (out / "initial.safetensors", current_model(out))
     )
-    np.testing.assert_allclose(start - Contributions(sums_of(out)).total(), end, atol=1e-5)
+    record = Contributions(sums_of(out), start)
+    np.testing.assert_allclose(record.start(end) - record.total(), end, atol=1e-5)
     assert sorted(out.rglob("sums/*")) == sorted(sums_of(out).files.values())
 
 
@@ -99,23 +100,28 @@ def test_the_record_stays_one_file_per_client_that_adds_up_to_the_model(tmp_path
     ):
         step()
         assert_the_sums_explain_the_model(out)
-        assert set(sums_of(out)) == set(load_manifest(out).clients) - set(
+        assert set(Contributions(sums_of(out))) == set(load_manifest(out).clients) - set(
             load_manifest(out).forgotten().clients
         )
     assert "spread over most" in way(out, 3)
 
 
-def test_a_round_writes_the_sums_of_its_own_clients_only(tmp_path, values, monkeypatch):
+@pytest.mark.parametrize(("decay", "files"), [(0, 2), (0.1, 3)])
+def test_a_round_writes_the_sums_of_its_own_clients_only(
+    tmp_path, values, monkeypatch, decay, files
+):
+    values |= {"train.weight-decay": decay}
     replace, written = os.replace, []
     monkeypatch.setattr(os, "replace", lambda a, b: written.append(b) or replace(a, b))
     run("train", tmp_path / "run", values | {"train.clients-per-round": 2})
-    assert sum(file.parent.name == "sums" for file in written) == 10 * 2
+    assert sum(file.parent.name == "sums" for file in written) == 10 * files
+    assert_the_sums_explain_the_model(tmp_path / "run")
 
 
 def test_killed_at_any_write_it_ends_with_the_same_model_and_sums(tmp_path, values, monkeypatch):
     def job(out):
-        run("train", out, values | {"train.rounds": 2, "audit.max-accuracy-drop": 1})
-        forget(out, lists={"west": "list.txt"})
+        run("train", out, values | {"train.rounds": 2, "train.weight-decay": 0.01})
+        forget(out, {"audit.max-accuracy-drop": 1}, lists={"west": "list.txt"})
 
     def state(out):
         return [file.read_bytes() for file in (current_model(out), *sums_of(out).files.values())]
@@ -162,10 +168,17 @@ def test_beyond_the_budget_there_is_no_record_until_a_rebuild(tmp_path, values):
     assert_the_sums_explain_the_model(out)
 
 
-def test_a_record_that_lost_a_file_is_no_record(tmp_path, values):
+def test_a_record_that_lost_a_file_is_neither_used_nor_deleted_in_silence(tmp_path, values):
     run("train", out := tmp_path / "run", values)
-    sums_of(out).files["north"].unlink()
-    run("train", out, values | {"train.rounds": 11})
+    files, reporter = sums_of(out).files, Recorder()
+    files.pop("north").unlink()
+    more = values | {"train.rounds": 11}
+    with pytest.raises(InputError, match=r"sums lacks a file.*or delete that folder"):
+        run("train", out, more)
+    assert all(file.exists() for file in files.values())
+    shutil.rmtree(files["west"].parent)
+    run("train", out, more, reporter=reporter)
+    assert "no longer recorded" in reporter.warnings[0]
     forget(out, clients=["north"])
     assert ("no record" in way(out), known_classes(out)) == (True, "abce")
 
