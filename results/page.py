@@ -9,6 +9,7 @@ from fugas_app.report.results import HEADINGS, Line, lines_of, read_csv
 from fugas_app.report.tables import markdown
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.methods import resolve_all
+from results.regime_table import regime_table
 
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "results.md"
@@ -84,5 +85,6 @@ def render() -> str:
     return template.render(
         Experiment=Experiment,
         request_kinds=request_kinds(),
+        regime_table=regime_table(FOLDER / "regimes.csv"),
         rows_of=lambda name: read_csv(FOLDER / f"{name}.csv"),
     )

@@ -1,0 +1,140 @@
+"""Run `fugas-undo`, `puf` and Retrain in each regime of regimes.toml, and write regimes.csv.
+
+Usage: python -m results.regimes FOLDER. A run that is stopped goes on from where it was.
+"""
+
+import argparse
+import json
+import shutil
+import tomllib
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from clients.data.readers.public import read_public
+from fugas_app.operations import commands
+from fugas_app.report.results import Row, write_csv
+from fugas_app.settings.keys import flatten
+from fugas_app.settings.requests import parse_request
+from fugas_app.store.files import file_name, write_whole
+from fugas_app.store.integrity import read_receipt
+from fugas_app.store.manifest_file import load_manifest
+from strategies import DEFAULT_METHOD, RETRAIN
+
+PUF = "puf@repair=9"
+METHODS = (RETRAIN, DEFAULT_METHOD, PUF)
+CIFAR_IMAGES = 2000
+"""The first this many training and test images, which a small CNN learns by heart."""
+COLUMNS = (
+    *(
+        "run",
+        "rounds",
+        "seed",
+        "method",
+        "request",
+        "original_z",
+        "tracer_z",
+        "relapse_tracer_z",
+    ),
+    *("final_z", "accuracy", "samples_processed", "verdict"),
+)
+_COMMON = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
+_HOW: dict[str, Any] = {"in_process": True, "report": False}
+
+
+@dataclass(frozen=True)
+class Regime:
+    """A way of training, with the requests that follow it."""
+
+    name: str
+    data: str
+    settings: dict[str, Any]
+    requests: list[str]
+    judged: int
+
+
+def regimes() -> Iterator[Regime]:
+    """Read regimes.toml."""
+    content = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    for name, entry in content["regimes"].items():
+        data = "digits" if "digits" in entry else "cifar10"
+        settings = _COMMON | dict(flatten(content[data])) | dict(flatten(entry[data]))
+        requests = entry.get("requests", ["client:0"])
+        yield Regime(name, data, settings, requests, entry.get("judged", len(requests)))
+
+
+def _honour(out: Path, request: str, method: str) -> dict[str, Any]:
+    # A damaged model is adopted too, so that its row says how damaged it is.
+    lenient = {"audit.max-accuracy-drop": 1}
+    target = parse_request(request)
+    commands.forget(commands.request_job(out, lenient, None, target=target, method=method, **_HOW))
+    return read_receipt(out, load_manifest(out).ledger[-1])
+
+
+def _rows(regime: Regime, seed: int, trained: Path, method: str) -> Iterator[Row]:
+    out = shutil.copytree(trained, trained.with_name(file_name(method)))
+    receipts = [_honour(out, request, method) for request in regime.requests]
+    final = {entry["request"]: entry["tracer_z"] for entry in receipts[-1]["earlier-requests"]}
+    for request, receipt in list(zip(regime.requests, receipts, strict=True))[-regime.judged :]:
+        before, after = receipt["audit"][0], receipt["audit"][-1]
+        yield {column: after.get(column) for column in COLUMNS} | {
+            "run": regime.name,
+            "rounds": receipt["schedule"]["train.rounds"],
+            "seed": seed,
+            "method": method,
+            "request": request,
+            "original_z": before["tracer_z"],
+            "final_z": final.get(receipt["request"]),
+        }
+
+
+def run_regime(folder: Path, device: str, regime: Regime, seed: int) -> list[Row]:
+    """Train once, and honour the regime's requests with each method."""
+    work = folder / f"{file_name(regime.name)}-{seed}"
+    if not (done := work.with_name(f"{work.name}.json")).exists():
+        torch.set_num_threads(1)
+        shutil.rmtree(work, ignore_errors=True)
+        settings = regime.settings | {"seeds": seed, "device": device}
+        if regime.data == "cifar10":
+            settings["data.path"] = str(folder / "cifar10.npz")
+        commands.train(None, settings | {"out": str(work / "trained")}, None, **_HOW)
+        rows = [row for method in METHODS for row in _rows(regime, seed, work / "trained", method)]
+        write_whole(done, json.dumps(rows))
+        shutil.rmtree(work)
+    return list(json.loads(done.read_bytes()))
+
+
+def _write_cifar(file: Path, source: Path | None) -> None:
+    arrays = dict(np.load(source)) if source else read_public("cifar10")
+    np.savez(file, **{name: array[:CIFAR_IMAGES] for name, array in arrays.items()})
+
+
+def main() -> None:
+    """Run the regimes that the command line asks for."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of names, or a data set")
+    parser.add_argument("--cifar10", type=Path, help="an .npz of it, in place of a download")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--processes", type=int, default=1)
+    given = parser.parse_args()
+    (folder := given.folder.absolute()).mkdir(parents=True, exist_ok=True)
+    chosen = [r for r in regimes() if any(part in r.name or part == r.data for part in given.only)]
+    if any(regime.data == "cifar10" for regime in chosen):
+        _write_cifar(folder / "cifar10.npz", given.cifar10)
+    jobs = [(regime, seed) for regime in chosen for seed in given.seeds]
+    with ProcessPoolExecutor(given.processes, get_context("spawn")) as pool:
+        done = pool.map(partial(run_regime, folder, given.device), *zip(*jobs, strict=True))
+        write_csv(folder / "regimes.csv", COLUMNS, [row for rows in done for row in rows])
+
+
+if __name__ == "__main__":
+    main()
