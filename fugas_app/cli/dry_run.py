@@ -77,7 +77,10 @@ def preview(job: Job) -> dict[str, Any]:
     new = (named if job.target else manifest.requested()) - manifest.forgotten()
     covered = _covered(manifest, new)
     lists = job.target.sample_lists
-    listed = preflight.count_listed(job, manifest) if job.superlink is None else {}
+    listed = {}
+    if job.superlink is None:
+        preflight.check_ids(job, manifest)
+        listed = preflight.count_listed(job, manifest)
     covered += Counter(listed)
     unread = sorted(lists.keys() - listed.keys())
     whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
