@@ -22,7 +22,6 @@ BENCHMARKS = {
         rounds.skew,
         rounds.speed,
         deployed.deployed,
-        deployed.idle,
     )
 }
 

@@ -10,13 +10,14 @@ from strategies import DEFAULT_METHOD, RETRAIN
 _HEADINGS = [
     "Regime",
     "Rounds",
+    "Seeds",
     "z before",
     "Retrain: z",
     "z after",
     "Farthest z",
     "z after relapse",
 ]
-_HEADINGS += ["Accuracy", "Work", "`puf`: z", "`puf`: accuracy", "Misses"]
+_HEADINGS += ["Accuracy", "Work", "puf: z", "puf: accuracy", "Misses"]
 
 
 def _of(rows: list[Row], method: str) -> list[Row]:
@@ -43,6 +44,7 @@ def _cells(name: str, rows: list[Row]) -> list[str]:
     return [
         name,
         f"{ours[0]['rounds']:.0f}",
+        str(len({row["seed"] for row in ours})),
         *(f"{z:.1f}" for z in (before, _mean(retrain, "tracer_z"), after, farthest, relapse)),
         f"{gain:+.3f}",
         f"{work:.0%}",

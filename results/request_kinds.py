@@ -4,6 +4,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from clients.data.readers.sources import open_partition
 from fugas_app.audit.evidence import Baselines, Evidence
@@ -21,6 +22,7 @@ from strategies import DEFAULT_METHOD, RETRAIN
 
 PRESET = "digits-traced"
 SETTINGS = {"clients": 6, "train.measure-every": 0, "unlearn.measure-every": 0}
+_HOW: dict[str, Any] = {"in_process": True, "report": False}
 COLUMNS = (
     "seed",
     "method",
@@ -54,13 +56,13 @@ def _honour(trained: Path, out: Path, targets: list[RequestSpec], method: str) -
     """Honour the requests in a copy of the trained run, and return the last one's folder."""
     shutil.copytree(trained, out)
     for target in targets:
-        commands.forget(commands.request_job(out, {}, None, target=target, method=method))
+        commands.forget(commands.request_job(out, {}, None, target=target, method=method, **_HOW))
     return out / f"request-{len(targets)}"
 
 
 def _rows(folder: Path, seed: int) -> Iterator[Row]:
     trained = folder / "trained"
-    commands.train(PRESET, {**SETTINGS, "seeds": seed, "out": str(trained)}, None)
+    commands.train(PRESET, {**SETTINGS, "seeds": seed, "out": str(trained)}, None, **_HOW)
     for number, (stage, targets) in enumerate(_requests(trained).items()):
         last = {
             m: _honour(trained, folder / f"{number}-{m}", targets, m)

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from strategies.core.base import UnlearningStrategy
 from strategies.core.contributions import START, Contributions
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout, flattened
+from strategies.core.obstacles import CAUSES, Obstacle, Way
 from strategies.core.plan import Training
 from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
 from strategies.core.unopposed import Unopposed
@@ -39,43 +38,9 @@ def _redrawn(array: Vector, rng: np.random.Generator) -> Vector:
     return (rng.uniform(-1, 1, array.shape) / math.sqrt(array[0].size)).astype(array.dtype)
 
 
-class Obstacle(IntEnum):
-    """Why the sums cannot simply be taken back. Checkpoints store these numbers."""
-
-    NONE = 0
-    UNRECORDED = 1
-    SPREAD = 2
-    MISMATCH = 3
-    OUTDATED = 4
-    TRIED = 5
-
-
-_CAUSES = {
-    Obstacle.UNRECORDED: "There was no record of what the data added",
-    Obstacle.SPREAD: "The clients with this data also hold most of the rest, so their sums had to "
-    "stay",
-    Obstacle.MISMATCH: "The recorded sums did not add up to the model",
-    Obstacle.OUTDATED: "An earlier release had recorded the sums without the model's weight decay "
-    "or shrinking",
-    Obstacle.TRIED: "An earlier attempt had not satisfied the audit",
-}
-
-
-class Way(NamedTuple):
-    """How a request is honoured: by taking sums back, or else what stands in the way of that."""
-
-    obstacle: int = Obstacle.NONE
-    rewinds: bool = False
-    """Whether to rewind along the data's inputs, in place of shrinking all that was learnt."""
-
-    @property
-    def shrinks(self) -> bool:
-        """Whether all that was learnt is shrunk, and then learnt again."""
-        return bool(self.obstacle) and not self.rewinds
-
-
 # The keys of `memory`.
-_WAY, _PIECE, _END, _LOSS, _UNDONE, _SURGE = "way", "piece", "end", "loss:", "undone:", "surge"
+_WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
+_SURGE, _RENEWED = "surge", "renewed"
 
 
 class FugasUndo(UnlearningStrategy):
@@ -199,6 +164,7 @@ class FugasUndo(UnlearningStrategy):
             wrong = self._way.obstacle in (Obstacle.MISMATCH, Obstacle.OUTDATED)
             record.take_back(set(record) if wrong else self.scope.request.clients)
             record.balance(self.layout.vector(shrunk), self._kept_counts())
+            self.memory[_RENEWED] = np.zeros(0)
         return shrunk
 
     def _first_piece_undone(self, names: list[str]) -> Weights:
@@ -275,13 +241,13 @@ class FugasUndo(UnlearningStrategy):
         return sorted(key.removeprefix(_UNDONE) for key in self.memory if key.startswith(_UNDONE))
 
     def renewed_sums(self) -> bool:
-        return self._way.shrinks
+        return _RENEWED in self.memory
 
     def _detour(self) -> list[str]:
         deed = f"all that the model had learnt was shrunk to {KEPT_SHARE:.0%}"
         if self._way.rewinds:
             deed = "each layer was rewound along the data's inputs"
-        sentences = [f"{_CAUSES[Obstacle(self._way.obstacle)]}, so {deed}."]
+        sentences = [f"{CAUSES[Obstacle(self._way.obstacle)]}, so {deed}."]
         if not self.training.drawn:
             sentences.append(
                 "With weights from elsewhere, that can leave much of what they had memorised."
@@ -301,6 +267,11 @@ class FugasUndo(UnlearningStrategy):
             sentences = ["By the record, the data added nothing to this model."]
         if not (self._way.obstacle or self.training.drawn):
             sentences.append("Whatever the starting weights had learnt of the data remains.")
+        if self.plan.recipe.server == "fedadam" and self.plan.recipe.weight_decay:
+            sentences.append(
+                "Under FedAdam, weights that the data moved have decayed less than others, so the "
+                "model can still show which those were."
+            )
         if _SURGE in self.memory:
             sentences.append("A round of repair diverged and was dropped. The rest were clipped.")
         rounds, regained = self.memory[_END]

@@ -77,6 +77,10 @@ class Removal(Instruction):
             samples={client: marks for client, marks in left.items() if marks},
         )
 
+    def overlaps(self, other: "Removal") -> bool:
+        """Whether `other` covers any of this data by the same client, class or sample."""
+        return self - other != self - Removal()
+
     def seen_by(self, client: str) -> "Removal":
         """Return only what concerns one client, which need not learn who else is leaving."""
         return Removal(

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from clients.common.errors import quoted_list
 from clients.protocol.instructions import Profile
-from fugas_app.audit.attempts import attempt_list
 from fugas_app.audit.caveats import limits, on_earlier_requests, unscored
 from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.evidence import Baselines, Evidence
@@ -16,6 +15,7 @@ from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.receipt_text import Receipt, still_open
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
+from fugas_app.store.attempts import attempt_list
 from fugas_app.store.export import whole_model
 from fugas_app.store.files import digest_of, sha256_of, to_json, write_whole
 from fugas_app.store.integrity import checked, draft_receipt_path
@@ -82,9 +82,7 @@ def _adopted_stages(
 ) -> tuple[dict[str, PhaseFolder], list[Row], list[str]]:
     """Return the stages that count, their audit, and the method's own account of its work."""
     folder = out / request.folder
-    holders = manifest.holders(request.removal)
-    if request.earlier_attempts:  # The manifest no longer says who held data that is forgotten.
-        holders |= {*request.holders, *request.removal.clients, *request.removal.samples}
+    holders = {*manifest.holders(request.removal), *request.holders}
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
     rows = _audit(folder, stages, profiles, settings, holders, request.looks)
     account = list(stages[STAGES[0]].summary().account)

@@ -17,11 +17,13 @@ from fugas_app.operations import preflight
 from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
+from fugas_app.store.attempts import still_seen
 from fugas_app.store.ledger import check_request, method_for, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.training_history import training_behind
+from strategies import RETRAIN
 
 
 def _covered(manifest: Manifest, removal: Removal) -> Counter[str]:
@@ -76,16 +78,15 @@ def preview(job: Job) -> dict[str, Any]:
     named = check_request(out, manifest, job.settings, job.target, method)
     new = (named if job.target else manifest.requested()) - manifest.forgotten()
     covered = _covered(manifest, new)
-    lists = job.target.sample_lists
-    listed = {}
-    if job.superlink is None:
-        preflight.check_ids(job, manifest)
-        listed = preflight.count_listed(job, manifest)
+    # A request that is made again means the samples that its lists named the first time.
+    again = [r.removal for r in still_seen(out, manifest) if r.target == job.target]
+    named, lists = (again[-1], {}) if again and job.target else (named, job.target.sample_lists)
+    listed = preflight.count_listed(job, manifest) if lists and job.superlink is None else {}
     covered += Counter(listed)
     unread = sorted(lists.keys() - listed.keys())
     whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
     repeat = is_repeat(out, manifest, job, named)
-    method, reason = choose_method(out, manifest, job, named if repeat else whole)
+    method, reason = choose_method(out, manifest, job, named | whole if repeat else whole)
     return {
         "clients": new.clients,
         "classes": new.classes,
@@ -95,8 +96,9 @@ def preview(job: Job) -> dict[str, Any]:
         "repeats-a-request": repeat,
         "method": method.label,
         "method-reason": reason,
+        "may-go-on-to-retrain": job.until_forgotten and method.name != RETRAIN,
         "needs-the-holders": method.strategy.needs_forgetting_clients,
-        **_cost(out, manifest, job, method, named if repeat else whole),
+        **_cost(out, manifest, job, method, named | whole if repeat else whole),
         "tracer": bool(job.settings.tracer.strength),
         "expected-tracer-z": None if unread else _expected_z(manifest, covered),
         "needed-tracer-z": CLEAR,
@@ -126,6 +128,8 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     rounds = ", ".join(f"{count} to {name}" for name, count in facts["most-rounds"].items())
     time = f": about {timedelta(seconds=math.ceil(facts['seconds']))}" if facts["seconds"] else ""
     yield f"Rounds, at most: {rounds}{time}. Training took {facts['rounds-trained']}."
+    if facts["may-go-on-to-retrain"]:
+        yield "That is the first attempt. Shrinking the model, and then Retrain, may follow."
     if not facts["tracer"]:
         yield "There is no tracer, so the verdict would usually be inconclusive."
     elif (z := facts["expected-tracer-z"]) is None:

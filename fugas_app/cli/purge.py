@@ -17,7 +17,8 @@ Purging cannot reach:
   - files written by fugas export, backups, and snapshots or free space of this disk;
   - Flower's own state: the SuperLink's --database file, its logs, and ~/.flwr on every machine;
   - models that clients received in earlier rounds, and the forgotten data on its client;
-  - the file that the weights setting names, and the model's frozen layers from it;
+  - the file that the weights setting names, the model's frozen layers from it, and what
+    follows of those weights from the model and the clients' sums;
   - anything sent to W&B.
 It keeps the receipts, the log, the rounds' totals, and the ledger with its ids, labels and marks,
 which is what keeps the data out of later rounds."""

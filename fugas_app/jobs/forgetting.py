@@ -7,7 +7,6 @@ from typing import Any
 
 from flwr.common import ndarrays_to_parameters
 
-from fugas_app.audit.attempts import since_retrain, verdict_of
 from fugas_app.audit.evidence import Evidence
 from fugas_app.audit.probes.tracer import forecast
 from fugas_app.audit.receipt_text import describe, still_open
@@ -26,6 +25,7 @@ from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
+from fugas_app.store.attempts import since_retrain, verdict_of
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.inbox import read_inbox
 from fugas_app.store.integrity import (
@@ -109,11 +109,12 @@ def _earlier_traces(
     if not manifest.settings.tracer.strength or request.method.name == RETRAIN:
         return []
     done = [earlier for earlier in since_retrain(manifest) if earlier.status == "done"]
+    done = [earlier for earlier in done if earlier.unlearned]
     # Of several attempts at the same data, the last one stands for all.
     latest = [
         earlier
         for place, earlier in enumerate(done)
-        if all(earlier.removal - later.removal for later in [*done[place + 1 :], request])
+        if all(earlier.unlearned - later.unlearned for later in [*done[place + 1 :], request])
     ]
     if not latest:
         return []
@@ -159,7 +160,7 @@ def _unlearn(
         initial = read_model(checked(out, manifest, out / INITIAL))
     elif not (load or settings.starts_clean):
         initial = []  # A purge has deleted the imported weights.
-    training = training_behind(out, manifest, settings, request.method, request.removal)
+    training = training_behind(out, manifest, settings, request.method, federation.scope.request)
     training = replace(training, initial=initial)
     folder = out / request.folder
     draws = f"{request.folder}-"

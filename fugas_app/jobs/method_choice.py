@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clients.protocol.instructions import Removal
-from fugas_app.audit.attempts import attempts_at, still_seen, verdict_of
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method, recovery_rounds, resolve
+from fugas_app.store.attempts import attempts_at, still_seen, verdict_of
 from fugas_app.store.ledger import method_for, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -27,10 +27,10 @@ class MethodChoice(NamedTuple):
 
 
 def is_repeat(out: Path, manifest: Manifest, job: Job, removal: Removal) -> bool:
-    """Whether this data has been unlearned already, but the audit was not content."""
-    if not (job.target and removal) or removal - manifest.forgotten():
+    """Whether any of this data has been unlearned already, but the audit was not content."""
+    if not (job.target and removal):
         return False
-    if any(removal - request.removal != removal for request in still_seen(out, manifest)):
+    if any(removal.overlaps(request.unlearned) for request in still_seen(out, manifest)):
         return True
     done = [request for request in attempts_at(manifest, removal) if request.status == "done"]
     return job.until_forgotten and bool(done) and verdict_of(out, done[-1]) != "forgotten"
@@ -74,7 +74,8 @@ def choose_method(out: Path, manifest: Manifest, job: Job, removal: Removal) -> 
     """The named method, an interrupted request's own, or else the default or Retrain."""
     settings, attempts = job.settings, attempts_at(manifest, removal)
     # With --until-forgotten, the named method is only the first to try.
-    label = None if job.until_forgotten and attempts else job.method
+    tried = {attempt.method.label for attempt in attempts} - {RETRAIN}
+    label = None if job.until_forgotten and job.method in tried else job.method
     method = method_for(manifest, job.target, label, settings)
     pending = [r for r in manifest.ledger if (r.status, r.target) == ("pending", job.target)]
     if label is None and pending:
@@ -86,6 +87,7 @@ def choose_method(out: Path, manifest: Manifest, job: Job, removal: Removal) -> 
     goes_on = attempts and (repeat or job.until_forgotten)
     if goes_on and (cause := _only_retrain_is_left(out, attempts[-1])):
         return MethodChoice(retrain, f"The model is trained anew, since {cause}.")
+    removal = removal if repeat else removal - manifest.forgotten()
     own = expected_rounds(out, manifest, job, method, removal) + settings.audit.relapse_rounds
     own += recovery_rounds(settings, method, trained)
     anew = trained + recovery_rounds(settings, retrain, trained)

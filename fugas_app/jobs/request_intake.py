@@ -5,7 +5,6 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Removal, Scope
-from fugas_app.audit.attempts import attempts_at, verdict_of
 from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.federation.members import NOT_CONNECTED, Federation
 from fugas_app.jobs.connect import connect_clients
@@ -13,6 +12,7 @@ from fugas_app.jobs.membership import record_clients
 from fugas_app.jobs.method_choice import MOST_ATTEMPTS, choose_method, is_repeat
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
+from fugas_app.store.attempts import attempts_at, verdict_of
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import receipt_path
 from fugas_app.store.ledger import method_flags, method_for
@@ -117,7 +117,11 @@ class RequestIntake:
         manifest, number = self.manifest, len(self.manifest.ledger) + 1
         assert manifest.current is not None
         earlier = attempts_at(manifest, removal) if target else []
-        holders = manifest.holders(removal).union(*(attempt.holders for attempt in earlier))
+        scope = self.federation.scope.request if target is self.job.target else None
+        holders = manifest.holders(removal)
+        if scope and self.is_repeat():  # The manifest no longer says who held forgotten data.
+            holders |= {*scope.clients, *scope.samples}
+            holders.update(*(r.holders for r in manifest.ledger if r.removal.overlaps(scope)))
         return LedgerRequest(
             number=number,
             folder=f"request-{number}",
@@ -132,6 +136,7 @@ class RequestIntake:
             notice=inbox_request.name if inbox_request else None,
             reference=inbox_request.reference if inbox_request else self.job.reference,
             method_reason=self.reason,
+            scope=scope,
             holders=tuple(sorted(holders)),
             earlier_attempts=tuple(attempt.number for attempt in earlier),
             looks=max(len(earlier) + 1, MOST_ATTEMPTS if self.job.until_forgotten else 1),
@@ -180,7 +185,8 @@ class RequestIntake:
         repeats = self.method.same_as(last.method) or (certain and self.method.name != RETRAIN)
         if self.method.strategy.starts_over and (gaps or not repeats):
             return None
-        vouched = certain or verdict_of(self.out, last) == "forgotten"
+        vouched = verdict_of(self.out, last) == "forgotten"
+        vouched |= certain and self.manifest.settings.starts_clean
         deed = f"forgotten, with {last.method.label}"
         if not vouched:
             deed = f"unlearned, with {last.method.label}, though the audit could not vouch for it"

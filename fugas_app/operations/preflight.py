@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clients.common.errors import InputError, quoted
 from clients.data.readers.folders import site_entries
-from clients.data.readers.sources import check_name, partition_id
+from clients.data.readers.sources import check_name
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
@@ -20,7 +20,6 @@ from fugas_app.federation.return_guard import check_sample_list
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
-from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
 
@@ -67,14 +66,6 @@ def _check_lists(job: Job, handshake: HandshakeReply, record: ClientRecord) -> N
         check_sample_list(handshake.profile.client, sample_list, lost, job.confirmed)
 
 
-def check_ids(job: Job, manifest: Manifest | None) -> None:
-    """Refuse an id in the job's flags that is neither a known client's nor a simulated one's."""
-    if job.command != "compare" and (job.confirmed or job.settings.federation.rebind):
-        data, count = _data(job.settings, manifest), count_clients(job.settings, manifest)
-        simulated = [partition_id(data, index) for index in range(count)]
-        require_known_ids(job, {*simulated, *(manifest.clients if manifest else ())})
-
-
 def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
     """Count, for each simulated client, the training samples that its list names."""
     lists = job.target.sample_lists
@@ -99,7 +90,6 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
     """Open every client's data and try an unusual model, raising what the run would raise."""
     settings = job.settings
     comparing = job.command == "compare"
-    check_ids(job, manifest)
     for metric in settings.audit.metrics:
         from clients.local.probes.metrics import parameters_of
 

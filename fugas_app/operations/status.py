@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, natural_order
-from fugas_app.audit.attempts import still_seen, verdict_of
 from fugas_app.audit.receipt_text import subject_of
 from fugas_app.audit.verification import verify
+from fugas_app.store.attempts import still_seen, verdict_of
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.ledger import rounds_trained
@@ -41,7 +41,7 @@ def _client(manifest: Manifest, client: str, seen: list[LedgerRequest]) -> Facts
     state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
     if client in requested.clients:
         state = "forgotten" if client in manifest.forgotten().clients else "leaving"
-    if any(client in request.removal.clients for request in seen):
+    if any(client in request.unlearned.clients for request in seen):
         state = "left, but the audit still sees its data"
     return {
         "id": client,

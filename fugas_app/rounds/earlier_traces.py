@@ -19,7 +19,7 @@ def _calls(
     for client, member in sorted(federation.members.items()):
         # A real node whose client has left is sent no later model.
         has_left = client in federation.scope.excluded.clients
-        own = {r.number: part for r in requests if (part := r.removal.seen_by(client))}
+        own = {r.number: part for r in requests if (part := r.unlearned.seen_by(client))}
         if own and member.connected and (federation.transport.simulated or not has_left):
             order = MeasureOrder(earlier=own).model_dump_json()
             calls.append((member, EvaluateIns(parameters, {MEASURE: order})))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from flwr.common import Parameters, ndarrays_to_parameters
 
 from clients.protocol.instructions import MeasureOrder
@@ -16,7 +17,7 @@ from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.rounds.recording import Recorder
 from fugas_app.settings.keys import Settings
-from fugas_app.store.files import sha256_of
+from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
 from fugas_app.store.sum_files import SumFiles
 from fugas_app.store.tensors import ModelCard, read_arrays, write_arrays
@@ -26,7 +27,9 @@ from strategies.core.fedavg import Train
 from strategies.core.layout import Layout
 from strategies.core.plan import Plan, Training
 from strategies.core.replies import views
-from strategies.core.updates import Weights
+from strategies.core.updates import Vector, Weights
+
+_BARRED = "barred"
 
 
 def has_gpu() -> bool:
@@ -99,9 +102,10 @@ class Runner:
         rows: list[Row] = []
         if checkpoint := folder.checkpoint():
             parameters, rows = ndarrays_to_parameters(checkpoint.weights), checkpoint.rows
-            strategy.memory, strategy.server_state = checkpoint.memory, checkpoint.server_state
+            strategy.memory = checkpoint.memory
+            strategy.server_state = self._usable(checkpoint.server_state)
         elif phase.resumable and phase.parent and phase.parent.server_state.exists():
-            strategy.server_state = read_arrays(phase.parent.server_state)[0]
+            strategy.server_state = self._usable(read_arrays(phase.parent.server_state)[0])
         diverged = None
         for number in range(len(rows) + 1, phase.rounds + 1):
             if strategy.is_finished():
@@ -120,7 +124,7 @@ class Runner:
                 self._warn_of_idle_gpu()
             parameters, rows = played.parameters, [*rows, played.row]
             summed = sums.names() if sums else ()
-            memory, state = strategy.memory, strategy.server_state
+            memory, state = strategy.memory, self._labelled(strategy.server_state)
             folder.write_checkpoint(
                 Checkpoint(views(parameters), memory, rows, phase.inputs, summed, state)
             )
@@ -147,6 +151,18 @@ class Runner:
         if sums is not None:
             sums.commit(len(rows))
         return summary
+
+    def _barred_digest(self) -> Vector:
+        barred = digest_of(self.federation.scope.barred.model_dump(mode="json"))
+        return np.frombuffer(barred.encode(), np.uint8)
+
+    def _labelled(self, state: dict[str, Vector]) -> dict[str, Vector]:
+        """The server optimizer's state, with a note of the data that it was built without."""
+        return state | {_BARRED: self._barred_digest()} if state else {}
+
+    def _usable(self, state: dict[str, Vector]) -> dict[str, Vector]:
+        """After a new request the state starts afresh, or its momentum would add that data."""
+        return state if np.array_equal(state.pop(_BARRED, ()), self._barred_digest()) else {}
 
     def _warn_of_idle_gpu(self) -> None:
         if self.federation.partitions and self.settings.device == "auto" and has_gpu():
@@ -175,7 +191,7 @@ class Runner:
         if isinstance(strategy, Train):
             write_arrays(folder.history, strategy.memory)
         if phase.resumable and strategy.server_state:
-            write_arrays(folder.server_state, strategy.server_state)
+            write_arrays(folder.server_state, self._labelled(strategy.server_state))
         training = strategy.plan.training
         summary = Summary(
             rounds=len(rows),

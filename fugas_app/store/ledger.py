@@ -13,6 +13,7 @@ from fugas_app.settings.keys import Settings
 from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import Method, resolve
 from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.store.attempts import still_seen
 from fugas_app.store.compatibility import require_same_federation
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import current_phase, require_up_to_date
@@ -110,7 +111,7 @@ def record_request(
     out: Path, manifest: Manifest, target: RequestSpec, removal: Removal, reference: str | None
 ) -> tuple[InboxRequest, bool]:
     """Write a request to the inbox, unless it is there. Returns it, and whether it is new."""
-    still_open = set(map(inbox_name_of, manifest.open_requests()))
+    still_open = set(map(inbox_name_of, [*manifest.open_requests(), *still_seen(out, manifest)]))
     for inbox_request in manifest.inbox:
         # A list can be written anew under its old name.
         alive = inbox_request.name in still_open or not target.sample_lists

@@ -109,12 +109,19 @@ class LedgerRequest(Entry):
     receipt_sha256: str | None = None
     method_reason: str | None = None
     """If the method was chosen for the user, a sentence that says why."""
+    scope: Removal | None = None
+    """What it unlearned and audited. That leaves out what `removal` names but was gone already."""
     holders: tuple[str, ...] = ()
     """The clients that held any of the data."""
     earlier_attempts: tuple[int, ...] = ()
     """The numbers of the attempts at the same data that this one follows."""
     looks: int = 1
     """How many attempts the audit allows for, since each is a chance to pass by luck."""
+
+    @property
+    def unlearned(self) -> Removal:
+        """The data that this attempt worked on. Formats 1 and 2 stored only what it named."""
+        return self.removal if self.scope is None else self.scope
 
     @property
     def closed(self) -> bool:

@@ -48,7 +48,7 @@ def training_behind(
         drawn=settings.starts_clean,
         sums=sums or {},
         outdated_sums=are_outdated(sums, as_trained, trained, largest, unlearning),
-        repeated=bool(removal) and not removal - manifest.forgotten(),
+        repeated=removal.overlaps(manifest.forgotten()),
         holders=manifest.holders(removal),
         recipes=recipes if len(recipes) > 1 else {},
     )

@@ -145,3 +145,15 @@ def test_sums_that_format_2_left_unscaled_are_not_taken_back(tmp_path, monkeypat
     forget(out, clients=["north"])
     assert "An earlier release had recorded the sums" in receipt(out, number)["account"][0]
     assert "taken back, by its record" in forget(out, clients=["west"])
+
+
+def test_server_momentum_adds_nothing_of_a_client_whose_request_is_open(tmp_path):
+    values = {"data.name": f"{__name__}:words", "model": f"{__name__}:Bag", "clients": 4}
+    values |= {"train.rounds": 2, "train.server": "fedavgm"}
+    run("train", tmp_path, values)
+    before = load_file(current_model(tmp_path))["words.weight"]
+    with pytest.raises(KeyboardInterrupt):
+        forget(tmp_path, clients=["0"], reporter=stopping_at("unlearn 1/"))
+    run("train", tmp_path, values | {"train.rounds": 3})
+    moved = (load_file(current_model(tmp_path))["words.weight"] != before).any(axis=1)
+    assert (moved[50], moved[60]) == (False, True)

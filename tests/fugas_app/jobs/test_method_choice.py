@@ -131,3 +131,35 @@ def test_a_request_that_brings_back_an_earlier_leavers_data_says_so(out, monkeyp
     forget(out, clients=["0"], method=None)
     assert load_manifest(out).ledger[-1].method.strategy is FugasUndo
     assert state_of(out, "0") == "forgotten"
+
+
+def test_naming_a_new_client_beside_one_that_is_still_seen_unlearns_both(out):
+    forget(out, NO_RECOVERY, clients=["0"], method="continue")
+    forget(out, clients=["0", "1"])
+    assert "An earlier attempt" in receipt(out, 2)["account"][0]
+    assert load_manifest(out).ledger[-1].unlearned.clients == ("0", "1")
+    assert receipt(out, 2)["forgotten"]["training-samples"] == 600
+
+
+def test_an_attempt_that_measures_nothing_clears_nothing(out):
+    lenient = NO_RECOVERY | {"audit.max-accuracy-drop": 1}
+    forget(out, lenient, clients=["0"], method="continue")
+    forget(out, lenient, method="federaser@interval=16")
+    assert history(out)[-1][1] == "inconclusive"
+    assert state_of(out, "0") == "left, but the audit still sees its data"
+    forget(out, {"train.epochs": 0.1} | lenient, method="retrain", until_forgotten=True)
+    assert state_of(out, "0") == "forgotten"
+
+
+def test_a_repeated_share_of_samples_means_the_same_samples(out):
+    for _ in range(2):
+        forget(out, NO_RECOVERY, lists={"0": "60%"}, method="continue")
+    first, second = load_manifest(out).ledger
+    assert (second.removal, second.earlier_attempts) == (first.removal, (1,))
+
+
+def test_retrain_from_weights_that_know_the_data_is_not_called_forgotten(trained, tmp_path):
+    weights = {"weights": str(trained / "training-1/model.safetensors"), "train.rounds": 1}
+    run("train", tmp_path, TRACED | weights)
+    forget(tmp_path, clients=["0"], method="retrain")
+    assert state_of(tmp_path, "0") == "left, but the audit still sees its data"

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError
 from clients.protocol.instructions import Removal
-from fugas_app.audit.receipt_text import Receipt
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -15,7 +15,7 @@ STILL_SEEN = ("masked", "not-forgotten")
 """The verdicts that say that the data, or a trace of removing it, is in the model."""
 
 
-def _readable_receipt(out: Path, request: LedgerRequest) -> Receipt | None:
+def _readable_receipt(out: Path, request: LedgerRequest) -> dict[str, Any] | None:
     with suppress(InputError):  # `fugas verify` is what reports a damaged receipt.
         return read_receipt(out, request) if request.closed else None
     return None
@@ -28,15 +28,18 @@ def verdict_of(out: Path, request: LedgerRequest) -> str | None:
 
 
 def since_retrain(manifest: Manifest) -> list[LedgerRequest]:
-    """The attempts with a receipt that came after the last adopted Retrain."""
+    """The attempts with a receipt that came after the last adopted Retrain from clean weights."""
     closed = [request for request in manifest.ledger if request.closed]
+    if not manifest.settings.starts_clean:  # Retrain then keeps what the first weights knew.
+        return closed
     rebuilt = [r.number for r in closed if r.status == "done" and r.method.name == RETRAIN]
     return [request for request in closed if request.number > max(rebuilt, default=0)]
 
 
 def attempts_at(manifest: Manifest, removal: Removal) -> list[LedgerRequest]:
     """The attempts since the last Retrain that covered all of this data, oldest first."""
-    return [r for r in since_retrain(manifest) if removal and not removal - r.removal]
+    covering = [request for request in since_retrain(manifest) if not removal - request.removal]
+    return [request for request in covering if removal.overlaps(request.unlearned)]
 
 
 def still_seen(out: Path, manifest: Manifest) -> list[LedgerRequest]:
@@ -45,8 +48,10 @@ def still_seen(out: Path, manifest: Manifest) -> list[LedgerRequest]:
     for request in since_retrain(manifest):
         if request.status != "done" or (receipt := _readable_receipt(out, request)) is None:
             continue
-        seen = {number: r for number, r in seen.items() if r.removal - request.removal}
-        if receipt["audit"][-1]["verdict"] in STILL_SEEN:
+        # Seeing nothing is not seeing that it is gone, so an inconclusive attempt clears nothing.
+        if (verdict := receipt["audit"][-1]["verdict"]) != "inconclusive":
+            seen = {number: r for number, r in seen.items() if r.unlearned - request.unlearned}
+        if verdict in STILL_SEEN:
             seen[request.number] = request
         for reading in receipt.get("earlier-requests", ()):
             if reading["seen"]:
@@ -54,7 +59,7 @@ def still_seen(out: Path, manifest: Manifest) -> list[LedgerRequest]:
     return [seen[number] for number in sorted(seen)]
 
 
-def attempt_list(out: Path, manifest: Manifest, request: LedgerRequest) -> list[Receipt]:
+def attempt_list(out: Path, manifest: Manifest, request: LedgerRequest) -> list[dict[str, Any]]:
     """For a receipt: how each earlier attempt at the same request ended."""
     entries = []
     for earlier in (manifest.ledger[number - 1] for number in request.earlier_attempts):
