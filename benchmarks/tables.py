@@ -17,6 +17,8 @@ from clients.data.readers.sources import open_site
 from clients.data.readers.table import read_table
 from clients.protocol.run_setup import DataSettings
 
+TURNS = 3
+
 
 def write_numbers(file: Path, rows: int = 1_340_000) -> None:
     """Write a CSV file of twenty numeric columns and a label."""
@@ -64,10 +66,13 @@ def tables(_: Path) -> Iterator[str]:
         file = Path(folder, "table.csv")
         for kind, write in (("numbers", write_numbers), ("mixed columns", write_mixed)):
             fresh.submit(write, file).result()
-            (theirs, _), (reading, _), (opening, peak) = (
-                fresh.submit(_cost, work, file).result() for work in (pd.read_csv, read, hold_out)
-            )
+            turns = [
+                [fresh.submit(_cost, work, file).result() for work in (pd.read_csv, read, hold_out)]
+                for _ in range(TURNS)
+            ]
+            pandas, reading, opening = np.median(turns, axis=0)
             yield (
-                f"a table of {kind}: read in {reading / theirs:.1f}x the time of pandas, "
-                f"{opening / theirs:.1f}x with the hold-out, in {peak:.1f} GB"
+                f"a table of {kind}: pandas takes {pandas[0]:.1f} s and {pandas[1]:.2f} GB. Read "
+                f"in {reading[0] / pandas[0]:.1f}x its time, {opening[0] / pandas[0]:.1f}x with "
+                f"the hold-out, and in {opening[1] / pandas[1]:.1f}x its memory"
             )

@@ -2,13 +2,25 @@
 
 import re
 from collections.abc import Sequence
+from logging import INFO
+from pathlib import Path
 
 import numpy as np
+from flwr.common import log
 
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
-from clients.data.inventory import drawn_names, inventory_of, sample_list_of
+from clients.data.cautions import cautions_of
+from clients.data.inventory import (
+    drawn_share,
+    inventory_of,
+    listed_samples,
+    rows_covered,
+    sample_list_of,
+)
 from clients.data.planted.tracer import Pattern
+from clients.data.preview import rows_as_read
+from clients.data.readers.folders import site_entries
 from clients.data.samples import DictInputs
 from clients.data.site import Site
 from clients.node_config import NodeConfig
@@ -50,7 +62,7 @@ def answer_handshake(
         column_means=column_means,
         columns=site.kinds,
         unignored=site.unignored,
-        cautions=site.cautions,
+        cautions=tuple(cautions_of(site)),
         listings={entry: _sample_list(node_config, site, setup, entry, scope) for entry in lists},
         holding=inventory,
         pool=site.pool,
@@ -64,13 +76,41 @@ def _sample_list(
     """Resolve one entry of a request, which is a list's file or a share, to samples' marks."""
     try:
         if (share := share_in(entry)) is not None:
-            return sample_list_of(
-                site, drawn_names(site, share, setup.seed, scope), entry, scope.barred
-            )
-        file = node_config.locate(entry, setup.data)
-        return sample_list_of(site, read_sample_list(file), str(file), scope.barred)
+            file = entry
+            found = drawn_share(site, share, setup.seed, scope)
+        else:
+            file = str(path := node_config.locate(entry, setup.data))
+            _require_no_site(path, node_config, setup)
+            lines = read_sample_list(path, setup.data.encoding)
+            found = listed_samples(site, lines, file, setup.data.id_column)
+        sample_list = sample_list_of(site, found, file, scope.barred)
+        if not node_config.simulated:  # A simulation's log is the server's.
+            _log_samples(site, file, sample_list)
     except InputError as error:
         return SampleList(problem=str(error))
+    return sample_list
+
+
+def _require_no_site(path: Path, node_config: NodeConfig, setup: Setup) -> None:
+    sites = {} if node_config.source else site_entries(setup.data)
+    if path.resolve() in (source.resolve() for source in sites.values()):
+        raise InputError(
+            f"{path} is also read as a client's data, and its rows would be trained on. Move the "
+            "list out of that folder, or let its name end in .txt."
+        )
+
+
+def _log_samples(site: Site, file: str, sample_list: SampleList) -> None:
+    """Tell the site's own log which samples a list means. It gets their places, and no cell."""
+    places = [row["place"] for row in rows_as_read(site, rows_covered(site, sample_list.marks))]
+    log(
+        INFO,
+        "To forget: %s names %d samples by %s: %s",
+        file,
+        len(places),
+        sample_list.named_by,
+        ", ".join(places),
+    )
 
 
 def _column_means(site: Site) -> tuple[tuple[float, float], ...]:

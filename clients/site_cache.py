@@ -7,6 +7,7 @@ from clients.common.errors import InputError
 from clients.data.readers.sources import close_sources, open_partition, open_site
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
+from clients.data.tables.formats import column_name
 from clients.node_config import NodeConfig
 from clients.protocol.run_setup import DataSettings, Schema, Setup
 
@@ -20,6 +21,9 @@ def _site(node_config: NodeConfig, data: DataSettings, seed: int, schema: Schema
         pairs = zip(schema.columns, schema.features, strict=False)
         categories = tuple(name for name, feature in pairs if feature.kind == "category")
         data = data.model_copy(update={"classes": schema.classes, "categories": categories})
+        # A column that the model takes stays a feature. As data.id-column, it only serves lists.
+        if data.id_column and column_name(data.id_column) in schema.columns and not schema.is_text:
+            data = data.model_copy(update={"id_column": None})
     site = _open(node_config, data, seed)
     if schema is None:
         return site.with_classes(data.classes) if data.classes else site

@@ -2,10 +2,14 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from clients.common.errors import InputError, quoted
+from clients.data.sample_lists import Lines, Naming, Selection, first_cells, select
+from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Stream, fingerprint
 from clients.data.site import Site
 from clients.protocol.instructions import Removal, Scope, derive_seed
@@ -60,61 +64,109 @@ def _sketch(site: Site) -> tuple[str, ...]:
     return tuple(hashlib.blake2b(pair, digest_size=5).hexdigest() for pair in pairs)
 
 
-def drawn_names(site: Site, share: float, seed: int, scope: Scope) -> dict[str, int]:
-    """Draw the names of a random share of the training samples that no request covers yet."""
+def drawn_share(site: Site, share: float, seed: int, scope: Scope) -> Selection:
+    """Draw a random share of the training samples that no request covers yet."""
     names = site.train[site.divide(site.train, scope).keep].sample_names()
     if not 0 < (count := round(share * len(names))) <= len(names):
         amount = "more than all" if count else "none"
         raise InputError(f"{100 * share:g}% of its {len(names):,} samples is {amount}.")
     order = np.random.default_rng(derive_seed(seed, "request", site.client)).permutation(len(names))
-    return {names[place]: 0 for place in order[:count]}
+    drawn = {names[place] for place in order[:count]}
+    rows = {row for row, name in _names_by_row(site).items() if name in drawn}
+    return Selection(rows, "a random draw", lines=tuple(drawn))
 
 
-def sample_list_of(site: Site, wanted: dict[str, int], file: str, barred: Removal) -> SampleList:
-    """Turn the names in a list of samples into marks, which the server can store but not read.
-
-    `wanted` maps each name to its line in `file`.
-    """
+def _named_finders(site: Site) -> tuple[MarkFinder, ...]:
     # A test set from a source of its own has its own numbering, and was never trained on.
-    finders = site.finders if site.holds_out else site.finders[:1]
-    staying: Counter[str] = Counter()
+    return site.finders if site.holds_out else site.finders[:1]
+
+
+def _names_by_row(site: Site) -> dict[int, str]:
+    parts = [finder.samples for finder in _named_finders(site)]
+    return {
+        row: name
+        for part in parts
+        for row, name in zip(part.rows.tolist(), part.sample_names(), strict=True)
+    }
+
+
+def listed_samples(site: Site, lines: Lines, file: str, id_column: str | None = None) -> Selection:
+    """Find the samples that the lines of the list in `file` mean, or refuse a list in doubt."""
+    names = _names_by_row(site)
+    if site.table is not None:
+        from clients.data.table_lists import TableNames  # Late, since it imports Arrow.
+
+        found = TableNames(site.table, names).select(lines, file, id_column)
+    else:
+        example = quoted(site.train[:1].sample_names()[0])
+        title = f"paths like {example}" if site.train.has_ids else "index"
+        naming = Naming(title, names, are_places=not site.train.has_ids)
+        found = select(first_cells(lines, [naming], file), naming, file)
+    return replace(found, lines=tuple(lines))
+
+
+def rows_covered(site: Site, marks: Iterable[str]) -> list[int]:
+    """Return the source rows that these marks keep out of training and of the held-out data."""
+    finders = _named_finders(site)
+    return sorted({int(row) for m in marks for f in finders for row in f.rows_of(m)})
+
+
+def _marks_of(site: Site, rows: set[int], barred: Removal) -> tuple[set[str], int]:
+    """Return the marks of these source rows, and how many have the values of a row that stays."""
+    finders = _named_finders(site)
+    staying: set[str] = set()
     # Two patients can have the same values. Two equal images are copies of one.
     if site.train.has_ids and len(site.train.shape) == 1:
         for finder in finders:
-            pairs = zip(finder.samples.sample_names(), finder.contents, strict=True)
-            staying.update(content for name, content in pairs if name not in wanted)
+            pairs = zip(finder.samples.rows.tolist(), finder.contents, strict=True)
+            staying.update(content for row, content in pairs if row not in rows)
     marks: set[str] = set()
-    seen: set[str] = set()
     twins = 0
     for finder in finders:
         matches = ((mark, finder.find(mark)) for mark in barred.samples.get(site.client, ()))
         earlier = {
             place: mark for mark, match in matches if match.certain for place in match.places
         }
-        for place, name in enumerate(finder.samples.sample_names()):
-            if name in wanted:
-                has_duplicate = finder.contents[place] in staying
-                marks.add(
-                    earlier.get(place) or str(finder.mark(place, by_content=not has_duplicate))
-                )
-                seen.add(name)
-                if has_duplicate:
-                    twins += 1
-    unknown = [name for name in wanted if name not in seen]
-    doubt = ""
-    if unknown:
-        doubt = (
-            f"{file}, line {wanted[unknown[0]]}: this client has no sample {quoted(unknown[0])}. "
-            f"Its samples have names like {quoted(site.train[:1].sample_names()[0])}."
+        for place in np.flatnonzero(np.isin(finder.samples.rows, list(rows))).tolist():
+            # A row with no id can be found again only by its content.
+            stays_apart = finder.contents[place] in staying and bool(finder.name_at(place))
+            marks.add(earlier.get(place) or str(finder.mark(place, by_content=not stays_apart)))
+            if stays_apart:
+                twins += 1
+    return marks, twins
+
+
+def sample_list_of(site: Site, found: Selection, file: str, barred: Removal) -> SampleList:
+    """Turn the samples that a list means into marks, which the server can store but not read."""
+    marks, twins = _marks_of(site, found.rows, barred)
+    cautions = list(found.cautions)
+    # Marks of earlier requests are left aside, since their rows have gone already.
+    new = marks - set(barred.samples.get(site.client, ()))
+    if further := len(set(rows_covered(site, new)) - found.rows):
+        cautions.append(
+            f"{further:,} samples that are not listed go too, since they have the id or all the "
+            "values of a listed one."
         )
+    doubt = ""
+    if found.unknown:
+        name, line = next(iter(found.unknown.items()))
+        doubt = (
+            f"{file}, line {line}: this client has no sample {quoted(name)}. Its samples are "
+            f"named by {found.named_by}."
+        )
+    # A value of another column must never be taken for a row's own id.
+    prefix = "" if found.by_own_names else f"{found.named_by}: "
+    absent = [site.finders[0].mark_of_name(prefix + name) for name in found.unknown]
     # A name that was forgotten before, and deleted since, keeps the mark that it has.
     by_id = {mark.partition(".")[0]: mark for mark in barred.samples.get(site.client, ())}
-    absent = [finders[0].mark_of_name(name) for name in unknown]
     marks |= {by_id[mark.id] for mark in absent if mark.id and mark.id in by_id}
     return SampleList(
         marks=tuple(sorted(marks)),
         absent=tuple(sorted({str(mark) for mark in absent if not (mark.id and mark.id in by_id)})),
         doubt=doubt,
         twins=twins,
-        digest=site.key.bytes_for(f"list {sorted(wanted)}", 8).hex() if site.key else "",
+        digest=site.key.bytes_for(f"list {sorted(found.lines)}", 8).hex() if site.key else "",
+        named_by=found.named_by,
+        count=len(found.rows),
+        cautions=tuple(cautions),
     )

@@ -141,6 +141,14 @@ class MarkFinder:
         exact = self._keyed("id", name) if self.samples.has_ids else ""
         return Mark(exact, self._keyed("name", plain_name(name)), "", "")
 
+    def name_at(self, place: int) -> str:
+        """Return one sample's name, which is empty for a table's row with no id."""
+        return self._names[place]
+
+    def rows_of(self, mark: str) -> Array:
+        """Return the source rows of the samples that a stored mark points at."""
+        return self.samples.rows[self.find(mark).places]
+
     def find(self, text: str) -> Match:
         """Find the samples that a stored mark points at."""
         if "." not in text:
@@ -148,7 +156,7 @@ class MarkFinder:
             return Match(places, bool(places))
         mark = Mark(*text.split("."))
         same = self._by_content.get(mark.content, []) if mark.content else []
-        named = self._by_name.get(mark.name, [])
+        named = self._by_name.get(mark.name, []) if mark.name else []
         if mark.projections:
             named = [p for p in named if p not in same and self._resembles(p, mark.projections)]
         elif not mark.id:

@@ -69,5 +69,11 @@ class SampleList(Instruction):
     """A sentence that gives the file and line of the first name that no sample has."""
     twins: NonNegativeInt = 0
     """How many listed rows have the same values as a row with another id."""
+    named_by: str = ""
+    """How the list names its samples, such as 'the column "id"'."""
+    count: NonNegativeInt = 0
+    """How many samples it names, held-out ones included."""
+    cautions: tuple[str, ...] = ()
+    """Warnings that the list may not mean what its writer did. They quote no sample."""
     problem: str | None = None
     """If set, the list cannot be read, and this is why."""

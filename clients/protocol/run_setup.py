@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from clients.protocol.base_models import Instruction, Listed, Section
 from clients.protocol.instructions import Profile
@@ -37,6 +37,24 @@ READER_VERSION = 2
 """The rules by which a new run reads files. Runs begun in format 1 or 2 keep those of version 1."""
 
 
+SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+"""The values of `data.separator` that stand for a character which is awkward to type."""
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        raise ValueError("name an encoding that Python knows, such as gbk or cp1250") from None
+    return name
+
+
+def _known_separator(name: str) -> str:
+    if name not in SEPARATORS and (len(name) != 1 or not name.isascii() or name in '"\r\n\0'):
+        raise ValueError("give one ASCII character, or tab or space")
+    return name
+
+
 class DataSettings(Section):
     """The `data.*` settings: where the samples come from, and how they are read and split."""
 
@@ -54,8 +72,13 @@ class DataSettings(Section):
     columns: Annotated[tuple[str, ...], Listed] = ()
     id_column: str | None = None
     text_column: str | None = None
+    client_column: str | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    separator: Annotated[str, AfterValidator(_known_separator)] | None = None
+    quoting: Literal["double", "single", "none"] | None = None
     categories: Annotated[tuple[str, ...], Listed] = ()
     missing: Annotated[tuple[str, ...], Listed] = ()
+    not_missing: Annotated[tuple[str, ...], Listed] = ()
     label_map: Annotated[tuple[str, ...], Listed] = ()
     date_format: str | None = None
     decimal: Literal["point", "comma"] | None = None

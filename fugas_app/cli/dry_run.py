@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from clients.common.errors import quoted, quoted_list
+from clients.data.preview import row_line
 from clients.protocol.instructions import Removal
 from fugas_app import terminal
 from fugas_app.audit.probes.tracer import CLEAR
@@ -24,6 +25,8 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.training_history import training_behind
 from strategies import RETRAIN
+
+_SAMPLES_SHOWN = 20
 
 
 def _covered(manifest: Manifest, removal: Removal) -> Counter[str]:
@@ -81,8 +84,8 @@ def preview(job: Job) -> dict[str, Any]:
     # A request that is made again means the samples that its lists named the first time.
     again = [r.removal for r in still_seen(out, manifest) if r.target == job.target]
     named, lists = (again[-1], {}) if again and job.target else (named, job.target.sample_lists)
-    listed = preflight.count_listed(job, manifest) if lists and job.superlink is None else {}
-    covered += Counter(listed)
+    listed = preflight.preview_lists(job, manifest) if lists and job.superlink is None else {}
+    covered += Counter({client: found["training-samples"] for client, found in listed.items()})
     unread = sorted(lists.keys() - listed.keys())
     whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
     repeat = is_repeat(out, manifest, job, named)
@@ -91,6 +94,7 @@ def preview(job: Job) -> dict[str, Any]:
         "clients": new.clients,
         "classes": new.classes,
         "training-samples": dict(covered),
+        "listed": listed,
         "unread-lists": {client: lists[client] for client in unread},
         "already-forgotten": not (whole or repeat),
         "repeats-a-request": repeat,
@@ -105,6 +109,19 @@ def preview(job: Job) -> dict[str, Any]:
     }
 
 
+def _listed_samples(client: str, found: dict[str, Any]) -> Iterator[str]:
+    samples = found["samples"]
+    yield (
+        f"At client {quoted(client)}, the list names {len(samples):,} samples by "
+        f"{found['named-by']}, held-out ones included:"
+    )
+    yield from (f"  {row_line(row)}" for row in samples[:_SAMPLES_SHOWN])
+    if len(samples) > _SAMPLES_SHOWN:
+        yield f"  ... and {len(samples) - _SAMPLES_SHOWN:,} more, which --json shows."
+    if found["absent"]:
+        yield f"{found['absent']:,} listed names match no sample, and would be taken as deleted."
+
+
 def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     if facts["already-forgotten"]:
         yield "That names nothing that is not forgotten already."
@@ -117,6 +134,8 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
         yield (
             f"It covers {sum(counts.values()):,} training samples, at client {quoted_list(counts)}."
         )
+    for client, found in facts["listed"].items():
+        yield from _listed_samples(client, found)
     for client, file in facts["unread-lists"].items():
         yield f"It would remove what {quoted(file)} lists. Only {quoted(client)} can read that."
     needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
@@ -147,3 +166,6 @@ def show_dry_run(job: Job, as_json: bool) -> None:
         terminal.emit(facts)
     else:
         terminal.say("\n".join(_sentences(facts)))
+        for client, found in facts["listed"].items():
+            for warning in found["warnings"]:
+                terminal.warn(f"client {quoted(client)}: {warning}")

@@ -1,6 +1,5 @@
 """`fugas inspect`: what a site's files are read as, before the site joins."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,9 +7,11 @@ from typing import Any
 
 from clients.common.errors import FaultsError, InputError, quoted, quoted_list, suggestion
 from clients.common.references import is_reference
+from clients.data.cautions import cautions_of
+from clients.data.preview import first_rows, pixel_range, row_line
 from clients.data.readers.folders import site_entries
 from clients.data.readers.public import TRAIN_SHAPES
-from clients.data.readers.sources import open_partition, open_pool, open_site
+from clients.data.readers.sources import folder_cautions, open_partition, open_pool, open_site
 from clients.data.samples import Stream
 from clients.data.site import Site
 from clients.protocol.run_setup import DataSettings
@@ -21,6 +22,7 @@ from fugas_app.store.manifest import MANIFEST
 from fugas_app.store.manifest_file import load_manifest
 
 Facts = dict[str, Any]
+_ROWS_SHOWN = 3
 
 
 def _unreadable(site: Site) -> Iterator[str]:
@@ -33,26 +35,10 @@ def _unreadable(site: Site) -> Iterator[str]:
                 yield f"sample {quoted(name)}: {error}"
 
 
-def _cautions(site: Site, names: list[str]) -> Iterator[str]:
-    yield from site.cautions
+def _cautions(site: Site) -> Iterator[str]:
+    yield from cautions_of(site, quote_ids=True)
     for name in site.unignored:
         yield f"It has no column {quoted(name)} to ignore. {suggestion(name, site.columns)}"
-    if not site.train.has_ids:
-        yield (
-            "Samples are named by their place, which shifts when one is deleted. In a table, a "
-            "column named id lets a request name them for good."
-        )
-    elif blank := names.count(""):
-        yield f"{blank:,} samples have no id, so no request can name them."
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        yield (
-            f"Several samples share each of the names {quoted_list(repeated, 5)}, and go together."
-        )
-    if untested := site.train.counts().keys() - site.test.counts().keys():
-        yield (
-            f"No sample of class {quoted_list(untested)} is held out, so it cannot be "
-            "measured here."
-        )
 
 
 def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> Facts:
@@ -64,6 +50,8 @@ def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> 
         faults = error.faults if isinstance(error, FaultsError) else [str(error)]
         return {"source": source, "problems": faults, "warnings": []}
     names = [*site.train.sample_names(), *(site.test.sample_names() if site.holds_out else ())]
+    problems = list(_unreadable(site))
+    rows, roles = ([], {}) if problems else first_rows(site, _ROWS_SHOWN)
     return {
         "source": source,
         "training-samples": len(site.train),
@@ -76,33 +64,49 @@ def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> 
         "kinds": {
             name: kind.model_dump() for name, kind in zip(site.columns, site.kinds, strict=False)
         },
-        "problems": list(_unreadable(site)),
-        "warnings": list(_cautions(site, names)),
+        "columns": roles,
+        "first-rows": rows,
+        "pixel-range": None if problems else pixel_range(site),
+        "problems": problems,
+        "warnings": list(_cautions(site)),
     }
+
+
+def _lines(facts: Facts) -> Iterator[str]:
+    yield (
+        f"{facts['source']}: {facts['training-samples']:,} samples to train on, and "
+        f"{facts['held-out-samples']:,} held out."
+    )
+    shifting = "" if facts["names-are-ids"] else " (places, which shift when a sample is deleted)"
+    yield f"  Names: {quoted_list(facts['first-names'])}, ...{shifting}"
+    for role, column in facts["columns"].items():
+        yield f"  {role.capitalize()}: {column}"
+    classes = [f"{quoted(name)} ({count:,})" for name, count in facts["classes"].items()]
+    yield f"  Classes ({len(classes)}): {', '.join(classes[:100])}"
+    if "text" not in facts["columns"]:
+        features = f": {quoted_list(facts['features'], 200)}" if facts["features"] else ""
+        yield f"  Features ({' × '.join(map(str, facts['shape']))}){features}"
+    for name, column in facts["kinds"].items():
+        if column["kind"] not in ("number", "text") or column["known"] < 1:
+            gaps = f", {1 - column['known']:.0%} missing" if column["known"] < 1 else ""
+            yield f"    {quoted(name)}: {column['kind']}{gaps}"
+    if facts["pixel-range"]:
+        low, high = facts["pixel-range"]
+        yield f"  Pixels, in a sample of the images as read: {low:g} to {high:g}"
+    if facts["first-rows"]:
+        yield "  First samples, as read:"
+        yield from (f"    {row_line(row)}" for row in facts["first-rows"])
 
 
 def _show(facts: Facts) -> None:
     if "classes" in facts:
-        classes = [f"{quoted(name)} ({count:,})" for name, count in facts["classes"].items()]
-        shape = " × ".join(map(str, facts["shape"]))
-        terminal.say(
-            f"{facts['source']}: {facts['training-samples']:,} samples to train on, and "
-            f"{facts['held-out-samples']:,} held out.\n"
-            f"  Names: {quoted_list(facts['first-names'])}, ...\n"
-            f"  Classes ({len(classes)}): {', '.join(classes[:100])}\n"
-            f"  Features ({shape})"
-            + (f": {quoted_list(facts['features'], 200)}" if facts["features"] else "")
-        )
-    for name, column in facts.get("kinds", {}).items():
-        if column["kind"] != "number" or column["known"] < 1:
-            gaps = f", {1 - column['known']:.0%} missing" if column["known"] < 1 else ""
-            terminal.say(f"    {quoted(name)}: {column['kind']}{gaps}")
+        terminal.say("\n".join(_lines(facts)))
     for warning in facts["warnings"]:
         terminal.warn(f"{facts['source']}: {warning}")
 
 
 def _sources(
-    source: str, config: str | None, overrides: Flat, client: str
+    source: str, config: str | None, overrides: Flat, client: str, names: bool
 ) -> tuple[dict[str, Callable[[], Site]], DataSettings]:
     if Path(source, MANIFEST).exists():
         manifest = load_manifest(Path(source))
@@ -124,6 +128,11 @@ def _sources(
     if source in TRAIN_SHAPES:
         return {source: partial(open_pool, data)}, data
     paths = {name: str(path) for name, path in site_entries(data).items()} or {client: source}
+    for caution in folder_cautions(data):
+        terminal.warn(caution)
+    if data.client_column:
+        chosen = [client] if names and client in paths else list(paths)
+        return {f"client {quoted(c)}": partial(open_site, source, c, data) for c in chosen}, data
     return {path: partial(open_site, path, name, data) for name, path in paths.items()}, data
 
 
@@ -136,7 +145,7 @@ def inspect(
     names: bool = False,
 ) -> None:
     """Print what is read from a source, or only its samples' `names`, and raise its problems."""
-    sources, data = _sources(source, config, overrides, client)
+    sources, data = _sources(source, config, overrides, client, names)
     if names:
         if len(sources) > 1:
             raise InputError(f"{source} holds several sites. Name one of them.")

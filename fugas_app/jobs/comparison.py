@@ -21,7 +21,7 @@ from fugas_app.report.results import RESULTS
 from fugas_app.report.wandb_logging import Tracker, forget_sent
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
-from fugas_app.rounds.model_check import check_clients_model
+from fugas_app.rounds.model_check import check_clients_model, warn_of_data
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -121,6 +121,7 @@ class Comparison:
     def run(self, tracker: Tracker) -> Manifest:
         """Run all that is left to do. Every seed is checked before anything is written."""
         found = [self._prepare_seed(seed) for seed in self.settings.seeds]
+        warn_of_data(self.federation)
         manifest = self._record_in_manifest([case.record for _, cases in found for case in cases])
         for _, cases in found:
             if self.reused:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clients.common.errors import InputError, natural_order
+from clients.common.errors import InputError, natural_order, quoted
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.run_setup import Setup
 from fugas_app.federation.members import Federation
@@ -31,6 +31,8 @@ def _removal(
     for client, (which,) in lists.items():
         sample_list = federation.members[client].handshake.listings[which]
         check_sample_list(client, sample_list)
+        for caution in sample_list.cautions:
+            federation.reporter.warn(f"client {quoted(client)}: {caution}")
         samples[client] = sample_list.marks
     return Removal(clients=target.clients, classes=target.classes, samples=samples)
 

@@ -103,6 +103,13 @@ def _read_lists(
             found[client] = sample_list
     for client, sample_list in found.items():
         record = manifest.clients[client]
+        if manifest.form.columns:  # Only a table's rows can be named in several ways.
+            federation.reporter.say(
+                f"Client {quoted(client)} found {sample_list.count:,} samples, by "
+                f"{sample_list.named_by}."
+            )
+        for caution in sample_list.cautions:
+            federation.reporter.warn(f"client {quoted(client)}: {caution}")
         if absent := set(sample_list.absent) - set(record.absent):
             record.lost = max(record.lost - len(absent), 0)
             record.absent = sorted({*record.absent, *absent})

@@ -14,7 +14,7 @@ from fugas_app.jobs.membership import admission_of, record_clients, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.wandb_logging import Tracker
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.model_check import check_clients_model
+from fugas_app.rounds.model_check import check_clients_model, warn_of_data
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -80,6 +80,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         federation.transport.simulated,
     )
     card, initial = begun[:2]
+    warn_of_data(federation)
     check_clients_model(federation, begun, out / FROZEN, fresh)
     if fresh and settings.weights:
         manifest.weights_sha256 = sha256_of(Path(settings.weights))

@@ -7,15 +7,18 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from clients.common.errors import InputError, quoted
+from clients.data.inventory import rows_covered
+from clients.data.preview import rows_as_read
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import check_name
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.run_setup import DataSettings, HandshakeReply, Setup
-from clients.site_cache import site_at
+from clients.site_cache import close_sites, site_at
 from fugas_app.federation.return_guard import check_sample_list
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.settings.job import Job
@@ -66,10 +69,11 @@ def _check_lists(job: Job, handshake: HandshakeReply, record: ClientRecord) -> N
         check_sample_list(handshake.profile.client, sample_list, lost, job.confirmed)
 
 
-def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
-    """Count, for each simulated client, the training samples that its list names."""
+def preview_lists(job: Job, manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Describe, for each simulated client, the samples that its list names."""
     lists = job.target.sample_lists
-    counts = {}
+    previews = {}
+    close_sites()  # In a script or a notebook, the files may have changed since the last call.
     setup = manifest.setup(job.settings, count_clients(job.settings, manifest) if lists else 0)
     for node_config in _node_configs(setup):
         if node_config.client not in lists:
@@ -79,11 +83,15 @@ def count_listed(job: Job, manifest: Manifest) -> dict[str, int]:
         _check_lists(job, handshake, manifest.clients[node_config.client])
         for sample_list in handshake.listings.values():
             request = {"request": Removal(samples={node_config.client: sample_list.marks})}
-            profile = site_at(node_config, setup, marked=True).profile(
-                scope.model_copy(update=request)
-            )
-            counts[node_config.client] = profile.count("forget")
-    return counts
+            site = site_at(node_config, setup, marked=True)
+            previews[node_config.client] = {
+                "training-samples": site.profile(scope.model_copy(update=request)).count("forget"),
+                "named-by": sample_list.named_by,
+                "samples": rows_as_read(site, rows_covered(site, sample_list.marks)),
+                "absent": len(sample_list.absent),
+                "warnings": sample_list.cautions,
+            }
+    return previews
 
 
 def try_out(job: Job, manifest: Manifest | None) -> None:

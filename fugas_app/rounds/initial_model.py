@@ -75,7 +75,7 @@ def _facts(
         "mean": settings.data.mean,
         "std": settings.data.std,
     }
-    reading = {"missing", "date_format", "decimal"}
+    reading = {"missing", "not_missing", "date_format", "decimal"}
     if table := settings.data.model_dump(include=reading, exclude_defaults=True):
         facts["table"] = table  # For `prepare_rows`.
     if settings.model.startswith("hf:"):

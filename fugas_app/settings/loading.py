@@ -156,7 +156,7 @@ def _check_together(settings: Settings) -> None:
     if settings.audit.landscape in (1, 2):
         raise InputError("audit.landscape is the side of a grid. Set it to 3 or more, or to 0.")
     for entry in settings.data.label_map:
-        if not all(entry.partition("=")):
+        if "=" not in entry[1:-1]:
             raise InputError(f"data.label-map cannot hold {quoted(entry)}. Write each as OLD=NEW.")
     train = settings.train
     if train.momentum and train.optimizer != "sgd":

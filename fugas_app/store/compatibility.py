@@ -24,6 +24,7 @@ _FIXED_IN_A_FEDERATION = ("seeds", "model", "finetune", "weights", "data", "back
 _FREE_DATA_KEYS = (
     *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
     *("data.id-column", "data.missing", "data.date-format", "data.columns"),
+    *("data.encoding", "data.separator", "data.quoting", "data.not-missing"),
 )
 
 

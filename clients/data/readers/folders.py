@@ -7,7 +7,9 @@ from pathlib import Path
 from clients.common.errors import InputError, natural_order, quoted
 from clients.data.readers.arrays import is_idx_folder
 from clients.data.readers.images import entries, is_image
+from clients.data.readers.table_folders import may_be_table, read_shared_table, stem_of, with_tables
 from clients.data.samples import label_text
+from clients.data.tables.formats import format_of
 from clients.protocol.run_setup import DataSettings
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq", ".data")
@@ -18,6 +20,11 @@ def data_files(folder: Path) -> list[Path]:
     files = [entry for entry in entries(folder) if entry.is_file()]
     usual = [file for file in files if file.suffix.lower() in (".npz", *TABLES[:2])]
     return usual or [file for file in files if file.suffix.lower() in TABLES]
+
+
+def own_files(folder: Path, data: DataSettings) -> list[Path]:
+    """List the data files in one site's folder, without any list of samples that lies there."""
+    return with_tables(data_files(folder), entries(folder), data)
 
 
 def _candidates(folder: Path) -> list[Path]:
@@ -33,11 +40,12 @@ def parts_of(folder: Path) -> list[Path]:
 
     The list is empty if the folder is not divided into such parts.
     """
-    found = _candidates(folder)
+    # With no subfolder and no file of a usual kind, the parts may be tables of any format.
+    found = _candidates(folder) or [entry for entry in entries(folder) if may_be_table(entry)]
 
     def named(words: str, exactly: bool = False) -> list[Path]:
         pattern = words if exactly else rf"(.*[-_. ])?({words})([-_. ]?(set|data))?"
-        return [entry for entry in found if re.fullmatch(pattern, entry.stem.lower())]
+        return [entry for entry in found if re.fullmatch(pattern, stem_of(entry).lower())]
 
     held_out = [*named("test", True), *named("test|testing"), *named("val|valid|validation|dev")]
     train = named("train", True) or (named("train|training") if held_out else [])
@@ -49,21 +57,35 @@ def parts_of(folder: Path) -> list[Path]:
     )
 
 
+def _clients_in_table(path: Path, data: DataSettings) -> list[str]:
+    files = [path] if data.path else []
+    if data.path and path.is_dir():
+        files = parts_of(path)[:1] or own_files(path, data)
+    if len(files) != 1 or files[0].is_dir() or not format_of(files[0]):
+        raise InputError(
+            "data.client-column needs data.path to be one table, or a folder with a training and "
+            "a test table."
+        )
+    return list(read_shared_table(files[0], data).clients)
+
+
 @lru_cache(maxsize=4)
 def site_entries(data: DataSettings) -> dict[str, Path]:
-    """Return each client's file or folder by its id, if `data.path` has one entry per client."""
+    """Return each client's file or folder by its id, if `data.path` holds several clients."""
     folder = Path(data.path or "")
+    if data.client_column:
+        return dict.fromkeys(_clients_in_table(folder, data), folder)
     insisted = data.split == "sites"
     found = []
     if data.path and folder.is_dir() and not is_idx_folder(folder):
-        found = _candidates(folder)
+        found = with_tables(_candidates(folder), entries(folder), data)
     if insisted and not found:
         raise InputError(f"{data.path or 'data.path'} must be a folder with one entry per client.")
     if not insisted and (len(found) < 2 or any(map(_holds_images, found)) or parts_of(folder)):
         return {}
     sites: dict[str, Path] = {}
     for entry in found:
-        client = label_text(entry.name if entry.is_dir() else entry.stem)
+        client = label_text(entry.name if entry.is_dir() else stem_of(entry))
         if sites.setdefault(client, entry) != entry:
             raise InputError(
                 f"{sites[client]} and {entry} would both be the client {quoted(client)}. "

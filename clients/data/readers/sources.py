@@ -18,14 +18,16 @@ from clients.common.errors import (
 )
 from clients.common.references import is_reference
 from clients.data.readers.arrays import is_idx_folder, read_idx, read_npz, site_of
-from clients.data.readers.folders import TABLES, data_files, parts_of, site_entries
+from clients.data.readers.folders import own_files, parts_of, site_entries
 from clients.data.readers.huggingface import read_hub
 from clients.data.readers.images import entries, read_image_folder
 from clients.data.readers.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
+from clients.data.readers.table_folders import passed_over, read_shared_table
 from clients.data.readers.torch_datasets import read_function, takes_client
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
+from clients.data.tables.formats import format_of
 from clients.protocol.run_setup import DataSettings
 
 
@@ -50,11 +52,13 @@ def open_site(
             source, {"client_id": client, "seed": seed, "num_clients": clients}, data
         )
     else:
-        site = _open_path(Path(source).expanduser(), data)
+        site = _open_path(Path(source).expanduser(), data, client)
+    if data.client_column and site.table is None:
+        raise InputError(f"data.client-column is for a table, and {source} is none. Unset it.")
     return replace(site, client=client)
 
 
-def _open_path(path: Path, data: DataSettings) -> Site:
+def _open_path(path: Path, data: DataSettings, client: str) -> Site:
     if not path.exists():
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
@@ -63,14 +67,14 @@ def _open_path(path: Path, data: DataSettings) -> Site:
         arrays = shared_arrays("idx", entries(path), lambda: read_idx(path))
         return site_of(arrays, path, data.holdout)
     parts = parts_of(path) if path.is_dir() else [path]
-    files = data_files(path) if not parts else []
+    files = own_files(path, data) if not parts else []
     if files and not any(entry.is_dir() for entry in entries(path)):
         if len(files) > 1:
             raise InputError(
                 f"{path} holds several data files ({quoted_list(f.name for f in files)}). "
                 "Keep one, or name them train and test."
             )
-        return _open_path(files[0], data)
+        return _open_path(files[0], data, client)
     train, *held_out = parts or [path]
     if train.is_dir():
         test = next((part for part in held_out if part.is_dir() and _has_classes(part)), None)
@@ -80,7 +84,7 @@ def _open_path(path: Path, data: DataSettings) -> Site:
             None if test is None else read_image_folder(test, data),
         )
         return Site.of(*images, data.holdout, cautions=cautions)
-    return _open_tables(train, held_out, data)
+    return _open_tables(train, held_out, data, client)
 
 
 def _has_classes(folder: Path) -> bool:
@@ -91,20 +95,22 @@ def _unlabelled_warnings(parts: Sequence[Path]) -> tuple[str, ...]:
     return tuple(f"{part.name} has no labels, so it is not used." for part in parts)
 
 
-def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
+def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, client: str) -> Site:
     # Late, so that a client of images is spared Arrow's import.
     from clients.data.readers.table import read_table, site_of_tables
     from clients.data.tables.table_file import NoLabelColumnError
 
+    read = read_shared_table if data.client_column else read_table
     tables, unlabelled, faults = [], [], []
     for path in (train, *held_out):
-        if path.suffix.lower() not in TABLES:
+        if not format_of(path):
             raise InputError(
-                f"cannot read {path} as data. Use one .npz with x_train and y_train, a .csv or "
-                ".parquet table, a folder of IDX files, or a folder of images by class."
+                f"cannot read {path} as data. Use one .npz with x_train and y_train, a table "
+                "(.csv, .tsv, .parquet, .xlsx or .jsonl), a folder of IDX files, or a folder of "
+                "images by class."
             )
         try:
-            tables.append(read_table(path, data))
+            tables.append(read(path, data))
         except InputError as error:
             if isinstance(error, NoLabelColumnError) and path != train:
                 unlabelled.append(path)
@@ -113,7 +119,7 @@ def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings) -> S
         if path != train:
             break
     raise_all(faults)
-    site = site_of_tables(tables, data)
+    site = site_of_tables(tables, data, client)
     return replace(site, cautions=site.cautions + _unlabelled_warnings(unlabelled))
 
 
@@ -157,11 +163,20 @@ def partition_id(data: DataSettings, index: int) -> str:
     return sites[index] if sites else str(index)
 
 
+def folder_cautions(data: DataSettings) -> tuple[str, ...]:
+    """Warn of the tables that lie in a folder of sites, but are not read as clients."""
+    sites = site_entries(data)
+    if not sites or data.client_column:
+        return ()
+    return passed_over(entries(Path(str(data.path))), list(sites.values()))
+
+
 def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:
     """Open the data of a simulation's client at `index`, which has no data setting of its own."""
     client = partition_id(data, index)
     if sites := site_entries(data):
-        return open_site(str(sites[client]), client, data)
+        site = open_site(str(sites[client]), client, data)
+        return replace(site, cautions=site.cautions + folder_cautions(data))
     if data.path is None and is_reference(data.name) and takes_client(data.name):
         return open_site(data.name, client, data, seed, clients)
     if not 0 <= index < clients:
@@ -171,5 +186,5 @@ def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> S
 
 def close_sources() -> None:
     """Drop all cached data, so that the next call reads the files anew."""
-    for cache in (site_entries, open_pool, _split):
+    for cache in (site_entries, read_shared_table, open_pool, _split):
         cache.cache_clear()

@@ -1,7 +1,6 @@
 """Read a table: its labels, its rows' names, and its features or its text."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,29 +18,29 @@ from clients.common.errors import (
     raise_all,
     suggestion,
 )
-from clients.data.samples import TEXT, Array, Samples, label_text, require_distinct, texts
+from clients.data.samples import TEXT, Array, Samples, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
-from clients.data.tables.columns import Columns, missing_spellings
+from clients.data.tables import ids
+from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import common_column
+from clients.data.tables.formats import column_name
+from clients.data.tables.labels import (
+    class_cautions,
+    class_count_fault,
+    read_clients,
+    read_labels,
+)
+from clients.data.tables.origin import TableOrigin, file_state, read_table_file
 from clients.data.tables.table_file import (
     UNNAMED,
     Cells,
     TableFile,
+    any_cell_contains,
     as_text,
-    column_name,
-    read_csv,
-    read_parquet,
     where,
 )
-from clients.protocol.run_setup import MOST_CLASSES, Column, DataSettings
-
-ID_COLUMN = "id"
-_LIKE_AN_ID = (
-    r"(^|\W)(id|uuid|mrn)$|^index$|^unnamed: 0$"
-    r"|^(record|patient|row|sample|subject|case|user|customer)(id|\W(no|nr|number))$"
-)
-_OR_LIST = "or list the classes in data.classes."
+from clients.protocol.run_setup import Column, DataSettings
 
 
 class Table(NamedTuple):
@@ -52,122 +51,155 @@ class Table(NamedTuple):
     kinds: tuple[Column, ...]
     unignored: tuple[str, ...]
     cautions: tuple[str, ...]
+    origin: TableOrigin
+    clients: dict[str, Array]
+    """With `data.client-column`: each client's rows."""
+
+    def of_client(self, client: str) -> "Table":
+        """Copy one client's rows into a table of their own, which holds nothing of the others."""
+        rows = self.clients.get(client, np.zeros(0, np.int64))
+        whole = self.samples
+        assert whole.names is not None
+        inputs = whole.source[rows]
+        samples = replace(
+            whole,
+            source=texts([item[TEXT] for item in inputs]) if whole.is_text else inputs,
+            rows=np.arange(len(rows)),
+            labels=whole.labels[rows],
+            names=whole[rows].sample_names(),
+        )
+        return self._replace(samples=samples, origin=replace(self.origin, rows=rows), clients={})
 
 
-def _positions(path: Path, sheet: TableFile, id_column: str, faults: list[str]) -> dict[str, int]:
+def _positions(path: Path, table: TableFile, faults: list[str]) -> dict[str, int]:
     position: dict[str, int] = {}
-    for index, name in enumerate(sheet.header):
+    for index, name in enumerate(table.header):
         if name:
             if position.setdefault(name, index) != index:
                 faults.append(
-                    f"{path}, line {sheet.header_line}: two columns are named {quoted(name)}."
+                    f"{path}, {table.unit} {table.header_line}: two columns are named "
+                    f"{quoted(name)}."
                 )
-            continue
-        filled = where(pc.not_equal(as_text(sheet.columns[index]), ""))
-        # Pandas and R write their row index as a first column without a name.
-        if index == 0 and len(filled) == len(sheet.lines):
-            position |= {} if id_column in sheet.header else {id_column: 0}
-        else:
-            faults += [f"{path}, line {sheet.lines[row]}: {UNNAMED}" for row in filled[:3]]
+        elif index or not ids.has_unnamed_index(table):
+            cells = table.columns[index]
+            filled = where(pc.not_equal(as_text(cells), "")) if ids.is_flat(cells) else [0]
+            faults += [f"{path}, {table.unit} {table.lines[row]}: {UNNAMED}" for row in filled[:3]]
     return position
 
 
-def _plain(label: str) -> str:
-    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(label))
-
-
-def _label_faults(label: str, others: dict[str, str], data: DataSettings) -> Iterator[str]:
-    """A label that data.classes lists is a class, whatever it looks like."""
-    first = others.setdefault(label.casefold().rstrip("."), label)
-    if not label:
-        yield "the label is empty. Mend or drop the row."
-    elif label in data.classes:
-        return
-    elif column_name(label) == column_name(data.label_column):
-        yield "this is a header, with its columns in another order. Use one order."
-    elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
-        yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
-    elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
-        yield f"the label {quoted(label)} is a real number. Check data.label-column, {_OR_LIST}"
-    elif first != label and not data.classes:
-        yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
-
-
-def _labels(
-    path: Path, cells: Cells, lines: Array, data: DataSettings, faults: list[str]
-) -> tuple[Array, Array]:
-    """The distinct labels, and each row's place among them."""
-    listed = pc.dictionary_encode(as_text(cells))
-    places, mapping = listed.indices.to_numpy(), dict(e.partition("=")[::2] for e in data.label_map)
-    mapping = {_plain(old).casefold(): new.strip() for old, new in mapping.items()}
-    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
-    distinct = listed.dictionary[: MOST_CLASSES + 1].to_pylist()
-    labels, seen, found = [], dict[str, str](), []
-    for cell, row in zip(distinct, first_rows, strict=False):
-        labels.append(mapping.get(_plain(cell).casefold(), _plain(cell)))
-        found += [f"{path}, line {lines[row]}: {f}" for f in _label_faults(labels[-1], seen, data)]
-    if len(labels) > MOST_CLASSES:
-        found.append(f"{path} has over {MOST_CLASSES:,} labels. A label must name a class.")
-    faults += found[:3] + found[3:][-1:]
-    return np.array(labels), places
-
-
-def _named_columns(path: Path, present: dict[str, int], data: DataSettings) -> Iterator[str]:
+def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterator[str]:
     asked = {
         "id-column": [data.id_column],
         "text-column": [data.text_column],
+        "client-column": [data.client_column],
         "categories": data.categories,
     }
+    if ids.has_unnamed_index(table) and (data.is_legacy or data.id_column == ids.ID_COLUMN):
+        del asked["id-column"]  # The index serves.
+    present = [name for name in table.header if name]
     for key, names in asked.items():
         for name in (name for name in names if name and column_name(name) not in present):
             yield f"{path} has no column {quoted(name)} for data.{key}. {suggestion(name, present)}"
 
 
+def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
+    """Refuse a label, id, text or client column that cannot be written as text."""
+    roles = {
+        "label": data.label_column,
+        "id": ids.id_column(table, data),
+        "text": data.text_column,
+        "client": data.client_column,
+    }
+    for role, name in roles.items():
+        if not name or column_name(name) not in table.header:
+            continue
+        cells = table.columns[table.header.index(column_name(name))]
+        place = f"{path}, column {quoted(name)}"
+        if not ids.is_flat(cells):
+            raise InputError(
+                f"{place}: its cells are lists or objects, and a row can have only one {role}. "
+                f"Keep one value per cell, or change data.{role}-column."
+            )
+        try:
+            cells = as_text(cells)
+        except pa.ArrowException:
+            raise InputError(f"{place}: {cells.type} cannot be read as a {role}.") from None
+        if not data.is_legacy and any_cell_contains(cells, b"\0"):
+            line = table.lines[where(pc.match_substring(cells, "\0"))[0]]
+            raise InputError(f"{place}, {table.unit} {line}: a NUL character is not text.")
+
+
+def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) -> Iterator[str]:
+    categories = set(map(column_name, data.categories))
+    alike = dict.fromkeys([*ids.named_like_ids(table, data), *ids.numbered_like_ids(table, data)])
+    for name in alike:
+        if name in features and name not in categories:
+            yield (
+                f"The column {quoted(name)} looks like an id, but is used as a feature. Make it "
+                "data.id-column, or list it in data.ignore-columns."
+            )
+
+
 def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
-    label, id_column = column_name(data.label_column), column_name(data.id_column or ID_COLUMN)
-    is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    sheet = read_parquet(path, label) if is_parquet else read_csv(path, label, data.columns)
-    faults, lines, unit = list(sheet.faults), sheet.lines, "row" if is_parquet else "line"
+    table = read_table_file(path, data)
+    faults, lines = list(table.faults), table.lines
     if not len(lines):
         raise_all(faults or [f"{path} has no rows below its header."])
-    position = _positions(path, sheet, id_column, faults)
-    faults += _named_columns(path, position, data)
-    ignored = set(map(column_name, data.ignore_columns))
-    names = sorted(position.keys() - {label, id_column, *ignored}, key=natural_order)
-    labels, places = _labels(path, sheet.columns[position[label]], lines, data, faults)
+    position = _positions(path, table, faults)
+    faults += _missing_columns(path, table, data)
+    _require_text(path, table, data)
+
+    def cells_of(name: str) -> Cells:
+        return table.columns[position[column_name(name)]]
+
+    labels, places = read_labels(path, table, cells_of(data.label_column), data, faults)
     arrays = {"labels": labels, "places": places, "names": lines}
-    if by_id := id_column in position and label != id_column:
-        arrays["names"] = _packed(sheet.columns[position[id_column]])
+    if (names_place := ids.names_place(table, data)) is not None:
+        arrays["names"] = _packed(table.columns[names_place])
+    # An unnamed index is renumbered by the next export, so only a real id identifies a row.
+    has_ids = ids.id_column(table, data) is not None
+    if data.client_column and column_name(data.client_column) in position:
+        clients = read_clients(path, table, cells_of(data.client_column), data, faults)
+        arrays["clients"], arrays["owners"] = clients
+    ignored = set(map(column_name, data.ignore_columns))
+    features = sorted(ids.other_columns(table, data).keys() - ignored, key=natural_order)
+    cautions = list(table.cautions)
     if data.text_column:
         raise_all(faults)
-        names, kinds = [TEXT], [Column(kind="text")]
-        arrays["values"] = _packed(sheet.columns[position[column_name(data.text_column)]])
-    elif names:
-        columns = {name: sheet.columns[position[name]] for name in names}
-        sheet.columns.clear()
+        features, kinds = [TEXT], [Column(kind="text")]
+        arrays["values"] = _packed(cells_of(data.text_column))
+        if len(empty := where(pc.equal(as_text(cells_of(data.text_column)), ""))):
+            cautions.append(
+                f"{len(empty):,} rows of {path.name} have no text, first {table.unit} "
+                f"{lines[empty[0]]}. They are used as empty texts."
+            )
+    elif features:
+        cautions += _id_cautions(table, features, data)
+        columns = {name: cells_of(name) for name in features}
+        table.columns.clear()
         reader = Columns(
             data,
-            sheet.point_is_usual,
-            lambda name, row: f"{path}, {unit} {lines[row]}, column {quoted(name)}",
+            table.point_is_usual,
+            lambda name, row: f"{path}, {table.unit} {lines[row]}, column {quoted(name)}",
         )
         arrays["values"], kinds = reader.read(columns)
         faults += reader.faults
+        cautions += reader.cautions
     else:
         faults.append(f"{path} has no column besides the label.")
     unignored = sorted(ignored - position.keys())
-    for name in unignored if faults else ():  # By itself, it is a fault only if no site has it.
-        faults.append(
+    if faults:  # By itself, a column to ignore that is not there is a fault only if no site has it.
+        faults += [
             f"{path} has no column {quoted(name)} to ignore. {suggestion(name, position)}"
-        )
+            for name in unignored
+        ]
     raise_all(faults)
-    # An unnamed index is renumbered by the next export, so only a real id identifies a row.
-    has_ids = by_id and id_column in sheet.header
-    facts = [names, [kind.model_dump() for kind in kinds], unignored, has_ids]
+    facts = [features, [kind.model_dump() for kind in kinds], unignored, has_ids, cautions]
     return arrays | {"facts": np.array(json.dumps(facts))}
 
 
 def _packed(cells: Cells) -> Array:
-    """Texts as one array of bytes, which workers can share. No text file holds a NUL."""
+    """Texts as one array of bytes, which workers can share. No text holds a NUL."""
     joined_cells = pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], as_text(cells)), "\0")
     return np.frombuffer(joined_cells[0].as_buffer(), np.uint8)
 
@@ -176,11 +208,20 @@ def _unpacked(array: Array) -> list[str]:
     return array.tobytes().decode().split("\0")
 
 
+def _rows_by_client(arrays: dict[str, Array]) -> dict[str, Array]:
+    if "clients" not in arrays:
+        return {}
+    order = np.argsort(arrays["owners"], kind="stable")
+    groups = np.split(order, np.cumsum(np.bincount(arrays["owners"]))[:-1])
+    return dict(zip(arrays["clients"].tolist(), groups, strict=True))
+
+
 def read_table(path: Path, data: DataSettings) -> Table:
     """Read a table file as samples. Columns are sorted by name, so sites may order them freely."""
+    origin = TableOrigin(path, data, file_state(path))
     how = data.model_dump_json(exclude={"classes"})  # Those only decide what is refused.
     arrays = shared_arrays(how, [path], lambda: _decode(path, data))
-    columns, kinds, unignored, has_ids = json.loads(str(arrays["facts"]))
+    columns, kinds, unignored, has_ids, cautions = json.loads(str(arrays["facts"]))
     names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
     source = texts(_unpacked(arrays["values"])) if data.text_column else arrays["values"]
     of_labels = Samples.of(source, arrays["labels"], names, has_ids=has_ids)
@@ -191,19 +232,29 @@ def read_table(path: Path, data: DataSettings) -> Table:
         labels=of_labels.labels[places],
         known_by_name=has_ids and all(names),
     )
-    cautions = tuple(
-        f"The column {quoted(name)} looks like an id, but is used as a feature. Make it "
-        "data.id-column, or list it in data.ignore-columns."
-        for name in columns
-        if re.search(_LIKE_AN_ID, name)
-    )
     return Table(
-        samples, tuple(columns), tuple(Column(**kind) for kind in kinds), tuple(unignored), cautions
+        samples,
+        tuple(columns),
+        tuple(Column(**kind) for kind in kinds),
+        tuple(unignored),
+        tuple(cautions),
+        origin,
+        _rows_by_client(arrays),
     )
 
 
-def site_of_tables(tables: Sequence[Table], data: DataSettings) -> Site:
+def site_of_tables(tables: Sequence[Table], data: DataSettings, client: str = "") -> Site:
     """Make a site from a training table, followed by a test table if there is one."""
+    whole = tables[0]
+    if fault := class_count_fault(whole.samples.classes, len(whole.samples), data):
+        raise InputError(f"{whole.origin.path}: {fault}")
+    if data.client_column:
+        if client not in whole.clients:
+            raise InputError(
+                f"{whole.origin.path} has no row with {quoted(client)} in the column "
+                f"{quoted(data.client_column)}. A client's id must be one of that column's values."
+            )
+        tables = [table.of_client(client) for table in tables]
     train, test = tables[0], tables[-1]
     if train.columns != test.columns:
         differing = quoted_list(set(train.columns) ^ set(test.columns))
@@ -212,8 +263,16 @@ def site_of_tables(tables: Sequence[Table], data: DataSettings) -> Site:
         common_column(name, {"the training table": ours, "the test table": theirs})
         for name, ours, theirs in zip(train.columns, train.kinds, test.kinds, strict=True)
     ]
-    facts = {"columns": train.columns, "unignored": train.unignored, "cautions": train.cautions}
-    held_out = test.samples if len(tables) > 1 else None
-    site = Site.of(train.samples, held_out, data.holdout, kinds=tuple(kinds), **facts)
+    cautions = [*train.cautions, *test.cautions, *class_cautions(train.samples.counts(), data)]
+    site = Site.of(
+        train.samples,
+        test.samples if len(tables) > 1 else None,
+        data.holdout,
+        columns=train.columns,
+        kinds=tuple(kinds),
+        unignored=train.unignored,
+        cautions=tuple(dict.fromkeys(cautions)),
+        table=train.origin,
+    )
     require_distinct([] if data.classes else site.train.classes)
     return site

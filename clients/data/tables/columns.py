@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clients.common.errors import quoted, quoted_list
 from clients.data.samples import Array
 from clients.data.tables import dates
 from clients.data.tables.feature_encoding import TRUTHS, category_code
+from clients.data.tables.formats import column_name
 from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plain_numbers
-from clients.data.tables.table_file import Cells, as_text, column_name, where
+from clients.data.tables.table_file import Cells, as_text
 from clients.protocol.run_setup import Column, DataSettings, Kind
 
 MISSING = (
@@ -34,14 +36,20 @@ MISSING = (
 )
 MOST_CATEGORIES = 1000
 _LINES_SHOWN = 3
+_PROBES = 5000
 _WITH_UNIT = r"^[<>~$€£(]?\s*[-+−]?[0-9][0-9.,' ]*(%|[€$£)]|\pL{1,4}(/\pL+)?)?$"
+_MINUS_LAST = r"^[0-9][0-9.,' ]*[-−]$"
+_SERIAL_DATES = 40_000, 48_000
+"""The numbers by which a spreadsheet counts the days from 2009 to 2031."""
 _WAYS_OUT = "Mend it, or list the column in data.categories or data.ignore-columns"
 Place = Callable[[str, int], str]
 
 
 def missing_spellings(data: DataSettings) -> list[str]:
     """Return the texts, in lower case, that mean that a cell is missing."""
-    return [*MISSING, *(word.casefold() for word in data.missing)]
+    values = {word.casefold() for word in data.not_missing} - {""}
+    words = [*MISSING, *(word.casefold() for word in data.missing)]
+    return [word for word in words if word not in values]
 
 
 def _is_typed_number(cells: Cells) -> bool:
@@ -62,6 +70,7 @@ class Columns:
         numeric = (word for word in data.missing if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", word))
         self._missing = np.array(list(map(float, numeric)), np.float32)
         self.faults: list[str] = []
+        self.cautions: list[str] = []
 
     def _report(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
         more = f" ({len(rows):,} cells in all)" if len(rows) > _LINES_SHOWN else ""
@@ -75,31 +84,45 @@ class Columns:
 
     def _kind(self, cells: Cells) -> Kind:
         """Tell the kind of a column that is not plain numbers, by most of its cells or values."""
-        first = cells.drop_null()[:5000]
+        first = cells.drop_null()[:_PROBES]
         if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
             return "date"
+        odd_numbers = _WITH_UNIT if self._data.is_legacy else f"{_WITH_UNIT}|{_MINUS_LAST}"
         for some in (first, pc.unique(first)):
-            with_units = _share(pc.match_substring_regex(some, _WITH_UNIT))
+            with_units = _share(pc.match_substring_regex(some, odd_numbers))
             if with_units >= 0.5 or len(non_numbers(some)) < len(some) / 2:
                 return "number"
         return "category"
 
     def _categories(self, name: str, cells: Cells, forced: bool) -> tuple[Array, Kind, int]:
         listed = pc.dictionary_encode(cells)
-        words, known = listed.dictionary.to_pylist(), len(cells) - cells.null_count
-        if not forced and (len(words) > MOST_CATEGORIES or len(words) > max(30, known / 2)):
+        places = listed.indices.to_numpy()
+        is_word = self._with_gaps(listed.dictionary).is_valid().to_numpy(zero_copy_only=False)
+        words = listed.dictionary.filter(is_word).to_pylist()
+        self._warn_of_gaps(name, listed.dictionary.filter(~is_word).to_pylist())
+        known = is_word[places]
+        if not forced and (len(words) > MOST_CATEGORIES or len(words) > max(30, known.sum() / 2)):
             self._report(
                 name,
-                where(cells.is_valid())[:1],
+                np.flatnonzero(known)[:1],
                 f"the column has {len(words):,} different values, like names or free text. List "
                 "it in data.ignore-columns or data.categories, or make it data.id-column or "
                 "data.text-column",
             )
             words = [""] * len(words)
-        codes = np.array([*map(category_code, words), np.nan], np.float32)
+        codes = np.full(len(is_word), np.nan, np.float32)
+        codes[is_word] = [category_code(word) for word in words]
         truth = not forced and all(word.casefold() in TRUTHS for word in words)
-        values = codes[pc.fill_null(listed.indices, len(words)).to_numpy()]
-        return values, "truth" if truth else "category", len(np.unique(codes)) - 1
+        return codes[places], "truth" if truth else "category", len(np.unique(codes[is_word]))
+
+    def _warn_of_gaps(self, name: str, spellings: list[str]) -> None:
+        """Beside another way to write a missing cell, "None" or "-" may well be a category."""
+        distinct = {spelling.casefold() for spelling in spellings}
+        if len(distinct) > 1 and (doubtful := distinct & {"none", "-", "na"}):
+            self.cautions.append(
+                f"In the column {quoted(name)}, {quoted_list(doubtful)} counts as missing, like "
+                "other cells there. If it is a value, list it in data.not-missing."
+            )
 
     def _read_column(
         self, name: str, cells: Cells, forced: bool
@@ -107,28 +130,46 @@ class Columns:
         """Read one column. Numbers stay text until the file's decimal mark is known."""
         place = partial(self._place, name)
         if forced:
-            return self._categories(name, self._with_gaps(cells), forced=True)
+            return self._categories(name, cells, forced=True)
         plain = plain_numbers(cells)
         if plain is None:
+            # The first known cells tell the kind, which spares a pass over a long column.
+            first = self._with_gaps(cells[: 4 * _PROBES])
+            if len(first) - first.null_count < _PROBES:
+                first = self._with_gaps(cells)
+            kind = "number" if plain_numbers(first) else self._kind(first)
+            if kind == "category":
+                return self._categories(name, cells, forced=False)
+            if kind == "date":
+                return self._dates(name, cells), "date", 0
             cells = self._with_gaps(cells)
             plain = plain_numbers(cells)
-        if (kind := "number" if plain else self._kind(cells)) == "category":
-            return self._categories(name, cells, forced=False)
-        if kind == "date":
-            try:
-                days = pc.dictionary_encode(cells, null_encoding="encode")
-                places = days.indices.to_numpy()
-                return dates.read_dates(days.dictionary, self._data.date_format)[places], "date", 0
-            except dates.DateError as error:
-                self._report(name, np.flatnonzero(places == error.row)[:1], str(error))
-        elif plain is None and len(bad := non_numbers(cells)):
+        if plain is None and len(bad := non_numbers(cells)):
             # The cell could hold a name, and this message may go to the server.
             self._report(name, bad, f"it is not a number. {_WAYS_OUT}")
-        else:
-            self.faults += self._style.learn_from(cells, plain[1] if plain else None, place)
-            settled = plain is not None and plain[1] in ("", self._style.name)
-            return plain[0] if plain and settled else cells, "number", 0
-        return np.zeros(len(cells), np.float32), "number", 0
+            return np.zeros(len(cells), np.float32), "number", 0
+        self.faults += self._style.learn_from(cells, plain[1] if plain else None, place)
+        settled = plain is not None and plain[1] in ("", self._style.name)
+        return plain[0] if plain and settled else cells, "number", 0
+
+    def _warn_of_serial_dates(self, name: str, values: Array) -> None:
+        days = np.unique(values[~np.isnan(values)])
+        low, high = _SERIAL_DATES
+        if len(days) >= 10 and low < days[0] and days[-1] < high and (days % 1 == 0).all():
+            self.cautions.append(
+                f"The column {quoted(name)} is read as numbers, but looks like a spreadsheet's "
+                "count of days. If it holds dates, save them as dates."
+            )
+
+    def _dates(self, name: str, cells: Cells) -> Array:
+        days = pc.dictionary_encode(cells)
+        places = days.indices.to_numpy()
+        try:
+            years = dates.read_dates(self._with_gaps(days.dictionary), self._data.date_format)
+        except dates.DateError as error:
+            self._report(name, np.flatnonzero(places == error.row)[:1], str(error))
+            return np.zeros(len(cells), np.float32)
+        return years[places]
 
     def read(
         self, columns: dict[str, Cells], kinds: Mapping[str, Kind] | None = None
@@ -165,6 +206,8 @@ class Columns:
                 result[-1], self._missing if kind == "number" else []
             )
             result[-1][gaps] = np.nan  # One pattern of bits, since rows are known by their bytes.
+            if kind == "number":
+                self._warn_of_serial_dates(name, result[-1][:_PROBES])
             known = 1 - float(gaps.mean())
             facts.append(
                 Column(

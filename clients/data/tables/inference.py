@@ -14,7 +14,7 @@ from clients.common.errors import InputError, quoted, quoted_list, raise_all
 from clients.data.samples import Array
 from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import encoded, require_kinds
-from clients.data.tables.table_file import column_name
+from clients.data.tables.formats import column_name
 from clients.protocol.run_setup import DataSettings, Feature
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clients.common.errors import InputError
-from clients.data.inventory import sample_list_of
+from clients.data.inventory import listed_samples, sample_list_of
 from clients.data.planted.backdoor import Checkerboard, chosen_for_poison, poison
 from clients.data.samples import Samples
 from clients.data.site import Site
@@ -74,7 +74,8 @@ def test_poison_stamps_and_relabels_its_share_and_leaves_the_source_alone():
 
 def test_forgotten_samples_stay_out_after_the_data_is_reordered():
     site = Site(pool().train[:50], pool().test[:0], client="c", key=SiteKey(b"secret"))
-    listed = sample_list_of(site, {"3": 1, "4": 2}, "list.txt", Removal()).marks
+    found = listed_samples(site, {"3": 1, "4": 2}, "list.txt")
+    listed = sample_list_of(site, found, "list.txt", Removal()).marks
     scope = Scope(request=Removal(classes=("4",)), excluded=Removal(samples={"c": listed}))
     moved = replace(site, train=Samples.of(site.train.inputs()[::-1], site.train.labels[::-1]))
     division = moved.divide(moved.train, scope)

@@ -36,6 +36,7 @@ def after_request(folder, ids=True, before=None):
     assert sites.trained & GONE
     rows = enumerate(read_rows(sites.sources["north"]), start=2)
     names = [row.get("id", line) for line, row in rows if int(row["a"]) in GONE]
+    names = names if ids else ["line", *names]  # The column "a" could be an id.
     sites.forget("continue", lists=sites.quoted_list("north", names))
     return sites
 

@@ -19,7 +19,7 @@ from tests.user_model_runs import LEAN, settings_for, trained_accuracy
 
 
 def test_a_test_table_without_labels_is_passed_over_and_one_with_dotted_labels_refused(tmp_path):
-    write_rows(tmp_path / "train.csv", [{"x": n, "label": "ab"[n % 2]} for n in range(40)])
+    write_rows(tmp_path / "train.csv", [{"x": n / 4, "label": "ab"[n % 2]} for n in range(40)])
     write_rows(tmp_path / "test.csv", [{"x": 1}])
     site = open_site(str(tmp_path), "c", DataSettings())
     assert (site.holds_out, site.cautions) == (

@@ -152,7 +152,9 @@ class Life(RuleBasedStateMachine):
         if site not in self.edited:  # Only then do the ids of deleted rows still mean those rows.
             names = [(row["id"], row) for row in self.deleted[site]] + names
         chosen = names[start % len(names) :][:count]
-        lists = self.sites.quoted_list(site, [n for n, _ in chosen], f"{len(self.requests)}.txt")
+        header = "id" if "id" in rows[0] else "line"  # The column "a" could be an id too.
+        listed = [header, *(name for name, _ in chosen)]
+        lists = self.sites.quoted_list(site, listed, f"{len(self.requests)}.txt")
         self._ask({"lists": lists}, {int(row["a"]) for _, row in chosen}, method, kill)
 
     @rule(place=st.integers(0, 5), method=METHODS, kill=KILLS)

@@ -1,0 +1,102 @@
+"""Show a site's samples to whoever sits at the site. Nothing here is ever sent to the server."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clients.common.errors import quoted, quoted_list
+from clients.data.samples import TEXT, Samples
+from clients.data.site import Site
+from clients.protocol.run_setup import DataSettings
+
+if TYPE_CHECKING:
+    from clients.data.tables.table_file import TableFile
+
+Row = dict[str, Any]
+"""A sample's "place", which a person can look up, and its "cells" by column."""
+_MOST_COLUMNS = 12
+_MOST_CHARACTERS = 80
+_PROBES = 256
+
+
+def _parts(site: Site) -> list[Samples]:
+    return [site.train, site.test] if site.holds_out else [site.train]
+
+
+def _described(table: "TableFile", data: DataSettings, rows: Sequence[int]) -> list[Row]:
+    from clients.data.tables import ids  # Late, since it imports Arrow.
+
+    others = ids.other_columns(table, data)
+    id_like = [others[name] for name in ids.named_like_ids(table, data)]
+    roles = [place for place, name in enumerate(table.header) if name and name not in others]
+    order = dict.fromkeys([ids.names_place(table, data), *id_like, *roles, *others.values()])
+    places = [place for place in order if place is not None][:_MOST_COLUMNS]
+    columns = {table.titles[place].strip(): table.columns[place] for place in places}
+    return [
+        {
+            "place": f"{table.unit} {table.lines[row]}",
+            "cells": {title: _text(cells[row].as_py()) for title, cells in columns.items()},
+        }
+        for row in rows
+    ]
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def rows_as_read(site: Site, rows: Sequence[int]) -> list[Row]:
+    """Describe the samples at these source rows."""
+    if site.table is not None:
+        return _described(site.table.read(), site.table.data, rows)
+    found = {}
+    for part in _parts(site):
+        for place in np.flatnonzero(np.isin(part.rows, rows)).tolist():
+            one = part[place : place + 1]
+            cells = {"label": one.classes[one.labels[0]]}
+            if one.is_text:
+                cells[TEXT] = one.inputs()[0][TEXT]
+            name = quoted(one.sample_names()[0])
+            found[int(one.rows[0])] = {"place": f"sample {name}", "cells": cells}
+    return [found[row] for row in rows]
+
+
+def first_rows(site: Site, count: int) -> tuple[list[Row], dict[str, str]]:
+    """Describe the first samples, and for a table, say which column plays which role."""
+    rows = np.sort(np.concatenate([part.rows for part in _parts(site)]))[:count].tolist()
+    if site.table is None:
+        return rows_as_read(site, rows), {}
+    from clients.data.tables import ids  # Late, since it imports Arrow.
+
+    table, data = site.table.read(), site.table.data
+    if (place := ids.names_place(table, data)) is None:
+        names = f"none, so rows go by their {table.unit} numbers"
+    else:
+        names = quoted(table.header[place]) if table.header[place] else "the unnamed first column"
+    columns = {"label": data.label_column, "text": data.text_column, "client": data.client_column}
+    roles = {"id": names} | {role: quoted(name) for role, name in columns.items() if name}
+    if unused := ids.other_columns(table, data).keys() - set(site.columns):
+        roles["not used"] = quoted_list(unused)
+    return _described(table, data, rows), roles
+
+
+def row_line(row: Row) -> str:
+    """Write a described sample as one line of text, with long cells cut short."""
+    cells = (
+        f"{title or 'index'}={quoted(cell[:_MOST_CHARACTERS])}"
+        + ("..." if len(cell) > _MOST_CHARACTERS else "")
+        for title, cell in row["cells"].items()
+    )
+    return f"{row['place']}: {' '.join(cells)}"
+
+
+def pixel_range(site: Site) -> tuple[float, float] | None:
+    """Return the lowest and the highest value in some of the images, or None for other data."""
+    if len(site.train.shape) != 3:
+        return None
+    # Up to 64 million values, since an image may be large.
+    count = int(np.clip((64 << 20) // np.prod(site.train.shape), 1, _PROBES))
+    some = site.train[:: 1 + len(site.train) // count]
+    images = some.inputs()
+    return None if images.dtype == object else (images.min().item(), images.max().item())

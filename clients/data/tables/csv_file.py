@@ -1,0 +1,263 @@
+"""Find the header and the cells of a table that is text, such as a CSV or TSV file."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from clients.common.errors import InputError
+from clients.data.samples import Array
+from clients.data.tables.formats import column_name
+from clients.data.tables.ids import is_named_like_an_id
+from clients.data.tables.table_file import (
+    HEADER_WITHIN,
+    UNNAMED,
+    Cells,
+    EarlyRow,
+    TableFile,
+    blank_or_header_rows,
+    find_header,
+    read_table_text,
+)
+from clients.protocol.run_setup import SEPARATORS, DataSettings
+
+_QUOTES = {None: '"', "double": '"', "single": "'", "none": ""}
+_START = 4 << 20
+_IF_QUOTES_ARE_TEXT = 'If quotes are part of the text, set data.quoting="none"'
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """The characters that separate and quote a file's cells. `quote` is empty if none does."""
+
+    separator: str
+    quote: str
+
+    def reader(self, lines: Iterable[str], **options: Any) -> Any:
+        """Return a reader from the standard library, for the few rows that Arrow does not read."""
+        quoting: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+        quote = self.quote or None
+        return csv.reader(
+            lines, delimiter=self.separator, quotechar=quote, quoting=quoting, **options
+        )
+
+
+def early_rows(start: str, data: DataSettings) -> list[EarlyRow]:
+    """Read the first rows of a file with each separator that it could have."""
+    found: list[EarlyRow] = []
+    for separator in SEPARATORS.get(data.separator or "", data.separator) or ",;\t|":
+        dialect = _Dialect(separator, _QUOTES[data.quoting])
+        reader = dialect.reader(io.StringIO(start), skipinitialspace=True)
+        with suppress(csv.Error):  # A quote that is never closed is found later.
+            rows = islice(reader, HEADER_WITHIN)
+            found += [EarlyRow(separator, reader.line_num, row) for row in rows]
+    if not data.columns or data.is_legacy:
+        return found
+    # With no header, the separator is the one that most often gives a cell for each name.
+    votes = Counter(r.separator for r in found if r.filled <= len(data.columns) <= len(r.cells))
+    best = max([*"\t|;,", *votes], key=votes.__getitem__)  # In a tie, prose has the commas.
+    return [row for row in found if row.separator == best] if votes else found
+
+
+def _has_row_names(start: str, header: EarlyRow, below: Sequence[EarlyRow]) -> bool:
+    """Tell whether each row begins with a name for which the header has no cell, as R writes it."""
+    if {len(row.cells) for row in below} != {len(header.cells) + 1}:
+        return False
+    names = [row.cells[0] for row in below]
+    if len(set(names)) < len(names) or not any(row.cells[-1].strip() for row in below):
+        return False
+    lines = start.split("\n", below[0].line)
+    are_quoted = all(lines[line - 1].startswith('"') for line in (header.line, below[0].line))
+    are_counted = len(names) > 1 and names == [str(n + 1) for n in range(len(names))]
+    # Otherwise it may be the last column that lacks its name.
+    return (are_quoted or are_counted) and not is_named_like_an_id(header.cells[0])
+
+
+def _parse_in_blocks(
+    body: bytes, dialect: _Dialect, width: int, has_quotes: bool, block_size: int
+) -> tuple[Any, dict[int, str]]:
+    odd: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    names = list(map(str, range(width)))
+    table = arrow_csv.read_csv(
+        pa.BufferReader(body),
+        arrow_csv.ReadOptions(use_threads=False, column_names=names, block_size=block_size),
+        arrow_csv.ParseOptions(
+            delimiter=dialect.separator,
+            quote_char=dialect.quote if has_quotes else False,
+            newlines_in_values=has_quotes,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+    return table, odd
+
+
+def _parse(
+    body: bytes, dialect: _Dialect, width: int, has_quotes: bool
+) -> tuple[Any, dict[int, list[str]]]:
+    """Return all rows at the usual width, and by its place the cells of each row of another."""
+    try:
+        # A block that fits the processor's cache is a third quicker, but a row must fit in it.
+        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, 1 << 20)
+    except pa.ArrowInvalid:
+        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, 16 << 20)
+    rows: dict[int, list[str]] = {
+        place: next(dialect.reader([text]), []) for place, text in odd.items()
+    }
+    if rows:
+        padded = zip(*([*row, *[""] * width][:width] for row in rows.values()), strict=True)
+        places = np.r_[np.delete(np.arange(len(table) + len(rows)), list(rows)), list(rows)]
+        table = pa.concat_tables([table, pa.table(list(padded), schema=table.schema)])
+        table = table.take(np.argsort(places))
+    return table, rows
+
+
+def _rows_of_several_lines(body: bytes, spans: Array) -> Iterator[tuple[int, list[str]]]:
+    """Yield each such row's first line, counted from 1 below the header, and its lines."""
+    text, ends = body.split(b"\n"), np.cumsum(spans)
+    for start, end in np.c_[ends - spans, ends][spans > 1].tolist():
+        yield start + 1, [line.decode() for line in text[start:end]]
+
+
+def _quote_fault(
+    lines: list[str], dialect: _Dialect, header: Sequence[str], label: int, labels: set[str]
+) -> str | None:
+    """Check a row of several lines, which may be a stray quote that swallowed the rows below."""
+    try:
+        next(dialect.reader(["\n".join(lines)], strict=True))
+    except csv.Error:
+        return f"a quote is not closed. Close or remove it. {_IF_QUOTES_ARE_TEXT}."
+    rows = [line.split(dialect.separator) for line in lines if line.strip()]
+    labelled = [row for row in rows if len(row) >= len(header) and row[label].strip() in labels]
+    if len(labelled) > 1 and 2 * len(labelled) > len(rows):
+        return (
+            f"a quote joins {len(lines)} lines into one row, though they look like rows of their "
+            f'own. {_IF_QUOTES_ARE_TEXT}. If not, set it to "double".'
+        )
+    return None
+
+
+def _dropped_quotes(path: Path, text: str, dialect: _Dialect, before: int) -> list[str]:
+    """Warn of a cell that goes on after its closing quote, which shows that quotes are text."""
+    reader = dialect.reader(io.StringIO(text), strict=True)
+    try:
+        for _ in reader:
+            pass
+    except csv.Error as error:
+        if "expected after" in str(error):
+            return [
+                f"{path.name}, line {before + reader.line_num}: a cell goes on after its closing "
+                f"quote, and its quotes were dropped. {_IF_QUOTES_ARE_TEXT}."
+            ]
+    return []
+
+
+def _without_spaces_before_quotes(body: bytes, dialect: _Dialect, is_legacy: bool) -> bytes:
+    """Arrow takes a quote for one only directly after the separator, and people write `1, "a"`."""
+    separator, quote = re.escape(dialect.separator), dialect.quote
+    spaced = f"({separator}) +({quote})".encode()
+    if not re.search(spaced, body):
+        return body
+    # Matching whole cells spares the spaces inside them, which format 2 dropped too.
+    cell = f"{quote}[^{quote}]*+(?:{quote}{quote}[^{quote}]*+)*+{quote}"
+    pattern = spaced if is_legacy else f"(?m)(^|{separator}) *({cell})".encode()
+    return re.sub(pattern, rb"\1\2", body)
+
+
+def _width_faults(odd: dict[int, list[str]], titles: Sequence[str]) -> dict[int, str]:
+    needed = max(place for place, title in enumerate(titles) if column_name(title)) + 1
+    faults = {}
+    for place, row in odd.items():
+        if len(row) < needed and "".join(row).strip():
+            faults[place] = f"{len(row)} of {needed} cells. Complete or drop the row."
+        elif "".join(row[len(titles) :]).strip():
+            faults[place] = UNNAMED
+    return faults
+
+
+def _layout(path: Path, start: str, data: DataSettings) -> tuple[_Dialect, int, list[str]]:
+    """Return the dialect, the header's line, and a title for each cell of a usual row."""
+    early = early_rows(start, data)
+    header = find_header(path, early, data)
+    below = [r for r in early if r.separator == header.separator and r.line > header.line]
+    below = [row for row in below if row.cells]
+    titles = header.cells
+    if header.line and _has_row_names(start, header, below):
+        titles = ["", *titles]
+    widths = [len(row.cells) for row in below]
+    usual = max(set(widths), key=widths.count, default=0)
+    dialect = _Dialect(header.separator, _QUOTES[data.quoting])
+    return dialect, header.line, [*titles, *[""] * (usual - len(titles))]
+
+
+def read_csv(path: Path, data: DataSettings) -> TableFile:
+    """Read a table of text. A row's number is that of the line on which it ends."""
+    body, caution = read_table_text(path, data.encoding)
+    cautions = [caution] if caution else []
+    dialect, header_line, titles = _layout(path, body[:_START].decode(errors="ignore"), data)
+    *above, body = body.split(b"\n", header_line)
+    if len(above) < header_line or not body:
+        body = b"\n"
+    spaces = set(" \t\v\f") - {dialect.separator}
+    spaced = not body.isascii() or any(space.encode() in body for space in spaces)
+    has_quotes = bool(dialect.quote) and dialect.quote.encode() in body
+    if spaced and has_quotes and dialect.separator != " ":
+        body = _without_spaces_before_quotes(body, dialect, data.is_legacy)
+    try:
+        table, odd = _parse(body, dialect, len(titles), has_quotes)
+    except pa.ArrowInvalid:
+        raise InputError(
+            f"{path} has a row of over 16 MiB. Look for a quote that is not closed. "
+            f"{_IF_QUOTES_ARE_TEXT}."
+        ) from None
+    doubt_quotes = has_quotes and data.quoting is None and not data.is_legacy
+    spans = np.ones(len(table), np.int64)
+    if has_quotes and len(table) != body.count(b"\n", 0, -1) + 1:
+        spaced = True
+        spans += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
+        header = [column_name(title) for title in titles]
+        label = header.index(column_name(data.label_column))
+        labels = pc.unique(table.column(label)).to_pylist() if doubt_quotes else []
+        known = {text.strip() for text in labels}
+        for line, row in _rows_of_several_lines(body, spans):
+            if fault := _quote_fault(row, dialect, header, label, known):
+                raise InputError(f"{path}, line {header_line + line}: {fault}")
+    if doubt_quotes:
+        searched = body if data.text_column else body[:_START]
+        cautions += _dropped_quotes(path, searched.decode(errors="ignore"), dialect, header_line)
+    lines = header_line + np.cumsum(spans)
+    columns: list[Cells] = table.columns
+    del table, body  # A table can be large.
+    for place, column in enumerate(columns):
+        columns[place] = (pc.utf8_trim_whitespace(column) if spaced else column).combine_chunks()
+    faults = _width_faults(odd, titles)
+    kept = np.delete(np.arange(len(lines)), [*blank_or_header_rows(columns, titles), *faults])
+    if len(kept) < len(lines):
+        for place, column in enumerate(columns):
+            columns[place] = column.take(kept)
+    return TableFile(
+        titles,
+        header_line,
+        columns,
+        lines[kept],
+        point_is_usual=dialect.separator == ",",
+        faults=[f"{path}, line {lines[place]}: {fault}" for place, fault in faults.items()],
+        cautions=cautions,
+    )

@@ -1,0 +1,176 @@
+"""Read the columns that sort a table's rows into groups: the label and the client."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from clients.common.errors import natural_order, quoted, quoted_list
+from clients.data.samples import Array, label_text
+from clients.data.tables.columns import missing_spellings
+from clients.data.tables.formats import column_name
+from clients.data.tables.table_file import Cells, TableFile, as_text, where
+from clients.protocol.run_setup import MOST_CLASSES, DataSettings
+
+_OR_LIST = "or list the classes in data.classes."
+_MANY = 20
+
+
+def plain_label(cell: str) -> str:
+    """Spell a label or a client's id in one way, whether it was written as "3" or as "3.0"."""
+    return re.sub(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", label_text(cell))
+
+
+def _without_exponent(label: str) -> str:
+    """Spell a number as "1" or "0.37" if it came as "1.00e+00", the way NumPy saves it."""
+    if not re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}", label):
+        return label
+    return f"{Decimal(label).normalize():f}"
+
+
+def _spelling_key(label: str, data: DataSettings) -> str:
+    """Return what two labels share if they differ only in case, width or a full stop."""
+    if not data.is_legacy:
+        visible = (character for character in label if unicodedata.category(character) != "Cf")
+        label = " ".join(unicodedata.normalize("NFKC", "".join(visible)).split())
+    return label.casefold().rstrip(".")
+
+
+def _label_map(data: DataSettings) -> dict[str, str]:
+    """A label such as "<=5" holds "=" itself, so any "=" of an entry may be the one that maps."""
+    mapping = {}
+    for entry in data.label_map:
+        signs = [place for place, character in enumerate(entry) if character == "="]
+        for place in signs[:1] if data.is_legacy else signs:
+            if (old := entry[:place].strip()) and (new := entry[place + 1 :].strip()):
+                mapping[plain_label(old).casefold()] = new
+    return mapping
+
+
+def _is_several(label: str, labels: Collection[str]) -> bool:
+    """Tell whether a label lists several classes, as in "a|b", "a;b" or "['a', 'b']"."""
+    if re.search(r"[^|]\|[^|]", label):
+        return True
+    if label.startswith("["):
+        return all(other.startswith("[") and other.endswith("]") for other in labels)
+    parts = [part.strip() for part in re.split("[,;]", label)]
+    return len(parts) > 1 and all(part in labels for part in parts)
+
+
+def _label_faults(
+    label: str, labels: Collection[str], spellings: dict[str, str], data: DataSettings
+) -> Iterator[str]:
+    """A label that data.classes lists is a class, whatever it looks like."""
+    first = spellings.setdefault(_spelling_key(label, data), label)
+    if not label:
+        yield "the label is empty. Mend or drop the row."
+    elif label in data.classes:
+        return
+    elif column_name(label) == column_name(data.label_column):
+        yield "this is a header, with its columns in another order. Use one order."
+    elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
+        yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
+    elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
+        yield f"the label {quoted(label)} is a real number. Check data.label-column, {_OR_LIST}"
+    elif first != label and not data.classes:
+        yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
+    elif not data.is_legacy and _is_several(label, labels):
+        yield (
+            f"the label {quoted(label)} looks like a list of several labels, and a sample can "
+            f"have only one. Choose one, {_OR_LIST}"
+        )
+
+
+def read_labels(
+    path: Path, table: TableFile, cells: Cells, data: DataSettings, faults: list[str]
+) -> tuple[Array, Array]:
+    """Return the distinct labels and each row's place among them, and add to `faults`."""
+    listed = pc.dictionary_encode(as_text(cells))
+    places = listed.indices.to_numpy()
+    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
+    mapping = _label_map(data)
+    written = map(plain_label, listed.dictionary[: MOST_CLASSES + 1].to_pylist())
+    written = written if data.is_legacy else map(_without_exponent, written)
+    labels = [mapping.get(label.casefold(), label) for label in written]
+    distinct = set(labels)
+    spellings: dict[str, str] = {}
+    found = [
+        f"{path}, {table.unit} {table.lines[row]}: {fault}"
+        for label, row in zip(labels, first_rows, strict=False)
+        for fault in _label_faults(label, distinct, spellings, data)
+    ]
+    if len(labels) > MOST_CLASSES:
+        found.append(
+            f"{path} has over {MOST_CLASSES:,} labels, like a quantity or an id. A label must "
+            "name a class."
+        )
+    faults += found[:3] + found[3:][-1:]
+    return np.array(labels), places
+
+
+def read_clients(
+    path: Path, table: TableFile, cells: Cells, data: DataSettings, faults: list[str]
+) -> tuple[Array, Array]:
+    """Return the clients' ids and each row's place among them, and add to `faults`."""
+    listed = pc.dictionary_encode(as_text(cells))
+    written = [plain_label(cell) for cell in listed.dictionary.to_pylist()]
+    missing = missing_spellings(data)
+    spellings: dict[str, str] = {}
+    for index, client in enumerate(written):
+        if client.casefold() in missing:
+            fault = "the row names no client. Mend or drop it, or see data.not-missing"
+        elif (first := spellings.setdefault(client.casefold(), client)) != client:
+            fault = f"is {quoted(client)} the client {quoted(first)}? Use one spelling"
+        else:
+            continue
+        line = table.lines[where(pc.equal(listed.indices, index))[0]]
+        faults.append(f"{path}, {table.unit} {line}, column {quoted(data.client_column)}: {fault}.")
+    clients = sorted(set(written), key=natural_order)
+    place = {client: index for index, client in enumerate(clients)}
+    return np.array(clients), np.array([place[c] for c in written])[listed.indices.to_numpy()]
+
+
+def _whole_numbers(classes: Collection[str]) -> list[int]:
+    """Return the classes as numbers, if there are many and all are whole numbers."""
+    if len(classes) > _MANY and all(re.fullmatch("-?[0-9]{1,30}", name) for name in classes):
+        return [int(name) for name in classes]
+    return []
+
+
+def class_count_fault(classes: Collection[str], rows: int, data: DataSettings) -> str | None:
+    """Describe why a training table's labels cannot be classes, if nearly each row has its own."""
+    if data.classes or data.is_legacy:
+        return None
+    numbers = _whole_numbers(classes)
+    are_spread = bool(numbers) and max(numbers) - min(numbers) > 10 * len(numbers)
+    if len(classes) <= (rows / 2 if are_spread else max(0.9 * rows, 50)):
+        return None
+    likeness = "a quantity to predict (regression), or an id" if numbers else "an id, or free text"
+    return (
+        f"the label has {len(classes):,} different values in {rows:,} rows, so it looks like "
+        f"{likeness}. FUGAS only classifies. Check data.label-column, group the values into a few "
+        f"classes, {_OR_LIST}"
+    )
+
+
+def class_cautions(counts: Mapping[str, int], data: DataSettings) -> Iterator[str]:
+    """Warn of labels that were taken for classes, but may be a quantity or a stray word."""
+    if data.classes:
+        return
+    numbers = _whole_numbers(counts)
+    # The numbers of classes count from 0 or 1.
+    if numbers and not (min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers)):
+        yield (
+            f"The label has {len(numbers):,} different whole numbers, like a quantity such as an "
+            "age. Each is taken for a class of its own, with no order among them."
+        )
+    words = [name for name in counts if not re.fullmatch("-?[0-9]+", name)]
+    if words and 10 * sum(counts[name] for name in words) <= sum(counts.values()):
+        yield (
+            f"Nearly all labels are numbers, but {quoted_list(words, 5)} is taken for a class too. "
+            "If that is a slip or a row of units, mend or drop those rows."
+        )

@@ -1,0 +1,57 @@
+"""Where a site's table came from, so that its cells can be read again when someone asks.
+
+A site keeps only the numbers that its model takes. A request, or `fugas inspect`, needs the cells.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clients.common.errors import InputError
+from clients.data.samples import Array
+from clients.data.tables.formats import format_of
+from clients.protocol.run_setup import DataSettings
+
+if TYPE_CHECKING:
+    from clients.data.tables.table_file import TableFile
+
+
+def read_table_file(path: Path, data: DataSettings) -> "TableFile":
+    """Read a table's header and cells, in the format that the file's name shows."""
+    # Late, so that a client of images is spared Arrow's import.
+    from clients.data.tables.csv_file import read_csv
+    from clients.data.tables.typed_files import read_excel, read_json, read_parquet
+
+    readers = {"text": read_csv, "parquet": read_parquet, "excel": read_excel, "json": read_json}
+    return readers[format_of(path) or "text"](path, data)
+
+
+def file_state(path: Path) -> tuple[int, ...]:
+    """Return numbers that change whenever the file does."""
+    try:
+        state = path.stat()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    return state.st_ino, state.st_size, state.st_ctime_ns
+
+
+@dataclass(frozen=True, eq=False)
+class TableOrigin:
+    """The file and the settings from which a site's training samples were read."""
+
+    path: Path
+    data: DataSettings
+    state: tuple[int, ...]
+    """The `file_state` from before the samples were read."""
+    rows: Array | None = None
+    """With `data.client-column`: the table's rows that belong to this site."""
+
+    def read(self) -> "TableFile":
+        """Read the cells again. Row n of the result is row n of the samples' source."""
+        table = read_table_file(self.path, self.data)
+        if file_state(self.path) != self.state:
+            raise InputError(f"{self.path} changed while it was being read. Try again.")
+        if self.rows is None:
+            return table
+        columns = [column.take(self.rows) for column in table.columns]
+        return replace(table, columns=columns, lines=table.lines[self.rows])

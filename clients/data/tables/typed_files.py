@@ -1,0 +1,180 @@
+"""Read the tables whose cells have types: Parquet, Excel and JSON."""
+
+import io
+import json
+import math
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clients.common.errors import InputError, quoted_list
+from clients.common.text import read_bytes
+from clients.data.tables.formats import column_name
+from clients.data.tables.table_file import (
+    HEADER_WITHIN,
+    MOST_BYTES,
+    MOST_CELLS,
+    Cells,
+    EarlyRow,
+    NoLabelColumnError,
+    TableFile,
+    blank_or_header_rows,
+    find_header,
+    read_table_text,
+    require_label_column,
+)
+from clients.protocol.run_setup import DataSettings
+
+_UNNAMED_INDEX = "__index_level"
+
+
+def _trimmed(cells: Cells) -> Cells:
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+    return pc.utf8_trim_whitespace(cells) if is_text else cells
+
+
+def _with_index(table: Any) -> tuple[Any, tuple[str, ...]]:
+    """Make pandas' index a column, and return its names. An unnamed one comes first, as in CSV."""
+    levels = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    names = []
+    for level in levels:
+        if isinstance(level, str):
+            name = level
+        else:  # Of an index that counts, such as 1, 2, 3, the file holds only the range.
+            name = f"{_UNNAMED_INDEX}_0__" if level["name"] is None else str(level["name"])
+            numbers = np.arange(level["start"], level["stop"], level["step"])
+            is_plain = level["name"] is None and (level["start"], level["step"]) == (0, 1)
+            if is_plain or len(numbers) != len(table) or name in table.column_names:
+                continue
+            table = table.append_column(name, pa.array(numbers))
+        if name not in table.column_names:
+            continue
+        if not name.startswith(_UNNAMED_INDEX):
+            names.append(column_name(name))
+        elif len(levels) == 1 and not table.column(name).null_count:
+            table = table.add_column(0, "", table.column(name))
+    return table, tuple(names)
+
+
+def read_parquet(path: Path, data: DataSettings) -> TableFile:
+    """Read a Parquet file. Its rows are numbered from 0."""
+    from pyarrow import parquet
+
+    try:
+        facts = parquet.read_metadata(path)
+        if facts.num_rows * facts.num_columns > MOST_CELLS:
+            raise InputError(f"{path} is larger than the limit of {MOST_CELLS:,} cells.")
+        table = parquet.read_table(path)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+    table, index = (table, ()) if data.is_legacy else _with_index(table)
+    table = table.drop_columns([n for n in table.column_names if n.startswith(_UNNAMED_INDEX)])
+    require_label_column(path, table.column_names, data)
+    columns = [_trimmed(column.combine_chunks()) for column in table.columns]
+    return TableFile(table.column_names, 0, columns, np.arange(len(table)), "row", index=index)
+
+
+def _cell(value: Any, data: DataSettings) -> str:
+    """Write a value as a CSV file of this run would have it."""
+    if isinstance(value, float):
+        if math.isnan(value):
+            return ""
+        text = repr(float(value)).removesuffix(".0")
+        return text.replace(".", ",") if data.decimal == "comma" else text
+    text = "" if value is None else str(value).strip()
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def _column(values: Iterable[Any], data: DataSettings) -> Cells:
+    """Convert values to a column of text. One that holds lists or objects stays unreadable."""
+    values = list(values)
+    if not {list, dict}.isdisjoint(map(type, values)):
+        return pa.nulls(len(values), pa.list_(pa.string()))
+    return pa.array([_cell(value, data).encode(errors="replace") for value in values], pa.string())
+
+
+def read_excel(path: Path, data: DataSettings) -> TableFile:
+    """Read the one sheet that has the label column. Rows have the numbers that Excel shows."""
+    import pandas as pd
+
+    content = io.BytesIO(read_bytes(path, MOST_BYTES))
+    try:
+        sheets = pd.read_excel(
+            content, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine"
+        )
+    except Exception as error:  # The engine has errors of its own.
+        raise InputError(
+            f"{path} is damaged, cut short or protected by a password ({error}). Save it again."
+        ) from None
+    headers: dict[str, EarlyRow] = {}
+    refusals = []
+    for name, sheet in sheets.items():
+        rows = enumerate(sheet.head(HEADER_WITHIN).to_numpy().tolist(), start=1)
+        early = [EarlyRow("", line, [_cell(value, data) for value in row]) for line, row in rows]
+        try:
+            if early:
+                headers[str(name)] = find_header(path, early, data)
+        except InputError as error:
+            refusals.append(error)
+    if not headers:
+        raise refusals[0] if refusals else NoLabelColumnError(f"{path} has no cells.")
+    if len(headers) > 1:
+        raise InputError(
+            f"{path} has a table in each of the sheets {quoted_list(headers)}. Save each as a "
+            "file of its own, or join them."
+        )
+    ((name, header),) = headers.items()
+    body = sheets[name].iloc[header.line :]
+    columns = [_column(body[key], data) for key in body]
+    titles = [*header.cells, *[""] * (len(columns) - len(header.cells))]
+    kept = np.delete(np.arange(len(body)), blank_or_header_rows(columns, titles))
+    columns = [column.take(kept) for column in columns]
+    return TableFile(titles, header.line, columns, header.line + 1 + kept, "row")
+
+
+def _first_broken_line(lines: list[str]) -> str:
+    for number, line in enumerate(lines, start=1):
+        with suppress(ValueError, RecursionError):
+            if not line.strip() or isinstance(json.loads(line), dict):
+                continue
+        return f", line {number}"
+    return ""
+
+
+def read_json(path: Path, data: DataSettings) -> TableFile:
+    """Read JSON Lines, whose rows go by their lines, or a list of objects, numbered from 0."""
+    import pandas as pd
+
+    content, caution = read_table_text(path, data.encoding)
+    text = content.decode()
+    is_list = text.lstrip().startswith("[")
+    try:
+        # As a series of objects, since a frame would round long ids in a column with gaps.
+        series = pd.read_json(
+            io.StringIO(text), typ="series", lines=not is_list, dtype=False, precise_float=True
+        )
+        records = series.tolist()
+    except (ValueError, RecursionError):
+        records = [None]
+    if is_list:
+        lines = np.arange(len(records))
+    else:
+        lines = 1 + np.flatnonzero([bool(line.strip()) for line in text.split("\n")])
+    if len(lines) != len(records) or not all(isinstance(record, dict) for record in records):
+        place = "" if is_list else _first_broken_line(text.split("\n"))
+        raise InputError(
+            f"{path}{place}: this is not JSON with one object per row, such as "
+            '{"dose": 1.5, "label": "a"}.'
+        )
+    titles = list(dict.fromkeys(key for record in records for key in record))
+    require_label_column(path, titles, data)
+    columns = [_column((record.get(title) for record in records), data) for title in titles]
+    unit = "row" if is_list else "line"
+    return TableFile(titles, 0, columns, lines, unit, cautions=[caution] if caution else [])

@@ -1,0 +1,260 @@
+"""Tests that a list forgets the rows of the people whom it names, or is refused."""
+
+import csv
+import io
+import logging
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from clients.common.errors import InputError
+from clients.handshake import answer_handshake
+from clients.node_config import NodeConfig
+from clients.protocol.instructions import Removal, Scope
+from clients.protocol.run_setup import DataSettings, Setup
+from clients.site_cache import close_sites, site_at
+
+
+def people(column="id", spell=str, each=1, count=30):
+    """Person n, counted from 1, has `each` rows, with a dose between n and n + 1."""
+    rows = [
+        {column: spell(n), "dose": n + (visit + 1) / 8, "label": "ab"[n % 2]}
+        for n in range(1, count + 1)
+        for visit in range(each)
+    ]
+    return pd.DataFrame(rows)
+
+
+def ask(file, listed, **data):
+    """Return the site's answer to a list, and the doses of the rows that are then left out."""
+    close_sites()
+    (file.parent / "list.txt").write_text(listed)
+    node = NodeConfig("a", str(file), key_file=str(file.parent / "key"))
+    setup = Setup(seed=0, data=DataSettings(**data), model="mlp", device="cpu")
+    reply = answer_handshake(node, setup, Scope(), ["list.txt"])
+    if problem := reply.error or reply.listings["list.txt"].problem:
+        raise InputError(problem)
+    answer, site = reply.listings["list.txt"], site_at(node, setup, marked=True)
+    scope = Scope(request=Removal(samples={"a": (*answer.marks, *answer.absent)}))
+    gone = [part[site.divide(part, scope).forget] for part in (site.train, site.test)]
+    place = site.columns.index("dose")
+    return answer, sorted(dose for part in gone for dose in part.inputs()[:, place].tolist())
+
+
+def forgotten(file, listed, **data):
+    """Return the person of each row that goes."""
+    answer, doses = ask(file, listed, **data)
+    assert not answer.absent, answer.doubt
+    return [int(dose) for dose in doses]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(frame, index=False):
+        frame.to_csv(tmp_path / "a.csv", index=index)
+        return tmp_path / "a.csv"
+
+    return save
+
+
+@pytest.mark.parametrize("name", ["id", "patient", "Kunde"])
+@pytest.mark.parametrize("order", [1, -1, 0])
+def test_the_named_index_of_a_parquet_file_is_the_id(tmp_path, name, order):
+    frame = people().drop(columns="id").set_axis(pd.RangeIndex(1, 31, name=name))
+    (frame[::order] if order else frame.sample(frac=1)).to_parquet(file := tmp_path / "a.parquet")
+    assert forgotten(file, "7") == [7]
+
+
+def test_an_unnamed_index_names_the_rows_in_parquet_as_in_csv(tmp_path, saved):
+    frame = people().set_index("id").rename_axis(None)[3:]
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert forgotten(tmp_path / "a.parquet", "7") == forgotten(saved(frame, True), "7") == [7]
+
+
+@pytest.mark.parametrize(
+    "column",
+    ["MemberId", "member_id", "Patient ID", "MRN", "PATIENTID", "Patient No.", "#", "Nummer"],
+)
+@pytest.mark.parametrize("index", [False, True])
+def test_a_number_is_no_place_while_a_column_could_be_the_id(saved, column, index):
+    file = saved(people(column, each=2), index)
+    for data in ({}, {"ignore_columns": column}):
+        with pytest.raises(InputError, match=r"could go by .* first line"):
+            ask(file, "7", **data)
+    assert forgotten(file, f"{column}\n7") == forgotten(file, "7", id_column=column) == [7, 7]
+    assert forgotten(file, "line\n7") == [3]
+
+
+def test_a_deleted_members_number_is_no_place_either(saved):
+    with pytest.raises(InputError, match="could go by line number"):
+        ask(saved(people("MemberId").drop(6)), "7")
+
+
+def test_with_no_column_like_an_id_a_number_is_a_line(saved):
+    assert forgotten(saved(people().drop(columns="id").assign(weight=np.arange(30) / 2)), "7") == [
+        6
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "spell"), [("uuid", "f{:x}-1c".format), ("MRN", lambda n: str(900100 + n))]
+)
+def test_names_that_cannot_be_places_go_by_the_column_that_has_them(saved, column, spell):
+    file = saved(people(column, spell))
+    assert forgotten(file, spell(7), ignore_columns=column) == [7]
+
+
+def test_a_rows_id_and_a_persons_id_must_be_told_apart(saved):
+    frame = people("patient_id", each=2).assign(id=range(1, 61), ward_id=[1, 7] * 30)
+    with pytest.raises(InputError, match='column "id", or by the column "patient id"'):
+        ask(saved(frame), "7")
+    assert forgotten(saved(frame), "patient_id\n7") == [7, 7]
+    assert forgotten(saved(frame), "id\n7") == [4]
+    assert forgotten(saved(frame.drop(columns="patient_id")), "7") == [4]
+
+
+def test_an_absent_person_is_never_taken_for_the_row_with_that_id(saved):
+    frame = people("patient_id", count=12).assign(id=range(50, 62))
+    answer, doses = ask(saved(frame), "patient_id\n55")
+    assert (len(answer.absent), doses) == (1, [])
+
+
+@pytest.mark.parametrize("gap", ["", "NA", '"'])
+def test_rows_with_no_id_are_named_in_a_refusal_and_can_be_listed_by_line(saved, gap):
+    frame = people(spell="p{}".format, each=3)
+    file = saved(frame.assign(id=frame["id"].mask(frame["id"].duplicated(), gap)))
+    with pytest.raises(InputError, match=r"60 rows with no id .*\(line 3, 4, 6, "):
+        ask(file, "p2")
+    if not gap:
+        assert forgotten(file, "line\n5\n6\n7") == [2, 2, 2]
+
+
+@pytest.mark.parametrize("spell", ["{:05}".format, "{}.0".format, str])
+@pytest.mark.parametrize(
+    "listed",
+    [
+        "7\n12",
+        "00007\n00012",
+        "7.0\n12.0",
+        "ID\n00007\n00012",
+        "00007,withdrew\n00012,withdrew",
+        '"7";"by post"\n"12";""',
+        "date\tid\n2026-01-02\t7\n2026-01-03\t12",
+        ",id\n0,7\n1,12",
+    ],
+)
+def test_lists_as_spreadsheets_save_them(saved, spell, listed):
+    assert forgotten(saved(people(spell=spell)), listed) == [7, 12]
+
+
+def test_long_ids_that_parquet_holds_as_floats(tmp_path):
+    people(spell=lambda n: 123456789000.0 + n).to_parquet(file := tmp_path / "a.parquet")
+    assert forgotten(file, "123456789007") == [7]
+
+
+@pytest.mark.parametrize(
+    ("listed", "cause"),
+    [
+        ("P7,P12", "line 1: it is not clear which of its cells"),
+        ("P7,P99", "line 1: it is not clear which of its cells"),
+        ("1,P7", "line 1: it is not clear which of its cells"),
+        ("P7 withdrew", "line 1: it holds more than a sample's name"),
+        ("Withdrawn\nP7", "line 1: .* looks like a header"),
+        ("P12\np7", "line 2: .* with another case"),
+        ("1.23457E+11", "a spreadsheet has rounded this id"),
+        ('id,why\nP7,"sister of\nP8\n"', "line 2: a quote is not closed"),
+        ("id\n", "lists no samples below its header"),
+        ("id,why\n,moved", "line 2: it has no name"),
+    ],
+)
+def test_a_list_that_cannot_be_used_gets_its_true_cause(saved, listed, cause):
+    with pytest.raises(InputError, match=cause):
+        ask(saved(people(spell="P{}".format)), listed)
+
+
+def test_ids_that_differ_only_in_zeros_are_kept_apart(saved):
+    file = saved(people(spell=lambda n: {8: "007", 9: "010", 10: "0010"}.get(n, str(n))))
+    answer, doses = ask(file, "7")
+    assert (doses, "1 samples stay" in answer.cautions[0]) == ([7.125], True)
+    with pytest.raises(InputError, match="other leading zeros"):
+        ask(file, "10")
+
+
+def test_the_sites_log_has_the_lines_and_the_server_gets_no_cell(saved, caplog):
+    file = saved(people(spell="Secret{}".format, each=2))
+    with caplog.at_level(logging.INFO, "flwr"):
+        answer, _ = ask(file, "Secret7,private\nGone1,private")
+    assert 'names 2 samples by the column "id": line 14, line 15' in caplog.text
+    assert (answer.count, len(answer.absent)) == (2, 1)
+    assert not any(word in answer.model_dump_json() for word in ("Secret", "private", "7.125"))
+
+
+ID_TITLES = ["id", "ID", "MemberId", "patient_id", "Patient ID", "MRN", "uuid"]
+OTHER_TITLES = ["Kunde", "SEQN"]
+SPELLINGS = [str, "{:04}".format, float, "P-{}".format, lambda n: 5000 + n]
+
+
+def save_as_text(frame, file, rng, index):
+    separator = rng.choice(",;\t|")
+    rows = list(csv.reader(io.StringIO(frame.to_csv(index=index))))
+    for _ in range(rng.choice([0, 3])):
+        rows.insert(rng.randrange(1, len(rows)), rng.choice([[], [""] * len(rows[0])]))
+    with file.open("w", newline="") as stream:
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        writer = csv.writer(stream, delimiter=separator, quoting=quoting)
+        writer.writerows(rng.choice([[], [["Export of May"], []]]) + rows)
+
+
+def random_layout(rng, folder):
+    """Save one table in some way. Return its file, its id's title and spelling, and rows a head."""
+    title, spell, each = (
+        rng.choice(ID_TITLES + OTHER_TITLES),
+        rng.choice(SPELLINGS),
+        rng.choice([1, 1, 3]),
+    )
+    frame = people(title, spell, each, count=24)
+    if each > 1 and rng.random() < 0.25:  # Merged cells leave the id in a person's first row.
+        frame[title] = frame[title].astype(object).mask(frame[title].duplicated(), None)
+    elif rng.random() < 0.5:
+        frame = frame.sample(
+            frac=1, random_state=rng.randrange(99), ignore_index=rng.random() < 0.5
+        )
+    # Beside a column named id, repeated values under a title that says nothing are no sign of one.
+    if rng.random() < 0.2 and title.lower() != "id" and (each == 1 or title not in OTHER_TITLES):
+        frame["id"] = range(1, len(frame) + 1)
+    frame = frame[rng.sample(list(frame), len(frame.columns))]
+    index = rng.choice(["none", "unnamed", "id"])
+    frame = frame.set_index(title) if index == "id" else frame
+    file = folder / f"a.{rng.choice(['csv', 'csv', 'csv', 'parquet', 'jsonl', 'xlsx'])}"
+    if file.suffix == ".parquet":
+        frame.to_parquet(file, index=None if index != "none" else False)
+    elif file.suffix == ".jsonl":
+        frame.reset_index(drop=index == "none").to_json(file, orient="records", lines=True)
+    elif file.suffix == ".xlsx":
+        frame.to_excel(file, index=index != "none", startrow=rng.choice([0, 2]))
+    else:
+        save_as_text(frame, file, rng, index != "none")
+    return file, title, spell, each
+
+
+def test_in_any_layout_exactly_one_persons_rows_go_or_the_request_is_refused(tmp_path):
+    honoured = 0
+    for seed in range(150):
+        rng = random.Random(seed)
+        file, title, spell, each = random_layout(rng, tmp_path)
+        person = rng.randint(1, 24)
+        name = str(spell(person)).removesuffix(".0")
+        # A header leaves no doubt, so only rows with no id can stand in its way.
+        for listed, refusal in ((name, "could go by|no id"), (f"{title}\n{name}", "no id")):
+            try:
+                gone = forgotten(file, listed, decimal="point", ignore_columns=title)
+            except InputError as error:
+                gone = error
+            if isinstance(gone, InputError):
+                assert any(cause in str(gone) for cause in refusal.split("|")), (seed, gone)
+            else:
+                assert gone == [person] * each, seed
+                honoured += 1
+    assert honoured > 150  # More than the lists with a header alone could give.
