@@ -112,7 +112,7 @@ def run_regime(folder: Path, device: str, regime: Regime, seed: int) -> list[Row
 
 
 def _write_cifar(file: Path, source: Path | None) -> None:
-    arrays = dict(np.load(source)) if source else read_public("cifar10")
+    arrays: dict[str, Any] = dict(np.load(source)) if source else read_public("cifar10")
     np.savez(file, **{name: array[:CIFAR_IMAGES] for name, array in arrays.items()})
 
 
