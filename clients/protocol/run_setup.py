@@ -55,6 +55,12 @@ def _known_separator(name: str) -> str:
     return name
 
 
+def _rising_pair(values: tuple[float, ...]) -> tuple[float, ...]:
+    if values and not (len(values) == 2 and values[0] < values[1]):
+        raise ValueError("give two numbers, the lower first, such as 0,4095")
+    return values
+
+
 class DataSettings(Section):
     """The `data.*` settings: where the samples come from, and how they are read and split."""
 
@@ -84,6 +90,7 @@ class DataSettings(Section):
     decimal: Literal["point", "comma"] | None = None
     image_size: int = Field(default=32, ge=1, le=2048)
     grey: bool = False
+    pixel_range: Annotated[tuple[float, ...], Listed, AfterValidator(_rising_pair)] = ()
     augment: Annotated[tuple[Augmentation, ...], Listed] = ()
     mean: Annotated[tuple[float, ...], Listed] = Field(default=(0.5,), min_length=1)
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(

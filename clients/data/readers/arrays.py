@@ -9,10 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from clients.common.errors import InputError, quoted_list
+from clients.data.readers.held_out import labels_are_hidden, unused_warning
+from clients.data.readers.pixels import SET_RANGE, few_levels_warning, span_text, to_bytes
 from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
+from clients.protocol.run_setup import DataSettings
 
 MOST_BYTES = 16 << 30
 _TOO_LARGE = "Stream larger data from a torch Dataset, named as module:function."
@@ -24,14 +28,29 @@ _IDX_FILES = {
     "y_test": "t10k-labels-idx1-ubyte",
 }
 _ALIASES = {"x": "x_train", "y": "y_train"} | {
-    spelling: f"{axis}_{'train' if part == 'train' else 'test'}"
-    for part in ("train", "test", "val")  # Validation data serves only if there is no test data.
+    spelling: f"{axis}_{part}"
+    for part in ("train", "test", "val")
     for axis, word in (("x", "images"), ("y", "labels"))
-    for spelling in (f"{axis}_{part}", f"{part}_{word}", f"{part}_{axis}")
+    for spelling in (f"{part}_{word}", f"{part}_{axis}")
 }
+_UNUSED_TEST = "unused-test"
+"""An array of this name says that the archive's test part was passed over."""
+_LARGE = 50
+"""Inputs beyond this make training diverge, unless the model scales them."""
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def _has_hidden_test(archive: NpzFile, stored: dict[str, str]) -> bool:
+    if "x_test" not in stored or "y_train" not in stored:
+        return False
+    if "y_test" not in stored:
+        return {"x_val", "y_val"} <= stored.keys()
+    train, test = (np.unique(archive[stored[name]]).tolist() for name in ("y_train", "y_test"))
+    if any(isinstance(label, float) and math.isnan(label) for label in test):
+        return len(test) == 1
+    return len(test) == 1 and labels_are_hidden(map(label_text, train), [label_text(test[0])])
+
+
+def read_npz(path: Path, data: DataSettings) -> dict[str, Array]:
     """Read the arrays of an .npz archive, under any of their usual names."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -42,7 +61,15 @@ def read_npz(path: Path) -> dict[str, Array]:
             stored = {name.lower(): name for name in archive.files}
             for alias in (alias for alias in _ALIASES if alias in stored):
                 stored.setdefault(_ALIASES[alias], stored[alias])
-            arrays = {n: archive[stored[n]] for n in (*_IDX_FILES, "classes") if n in stored}
+            used = dict(stored)
+            arrays = {}
+            if not data.is_legacy and _has_hidden_test(archive, stored):
+                used = {key: name for key, name in used.items() if key not in ("x_test", "y_test")}
+                arrays[_UNUSED_TEST] = np.array(True)
+            for axis in "xy":  # Validation data serves only if there is no test data.
+                if f"{axis}_val" in used:
+                    used.setdefault(f"{axis}_test", used[f"{axis}_val"])
+            arrays |= {n: archive[used[n]] for n in (*_IDX_FILES, "classes") if n in used}
     except InputError:
         raise
     except (*_DAMAGE, MemoryError) as error:
@@ -57,7 +84,7 @@ def read_npz(path: Path) -> dict[str, Array]:
             f"{path} holds {quoted_list(set(stored.values()))}. It needs x_train and y_train, "
             "and both or neither of x_test and y_test."
         )
-    return checked(arrays, path)
+    return checked(arrays, path, data.pixel_range)
 
 
 def _idx_file(folder: Path, name: str) -> Path | None:
@@ -71,7 +98,7 @@ def is_idx_folder(folder: Path) -> bool:
     return any(_idx_file(folder, name) for name in _IDX_FILES.values())
 
 
-def read_idx(folder: Path) -> dict[str, Array]:
+def read_idx(folder: Path, pixel_range: tuple[float, ...] = ()) -> dict[str, Array]:
     """Read a folder of four IDX files, the format in which MNIST is published."""
     arrays = {}
     for key, name in _IDX_FILES.items():
@@ -79,7 +106,7 @@ def read_idx(folder: Path) -> dict[str, Array]:
         if file is None:
             raise InputError(f"{folder} lacks {name}.gz. An IDX folder needs all four files.")
         arrays[key] = _read_idx_file(file)
-    return checked(arrays, folder)
+    return checked(arrays, folder, pixel_range)
 
 
 def _read_idx_file(file: Path) -> Array:
@@ -99,7 +126,9 @@ def _read_idx_file(file: Path) -> Array:
     return np.frombuffer(content, dtype=np.uint8).reshape(shape)
 
 
-def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
+def checked(
+    arrays: dict[str, Array], origin: object, pixel_range: tuple[float, ...] = ()
+) -> dict[str, Array]:
     """Check the arrays against each other, and bring images into the N×H×W×C layout."""
     result = dict(arrays)
     for part in ("train", "test"):
@@ -123,6 +152,8 @@ def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
             x = x[..., None]
         elif x.ndim == 4 and x.shape[1] <= 4 < x.shape[3]:
             x = x.transpose(0, 2, 3, 1)
+        if pixel_range and x.ndim == 4 and x.size and np.isfinite(x).all():
+            x = np.stack([to_bytes(image, pixel_range) for image in x])
         pixels = (
             x.ndim == 4 and x.dtype.kind in "ui" and (not x.size or 0 <= x.min() <= x.max() < 256)
         )
@@ -135,7 +166,7 @@ def checked(arrays: dict[str, Array], origin: object) -> dict[str, Array]:
     return result
 
 
-def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
+def site_of(arrays: dict[str, Array], origin: object, data: DataSettings) -> Site:
     """Make a site from checked arrays. `origin` names their source in messages."""
 
     def samples(part: str) -> Samples:
@@ -151,17 +182,40 @@ def site_of(arrays: dict[str, Array], origin: object, holdout: float) -> Site:
             )
         return replace(Samples.of(x, y), labels=y.astype(np.int64), classes=classes)
 
-    some = arrays["x_train"][:64]
-    cautions = []
-    if (
-        some.ndim == 4
-        and some.dtype != np.uint8
-        and some.size
-        and 0 <= some.min() <= 50 < some.max() <= 255
-    ):
-        cautions.append(
-            "Its images are floats of up to 255, which reach the model unscaled, so training may "
-            "diverge. Save them as uint8, or divide them by 255."
-        )
     test = samples("test") if "x_test" in arrays else None
-    return Site.of(samples("train"), test, holdout, cautions=tuple(cautions))
+    site = Site.of(samples("train"), test, data.holdout)
+    cautions = _image_warnings(arrays, data) if len(site.train.shape) == 3 else []
+    if _UNUSED_TEST in arrays:
+        cautions.append(unused_warning("The archive's test part"))
+    return replace(site, cautions=tuple(cautions))
+
+
+def _image_warnings(arrays: dict[str, Array], data: DataSettings) -> list[str]:
+    images = arrays["x_train"]
+    some = images[:: 1 + len(images) // 64]
+    if not some.size:
+        return []
+    low, high = float(some.min()), float(some.max())
+    warnings = []
+    if images.dtype != np.uint8 and max(-low, high) > _LARGE:
+        warnings.append(
+            f"Its images hold values of {span_text(low, high)}, which reach the model unscaled, so "
+            f"training may diverge. {SET_RANGE}"
+        )
+    if images.dtype == np.uint8:
+        scale = data.pixel_range or (0, 255)
+        darkest, brightest = np.interp([low, high], (0, 255), scale)
+        if warning := few_levels_warning(darkest, brightest, scale):
+            warnings.append(warning)
+    if arrays.get("x_test", images).dtype != images.dtype:
+        warnings.append(
+            "Of its training and test images, one part is bytes, which are normalised, and the "
+            "other is not. Save both in one type, on one scale."
+        )
+    height, width, channels = images.shape[1:]
+    if channels > 4 and width == channels != height:
+        warnings.append(
+            f"Its images are read as {height} × {width} pixels with {channels} channels. If they "
+            f"have {height} channels, save them as N×H×W×C: only up to 4 may come first."
+        )
+    return warnings

@@ -1,19 +1,27 @@
 """Samples from a Hugging Face data set."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from clients.common.errors import InputError, quoted, suggestion
-from clients.data.readers.images import pixels_of
-from clients.data.samples import TEXT, Samples, Stream, texts
+from clients.common.errors import InputError, quoted, quoted_list, suggestion
+from clients.data.readers.held_out import labels_are_hidden, unused_warning
+from clients.data.readers.pixels import NoPixelRangeError, PixelSurvey, pixels_of, survey_some
+from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
 from clients.protocol.run_setup import Column, DataSettings
 
 
-def read_hub(name: str, data: DataSettings) -> Site:
-    """Read a Hugging Face data set of images or text, by its name or from a local folder."""
+def is_saved_dataset(folder: Path) -> bool:
+    """Tell whether `save_to_disk` wrote this folder."""
+    one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return one_split or (folder / "dataset_dict.json").is_file()
+
+
+def _splits(name: str) -> dict[str, Any]:
     try:
         import datasets
         from huggingface_hub import constants
@@ -24,49 +32,120 @@ def read_hub(name: str, data: DataSettings) -> Site:
     # Both would tell a third party which set is in use, and read their variables only on import.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, constants.HF_HUB_DISABLE_TELEMETRY = False, True
     try:
-        splits = datasets.load_dataset(name)
-        train = _hub_samples(splits["train"], name, data)
-    except InputError:
-        raise
+        if is_saved_dataset(Path(name)):
+            saved = datasets.load_from_disk(name)
+            return dict(saved) if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+        # Without the flag, versions before 4 ask whether to run a repository's script.
+        return dict(datasets.load_dataset(name, trust_remote_code=False))
     except Exception as error:
-        raise InputError(f"cannot load the Hugging Face data set {quoted(name)}: {error}") from None
-    # A competition's test set hides its labels behind -1.
-    held_out = (splits[part] for part in ("test", "validation") if part in splits)
-    test = next((split for split in held_out if _is_labelled(split, data)), None)
-    site = Site.of(train, None if test is None else _hub_samples(test, name, data), data.holdout)
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise InputError(
+            f"cannot load the Hugging Face data set {quoted(name)}: {error}{cause}"
+        ) from None
+
+
+def read_hub(name: str, data: DataSettings) -> Site:
+    """Read a Hugging Face data set of images or text, by its name or from a local folder."""
+    splits = _splits(name)
+    if "train" not in splits:
+        raise InputError(
+            f'{quoted(name)} has no split named "train", only {quoted_list(splits)}. Save the '
+            "split to train on with save_to_disk, and name that folder."
+        )
+    where = f'{quoted(name)}, split "train"'
+    train = _hub_samples(splits["train"], where, data)
+    cautions = [] if train.is_text else _image_warnings(splits["train"], where, data)
+    test = None
+    for part in (part for part in ("test", "validation") if part in splits):
+        if _is_labelled(splits[part], train, data):
+            test = _hub_samples(splits[part], f"{quoted(name)}, split {quoted(part)}", data)
+            break
+        cautions.append(unused_warning(f"The split {quoted(part)}"))
+    site = Site.of(train, test, data.holdout, cautions=tuple(cautions))
     return replace(site, columns=(TEXT,), kinds=(Column(kind="text"),)) if train.is_text else site
 
 
-def _is_labelled(split: Any, data: DataSettings) -> bool:
-    column = data.label_column
-    return column in split.features and bool(set(split.unique(column)) - {-1, None})
+def _is_labelled(split: Any, train: Samples, data: DataSettings) -> bool:
+    """A competition's test set hides its labels, usually behind -1."""
+    if data.label_column not in split.features or not len(split):
+        return False
+    labels = set(split.unique(data.label_column)) - {None}
+    if data.is_legacy or hasattr(split.features[data.label_column], "names"):
+        return bool(labels - {-1})
+    return bool(labels) and not labels_are_hidden(train.classes, set(map(label_text, labels)))
 
 
-def _inputs(split: Any, name: str, data: DataSettings) -> Stream:
-    if data.text_column:
-        return texts([text or "" for text in split[data.text_column]])
+def _read_image(
+    split: Any, row: int, where: str, data: DataSettings, survey: PixelSurvey | None = None
+) -> Array:
+    column = _image_column(split, where)
+    try:
+        if (image := split[row][column]) is None:
+            raise ValueError("the cell is empty")
+        pixels = pixels_of(image, data)
+    except NoPixelRangeError:
+        raise
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{where}, row {row}: cannot read the image ({error}). Mend or drop the row."
+        ) from None
+    if survey is not None:
+        survey.note(image, pixels)
+    return pixels
+
+
+def _image_column(split: Any, where: str) -> str:
     images = [key for key, kind in split.features.items() if type(kind).__name__ == "Image"]
     if len(images) != 1:
         raise InputError(
-            f"{quoted(name)} must have one image column, and has {len(images)}. For text, set "
+            f"{where} must have one image column, and has {len(images)}. For text, set "
             "data.text-column."
         )
+    return str(images[0])
+
+
+def _image_warnings(split: Any, where: str, data: DataSettings) -> list[str]:
+    return survey_some(len(split), data, lambda row, s: _read_image(split, row, where, data, s))
+
+
+def _inputs(split: Any, where: str, data: DataSettings) -> Stream:
+    if data.text_column:
+        return texts([text or "" for text in split[data.text_column]])
+    _image_column(split, where)
     shape = (len(split), data.image_size, data.image_size, 1 if data.grey else 3)
-    return Stream(lambda row: pixels_of(split[row][images[0]], data), shape)
+    return Stream(lambda row: _read_image(split, row, where, data), shape)
 
 
-def _hub_samples(split: Any, name: str, data: DataSettings) -> Samples:
-    for key, column in (("label", data.label_column), ("text", data.text_column)):
-        if column and column not in split.features:
+def _require_columns(split: Any, where: str, data: DataSettings) -> None:
+    for role, column in (("label", data.label_column), ("text", data.text_column)):
+        if not column:
+            continue
+        if column not in split.features:
             raise InputError(
-                f"{quoted(name)} has no column {quoted(column)}; set data.{key}-column. "
+                f"{where} has no column {quoted(column)}; set data.{role}-column. "
                 + suggestion(column, split.features)
             )
-    stream = _inputs(split, name, data)
-    labels = np.array(list(split[data.label_column]))
+        nested = split.data.schema.field(column).type.num_fields > 0
+        if nested and not (role == "text" and data.is_legacy):
+            raise InputError(
+                f"{where}: the cells of {quoted(column)} are lists or objects, and a sample can "
+                f"have only one {role}. Keep one value per cell, or change data.{role}-column."
+            )
+
+
+def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
+    _require_columns(split, where, data)
+    stream = _inputs(split, where, data)
+    labels = list(split[data.label_column])
+    classes = getattr(split.features[data.label_column], "names", None)
+    # A ClassLabel column writes -1 for "no label". In any other, -1 may be a class.
+    blank = (None, -1) if classes else (None,) if data.is_legacy else (None, "")
+    if rows := [row for row, label in enumerate(labels) if label in blank or label != label]:
+        raise InputError(
+            f"{where}: {len(rows):,} samples have no label, the first in row {rows[0]} (counted "
+            "from 0). Drop them with Dataset.filter, and save the rest with save_to_disk."
+        )
     samples = Samples.of(stream, labels, known_by_name=True)
-    if classes := getattr(split.features[data.label_column], "names", None):
-        if labels.min() < 0:
-            raise InputError(f"{quoted(name)} has samples without a label.")
-        return replace(samples, labels=labels, classes=tuple(classes))
+    if classes:
+        return replace(samples, labels=np.array(labels, np.int64), classes=tuple(classes))
     return samples

@@ -1,13 +1,18 @@
 """Read a folder that has one folder of images per class."""
 
+import json
 import unicodedata
 import warnings
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from clients.common.errors import InputError, raise_all
+from clients.common.errors import InputError, quoted, raise_all
+from clients.data.readers.masks import mask_warnings, refuse_masks_as_a_class
+from clients.data.readers.pixels import NoPixelRangeError, PixelSurvey, pixels_of, survey_some
 from clients.data.samples import Array, Samples, Stream
 from clients.data.shared_cache import shared_arrays
 from clients.protocol.run_setup import DataSettings
@@ -17,6 +22,7 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 UNREADABLE = (".heic", ".heif", ".avif", ".dcm", ".svg", ".raw", ".jp2")
 MOST_PIXELS = 64_000_000
 MOST_BYTES_IN_MEMORY = 1 << 30
+_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".html", ".db", ".ini")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
 
 
@@ -38,16 +44,33 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES + UNREADABLE and not path.is_dir()
 
 
-def _images_below(folder: Path, depth: int = 8) -> list[Path]:
+def _files_below(folder: Path, depth: int = 8) -> list[Path]:
     if not depth:
         raise InputError(f"{folder} is nested too deeply. Is it a link to one of its parents?")
     files = []
     for entry in entries(folder):
-        files += _images_below(entry, depth - 1) if entry.is_dir() else [entry]
-    return [file for file in files if is_image(file)]
+        files += _files_below(entry, depth - 1) if entry.is_dir() else [entry]
+    return files
 
 
-def read_image_folder(folder: Path, data: DataSettings) -> Samples:
+class ImageFolder(NamedTuple):
+    """A folder's images, and what its user should be warned of."""
+
+    samples: Samples
+    cautions: tuple[str, ...]
+
+
+def _unread_warnings(files: list[Path]) -> list[str]:
+    suffixes = Counter(file.suffix.lower() for file in files if not is_image(file))
+    return [
+        f"{count:,} files {f'that end in {quoted(suffix)}' if suffix else 'with no suffix'} are "
+        "not read. If they are samples, save them as PNG or JPEG."
+        for suffix, count in sorted(suffixes.items())
+        if suffix not in _NOTES
+    ]
+
+
+def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     """Read the images below a folder, each labelled with the name of its top folder."""
     if entries(folder) == [folder / folder.name] and not any(
         map(is_image, entries(folder / folder.name))
@@ -57,55 +80,59 @@ def read_image_folder(folder: Path, data: DataSettings) -> Samples:
         f"{stray} lies in no class folder. Move it into its class's folder."
         for stray in filter(is_image, entries(folder))
     ]
-    files = [file for entry in entries(folder) if entry.is_dir() for file in _images_below(entry)]
+    found = [file for entry in entries(folder) if entry.is_dir() for file in _files_below(entry)]
+    files = list(filter(is_image, found))
     if not files:
         raise_all(faults)
         raise InputError(f"{folder} holds no images. Expected one folder of images per class.")
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
-    shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
-    stream = Stream(lambda row: _read_image(files[row], data), shape)
-    source: Array | Stream = stream
-    if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
-        source = shared_arrays(
-            str(shape[1:]), [folder, *files], lambda: {"x": _read_all(stream, faults)}
-        )["x"]
-    raise_all(faults)
     labels = [name.split("/")[0] for name in names]
-    return Samples.of(source, labels, names, known_by_name=True, has_ids=True)
+    if not data.is_legacy:
+        refuse_masks_as_a_class(folder, list(set(labels) - set(data.classes)))
+    shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
+    source: Array | Stream
+    if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
+        how = f"{shape[1:]} {data.pixel_range}"
+        arrays = shared_arrays(how, [folder, *files], lambda: _read_all(files, shape, data, faults))
+        source, cautions = arrays["x"], json.loads(str(arrays["cautions"]))
+    else:
+        source = Stream(lambda row: _read_image(files[row], data), shape)
+        cautions = survey_some(len(files), data, lambda row, s: _read_image(files[row], data, s))
+    raise_all(faults)
+    samples = Samples.of(source, labels, names, known_by_name=True, has_ids=True)
+    return ImageFolder(samples, (*cautions, *mask_warnings(names), *_unread_warnings(found)))
 
 
-def _read_all(stream: Stream, earlier: list[str]) -> Array:
-    images, faults = np.empty(stream.shape, np.uint8), []
-    for row in range(len(images)):
+def _read_all(
+    files: list[Path], shape: tuple[int, ...], data: DataSettings, earlier: list[str]
+) -> dict[str, Array]:
+    images = np.empty(shape, np.uint8)
+    survey = PixelSurvey(data)
+    faults = []
+    for row, file in enumerate(files):
         try:
-            images[row] = stream.read(row)
+            images[row] = _read_image(file, data, survey)
+        except NoPixelRangeError:
+            raise  # One setting mends all such files.
         except InputError as error:
             faults.append(str(error))
-    raise_all([*earlier, *faults] if faults else [])
-    return images
+    if faults:
+        raise_all([*earlier, *faults])
+    return {"x": images, "cautions": np.array(json.dumps(list(survey.warnings())))}
 
 
-def _read_image(file: Path, data: DataSettings) -> Array:
+def _read_image(file: Path, data: DataSettings, survey: PixelSurvey | None = None) -> Array:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has over {MOST_PIXELS:,} pixels")
-            return pixels_of(ImageOps.exif_transpose(image), data)
+            pixels = pixels_of(ImageOps.exif_transpose(image), data)
+            if survey is not None:
+                survey.note(image, pixels)
+            return pixels
+    except NoPixelRangeError:
+        raise
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"cannot read the image {file} ({error}). Save it as PNG or JPEG, or remove it."
         ) from None
-
-
-def pixels_of(image: Image.Image, data: DataSettings) -> Array:
-    """Bring an image of any size and mode to the run's size, in 8-bit RGB or grey."""
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values at 255, which turns the image white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if data.grey else "RGB")
-    image = image.resize((data.image_size, data.image_size), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(data.image_size, data.image_size, -1)

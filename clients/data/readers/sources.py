@@ -19,11 +19,18 @@ from clients.common.errors import (
 from clients.common.references import is_reference
 from clients.data.readers.arrays import is_idx_folder, read_idx, read_npz, site_of
 from clients.data.readers.folders import own_files, parts_of, site_entries
-from clients.data.readers.huggingface import read_hub
+from clients.data.readers.held_out import (
+    all_labels_are_missing,
+    labels_are_hidden,
+    placeholder_warnings,
+    unused_warning,
+)
+from clients.data.readers.huggingface import is_saved_dataset, read_hub
 from clients.data.readers.images import entries, read_image_folder
 from clients.data.readers.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
 from clients.data.readers.table_folders import passed_over, read_shared_table
 from clients.data.readers.torch_datasets import read_function, takes_client
+from clients.data.samples import label_text
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
@@ -55,18 +62,22 @@ def open_site(
         site = _open_path(Path(source).expanduser(), data, client)
     if data.client_column and site.table is None:
         raise InputError(f"data.client-column is for a table, and {source} is none. Unset it.")
-    return replace(site, client=client)
+    return replace(site, client=client, cautions=site.cautions + placeholder_warnings(site))
 
 
 def _open_path(path: Path, data: DataSettings, client: str) -> Site:
     if not path.exists():
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
-        return site_of(shared_arrays("npz", [path], lambda: read_npz(path)), path, data.holdout)
+        how = f"npz {data.pixel_range} {data.reader_version}"
+        return site_of(shared_arrays(how, [path], lambda: read_npz(path, data)), path, data)
+    if is_saved_dataset(path):
+        return read_hub(str(path), data)
     if path.is_dir() and is_idx_folder(path):
-        arrays = shared_arrays("idx", entries(path), lambda: read_idx(path))
-        return site_of(arrays, path, data.holdout)
-    parts = parts_of(path) if path.is_dir() else [path]
+        how = f"idx {data.pixel_range}"
+        arrays = shared_arrays(how, entries(path), lambda: read_idx(path, data.pixel_range))
+        return site_of(arrays, path, data)
+    parts = parts_of(path, data) if path.is_dir() else [path]
     files = own_files(path, data) if not parts else []
     if files and not any(entry.is_dir() for entry in entries(path)):
         if len(files) > 1:
@@ -77,31 +88,38 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
         return _open_path(files[0], data, client)
     train, *held_out = parts or [path]
     if train.is_dir():
-        test = next((part for part in held_out if part.is_dir() and _has_classes(part)), None)
-        cautions = _unlabelled_warnings(held_out[: held_out.index(test) if test else None])
-        images = (
-            read_image_folder(train, data),
-            None if test is None else read_image_folder(test, data),
-        )
-        return Site.of(*images, data.holdout, cautions=cautions)
+        return _open_images(train, held_out, data)
     return _open_tables(train, held_out, data, client)
 
 
-def _has_classes(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in entries(folder))
+def _class_folders(folder: Path) -> list[str]:
+    found = entries(folder) if folder.is_dir() else []
+    return [label_text(entry.name) for entry in found if entry.is_dir()]
 
 
-def _unlabelled_warnings(parts: Sequence[Path]) -> tuple[str, ...]:
-    return tuple(f"{part.name} has no labels, so it is not used." for part in parts)
+def _open_images(folder: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
+    train, cautions = read_image_folder(folder, data)
+    test = None
+    for part in held_out:
+        classes = _class_folders(part)
+        if classes == [part.name] and not data.is_legacy:  # It was unpacked into its own name.
+            classes = _class_folders(part / part.name)
+        if classes and (data.is_legacy or not labels_are_hidden(train.classes, classes)):
+            test, more = read_image_folder(part, data)
+            cautions += tuple(f"In {part.name}: {c}" for c in more if c not in cautions)
+            break
+        cautions += (unused_warning(part.name),)
+    return Site.of(train, test, data.holdout, cautions=cautions)
 
 
 def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, client: str) -> Site:
     # Late, so that a client of images is spared Arrow's import.
-    from clients.data.readers.table import read_table, site_of_tables
+    from clients.data.readers.table import Table, read_table, site_of_tables
     from clients.data.tables.table_file import NoLabelColumnError
 
     read = read_shared_table if data.client_column else read_table
-    tables, unlabelled, faults = [], [], []
+    tables: list[Table] = []
+    unlabelled, faults = [], []
     for path in (train, *held_out):
         if not format_of(path):
             raise InputError(
@@ -110,9 +128,15 @@ def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, clie
                 "images by class."
             )
         try:
-            tables.append(read(path, data))
+            table = read(path, data)
+            may_hide = tables and not data.is_legacy
+            if may_hide and labels_are_hidden(tables[0].samples.classes, table.samples.classes):
+                unlabelled.append(path)
+                continue
+            tables.append(table)
         except InputError as error:
-            if isinstance(error, NoLabelColumnError) and path != train:
+            lacks_column = isinstance(error, NoLabelColumnError)
+            if path != train and (lacks_column or all_labels_are_missing(path, data)):
                 unlabelled.append(path)
                 continue
             faults += error.faults if isinstance(error, FaultsError) else [str(error)]
@@ -120,7 +144,7 @@ def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, clie
             break
     raise_all(faults)
     site = site_of_tables(tables, data, client)
-    return replace(site, cautions=site.cautions + _unlabelled_warnings(unlabelled))
+    return replace(site, cautions=site.cautions + tuple(unused_warning(p.name) for p in unlabelled))
 
 
 @lru_cache(maxsize=1)
@@ -129,7 +153,7 @@ def open_pool(data: DataSettings, seed: int = 0, clients: int | None = None) -> 
     check_name(data)
     if data.path is None and data.name in TRAIN_SHAPES:
         arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
-        pool = site_of(arrays, data.name, data.holdout)
+        pool = site_of(arrays, data.name, data)
     else:
         pool = open_site(data.path or data.name, "", data, seed, clients)
     # A preset's name stays when data.path is set, so the name alone does not make data public.

@@ -32,6 +32,7 @@ from clients.data.tables.labels import (
     read_labels,
 )
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
+from clients.data.tables.shards import shard_files
 from clients.data.tables.table_file import (
     UNNAMED,
     Cells,
@@ -220,7 +221,7 @@ def read_table(path: Path, data: DataSettings) -> Table:
     """Read a table file as samples. Columns are sorted by name, so sites may order them freely."""
     origin = TableOrigin(path, data, file_state(path))
     how = data.model_dump_json(exclude={"classes"})  # Those only decide what is refused.
-    arrays = shared_arrays(how, [path], lambda: _decode(path, data))
+    arrays = shared_arrays(how, shard_files(path), lambda: _decode(path, data))
     columns, kinds, unignored, has_ids, cautions = json.loads(str(arrays["facts"]))
     names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
     source = texts(_unpacked(arrays["values"])) if data.text_column else arrays["values"]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from clients.common.errors import InputError
 from clients.data.samples import Array
 from clients.data.tables.formats import format_of
+from clients.data.tables.shards import shard_files
 from clients.protocol.run_setup import DataSettings
 
 if TYPE_CHECKING:
@@ -22,17 +23,25 @@ def read_table_file(path: Path, data: DataSettings) -> "TableFile":
     from clients.data.tables.csv_file import read_csv
     from clients.data.tables.typed_files import read_excel, read_json, read_parquet
 
-    readers = {"text": read_csv, "parquet": read_parquet, "excel": read_excel, "json": read_json}
-    return readers[format_of(path) or "text"](path, data)
+    readers = {"text": read_csv, "excel": read_excel, "json": read_json}
+    if format_of(path) == "parquet":
+        return read_parquet(path, data)
+    first, *others = shard_files(path)
+    if others:  # A line's number, by which a request may name a row, would not say which file.
+        raise InputError(
+            f"{path} is {1 + len(others)} files, and only Parquet is read in shards. Join them "
+            "into one. If each is a client's, give each client a folder, or set data.split=sites."
+        )
+    return readers[format_of(path) or "text"](first, data)
 
 
 def file_state(path: Path) -> tuple[int, ...]:
     """Return numbers that change whenever the file does."""
     try:
-        state = path.stat()
+        states = [file.stat() for file in shard_files(path)]
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    return state.st_ino, state.st_size, state.st_ctime_ns
+    return tuple(n for state in states for n in (state.st_ino, state.st_size, state.st_ctime_ns))
 
 
 @dataclass(frozen=True, eq=False)

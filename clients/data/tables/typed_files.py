@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from clients.common.errors import InputError, quoted_list
 from clients.common.text import read_bytes
 from clients.data.tables.formats import column_name
+from clients.data.tables.shards import shard_files
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
     MOST_BYTES,
@@ -63,19 +64,43 @@ def _with_index(table: Any) -> tuple[Any, tuple[str, ...]]:
     return table, tuple(names)
 
 
-def read_parquet(path: Path, data: DataSettings) -> TableFile:
-    """Read a Parquet file. Its rows are numbered from 0."""
+def _read_shard(file: Path, data: DataSettings, most_cells: int) -> tuple[Any, tuple[str, ...]]:
     from pyarrow import parquet
 
     try:
-        facts = parquet.read_metadata(path)
-        if facts.num_rows * facts.num_columns > MOST_CELLS:
-            raise InputError(f"{path} is larger than the limit of {MOST_CELLS:,} cells.")
-        table = parquet.read_table(path)
+        facts = parquet.read_metadata(file)
+        if facts.num_rows * facts.num_columns > most_cells:
+            raise InputError(f"{file} takes its table over the limit of {MOST_CELLS:,} cells.")
+        table = parquet.read_table(file)
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+        raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
     table, index = (table, ()) if data.is_legacy else _with_index(table)
-    table = table.drop_columns([n for n in table.column_names if n.startswith(_UNNAMED_INDEX)])
+    unnamed = [name for name in table.column_names if name.startswith(_UNNAMED_INDEX)]
+    return table.drop_columns(unnamed), index
+
+
+def _joined(path: Path, shards: list[Any]) -> Any:
+    if len(shards) == 1:
+        return shards[0]
+    if not all("" in shard.column_names for shard in shards):  # An index from 0 is not kept.
+        shards = [shard.select([name for name in shard.column_names if name]) for shard in shards]
+    columns = [set(shard.column_names) for shard in shards]
+    if differing := set.union(*columns) - set.intersection(*columns):
+        raise InputError(f"the files {path} differ in the columns {quoted_list(differing)}.")
+    try:
+        return pa.concat_tables(shards, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise InputError(f"the files {path} differ in a column's type ({error}).") from None
+
+
+def read_parquet(path: Path, data: DataSettings) -> TableFile:
+    """Read a Parquet file, or its shards in order. The rows are numbered from 0."""
+    shards: list[Any] = []
+    for file in shard_files(path):
+        cells = sum(shard.num_rows * shard.num_columns for shard in shards)
+        shard, index = _read_shard(file, data, MOST_CELLS - cells)
+        shards.append(shard)
+    table = _joined(path, shards)
     require_label_column(path, table.column_names, data)
     columns = [_trimmed(column.combine_chunks()) for column in table.columns]
     return TableFile(table.column_names, 0, columns, np.arange(len(table)), "row", index=index)

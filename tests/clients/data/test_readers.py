@@ -153,7 +153,7 @@ def write_images(folder):
 def test_images_in_mixed_sizes_modes_and_cases_read_alike(tmp_path, monkeypatch, memory):
     monkeypatch.setattr(images, "MOST_BYTES_IN_MEMORY", memory)
     write_images(tmp_path)
-    samples = images.read_image_folder(tmp_path, DATA)
+    samples = images.read_image_folder(tmp_path, DATA).samples
     assert samples.counts() == {"cat": 3, "dog": 3}
     assert isinstance(samples.source, Stream) == (memory == 0)
     np.testing.assert_allclose(samples.inputs(), np.full((6, 16, 16, 3), 100), atol=1)

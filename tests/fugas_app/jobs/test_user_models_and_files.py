@@ -123,7 +123,7 @@ def test_probabilities_and_unscaled_pixels_are_warned_of(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (20, 4, 4)).astype(np.float32)
     np.savez(tmp_path / "pixels.npz", x=pixels, y=np.arange(20) % 2)
     assert (
-        "divide them by 255"
+        "0 to 255, which reach the model unscaled"
         in open_site(str(tmp_path / "pixels.npz"), "c", DataSettings()).cautions[0]
     )
 
