@@ -1,5 +1,6 @@
 """Samples from a Hugging Face data set."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,13 @@ def read_hub(name: str, data: DataSettings) -> Site:
         )
     where = f'{quoted(name)}, split "train"'
     train = _hub_samples(splits["train"], where, data)
-    cautions = [] if train.is_text else _image_warnings(splits["train"], where, data)
+    input_warnings = _text_warnings if train.is_text else _image_warnings
+    cautions = input_warnings(splits["train"], where, data)
+    folded = Counter(label.casefold() for label in train.classes)
+    if alike := [label for label in train.classes if folded[label.casefold()] > 1]:
+        cautions.append(
+            f"The labels {quoted_list(alike)} differ only in case, but are separate classes."
+        )
     test = None
     for part in (part for part in ("test", "validation") if part in splits):
         if _is_labelled(splits[part], train, data):
@@ -106,6 +113,12 @@ def _image_column(split: Any, where: str) -> str:
 
 def _image_warnings(split: Any, where: str, data: DataSettings) -> list[str]:
     return survey_some(len(split), data, lambda row, s: _read_image(split, row, where, data, s))
+
+
+def _text_warnings(split: Any, where: str, data: DataSettings) -> list[str]:
+    if not (empty := split.data.column(data.text_column).null_count):
+        return []
+    return [f"{where}: {empty:,} of {len(split):,} texts are missing, and are read as empty."]
 
 
 def _inputs(split: Any, where: str, data: DataSettings) -> Stream:

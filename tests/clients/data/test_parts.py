@@ -193,6 +193,14 @@ def test_a_set_that_cannot_be_used_is_refused_with_the_cause(
         opened(f"hf:{tmp_path}", **TEXTS)
 
 
+def test_a_sets_missing_texts_and_labels_in_two_cases_are_warned_of(tmp_path, datasets):
+    found = datasets.Dataset.from_dict({"text": ["a", None, "b"], "label": ["pos", "POS", "neg"]})
+    datasets.DatasetDict(train=found, test=found).save_to_disk(tmp_path)
+    missing, cases = opened(f"hf:{tmp_path}", **TEXTS).cautions
+    assert "1 of 3 texts are missing" in missing
+    assert '"POS", "pos" differ only in case' in cases
+
+
 def test_a_sets_deep_and_missing_images_are_named(tmp_path, datasets):
     deep = Image.fromarray(np.arange(900, 964, dtype=np.uint16).reshape(8, 8))
     found = datasets.Dataset.from_dict({"image": [deep, None], "label": [0, 1]})
