@@ -119,7 +119,7 @@ class Sites:
         with self._watch():
             return forget(self.out, method=method, grid=self.grid(), **what)
 
-    def quoted_list(self, client, names, file="list.txt"):
+    def write_list(self, client, names, file="list.txt"):
         source = self.sources[client]
         folder = source if source.is_dir() else source.parent
         (folder / file).write_text("\n".join(map(str, names)))

@@ -71,7 +71,7 @@ def test_train_restart_forget_export_check(tmp_path):
             FLWR_HOME=str(tmp_path / "site-3"),
         )
         sandbox.start_nodes({site: sites[site] for site in ("site-1", "site-2")})
-        asked = ("--client", "site-1", "--reference", "case-4711")
+        asked = ("--client", "site-1", "--reference", "case-4711", "--method", "fugas-undo")
         output = fugas("forget", out, *asked, FLWR_HOME=str(sandbox.home))
         node.seen.update(node.process.children(recursive=True))
         node.process.terminate()

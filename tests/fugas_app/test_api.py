@@ -168,7 +168,7 @@ def test_an_edited_model_or_list_is_another_run(tmp_path):
         return lambda: torch.nn.Sequential(torch.nn.Linear(4, 3), activation())
 
     sites = Sites.of_tables(tmp_path / "sites")
-    sites.quoted_list("north", ["00001"])
+    sites.write_list("north", ["00001"])
     settings = LEAN | {"data.path": tmp_path / "sites", "forget-samples": "north=list.txt"}
     fugas_app.compare(
         None, "continue", settings | {"model": model(torch.nn.Tanh)}, tmp_path / "run"
@@ -176,7 +176,7 @@ def test_an_edited_model_or_list_is_another_run(tmp_path):
     for how in ({"out": tmp_path / "run"}, {"out": tmp_path / "new", "reuse": tmp_path / "run"}):
         with pytest.raises(InputError, match="code of the model"):
             fugas_app.compare(None, "continue", settings | {"model": model(torch.nn.ELU)}, **how)
-    sites.quoted_list("north", ["00005"])
+    sites.write_list("north", ["00005"])
     with pytest.raises(InputError, match="list of samples"):
         fugas_app.compare(
             None, "continue", settings | {"model": model(torch.nn.Tanh)}, tmp_path / "run"

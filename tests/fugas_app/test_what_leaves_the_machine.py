@@ -28,7 +28,7 @@ def test_no_byte_that_a_node_receives_concerns_another_and_no_mark_can_be_tested
 
     sites.on_message = listen
     sites.train()
-    sites.forget("fugas", lists=sites.quoted_list("west", ["00201", "00202"], "withdrawn.txt"))
+    sites.forget("fugas", lists=sites.write_list("west", ["00201", "00202"], "withdrawn.txt"))
     sites.forget("fugas", clients=["north"])
     sites.train()
     stored = (sites.out / "manifest.json").read_text()

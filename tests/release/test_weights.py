@@ -1,5 +1,6 @@
 """The same settings give a release's weights. Bits vary by processor, so the release is run."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,8 +8,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
 
-from tests.support import ROOT, models_in
+from fugas_app.settings.keys import flatten
+from tests.support import ROOT
 
 RELEASES = {"format_1": "87347cb", "format_2": "67a6bb3"}
 CORRECTED = {
@@ -36,7 +40,28 @@ def models_from(checkout, release, folder, env):
     env = env | {"PYTHONPATH": str(checkout)}
     used = subprocess.check_output(command, cwd=checkout, env=env, text=True)
     assert used.strip() == str(checkout)
-    return models_in(folder)
+    return contents_of(folder)
+
+
+def contents_of(folder):
+    """For each model file, its arrays' bits and each entry of its metadata."""
+    contents = {}
+    for file in folder.rglob("model.safetensors"):
+        with safe_open(file, "numpy") as opened:
+            facts = dict(flatten(json.loads(opened.metadata()["fugas"])))
+        arrays = {name: (a.dtype, a.shape, a.tobytes()) for name, a in load_file(file).items()}
+        contents[str(file.relative_to(folder))] = facts | {"arrays": arrays}
+    return contents
+
+
+def assert_the_same(release, then, now):
+    """A later release may add to a file's metadata, but change nothing in it."""
+    assert len(then) > 80
+    assert then.keys() <= now.keys()
+    changed = [name for name in then if not then[name].items() <= now[name].items()]
+    patterns = CORRECTED[release]
+    assert [name for name in changed if not any(fnmatch(name, p) for p in patterns)] == []
+    assert [p for p in patterns if not any(fnmatch(name, p) for name in changed)] == []
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -48,8 +73,4 @@ def test_every_method_and_job_ends_with_the_bits_of_the_release(release, tmp_pat
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=checkout, check=True)
     then = models_from(checkout, release, tmp_path / "then", env)
     now = models_from(ROOT, release, tmp_path / "now", env)
-    assert len(then) > 80
-    assert then.keys() <= now.keys()
-    changed, patterns = [name for name in then if now[name] != then[name]], CORRECTED[release]
-    assert [name for name in changed if not any(fnmatch(name, p) for p in patterns)] == []
-    assert [p for p in patterns if not any(fnmatch(name, p) for name in changed)] == []
+    assert_the_same(release, then, now)

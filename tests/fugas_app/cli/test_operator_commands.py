@@ -160,7 +160,7 @@ def test_a_dry_run_changes_nothing_and_foresees_the_request(tmp_path, capsys):
 def test_a_node_that_has_lost_its_key_is_stopped(tmp_path, monkeypatch):
     sites = Sites.of_tables(tmp_path)
     sites.train()
-    sites.forget(lists=sites.quoted_list("north", ["00003"]))
+    sites.forget(lists=sites.write_list("north", ["00003"]))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "new machine"))
     with pytest.raises(InputError, match="Restore its key"):
         sites.train()

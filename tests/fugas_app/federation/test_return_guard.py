@@ -37,7 +37,7 @@ def after_request(folder, ids=True, before=None):
     rows = enumerate(read_rows(sites.sources["north"]), start=2)
     names = [row.get("id", line) for line, row in rows if int(row["a"]) in GONE]
     names = names if ids else ["line", *names]  # The column "a" could be an id.
-    sites.forget("continue", lists=sites.quoted_list("north", names))
+    sites.forget("continue", lists=sites.write_list("north", names))
     return sites
 
 
@@ -142,7 +142,7 @@ def test_images_are_known_after_an_edit(tmp_path, edit):
     sites.train()
     gone = set(range(0, 20, 2))
     assert sites.trained & gone
-    sites.forget("continue", lists=sites.quoted_list("north", [f"x/{n}.png" for n in gone]))
+    sites.forget("continue", lists=sites.write_list("north", [f"x/{n}.png" for n in gone]))
     for file in list((tmp_path / "north/x").iterdir()):
         edit(file)
     sites.forget()
@@ -192,7 +192,7 @@ def test_a_sample_request_leaves_the_test_rows_with_the_same_ids(tmp_path):
         test = renumbered(rows_from(100 * place + 1, 30 if name == "north" else 0))
         write_rows(tmp_path / name / "test.csv", test or renumbered(rows_from(1, 1)))
     sites.train(3)
-    lists = sites.quoted_list("north", [f"{n:05}" for n in range(30)])
+    lists = sites.write_list("north", [f"{n:05}" for n in range(30)])
     changes = {"audit.max-accuracy-drop": 0.3}
     with pytest.raises(RunError, match="not adopted"):
         sites.forget("tests.own_code:Zeroed", lists=lists, changes=changes)
@@ -209,12 +209,12 @@ def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_retu
     whole = read_rows(sites.sources["north"])
     sites.edit("north", without_gone)
     sites.train()
-    closing = sites.forget(method, lists=sites.quoted_list("north", [f"{n:05}" for n in GONE]))
+    closing = sites.forget(method, lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
     assert "20 listed names matched no sample, and were taken as deleted" in closing
     assert "never saw" not in closing
     assert receipt(sites.out, 1)["audit"][-1]["verdict"] == "inconclusive"
     with pytest.raises(InputError, match='line 1: this client has no sample "00999"'):
-        sites.forget(lists=sites.quoted_list("north", ["00999"]))
+        sites.forget(lists=sites.write_list("north", ["00999"]))
     write_rows(sites.sources["north"], whole)
     sites.train()
     assert not sites.trained & GONE
@@ -231,7 +231,7 @@ def test_another_patient_with_the_same_values_stays(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.edit("north", lambda rows: [*rows, *(row | {"id": f"t{row['a']}"} for row in rows)])
     sites.train()
-    closing = sites.forget(lists=sites.quoted_list("north", [f"{n:05}" for n in GONE]))
+    closing = sites.forget(lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
     assert sites.trained & GONE
     assert "20 listed rows have the same values as rows with other ids" in closing
     assert "never saw" not in closing

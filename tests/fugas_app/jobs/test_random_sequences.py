@@ -154,7 +154,7 @@ class Life(RuleBasedStateMachine):
         chosen = names[start % len(names) :][:count]
         header = "id" if "id" in rows[0] else "line"  # The column "a" could be an id too.
         listed = [header, *(name for name, _ in chosen)]
-        lists = self.sites.quoted_list(site, listed, f"{len(self.requests)}.txt")
+        lists = self.sites.write_list(site, listed, f"{len(self.requests)}.txt")
         self._ask({"lists": lists}, {int(row["a"]) for _, row in chosen}, method, kill)
 
     @rule(place=st.integers(0, 5), method=METHODS, kill=KILLS)
@@ -263,8 +263,8 @@ class Life(RuleBasedStateMachine):
         file.write_bytes(whole[:-2] + bytes([whole[-2] ^ 1]) + whole[-1:])
         assert any(str(file) in p for p in verify(self.out, load_manifest(self.out)).problems)
         if file == current:
-            export = self.folder / "damaged.safetensors"
-            assert self._attempt(lambda: export.export(self.out, export), None)
+            target = self.folder / "damaged.safetensors"
+            assert self._attempt(lambda: export.export(self.out, target), None)
             assert not then_train or self._attempt(lambda: self.sites.train(1), None)
         file.write_bytes(whole)
 

@@ -132,7 +132,7 @@ def test_an_empty_receipt_is_named_and_does_not_hold_up_the_next_request(sites):
 
 def test_a_sample_request_for_a_site_that_is_offline_binds_it_when_it_returns(sites):
     gone = set(range(10, 30))
-    lists, sites.away = sites.quoted_list("north", [f"{n:05}" for n in gone]), {"north"}
+    lists, sites.away = sites.write_list("north", [f"{n:05}" for n in gone]), {"north"}
     with pytest.raises(RunError, match="not connected"):
         sites.forget(lists=lists)
     assert '"list.txt" of client "north" is still open' in sites.forget(clients=["west"])
@@ -216,15 +216,15 @@ def test_a_method_that_is_told_the_poison_is_marked_in_the_results(tmp_path):
 def test_a_list_that_is_written_anew_is_never_taken_for_an_open_requests(sites):
     sites.away = {"north"}
     with pytest.raises(RunError):
-        sites.forget(lists=sites.quoted_list("north", ["00001"]), reference="A")
+        sites.forget(lists=sites.write_list("north", ["00001"]), reference="A")
     with pytest.raises(InputError, match="has yet to read"):
         sites.forget(lists={"north": "list.txt"}, reference="B")
     sites.away = set()
     with pytest.raises(KeyboardInterrupt):
         sites.forget(lists={"north": "list.txt"}, reporter=stopping_at("unlearn 1/"))
     with pytest.raises(InputError, match="give the list another name"):
-        sites.forget(lists=sites.quoted_list("north", ["00002", "00003"]))
-    sites.forget(lists=sites.quoted_list("north", ["00001"]))
+        sites.forget(lists=sites.write_list("north", ["00002", "00003"]))
+    sites.forget(lists=sites.write_list("north", ["00001"]))
     assert (receipt(sites.out, 1)["reference"], receipt(sites.out, 1)["forgotten"]["samples"]) == (
         "A",
         {"north": 1},
