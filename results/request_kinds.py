@@ -1,4 +1,4 @@
-"""Sample, class and repeated requests beside Retrain. Its one argument is a folder to work in."""
+"""A request for samples beside Retrain. Its one argument is a folder to work in."""
 
 import shutil
 import sys
@@ -8,10 +8,8 @@ from typing import Any
 
 from clients.data.readers.sources import open_partition
 from fugas_app.audit.evidence import Baselines, Evidence
-from fugas_app.audit.probes.tracer import z_of
 from fugas_app.audit.receipts import BEFORE
 from fugas_app.audit.verdict import judge
-from fugas_app.cli import check
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.settings.job import RequestSpec
@@ -47,8 +45,6 @@ def _requests(trained: Path) -> dict[str, list[RequestSpec]]:
     )
     return {
         "30% of a client's samples": [RequestSpec(sample_lists={"0": str(listed)})],
-        "a class": [RequestSpec(classes=("3",))],
-        "three clients in a row": [RequestSpec(clients=(client,)) for client in "012"],
     }
 
 
@@ -79,10 +75,6 @@ def _rows(folder: Path, seed: int) -> Iterator[Row]:
             relapsed = Evidence(relapse.scores()) if relapse.done else None
             verdict = judge(model, Baselines(before, retrain), 0.05, relapsed)
             row = receipts[-1]["audit"][-1] | {"seed": seed, "method": method, "stage": stage}
-            if len(targets) > 1:  # The trace of all three, in the last model.
-                file, run = PhaseFolder(request / "unlearned").model, request.parent
-                subjects = (check.CheckedData(run=run, client=t.clients[0]) for t in targets)
-                row["tracer_z"] = z_of([check.read_trace(file, s) for s in subjects])
             yield row | {
                 "original_z": receipts[-1]["audit"][0]["tracer_z"],
                 "js_to_retrain": model.divergence(retrain),
