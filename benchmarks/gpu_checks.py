@@ -21,10 +21,10 @@ import psutil
 import torch
 
 from benchmarks import rounds, sides
-from fugas_app.audit.receipts import read_receipt
 from fugas_app.operations import commands
 from fugas_app.settings.job import RequestSpec
 from fugas_app.store.files import sha256_of
+from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.tensors import read_model

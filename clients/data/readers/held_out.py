@@ -14,8 +14,8 @@ _ENOUGH = 20
 
 def labels_are_hidden(train: Iterable[str], test: Collection[str]) -> bool:
     """Tell whether a test part's distinct labels are one placeholder, such as -1 or "unknown"."""
-    known = {label.casefold() for label in train}
-    return len(test) == 1 and not any(label.casefold() in known for label in test)
+    known = {label.casefold().rstrip(".") for label in train}
+    return len(test) == 1 and not any(label.casefold().rstrip(".") in known for label in test)
 
 
 def all_labels_are_missing(path: Path, data: DataSettings) -> bool:

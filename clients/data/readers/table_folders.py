@@ -55,7 +55,9 @@ def _is_sample_list(file: Path, data: DataSettings) -> bool:
         return False
     first = next(row.cells for row in early if row.separator == widest.separator)
     begins_with_id = bool(re.search("[0-9]", first[0])) and not re.match(r"-?\d*[.,]\d", first[0])
-    return widest.filled == 1 or begins_with_id or any(map(is_named_like_an_id, first))
+    # A sentence is no id. It may be all that is left of a site's table, which must not vanish.
+    only_names = widest.filled == 1 and all(len(cell.split()) < 4 for cell in first)
+    return only_names or begins_with_id or any(map(is_named_like_an_id, first))
 
 
 def _has_label_column(file: Path, data: DataSettings) -> bool:

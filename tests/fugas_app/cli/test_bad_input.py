@@ -25,7 +25,7 @@ def stored(tmp_path_factory):
     (folder / "taken.safetensors").write_text("precious")
     shutil.copytree(folder / "trained", folder / "future")
     manifest = folder / "future/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format-version": 2', '"format-version": 3'))
+    manifest.write_text(manifest.read_text().replace('"format-version": 3', '"format-version": 4'))
     return folder
 
 
@@ -110,7 +110,7 @@ def fugas(line, monkeypatch, capsys):
         ),
         ("forget compared --client 0", "holds a run of fugas compare"),
         ("report sites", "holds no run"),
-        ("report future", "format version 3"),
+        ("report future", "format version 4"),
         ("export trained model.pt", ".safetensors"),
         ("export trained taken.safetensors", "holds something else"),
     ],

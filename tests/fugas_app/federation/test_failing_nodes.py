@@ -110,7 +110,8 @@ def test_a_forgetting_client_is_retried_and_then_fails_the_request(out, nodes):
             reporter=reporter,
         )
     assert (current_model(out), len(reporter.warnings)) == (before, 2)
-    forget(out, clients=["north"], grid=DeployedGrid(nodes, "nesw", failing("north", times=2)))
+    grid = DeployedGrid(nodes, "nesw", failing("north", times=2))
+    forget(out, clients=["north"], method=None, grid=grid)
     assert [request.status for request in load_manifest(out).ledger] == ["done"]
 
 

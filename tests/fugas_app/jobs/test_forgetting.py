@@ -187,7 +187,7 @@ def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
         "initial.safetensors",
         "training-1/history.safetensors",
         "request-1/recovered/model.safetensors",
-        *(f"request-1/recovered/sums/4-{site}.safetensors" for site in ("east", "south", "west")),
+        *(f"request-1/recovered/sums/3-{site}.safetensors" for site in ("east", "south", "west")),
     }
     assert "north" not in read_arrays(out / "training-1/history.safetensors")[0]
     forget(out, clients=["east"], method="federaser", report=True)
