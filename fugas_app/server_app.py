@@ -1,5 +1,6 @@
 """The ServerApp: it runs one job and writes that job's folder."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from flwr.app import Context
@@ -11,7 +12,7 @@ from fugas_app.federation.transport import Transport
 from fugas_app.jobs.run_job import run_job
 from fugas_app.settings.job import Job
 from fugas_app.settings.loading import from_run_config
-from fugas_app.store.files import read_stored
+from fugas_app.store.files import JOB, read_stored
 
 app = ServerApp()
 
@@ -33,3 +34,7 @@ def main(grid: Grid, context: Context) -> None:
         reporter.finish(*explain_any(error))
         # Raising is what marks the run as failed in `flwr ls`.
         raise error from (None if explain(error) else error.__cause__)
+    finally:
+        if sent and Path(sent).name == JOB:  # This tells the command that the job was not killed.
+            with suppress(OSError):
+                Path(sent).unlink()

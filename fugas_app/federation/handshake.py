@@ -57,6 +57,19 @@ class Handshake:
         self._admission, self._reporter = admission, reporter
         self._seen_nodes: set[int] = set()
 
+    def _exchange(self, questions: Sequence[tuple[int, GetPropertiesIns]]) -> list[Any]:
+        """A node whose ClientApp has died is asked again, or it would be left out of the job."""
+        answers = self._transport.exchange(questions, self._rules.timeout)
+        for _ in range(self._rules.retries):
+            again = [i for i, a in enumerate(answers) if isinstance(a, Failure) and a.crashed]
+            for index in again:
+                node, reason = questions[index][0], answers[index].reason
+                self._reporter.warn(f"node {node} failed ({reason}); trying again")
+            replies = self._transport.exchange([questions[i] for i in again], self._rules.timeout)
+            for index, reply in zip(again, replies, strict=True):
+                answers[index] = reply
+        return answers
+
     def _ask(
         self, told: Mapping[Place, dict[str, Any]], keys: Mapping[int, str]
     ) -> dict[Place, Member]:
@@ -65,7 +78,7 @@ class Handshake:
             for (node, partition), config in told.items()
         ]
         members = {}
-        answers = self._transport.exchange(questions, self._rules.timeout)
+        answers = self._exchange(questions)
         for (node, partition), answer in zip(told, answers, strict=True):
             who = f"node {node}" if partition is None else f"partition {partition}"
             if not isinstance(handshake := read_handshake(answer, who), Failure):

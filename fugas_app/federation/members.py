@@ -172,6 +172,10 @@ class Federation:
         if failure.final:
             return False
         if not member.profile.forget:
+            if failure.crashed:
+                self.reporter.warn(
+                    f"client {quoted(member.client)} failed ({failure.reason}); trying again"
+                )
             return self._reachable(member, self.transport.nodes())
         self.reporter.warn(
             f"forgetting client {quoted(member.client)} failed ({failure.reason}); trying again"

@@ -16,6 +16,7 @@ from flwr.common import (
     GetPropertiesIns,
     MessageTypeLegacy,
 )
+from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
@@ -35,6 +36,8 @@ class Failure:
     reason: str
     final: bool = False
     """Whether asking again would only fail again, or wait as long again."""
+    crashed: bool = False
+    """Whether the node's ClientApp died, though the node itself is still there."""
 
 
 def _message(node: int, question: Question, ttl: float) -> Message:
@@ -100,8 +103,13 @@ class Transport:
             reason = reply.error.reason or ""
             if self.simulated and _LOST_WORKER.search(reason):
                 # Flower keeps giving work to a dead worker, so going on would drop sound clients.
-                raise RunError("a Ray worker died. Give the same command again to resume.")
-            return Failure(_cause(reason))
+                raise RunError(
+                    "a Ray worker died. Give the same command again to resume, with fewer workers "
+                    f"if memory ran out. Ray says: {_cause(reason)}"
+                )
+            if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
+                return Failure("its node went offline before it answered")
+            return Failure(_cause(reason), crashed=reply.error.code == ErrorCode.CLIENT_APP_CRASHED)
         try:
             if isinstance(question, FitIns):
                 result = compat.recorddict_to_fitres(reply.content, False)

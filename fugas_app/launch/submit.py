@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import threading
+import time
 import tomllib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ from fugas_app.launch.processes import Supervised, environment, free_port
 from fugas_app.offline import LOCAL_RAY
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
-from fugas_app.store.files import JOB, LOG
+from fugas_app.store.files import JOB, LOG, WRITER_LOCK, is_locked
 
 Event = dict[str, Any]
 
@@ -85,7 +86,30 @@ def federation_config(settings: Settings, cpus: int, gpus: int, own_ray: bool = 
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def _lines(flower: Supervised, alive: Callable[[], bool]) -> Iterator[str]:
+class ServerWatch:
+    """Notices within seconds that the server has died, where Flower would take a minute.
+
+    A running job holds its folder's lock, and one that ends by itself deletes its job file.
+    """
+
+    def __init__(self, link: Supervised | None, job_file: Path) -> None:
+        self._link, self._job_file = link, job_file
+        self._last_seen: float | None = None
+
+    def check(self) -> None:
+        """Raise if the SuperLink or the ServerApp's process is gone."""
+        if self._link is not None and not self._link.running:
+            raise RunError("the SuperLink died. Give the same command again to resume.")
+        if is_locked(self._job_file.parent, WRITER_LOCK):
+            self._last_seen = time.monotonic()
+        elif self._last_seen and time.monotonic() > self._last_seen + 3 and self._job_file.exists():
+            raise RunError(
+                "the ServerApp's process died, perhaps for lack of memory. Give the same command "
+                "again to resume."
+            )
+
+
+def _lines(flower: Supervised, server: ServerWatch) -> Iterator[str]:
     lines: queue.Queue[str | None] = queue.Queue()
 
     def read() -> None:
@@ -95,15 +119,12 @@ def _lines(flower: Supervised, alive: Callable[[], bool]) -> Iterator[str]:
 
     threading.Thread(target=read, daemon=True).start()
     while True:
-        try:
+        with suppress(queue.Empty):
             if (line := lines.get(timeout=1)) is None:
                 return
             yield line
-        except queue.Empty:
-            if not alive():
-                raise RunError(
-                    "the SuperLink died. Give the same command again to resume."
-                ) from None
+        if lines.empty():
+            server.check()
 
 
 def start_private_superlink(
@@ -144,7 +165,7 @@ def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -
         command = ["flwr", "run", "--stream", "--federation-config", resources, "--", "app", name]
         flower = stack.enter_context(Supervised(command, env, None, work))
         try:
-            for line in _lines(flower, lambda: link is None or link.running):
+            for line in _lines(flower, ServerWatch(link, job_file)):
                 if (event := parse_event(line)) is None:
                     tail.append(re.sub(r"\x1b\[[0-9;]*m", "", line))
                     append_to_log(job_file.with_name(LOG), "flower", tail[-1].rstrip())
@@ -153,6 +174,9 @@ def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -
                     return event
                 else:
                     on_event(event)
+        except RunError as error:
+            append_to_log(job_file.with_name(LOG), "error", str(error))
+            raise
         except KeyboardInterrupt:
             if link is None and run_id:
                 with suppress(subprocess.SubprocessError):

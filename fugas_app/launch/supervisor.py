@@ -42,6 +42,9 @@ def supervise(folder: str, signs_off: bool, command: list[str]) -> int:
             child.terminate()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(8)
+        elif signs_off and child.returncode < 0:
+            # A node that was killed has left a process that signs off for it.
+            psutil.wait_procs(me.children(), timeout=5)
         for _ in range(20):
             if not (alive := [p for p in {*seen, *me.children(recursive=True)} if p.is_running()]):
                 break

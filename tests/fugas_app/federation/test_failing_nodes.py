@@ -4,6 +4,8 @@ import json
 
 import pytest
 import torch
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
 
 from clients.common.errors import InputError
 from fugas_app.errors import RunError
@@ -181,7 +183,7 @@ def test_a_dead_ray_worker_ends_the_run_and_drops_no_client(tmp_path):
             raise RuntimeError("<class 'ray.exceptions.ActorDiedError'>:<'The actor died'>")
         return reply
 
-    with pytest.raises(RunError, match="Ray worker died"):
+    with pytest.raises(RunError, match=r"Ray worker died.*The actor died"):
         run("train", tmp_path, TINY, SimulatedGrid(3, meddle))
 
 
@@ -227,3 +229,18 @@ def test_a_node_that_returns_in_the_middle_of_a_run_takes_part_again(out, nodes)
     rows = PhaseFolder(out / "training-2").rows()
     assert [list(row.get("missing", ())) for row in rows] == [[], ["west"], [], []]
     assert rows[0]["samples"] == rows[2]["samples"] > rows[1]["samples"]
+
+
+@pytest.mark.parametrize("kind", ["get_properties", "train", "evaluate"])
+def test_a_client_app_that_dies_once_is_named_and_changes_no_bit(out, nodes, tmp_path, kind):
+    deaths = [Error(ErrorCode.CLIENT_APP_CRASHED, "the ClientApp was killed")]
+
+    def meddle(config, message, reply):
+        if config is nodes[1] and message.metadata.message_type == kind and deaths:
+            return Message(deaths.pop(), reply_to=message)
+        return reply
+
+    reporter = Recorder()
+    run("train", tmp_path / "again", QUICK, DeployedGrid(nodes, meddle=meddle), reporter)
+    assert sum("(the ClientApp was killed); trying again" in w for w in reporter.warnings) == 1
+    assert current_model(tmp_path / "again").read_bytes() == current_model(out).read_bytes()
