@@ -22,6 +22,7 @@ BENCHMARKS = {
         rounds.skew,
         rounds.speed,
         deployed.deployed,
+        deployed.idle,
     )
 }
 

@@ -70,6 +70,23 @@ def deployed_rounds(sites: dict[str, Path], stock: bool) -> np.ndarray:
     return np.diff([ends, np.interp(ends, *np.transpose(readings))])
 
 
+def idle(data: Path, seconds: float = 60) -> Iterator[str]:
+    """Measure what one node costs while it waits for work, in CPU time and in memory."""
+    with private_folder() as folder, Sandbox(folder / "sandbox") as sandbox:
+        sandbox.start_superlink()
+        (node,) = sandbox.start_nodes({"0": write_sites(data, folder)["0"]}).values()
+        time.sleep(30)  # It imports torch, and polls more often at first.
+        top = psutil.Process(node.process.pid)
+        processes = [top, *top.children(recursive=True)]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(seconds)
+        used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+        infos = [process.memory_full_info() for process in processes]
+    # A page that several processes share counts in proportion.
+    megabytes = sum(getattr(info, "pss", info.uss) for info in infos) / 1e6
+    yield f"an idle node: {used * 60 / seconds:.1f} CPU s a minute, and {megabytes:.0f} MB"
+
+
 def deployed(data: Path) -> Iterator[str]:
     """Compare a round on warm nodes with the stock app's round on Flower's own nodes."""
     with private_folder() as folder:
@@ -79,4 +96,6 @@ def deployed(data: Path) -> Iterator[str]:
     for name, ours, stock in (("wall", wall, stock_wall), ("CPU", cpu, stock_cpu)):
         yield f"deployed round, {name}: {spread(ours, ' s')}, stock Flower {spread(stock, ' s')}"
     yield f"deployed speedup over stock Flower: {median(stock_wall) / median(wall):.2f}"
+    saved = (median(stock_cpu) - median(cpu)) / SITES
+    yield f"CPU saved per message: {saved:.1f} s"
     yield f"deployed saving over stock Flower: {median(stock_cpu) / median(cpu):.2f}"

@@ -47,6 +47,7 @@ class Executor:
         self._command: list[str] = []
         self._reports, self._reports_end = os.pipe()
         os.set_blocking(self._reports, False)
+        self._wakings, self._wakings_end = os.pipe()
         self.restarts = 0
 
     def start(self, command: list[str]) -> None:
@@ -55,9 +56,15 @@ class Executor:
         script = [sys.executable, "-P", str(Path(__file__).with_name("warm_executor.py"))]
         self._process = subprocess.Popen(
             [*script, str(self._reports_end), *command[1:]],
+            stdin=self._wakings,
             pass_fds=[self._reports_end],
             process_group=0,
         )
+
+    def wake(self) -> None:
+        """Tell it that a task waits."""
+        if self._process is not None:  # With --isolation process, the user starts Flower's own.
+            os.write(self._wakings_end, b"!")
 
     def restart_if_dead(self) -> str | None:
         """If it has died, log why, start a new one, and return that cause."""
@@ -118,6 +125,7 @@ def await_reply(state: Any, executor: Executor) -> None:
     """Wait for a whole reply to the message in hand. Flower itself would wait for ever."""
     newest = state.get_tasks(order_by="pending_at", ascending=False, limit=1)
     task_id = newest[0].task_id if newest else 0
+    executor.wake()
     while not _has_whole_reply(state):
         if cause := executor.restart_if_dead() or executor.ending_of(task_id):
             state.finish_task(task_id, SubStatus.FAILED, cause)
@@ -190,7 +198,6 @@ def main() -> None:
         time.sleep(min(QUICK + (time.monotonic() - last_busy) / 4, SLOW))
         executor.restart_if_dead()
 
-    os.environ.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", str(QUICK))
     vars(node_loop).update(
         subprocess=SimpleNamespace(Popen=executor.start),
         time=SimpleNamespace(**vars(time) | {"sleep": idle}),

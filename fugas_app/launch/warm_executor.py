@@ -4,14 +4,16 @@ Usage: warm_executor.py REPORT_FD ARGUMENTS OF flower-superexec
 
 It runs as a script and imports no package of the app, so every message runs its own bundle's code,
 and reads the data anew. When a ClientApp ends, the line "TASK_ID EXIT_CODE" goes to the SuperNode
-through the pipe REPORT_FD.
+through the pipe REPORT_FD. A byte on standard input says that a new task waits.
 """
 
 import gc
 import importlib
 import os
+import select
 import subprocess
 import sys
+import time
 import traceback
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +29,8 @@ PRELOADED = (
     *("torch", "torch.optim", "numpy.ma", "numpy.random", "safetensors.numpy", "PIL.ImageOps"),
     *("bs4", "filelock", "httpcore", "pydantic"),
 )
+BUSY, IDLE = 0.2, 5
+"""Seconds between two looks at the forks while any runs, and for a task that was not announced."""
 
 
 class ForkingExecutor(subprocess_executor.SubprocessExecutor):
@@ -65,6 +69,12 @@ class ForkingExecutor(subprocess_executor.SubprocessExecutor):
                 line = f"{self._task_by_pid.pop(pid)} {os.waitstatus_to_exitcode(status)}\n"
                 os.write(self._reports, line.encode())
 
+    def pause(self, _: float) -> None:
+        """Sleep until there is a task. Asking for one all the time would cost an idle node dear."""
+        woken = select.select([sys.stdin], [], [], BUSY if self._task_by_pid else IDLE)[0]
+        if woken and not os.read(sys.stdin.fileno(), 4096):
+            time.sleep(BUSY)  # The SuperNode is gone, and Flower is about to end this process.
+
 
 def main() -> None:
     """Import what every ClientApp needs, and then serve the SuperNode's tasks."""
@@ -72,7 +82,10 @@ def main() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # Or each fork would copy the pages of all that its collector looks at.
-    vars(run_superexec)["get_executor"] = lambda *_, **__: executor
+    vars(run_superexec).update(
+        get_executor=lambda *_, **__: executor,
+        time=SimpleNamespace(**vars(time) | {"sleep": executor.pause}),
+    )
     flower_superexec()
 
 
