@@ -20,6 +20,7 @@ from clients.data.site import Division, Site
 from clients.data.unaugmented import prepared_like
 from clients.local.batches import BatchLoader, Shard
 from clients.protocol.instructions import MeasureOrder, Scope, Tally, derive_seed
+from clients.protocol.scores import packed
 
 EVALUATION_BATCH = 128
 
@@ -193,12 +194,11 @@ class Evaluator:
             "member": ("train", self.as_trained, members.forget),
             "unseen": ("test", self.make_loader(self._planted(site.test, "test")), unseen),
         }
-        scores = {}
+        scores: dict[str, Array] = {}
         for kind, (part, loader, allowed) in kinds.items():
             rng = np.random.default_rng(derive_seed(self._seed, "audit", kind, site.client))
             mask = np.zeros(len(allowed), dtype=bool)
             mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
-            scores[f"{kind}_outputs"] = self.outputs(loader, mask)
-            scores[f"{kind}_labels"] = loader.labels.cpu().numpy()[mask]
+            scores |= packed(kind, self.outputs(loader, mask), loader.labels.cpu().numpy()[mask])
             scores[f"{kind}_groups"] = (2 * getattr(site, part).labels + self.poisoned(part))[mask]
         return scores

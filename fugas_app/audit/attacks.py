@@ -1,17 +1,16 @@
 """Membership attacks: can the data to forget be told from unseen data of the same kind?"""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.scores import Arrays, log_likelihood, top_outputs
 from strategies.core.updates import Vector
 
 FEWEST_SAMPLES = 20
 RESAMPLES = 400
 RMIA_OFFLINE_FACTOR = 0.3
-Arrays = Mapping[str, Vector]
 
 
 @dataclass(frozen=True)
@@ -89,14 +88,9 @@ def _groups(arrays: Arrays) -> tuple[Vector, Vector]:
     return arrays["member_groups"], arrays["unseen_groups"]
 
 
-def _log_likelihood(arrays: Arrays, kind: str) -> Vector:
-    outputs, labels = arrays[f"{kind}_outputs"].astype(np.float64), arrays[f"{kind}_labels"]
-    return outputs[np.arange(len(labels)), labels]
-
-
 def loss_attack(arrays: Arrays) -> Attack | None:
     """Run the attack that takes a sample with a low loss for a member."""
-    members, unseen = (_log_likelihood(arrays, kind) for kind in ("member", "unseen"))
+    members, unseen = (log_likelihood(arrays, kind) for kind in ("member", "unseen"))
     return judge_scores(members, unseen, _groups(arrays))
 
 
@@ -109,8 +103,8 @@ def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
 
     def ratio(kind: str) -> Vector:
         a = RMIA_OFFLINE_FACTOR
-        outside = np.exp(_log_likelihood(reference, kind))
-        return _log_likelihood(arrays, kind) - np.log(((1 + a) * outside + 1 - a) / 2)
+        outside = np.exp(log_likelihood(reference, kind))
+        return log_likelihood(arrays, kind) - np.log(((1 + a) * outside + 1 - a) / 2)
 
     return judge_scores(ratio("member"), ratio("unseen"), _groups(arrays))
 
@@ -123,7 +117,7 @@ def classifier_attack(arrays: Arrays) -> Attack | None:
     rng = np.random.default_rng(0)
     features, fitted = [], []
     for kind, groups in zip(("member", "unseen"), _groups(arrays), strict=True):
-        top = -np.sort(-arrays[f"{kind}_outputs"].astype(np.float64), axis=1)[:, :10].clip(max=50)
+        top = top_outputs(arrays, kind).astype(np.float64).clip(min=-50)
         features.append(np.hstack([np.exp(top), top]))
         half = np.zeros(len(groups), dtype=bool)
         half[np.lexsort((rng.random(len(groups)), groups))[::2]] = True

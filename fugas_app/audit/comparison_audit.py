@@ -140,8 +140,8 @@ class SeedAudit:
             "js_noise_floor": retrain.divergence(baselines.second),
             "weight_cosine": measures.weight_cosine(*(read_model(m, True) for m in models)),
         }
-        if evidence.outputs is not None and retrain.outputs is not None:
-            values["output_cosine"] = measures.output_cosine(evidence.outputs, retrain.outputs)
+        if pair := evidence.outputs_beside(retrain):
+            values["output_cosine"] = measures.output_cosine(*pair)
         return {name: value for name, value in values.items() if value is not None}
 
     def all_findings(self) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from clients.protocol.scores import folded
 from fugas_app.audit import measures
 from fugas_app.audit.attacks import Attack, classifier_attack, loss_attack, rmia_attack
 from fugas_app.audit.measures import Share
@@ -42,9 +43,18 @@ class Evidence:
 
     def divergence(self, other: "Evidence | None") -> float | None:
         """Return the JS divergence between two models' outputs on the data to forget."""
-        if other is None or self.outputs is None or other.outputs is None:
+        pair = self.outputs_beside(other) if other else None
+        return measures.jensen_shannon(*pair) if pair else None
+
+    def outputs_beside(self, other: "Evidence") -> tuple[Vector, Vector] | None:
+        """Return both models' outputs on the data to forget, with columns that match."""
+        ours, theirs = self.outputs, other.outputs
+        if ours is None or theirs is None:
             return None
-        return measures.jensen_shannon(self.outputs, other.outputs)
+        if ours.shape == theirs.shape:
+            return ours, theirs
+        labels = self.scores.arrays["member_labels"]  # An earlier release stored all classes.
+        return folded(ours, labels), folded(theirs, labels)
 
     @cached_property
     def attacks(self) -> dict[str, Attack]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from clients.common.errors import quoted_list
+from clients.protocol import scores
 from fugas_app.audit.attacks import FEWEST_SAMPLES, matching_weights
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, Rank
@@ -16,8 +17,7 @@ _SIDES = ("member", "unseen")
 
 
 def _hits(model: Evidence, side: str) -> Vector:
-    arrays = model.scores.arrays
-    return (arrays[f"{side}_outputs"].argmax(axis=1) == arrays[f"{side}_labels"]).astype(float)
+    return scores.hits(model.scores.arrays, side)
 
 
 def _mean(values: Vector, weights: Vector) -> float:
