@@ -63,6 +63,10 @@ class Curve:
         first = self.start.get(key)
         return (rounds, values) if first is None else ([0, *rounds], [first, *values])
 
+    def has_line(self, key: str) -> bool:
+        """Tell whether a metric has two points or more. One alone is better read in a table."""
+        return any(self.runs) and len(self.metric(key)[0]) > 1
+
     def angles(
         self, key: str, pick: Callable[[list[float]], float]
     ) -> tuple[list[int], list[float]]:
@@ -104,7 +108,7 @@ def _shade_stages(axes: Any, curve: Curve) -> None:
 
 def tracer_figure(curves: Sequence[Curve]) -> Figure | None:
     """Plot the tracer's z by round, in one panel per curve. Returns None if no curve has it."""
-    if not (curves := [c for c in curves if any(c.runs) and c.metric("tracer_z")[1]]):
+    if not (curves := [c for c in curves if c.has_line("tracer_z")]):
         return None
     every = [-ALARM, ALARM, *(z for curve in curves for z in curve.metric("tracer_z")[1])]
     figure, grid = panels(len(curves))
@@ -120,7 +124,7 @@ def tracer_figure(curves: Sequence[Curve]) -> Figure | None:
 
 def progress_figure(curves: Sequence[Curve], targets: Mapping[str, float | None]) -> Figure | None:
     """Plot accuracy, ASR and trigger accuracy by round, with `targets` as dotted lines."""
-    if not (curves := [curve for curve in curves if any(curve.runs)]):
+    if not (curves := [c for c in curves if any(c.has_line(key) for key, *_ in _METRICS)]):
         return None
     figure, grid = panels(len(curves))
     for axes, curve in zip(grid, curves, strict=True):
@@ -141,8 +145,10 @@ def norms_figure(curves: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> F
     """Plot the norm of each method's forgetting update by round, on a log scale."""
     figure = Figure(figsize=(WIDTH * 0.8, 3.4), layout="constrained")
     axes = figure.add_subplot(yscale="log", xlabel="round", ylabel="norm of the forgetting update")
+    longest = 0
     for curve, style in zip(curves, styles, strict=True):
         rounds, norms = curve.series(lambda row: row.get("forget_norm") or None)
+        longest = max(longest, len(norms))
         if norms:
             axes.plot(rounds, norms, markersize=4, **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -151,7 +157,7 @@ def norms_figure(curves: Sequence[Curve], styles: Sequence[dict[str, Any]]) -> F
     minor = FuncFormatter(lambda value, _: f"{value:g}") if high < 10 * low else NullFormatter()
     axes.yaxis.set_minor_formatter(minor)
     shared_legend(figure, "outside right upper", columns=1)
-    return figure if axes.lines else None
+    return figure if longest > 1 else None
 
 
 def angles_figure(curves: Sequence[Curve]) -> Figure | None:

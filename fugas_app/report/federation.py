@@ -28,7 +28,8 @@ _ENDS_ONLY = (
 
 def _receipt_section(receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
-    headings = HEADINGS | {"tracer_p": "p", "tracer_share_bound": "Trace left, at most"}
+    headings = {column: HEADINGS[column] for column in ("accuracy", "tracer_z")}
+    headings |= {"tracer_p": "p of that z", "tracer_share_bound": "Trace left, at most"} | HEADINGS
     headings |= {"forget_accuracy": "On forgotten data"} | own_headings(rows)
     used = [column for column in headings if any(column in row for row in rows)]
     audit = [
@@ -59,6 +60,18 @@ def _receipt_section(receipt: Receipt) -> PageSection:
     return PageSection(
         title, [*receipt.get("account", ()), *receipt["limits"]], [[heading, *audit], facts]
     )
+
+
+def _count_clients(manifest: Manifest) -> str:
+    left = len(manifest.forgotten().clients)
+    leaving = len(manifest.outstanding().clients)
+    parts = [f"{len(manifest.clients)} client{'' if len(manifest.clients) == 1 else 's'}"]
+    if left:
+        parts.append(f"of which {left} {'has' if left == 1 else 'have'} left")
+    if leaving:
+        verb = "is" if leaving == 1 else "are"
+        parts.append(f"{'and' if left else 'of which'} {leaving} {verb} leaving")
+    return ", ".join(parts)
 
 
 def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:
@@ -105,7 +118,7 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
     write_page(
         out,
         manifest,
-        f"{len(counts)} clients, trained for {rounds_trained(out, manifest)} rounds. "
+        f"{_count_clients(manifest)}. Trained for {rounds_trained(out, manifest)} rounds. "
         f"The current model is in {manifest.current or 'no folder yet'}.",
         still_open(manifest),
         [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],

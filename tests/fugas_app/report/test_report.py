@@ -8,7 +8,7 @@ import re
 import pytest
 
 from fugas_app.events import printable
-from fugas_app.report import tables
+from fugas_app.report import curves, tables
 from fugas_app.report.results import lines_of, summary_table, write_csv
 from fugas_app.store.files import file_name
 from tests.grids import DeployedGrid
@@ -89,3 +89,27 @@ def test_the_table_shows_mean_deviation_and_split_verdicts():
 @pytest.mark.parametrize("name", ["fugas", "fugas@rate=0.01"])
 def test_plain_labels_are_their_own_folder_names(name):
     assert file_name(name) == name
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_a_federations_page_counts_all_clients_and_puts_p_beside_z(tmp_path):
+    values = TINY | {"tracer.strength": 1, "audit.max-accuracy-drop": 1, "recover.rounds": 0}
+    run("train", tmp_path, values, report=True)
+    assert "by round" not in (tmp_path / "report.html").read_text()  # It was measured only once.
+    forget(tmp_path, clients=["0"], method="continue", report=True)
+    page = (tmp_path / "report.html").read_text()
+    assert "3 clients, of which 1 has left." in page
+    assert "<th>Tracer z</th><th>p of that z</th>" in page
+    assert "Accuracy by round" in page
+
+
+@pytest.mark.parametrize(("rounds", "drawn"), [(1, False), (2, True)])
+def test_no_chart_is_one_dot(rounds, drawn):
+    row = {"stage": "unlearned", "accuracy": 0.5, "tracer_z": 1.0, "forget_norm": 1.0}
+    curve = [curves.Curve("method", [[row] * rounds])]
+    charts = (
+        curves.progress_figure(curve, {}),
+        curves.tracer_figure(curve),
+        curves.norms_figure(curve, [{}]),
+    )
+    assert [chart is not None for chart in charts] == [drawn] * 3
