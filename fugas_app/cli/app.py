@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import typer.core
 
 from clients.common.errors import InputError
 from fugas_app import __version__
@@ -32,6 +33,7 @@ from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
 
+typer.core.HAS_RICH = False  # Or typer escapes its plain help for rich, and prints "\[required]".
 app = typer.Typer(
     help="Federated unlearning on Flower: train, forget a client, and audit the result.",
     no_args_is_help=True,

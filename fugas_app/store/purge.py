@@ -28,6 +28,12 @@ def _last_honoured(manifest: Manifest) -> int:
     return max((r.number for r in manifest.ledger if r.status == "done"), default=0)
 
 
+def _last_adopted(out: Path, manifest: Manifest) -> list[Path]:
+    """The model that the last honoured request adopted has unlearned all that is forgotten."""
+    folders = [request.folder for request in manifest.ledger if request.status == "done"][-1:]
+    return [out / name for name in manifest.hashes if name.partition("/")[0] in folders]
+
+
 def folders_up_to(manifest: Manifest, number: int) -> list[str]:
     """List the folders of the request `number`, and of all requests and trainings before it."""
     earlier = manifest.ledger[:number]
@@ -45,8 +51,9 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     files.update(stale_server_states(out, manifest))
     left = manifest.forgotten().clients
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
+    clean = {PhaseFolder(out / (manifest.current or "")).model, *_last_adopted(out, manifest)}
     return Purgeable(
-        files=sorted(files - {PhaseFolder(out / (manifest.current or "")).model}),
+        files=sorted(files - clean),
         recorded=carrying_sums(out, manifest),
         histories=[file for file in histories if set(left) & read_arrays(file)[0].keys()],
         counted=[client for client in left if manifest.clients[client].classes],

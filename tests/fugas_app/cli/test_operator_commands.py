@@ -184,3 +184,22 @@ def test_inspect_gives_every_problem_at_once(tmp_path, capsys):
     status, _, errors = command(capsys, "inspect", tmp_path)
     assert status == 2
     assert all(name in errors for name in ("stray.png", "x/2.png", "y/5.png"))
+
+
+def test_after_more_training_the_unlearned_model_is_not_said_to_carry_the_data(tmp_path, capsys):
+    sites = Sites.of_tables(tmp_path)
+    sites.train()
+    sites.forget(clients=["north"])
+    unlearned = current_model(sites.out)
+    command(capsys, "purge", sites.out, "--yes")
+    sites.train()
+    assert facts_of(capsys, "status", sites.out)["next"] == []
+    sites.forget(clients=["south"])
+    assert str(unlearned) in command(capsys, "purge", sites.out)[1]
+
+
+@pytest.mark.parametrize("name", ["forget", "inspect", "node", "tune"])
+def test_help_has_no_escaped_brackets(capsys, name):
+    text = command(capsys, name, "--help")[1]
+    assert "[required]" in text or "[default: " in text
+    assert "\\[" not in text
