@@ -14,6 +14,8 @@ from clients.data.site_key import SiteKey
 from clients.protocol.run_setup import DataSettings, Setup
 
 NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")
+WORKING_FOLDER = "FUGAS_WORKING_FOLDER"
+"""The variable that tells a simulation's workers in which folder the command was given."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class NodeConfig:
     def locate(self, file: str, data: DataSettings) -> Path:
         """Find a file. A relative path starts at the client's data folder, or beside its file."""
         source = Path(self.source or site_entries(data).get(self.client, ".")).expanduser()
+        source = Path(os.environ.get(WORKING_FOLDER, ".")) / source
         return (source if source.is_dir() else source.parent) / Path(file).expanduser()
 
     def tracer_key(self, seed: int) -> SiteKey:

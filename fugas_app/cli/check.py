@@ -26,7 +26,7 @@ from clients.protocol.run_setup import (
 from fugas_app import terminal
 from fugas_app.audit.probes.tracer import ALARM, p_value, z_of
 from fugas_app.errors import RunError
-from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_arrays, read_facts
 
@@ -84,16 +84,30 @@ def _node_config_for(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Se
     if subject.run is None or subject.client is None or subject.data or subject.key:
         raise InputError("give --data and --key; or, for a simulated client, --run and --client.")
     manifest = load_manifest(subject.run, "federation")
-    require_clients([subject.client], list(manifest.clients), keep_one=False)
+    client = spelt_as_in(subject.client, manifest.clients)
+    require_clients([client], list(manifest.clients), keep_one=False)
     simulated = manifest.setup(manifest.settings, len(manifest.clients))
-    source = site_entries(simulated.data).get(subject.client)
-    if source is None and not subject.client.isdecimal():
-        raise InputError(f"the data of client {quoted(subject.client)} is not in {subject.run}.")
-    place = 0 if source else int(subject.client)
+    source = site_entries(simulated.data).get(client)
+    if source is None and not client.isdecimal():
+        raise InputError(f"the data of client {quoted(client)} is not in {subject.run}.")
+    place = 0 if source else int(client)
     path = None if source is None else str(source)
-    node_config = NodeConfig(subject.client, path, place, len(manifest.clients), simulated=True)
+    node_config = NodeConfig(client, path, place, len(manifest.clients), simulated=True)
     data = simulated.data.model_copy(update={"augment": setup.data.augment})
     return node_config, setup.model_copy(update={"seed": simulated.seed, "data": data})
+
+
+def _list_file(name: Path, node_config: NodeConfig, setup: Setup) -> Path:
+    """Find a list of samples where a request would, or else in the working folder."""
+    at_site, here = node_config.locate(str(name), setup.data).absolute(), name.absolute()
+    if not at_site.is_file():
+        return here if here.is_file() else at_site
+    if here.is_file() and here.read_bytes() != at_site.read_bytes():
+        raise InputError(
+            f"--samples could mean {at_site}, which a request would read, or {here}, and they "
+            "differ. Give the absolute path."
+        )
+    return at_site
 
 
 def _require_known(
@@ -124,7 +138,7 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
     setup, fingerprints = _described(file, model)
     node_config, setup = _node_config_for(subject, setup)
     assert setup.agreed is not None
-    lists = [str(subject.samples.absolute())] if subject.samples else []
+    lists = [str(_list_file(subject.samples, node_config, setup))] if subject.samples else []
     handshake = answer_handshake(node_config, setup, Scope(), lists)
     sample_list = next(iter(handshake.listings.values()), SampleList())
     if problem := handshake.error or sample_list.problem or sample_list.doubt:

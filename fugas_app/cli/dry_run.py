@@ -84,6 +84,8 @@ def preview(job: Job) -> dict[str, Any]:
     # A request that is made again means the samples that its lists named the first time.
     again = [r.removal for r in still_seen(out, manifest) if r.target == job.target]
     named, lists = (again[-1], {}) if again and job.target else (named, job.target.sample_lists)
+    if job.superlink is None:
+        preflight.check_ids(job, manifest)
     listed = preflight.preview_lists(job, manifest) if lists and job.superlink is None else {}
     covered += Counter({client: found["training-samples"] for client, found in listed.items()})
     unread = sorted(lists.keys() - listed.keys())

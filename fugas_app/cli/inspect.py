@@ -17,7 +17,7 @@ from clients.data.site import Site
 from clients.protocol.run_setup import DataSettings
 from fugas_app import terminal
 from fugas_app.settings.loading import Flat, build_settings
-from fugas_app.settings.name_checks import require_clients
+from fugas_app.settings.name_checks import require_clients, spelt_as_in
 from fugas_app.store.manifest import MANIFEST
 from fugas_app.store.manifest_file import load_manifest
 
@@ -111,6 +111,7 @@ def _sources(
     if Path(source, MANIFEST).exists():
         manifest = load_manifest(Path(source))
         known = list(manifest.clients) or [profile.client for profile in manifest.seeds[0].profiles]
+        client = spelt_as_in(client, known)
         require_clients([client], known, keep_one=False)
         if manifest.superlink:
             raise InputError(f"the data of {source} is at its sites. Inspect it there.")

@@ -14,6 +14,7 @@ from clients.protocol.instructions import MOST_SAMPLES, PROFILE, Profile
 from clients.protocol.run_setup import HANDSHAKE_REPLY, HandshakeReply
 from fugas_app.errors import RunError
 from fugas_app.federation.transport import Failure, Transport
+from fugas_app.settings.name_checks import is_among
 from fugas_app.store.manifest_entries import ClientRecord
 
 
@@ -123,7 +124,7 @@ class Admission:
                 "number of clients has changed. The data would be split anew, and forgotten "
                 "samples would return. Restore the data, or start a run with one source per client."
             )
-        if not self.bind or client in self.rebind:
+        if not self.bind or is_among(client, self.rebind):
             return
         for name, record in self.known.items():
             if record.node_key and (name == client) != (record.node_key == member.key):

@@ -11,6 +11,7 @@ from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
 from fugas_app.errors import MistakenRequestError
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import Member
+from fugas_app.settings.name_checks import is_among
 from fugas_app.store.inbox import inbox_names
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
@@ -36,7 +37,7 @@ def check_sample_list(
     """
     if found.problem:
         raise MistakenRequestError(f"client {quoted(client)}: {found.problem}")
-    if len(found.absent) > lost and client not in confirmed:
+    if len(found.absent) > lost and not is_among(client, confirmed):
         raise MistakenRequestError(
             f"client {quoted(client)}: {found.doubt} If the {len(found.absent):,} that it lacks "
             "were deleted, add --confirm-absent with this client's id."
@@ -68,7 +69,8 @@ class ReturnGuard:
             for client, inventory in sorted(reports.items())
             if (doubt := self._returned(client, inventory) or self._vanished(client, inventory))
         }
-        for client in sorted(doubts.keys() - set(self.confirmed)):
+        if unconfirmed := [client for client in doubts if not is_among(client, self.confirmed)]:
+            client = min(unconfirmed)
             raise InputError(
                 f"client {quoted(client)} {doubts[client]} If you know that it holds none of that "
                 "data, add --confirm-absent with its id. Receipts will say that you did."
@@ -93,7 +95,7 @@ class ReturnGuard:
         gained = set(now.sketch) - set(own.sketch if own else ())
         for other in [*left, *self.manifest.requested().samples.keys() - {client}]:
             theirs = records[other].holding
-            respelt = client not in records and client.casefold() == other.casefold()
+            respelt = client not in records and is_among(client.casefold(), [other.casefold()])
             if respelt or (theirs and theirs.resembles(gained)):
                 return (
                     f"seems to hold the data of client {quoted(other)}, which a request covers in "

@@ -12,7 +12,12 @@ from fugas_app.federation.features import with_features
 from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.name_checks import check_augmentation, class_named, require_clients
+from fugas_app.settings.name_checks import (
+    check_augmentation,
+    class_named,
+    require_clients,
+    spelt_as_in,
+)
 from fugas_app.settings.requests import requests_of
 
 
@@ -41,7 +46,8 @@ def agree_on_schema(
         form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
-    carriers = requests[0].clients if requests else settings.forget
+    named = tuple(spelt_as_in(client, known) for client in settings.forget)
+    carriers = requests[0].clients if requests else named
     plain = requests in ([], [RequestSpec(clients=carriers)])
     if settings.backdoor.plant and not (plain and carriers):
         raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")

@@ -12,6 +12,7 @@ from fugas_app.federation.members import Federation
 from fugas_app.federation.return_guard import NewRequestError, ReturnGuard, check_sample_list
 from fugas_app.jobs.membership import admission_of, setup_of
 from fugas_app.settings.job import Job
+from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
 
@@ -50,6 +51,7 @@ def connect_clients(
         for client, file in own.target.sample_lists.items():
             lists[client] = (*lists.get(client, ()), file)
     federation.shake_hands(setup, first, admission, lists, dispensable)
+    require_known_ids(job, {*manifest.clients, *federation.members})
     problems: dict[str, str] = {}
     for inbox_request in manifest.inbox:
         try:

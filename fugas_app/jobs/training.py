@@ -19,6 +19,7 @@ from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
+from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase, finish_interrupted
 from fugas_app.store.ledger import check_training, rounds_trained
@@ -34,6 +35,7 @@ from strategies.core.fedavg import Train
 
 def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manifest:
     federation.shake_hands(setup_of(federation, settings, None), Scope(), admission_of(job, None))
+    require_known_ids(job, federation.members)
     agreed = agree_on_schema(federation.handshakes(), settings)
     manifest = Manifest(
         kind="federation",

@@ -18,6 +18,7 @@ from typing import Any
 import tomli_w
 
 from clients.common.errors import InputError, quoted, suggestion
+from clients.node_config import WORKING_FOLDER
 from fugas_app import __version__
 from fugas_app.errors import RunError
 from fugas_app.events import append_to_log, parse_event
@@ -141,6 +142,7 @@ def start_private_superlink(
     # With RAY_ADDRESS set, the simulation joins that cluster and starts no Ray of its own.
     ray = {} if os.environ.get("RAY_ADDRESS") else {**LOCAL_RAY, "RAY_TMPDIR": str(work)}
     env = environment(FLWR_HOME=str(home), **ray, **(_KEEP_HEAP if tuned else {}))
+    env[WORKING_FOLDER] = os.getcwd()
     command = ["flower-superlink", "--insecure", "--simulation", "--port", str(port)]
     return Supervised(command, env, work / "superlink.log", work, work, signs_off=False), env, port
 

@@ -13,6 +13,7 @@ from fugas_app.operations.publishing import show_results
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import Flat, build_settings
+from fugas_app.settings.name_checks import with_ids_as_in
 from fugas_app.store.compatibility import check_comparison, check_reuse
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
 from fugas_app.store.ledger import (
@@ -151,9 +152,10 @@ def request_job(out: Path, overrides: Flat, superlink: str | None, **request: An
     """Build the job for a request to forget, with the settings that the federation has stored."""
     manifest = load_manifest(out, "federation")
     settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
-    return Job(
+    job = Job(
         command="forget", settings=settings, superlink=superlink or manifest.superlink, **request
     )
+    return job.model_copy(update={"target": with_ids_as_in(job.target, manifest.clients)})
 
 
 def forget(job: Job) -> None:

@@ -13,7 +13,7 @@ from clients.common.errors import InputError, quoted
 from clients.data.inventory import rows_covered
 from clients.data.preview import rows_as_read
 from clients.data.readers.folders import site_entries
-from clients.data.readers.sources import check_name
+from clients.data.readers.sources import check_name, partition_id
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
@@ -23,6 +23,7 @@ from fugas_app.federation.return_guard import check_sample_list
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
 
@@ -69,6 +70,14 @@ def _check_lists(job: Job, handshake: HandshakeReply, record: ClientRecord) -> N
         check_sample_list(handshake.profile.client, sample_list, lost, job.confirmed)
 
 
+def check_ids(job: Job, manifest: Manifest | None) -> None:
+    """Refuse an id in the job's flags that is neither a known client's nor a simulated one's."""
+    if job.command != "compare" and (job.confirmed or job.settings.federation.rebind):
+        data, count = _data(job.settings, manifest), count_clients(job.settings, manifest)
+        simulated = [partition_id(data, index) for index in range(count)]
+        require_known_ids(job, {*simulated, *(manifest.clients if manifest else ())})
+
+
 def preview_lists(job: Job, manifest: Manifest) -> dict[str, dict[str, Any]]:
     """Describe, for each simulated client, the samples that its list names."""
     lists = job.target.sample_lists
@@ -98,6 +107,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
     """Open every client's data and try an unusual model, raising what the run would raise."""
     settings = job.settings
     comparing = job.command == "compare"
+    check_ids(job, manifest)
     for metric in settings.audit.metrics:
         from clients.local.probes.metrics import parameters_of
 

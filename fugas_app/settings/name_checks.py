@@ -1,11 +1,50 @@
 """Check what a user names, such as clients and classes, against what the data has."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
 from clients.protocol.run_setup import Schema
+from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
+
+
+def composed(name: str) -> str:
+    """Return a name's usual Unicode form. "é" can also be typed as "e" and an accent."""
+    return unicodedata.normalize("NFC", name)
+
+
+def spelt_as_in(name: str, known: Collection[str]) -> str:
+    """Return the known name that differs from `name` only in its Unicode form, or else `name`."""
+    alike = [other for other in known if composed(other) == composed(name)]
+    return alike[0] if len(alike) == 1 else name
+
+
+def with_ids_as_in(target: RequestSpec, known: Collection[str]) -> RequestSpec:
+    """Return the request with each client's id in the Unicode form that the run knows."""
+    clients = tuple(spelt_as_in(client, known) for client in target.clients)
+    lists = {spelt_as_in(client, known): file for client, file in target.sample_lists.items()}
+    if len(lists) < len(target.sample_lists):
+        raise InputError("--samples names one client in two spellings. Give it once per client.")
+    return target.model_copy(update={"clients": clients, "sample_lists": lists})
+
+
+def is_among(client: str, names: Collection[str]) -> bool:
+    """Tell whether one of the names that a user typed is this client's id, in any Unicode form."""
+    return composed(client) in map(composed, names)
+
+
+def require_known_ids(job: Job, known: Collection[str]) -> None:
+    """Refuse an id in `--confirm-absent` or `federation.rebind` that is no client's."""
+    given = {"--confirm-absent": job.confirmed, "federation.rebind": job.settings.federation.rebind}
+    for source, clients in given.items():
+        for client in clients:
+            if not is_among(client, known):
+                raise InputError(
+                    f"{source} names {quoted(client)}, which is not a client of this run. "
+                    f"{suggestion(client, known)}"
+                )
 
 
 def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool = True) -> None:
@@ -22,7 +61,7 @@ def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool 
 
 def class_named(name: str, schema: Schema) -> str:
     """Find a class by its name or, where no class is named by a number, by its place from 0."""
-    if name in schema.classes:
+    if (name := spelt_as_in(name, schema.classes)) in schema.classes:
         return name
     numbered = name.isdecimal() and not any(map(str.isdecimal, schema.classes))
     if numbered and int(name) < len(schema.classes):

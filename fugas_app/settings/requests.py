@@ -7,7 +7,7 @@ from clients.protocol.instructions import derive_seed
 from clients.protocol.run_setup import Schema
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.settings.name_checks import class_named, require_clients, with_ids_as_in
 
 REQUEST_KEYS = ("forget", "forget-classes", "forget-samples", "then")
 RANDOM, EACH = "random", "each"
@@ -56,7 +56,7 @@ def requests_of(
     settings: Settings, seed: int, known: Sequence[str], form: Schema
 ) -> list[RequestSpec]:
     """List a seed's requests, with `each`, `random` and class numbers resolved to true names."""
-    targets = _as_written(settings)
+    targets = [with_ids_as_in(target, known) for target in _as_written(settings)]
     if settings.forget == (EACH,) and EACH not in known:
         if len(targets) > 1:
             raise InputError("forget=each cannot begin a sequence. Name a client, or random.")

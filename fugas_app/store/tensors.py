@@ -21,6 +21,15 @@ _CHECKSUM = ""
 """The one name that no layer and no client can have."""
 
 
+def _escaped(name: str) -> str:
+    """Safetensors keeps one name for itself, and a client, whose id names an array, may have it."""
+    return f"\0{name}" if name.lstrip("\0") == "__metadata__" else name
+
+
+def _unescaped(name: str) -> str:
+    return name.removeprefix("\0") if name.lstrip("\0") == "__metadata__" else name
+
+
 def _checksum(arrays: Mapping[str, Vector], facts: str) -> int:
     parts = (arrays[name].reshape(-1).view(np.uint8).data for name in sorted(arrays))
     return reduce(lambda crc, part: zlib.crc32(part, crc), parts, zlib.crc32(facts.encode()))
@@ -31,7 +40,7 @@ def file_content(arrays: Mapping[str, Vector], facts: Any = None, plain: bool = 
 
     Unless it is to be `plain`, the file gets a CRC-32, which reading checks.
     """
-    stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    stored = {_escaped(name): np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts)
     if not plain:
         stored[_CHECKSUM] = np.array(_checksum(stored, text))
@@ -54,7 +63,7 @@ def read_arrays(path: Path, advice: str = RESTORE) -> tuple[dict[str, Vector], A
             text = file.metadata()[_KEY]
         if _CHECKSUM in arrays and arrays.pop(_CHECKSUM) != _checksum(arrays, text):
             raise ValueError("its checksum is wrong")
-        return arrays, json.loads(text)
+        return {_unescaped(name): array for name, array in arrays.items()}, json.loads(text)
 
     return read_stored(path, parse, advice)
 

@@ -105,6 +105,20 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     assert (folder / "run/figures/tracer.png").exists()
 
 
+def test_check_looks_for_a_list_where_a_request_does(folder, tmp_path, capsys, monkeypatch):
+    def samples_found():
+        return check(folder, "before.safetensors", capsys, samples=Path("list.txt"))["samples"]
+
+    monkeypatch.chdir(tmp_path)
+    (folder / "list.txt").write_text("1\n2\n3\n")
+    assert samples_found() == 3
+    (tmp_path / "list.txt").write_text("1\n2\n")
+    with pytest.raises(InputError, match="they differ"):
+        samples_found()
+    (folder / "list.txt").unlink()
+    assert samples_found() == 2
+
+
 @pytest.mark.slow
 def test_a_class_is_traced_at_every_client_that_holds_it(folder):
     request(folder, "continue", classes=["3", "8"], changes={"audit.max-accuracy-drop": 1})

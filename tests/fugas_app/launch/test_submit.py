@@ -1,9 +1,11 @@
-"""Tests how the command notices that its ServerApp has died."""
+"""Tests what a simulation's processes are told, and how the command notices their death."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from clients.node_config import WORKING_FOLDER, NodeConfig
+from clients.protocol.run_setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch import submit
 from fugas_app.store.files import JOB, WRITER_LOCK, locked
@@ -30,3 +32,13 @@ def test_a_job_that_drops_its_lock_without_ending_has_died(tmp_path, clock):
         server.check()
     job_file.unlink()
     server.check()  # It has ended by itself, and its last words are on their way.
+
+
+def test_a_worker_finds_a_pooled_clients_list_in_the_commands_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(submit, "Supervised", lambda *_, **__: None)
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path)
+    _, env, _ = submit.start_private_superlink(work)
+    monkeypatch.chdir(work)
+    monkeypatch.setenv(WORKING_FOLDER, env[WORKING_FOLDER])
+    assert NodeConfig("0").locate("list.txt", DataSettings()) == tmp_path / "list.txt"
