@@ -1,6 +1,7 @@
 """Messages over Flower's grid. The only module that knows Flower's compatibility layer."""
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from clients.protocol.run_setup import FAULT
 from fugas_app.errors import RunError
 
 Question = FitIns | EvaluateIns | GetPropertiesIns
+_SIMULATED_PAUSE = 0.02
 _LOST_WORKER = re.compile(r"ray\.exceptions\.(Actor\w+|RayActor|OutOfMemory|\w+Died|WorkerCrashed)")
 
 
@@ -64,7 +66,7 @@ class Transport:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self.simulated = isinstance(grid, InMemoryGrid)
-        self.pause = getattr(grid, "pause", 0.02 if self.simulated else 0.3)
+        self.pause = getattr(grid, "pause", _SIMULATED_PAUSE if self.simulated else 0.3)
 
     def nodes(self) -> dict[int, str]:
         """Return the connected nodes, each with the SHA-256 of its public key."""
@@ -85,10 +87,7 @@ class Transport:
                 waiting[message_id] = index
         sent = time.monotonic()
         while waiting and (waited := time.monotonic() - sent) < timeout:
-            # Each look is work for the SuperLink, so a long round is looked at less often.
-            time.sleep(
-                min(self.pause * (1 + waited / 2), self.pause * (1 if self.simulated else 5))
-            )
+            time.sleep(self.pause * self._patience(waited, len(waiting), len(questions)))
             for reply in self._grid.pull_messages(list(waiting)):
                 if (slot := waiting.pop(reply.metadata.reply_to_message_id, None)) is not None:
                     answers[slot] = self._read(reply, questions[slot][1])
@@ -97,6 +96,15 @@ class Transport:
             if index in waiting.values() or _expired(answer):
                 answers[index] = Failure(late, final=True)
         return answers
+
+    def _patience(self, waited: float, waiting: int, asked: int) -> float:
+        """Return how many pauses to let pass before the next look for replies."""
+        if not self.simulated:  # Each look is work for the SuperLink, so a long round gets fewer.
+            return min(1 + waited / 2, 5)
+        # Each look takes CPU time from the workers, and is in vain while tasks queue for a core.
+        queued = waiting - (os.cpu_count() or 1)
+        seconds_left = queued * waited / max(asked - waiting, 1)
+        return min(max(min(seconds_left / 4, waited / 20) / _SIMULATED_PAUSE, 1), 10)
 
     def _read(self, reply: Message, question: Question) -> Any:
         if reply.has_error():

@@ -7,6 +7,7 @@ Usage: supervisor.py FOLDER_TO_REMOVE SIGNS_OFF PROGRAM [ARG...]
 """
 
 import ctypes
+import os
 import select
 import shutil
 import signal
@@ -17,6 +18,13 @@ from contextlib import suppress
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def _reap_orphans(child: int) -> None:
+    """Adopted orphans that have ended would stay as zombies. `Popen` collects its own child."""
+    peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
+    while (ended := os.waitid(os.P_ALL, 0, peek)) and ended.si_pid != child:
+        os.waitpid(ended.si_pid, 0)
 
 
 def supervise(folder: str, signs_off: bool, command: list[str]) -> int:
@@ -32,10 +40,10 @@ def supervise(folder: str, signs_off: bool, command: list[str]) -> int:
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     try:
         while child.poll() is None and not select.select([sys.stdin], [], [], 1)[0]:
-            if sys.platform != "linux":
+            if sys.platform == "linux":
+                _reap_orphans(child.pid)
+            else:
                 seen.update(me.children(recursive=True))
-            # Adopted orphans that have ended would stay as zombies.
-            psutil.wait_procs([p for p in me.children() if p.pid != child.pid], timeout=0)
     finally:
         if signs_off and child.poll() is None:
             # A node that signs off can reconnect at once. One that is killed must be timed out.
