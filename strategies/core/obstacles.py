@@ -17,7 +17,8 @@ class Obstacle(IntEnum):
 
 CAUSES = {
     Obstacle.UNRECORDED: "There was no record of what the data added",
-    Obstacle.SPREAD: "The data was spread over most clients, whose sums cannot all be taken back",
+    Obstacle.SPREAD: "The clients with this data also hold most of the rest, so their sums had to "
+    "stay",
     Obstacle.MISMATCH: "The recorded sums did not add up to the model",
     Obstacle.OUTDATED: "An earlier release had recorded the sums without the model's weight decay "
     "or shrinking",

@@ -15,6 +15,7 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_model
 from strategies.core.contributions import Contributions
+from tests.sites import Sites
 from tests.support import (
     ROOT,
     Recorder,
@@ -103,7 +104,17 @@ def test_the_record_stays_one_file_per_client_that_adds_up_to_the_model(tmp_path
         assert set(Contributions(sums_of(out))) == set(load_manifest(out).clients) - set(
             load_manifest(out).forgotten().clients
         )
-    assert "spread over most" in way(out, 3)
+    assert "also hold most of the rest" in way(out, 3)
+
+
+def test_one_row_of_a_large_client_is_not_said_to_be_spread_over_clients(tmp_path):
+    sites = Sites.of_tables(tmp_path)
+    del sites.sources["west"]
+    sites.edit("south", lambda rows: rows[:20])
+    sites.train()
+    (tmp_path / "north/list.txt").write_text("00001")
+    sites.forget("fugas-undo", lists={"north": "list.txt"})
+    assert way(sites.out).startswith("The clients with this data also hold most of the rest")
 
 
 @pytest.mark.parametrize(("decay", "files"), [(0, 2), (0.1, 3)])
