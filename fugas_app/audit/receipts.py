@@ -1,6 +1,5 @@
-"""A request's receipt: what was forgotten, when and how, and what the audit found."""
+"""Audit a request's stages, and gather what its receipt is to say."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,25 +11,16 @@ from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import class_groups
 from fugas_app.audit.probes import caveats, figures
-from fugas_app.audit.receipt_text import Receipt, still_open
+from fugas_app.audit.receipt_file import Outcome, write_receipt
+from fugas_app.audit.receipt_text import Receipt
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
-from fugas_app.store.attempts import attempt_list
-from fugas_app.store.export import whole_model
-from fugas_app.store.files import digest_of, sha256_of, to_json, write_whole
-from fugas_app.store.integrity import checked, draft_receipt_path
-from fugas_app.store.manifest import FORMAT_VERSION, Manifest, library_versions
-from fugas_app.store.manifest_entries import LedgerRequest, now
-from fugas_app.store.phase import FROZEN, RELAPSE, STAGES, PhaseFolder, Row
-from fugas_app.store.sum_retention import note_request
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
 from strategies import RETRAIN
 
 BEFORE = "before"
-
-
-def ledger_digest(request: LedgerRequest) -> str:
-    """Hash what a request removes. This ties a receipt to samples that it does not name."""
-    return digest_of(request.removal.model_dump(mode="json"))
 
 
 def _audit(
@@ -98,15 +88,6 @@ def _adopted_stages(
     return stages, rows, account
 
 
-def _adopt(out: Path, manifest: Manifest, request: LedgerRequest, folder: str) -> None:
-    note_request(manifest, request, PhaseFolder(out / request.folder / STAGES[0]).summary().undone)
-    request.status, manifest.current = "done", folder
-    gone = manifest.forgotten().classes
-    for record in manifest.clients.values():
-        record.classes = {name: n for name, n in record.classes.items() if name not in gone}
-        record.former_classes = [name for name in record.former_classes if name not in gone]
-
-
 def close_request(
     out: Path,
     manifest: Manifest,
@@ -129,55 +110,6 @@ def close_request(
         *caveats(Baselines(before)),
         *on_earlier_requests(earlier),
     ]
-    settled = manifest.settled()
-    previous = next((r.receipt_sha256 for r in reversed(manifest.ledger) if r.closed), None)
-    if rows[-1]["verdict"] == "damaged":
-        request.status = "rejected"
-    else:
-        _adopt(out, manifest, request, last)
-    models = {"model-before": request.before, "model-after": last}
-    receipt = {
-        "format-version": FORMAT_VERSION,
-        "request": request.number,
-        "status": request.status,
-        "reference": request.reference,
-        "requested-at": request.requested_at,
-        "finished-at": now(),
-        "previous-receipt-sha256": previous,
-        "removal-sha256": ledger_digest(request),
-        "forgotten": {
-            "clients": request.removal.clients,
-            "classes": request.removal.classes,
-            "samples": {client: len(marks) for client, marks in request.removal.samples.items()},
-            "training-samples": sum(profile.count("forget") for profile in profiles),
-        },
-        "also-settles": [r.number for r in manifest.settled() if r not in [*settled, request]],
-        "still-open": still_open(manifest, without=request),
-        "method": request.method.model_dump(),
-        "account": account,
-        "schedule": request.schedule,
-        **{
-            key: {
-                "folder": name,
-                "sha256": sha256_of(checked(out, manifest, PhaseFolder(out / name).model)),
-            }
-            for key, name in models.items()
-        },
-        "export-sha256": hashlib.sha256(
-            whole_model(PhaseFolder(out / last).model, out / FROZEN)
-        ).hexdigest(),
-        "unshielded": [
-            {"stage": stage, "round": row["round"], "client": client, "reason": reason}
-            for stage, phase in stages.items()
-            for row in phase.rows()
-            for client, reason in row.get("missing", {}).items()
-        ],
-        "earlier-attempts": attempt_list(out, manifest, request),
-        "audit": rows,
-        "earlier-requests": earlier,
-        "limits": said,
-        "versions": library_versions(),
-    }
-    write_whole(draft_receipt_path(out, request), to_json(receipt, indent=1))
-    request.receipt_sha256 = sha256_of(draft_receipt_path(out, request))
-    return receipt
+    samples = sum(profile.count("forget") for profile in profiles)
+    outcome = Outcome(stages, rows, account, said, samples, earlier)
+    return write_receipt(out, manifest, request, outcome)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from clients.common.errors import InputError
+from fugas_app.audit.receipt_file import ledger_digest
 from fugas_app.audit.receipt_text import Receipt
-from fugas_app.audit.receipts import ledger_digest
 from fugas_app.store.files import require_hash
 from fugas_app.store.integrity import out_of_date, read_receipt, unknown_entries
 from fugas_app.store.manifest import Manifest
