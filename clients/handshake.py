@@ -18,6 +18,7 @@ from clients.data.inventory import (
     rows_covered,
     sample_list_of,
 )
+from clients.data.planted.canaries import input_means
 from clients.data.planted.tracer import Pattern
 from clients.data.preview import rows_as_read
 from clients.data.readers.folders import site_entries
@@ -43,6 +44,8 @@ def answer_handshake(
         key_fingerprint = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
+        means = _for_canaries(node_config, site, setup) if setup.canaries.count else ()
+        if setup.tracer.strength or setup.canaries.count:
             key_fingerprint = node_config.tracer_key(setup.seed).fingerprint(site.train)
         inventory = inventory_of(site, scope.barred)
         if setup.agreed is None:
@@ -60,6 +63,7 @@ def answer_handshake(
         profile=site.profile(scope),
         form=site.schema.model_copy(update={"reader_version": setup.data.reader_version}),
         column_means=column_means,
+        input_means=means,
         columns=site.kinds,
         unignored=site.unignored,
         cautions=tuple(cautions_of(site)),
@@ -68,6 +72,15 @@ def answer_handshake(
         pool=site.pool,
         seal=key_fingerprint,
     )
+
+
+def _for_canaries(
+    node_config: NodeConfig, site: Site, setup: Setup
+) -> tuple[tuple[float, float], ...]:
+    """Tell the site's own log of its canaries. In a new run, describe the inputs' scale too."""
+    if not node_config.simulated:
+        log(INFO, "This run adds %d made-up canaries to this site's samples.", setup.canaries.count)
+    return () if setup.agreed or site.columns else input_means(site.train)
 
 
 def _sample_list(

@@ -1,7 +1,7 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,8 @@ from clients.site_cache import close_sites, site_at
 if TYPE_CHECKING:
     from torch import nn
 
+    from clients.data.samples import Samples
+    from clients.local.batches import BatchLoader
     from clients.local.evaluator import SiteProbe
     from clients.local.learner import Learner
 
@@ -66,20 +68,27 @@ def _learners(setup: Setup) -> dict[tuple[NodeConfig, bool], "Learner"]:
     return {}
 
 
-def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -> "Learner":
-    """Open a client's data and pair it with the model. `marked` is as in `site_at`."""
+def loader_maker(setup: Setup) -> Callable[["Samples"], "BatchLoader"]:
+    """Return the function that serves samples as the run's model takes them."""
     from clients.local.batches import BatchLoader, choose_device
-    from clients.local.learner import Learner
-    from clients.local.model_setup import adapt_to_inputs, runs_channels_last
+    from clients.local.model_setup import runs_channels_last
 
-    assert setup.agreed is not None
-    make_loader = partial(
+    return partial(
         BatchLoader,
         device=choose_device(setup.device),
         mean=setup.data.mean,
         std=setup.data.std,
         channels_last=runs_channels_last(setup.model),
     )
+
+
+def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -> "Learner":
+    """Open a client's data and pair it with the model. `marked` is as in `site_at`."""
+    from clients.local.learner import Learner
+    from clients.local.model_setup import adapt_to_inputs
+
+    assert setup.agreed is not None
+    make_loader = loader_maker(setup)
     site = site_at(node_config, setup, marked)
     learner = Learner(
         site, _model(setup), make_loader, _probes(node_config, site, setup), setup.seed
@@ -119,6 +128,7 @@ def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
 
 def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProbe"]:
     from clients.local.probes.backdoor import Backdoor
+    from clients.local.probes.canaries import Canaries
     from clients.local.probes.landscape import Landscape
     from clients.local.probes.metrics import OwnMetrics
     from clients.local.probes.tracer import Tracer
@@ -129,6 +139,9 @@ def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProb
     if setup.tracer.strength:
         key = node_config.tracer_key(setup.seed)
         probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
+    if setup.canaries.count and setup.agreed:
+        key = node_config.tracer_key(setup.seed)
+        probes.append(Canaries(site, setup.canaries, setup.agreed, key, loader_maker(setup)))
     return [*probes, Landscape(site), OwnMetrics(site, setup.metrics)]
 
 

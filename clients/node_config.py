@@ -55,14 +55,14 @@ class NodeConfig:
         return (source if source.is_dir() else source.parent) / Path(file).expanduser()
 
     def tracer_key(self, seed: int) -> SiteKey:
-        """Return the site's secret key, from which the tracer's noise is drawn."""
+        """Return the site's secret key, from which the tracer's noise and the canaries come."""
         if self.key_file is not None:
             return SiteKey.read_or_create(Path(self.key_file).expanduser())
         if self.simulated:
             return SiteKey.simulated(seed, self.client)
         raise InputError(
-            "this run has a tracer, so --node-config needs tracer-key: the absolute path of a "
-            "file for the site's secret key. It is created on first use."
+            "this run has a tracer or canaries, so --node-config needs tracer-key: the absolute "
+            "path of a file for the site's secret key. It is created on first use."
         )
 
     def marking_key(self, seed: int) -> SiteKey:

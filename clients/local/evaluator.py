@@ -19,7 +19,7 @@ from clients.data.seeding import seed_everything
 from clients.data.site import Division, Site
 from clients.data.unaugmented import prepared_like
 from clients.local.batches import BatchLoader, Shard
-from clients.protocol.instructions import MeasureOrder, Scope, Tally, derive_seed
+from clients.protocol.instructions import CanaryDose, MeasureOrder, Scope, Tally, Task, derive_seed
 from clients.protocol.scores import packed
 
 EVALUATION_BATCH = 128
@@ -36,6 +36,7 @@ class Evaluation:
     held_out: Division
     predicted: Array
     """The model's class for each held-out sample."""
+    scope: Scope
 
 
 class SiteProbe:
@@ -56,6 +57,12 @@ class SiteProbe:
     def poisoned(self, part: str) -> Array:
         """Return the mask of the "train" or "test" samples that this probe relabels."""
         return np.zeros(len(getattr(self.site, part)), dtype=bool)
+
+    def extend(
+        self, evaluator: "Evaluator", samples: Shard, task: Task, scope: Scope, training_round: int
+    ) -> tuple[Shard, CanaryDose] | None:
+        """Return a task's samples with this probe's own added, or None if it adds none."""
+        return None
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         """Measure the loaded model, and return this probe's fields of the `Tally`."""
@@ -128,6 +135,13 @@ class Evaluator:
             self._early[begun] = self.make_loader(samples)
         return self._early[begun], boost
 
+    def with_canaries(
+        self, samples: Shard, task: Task, scope: Scope, training_round: int
+    ) -> tuple[Shard, CanaryDose | None]:
+        """Add the site's canaries to a task's samples, if it has any and the task may see them."""
+        found = (p.extend(self, samples, task, scope, training_round) for p in self._probes)
+        return next(filter(None, found), (samples, None))
+
     @cached_property
     def test(self) -> BatchLoader:
         """The held-out samples, with nothing planted."""
@@ -173,7 +187,7 @@ class Evaluator:
 
         found: dict[str, Any] = {"keep": hits(held_out.keep), "forget": hits(held_out.forget)}
         for probe in self._probes:
-            found |= probe.measure(Evaluation(self, order, members, held_out, predicted))
+            found |= probe.measure(Evaluation(self, order, members, held_out, predicted, scope))
         unlike = bool(members.forget.any()) and self.alike is None
         return Tally(**found, unlike=unlike, seconds=time.perf_counter() - started)
 

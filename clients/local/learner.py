@@ -55,9 +55,12 @@ class Learner:
             loader, boost = self.evaluator.in_round(training_round)
         else:
             loader, boost = self.evaluator.train, 1
+        samples, dose = self.evaluator.with_canaries(
+            Shard.of(loader, chosen), task, scope, training_round
+        )
         work = LocalWork(
             model=self.model,
-            samples=Shard.of(loader, chosen),
+            samples=samples,
             kept=Shard.of(loader, division.mask("all") & ~chosen),
             reference=references.get(REFERENCE),
             rate=task.rate,
@@ -81,6 +84,7 @@ class Learner:
             trainable=trainable,
             device=loader.device.type,
             told_poison=chosen is not assigned,
+            canaries=dose,
         )
         return result, int(assigned.sum()), report
 

@@ -104,5 +104,7 @@ def adapt_to_inputs(model: nn.Module, inputs: Any, setup: Setup) -> None:
         raise InputError(f"the model {quoted(setup.model)} {error}") from None
     if style is as_ids and setup.tracer.strength:
         raise InputError("no noise can be added to token ids. Set tracer.strength=0.")
+    if style is as_ids and setup.canaries.count:
+        raise InputError("no canaries can be made of token ids. Set canaries.count=0.")
     adapt(model, style)
     vars(model)["_fugas_hooks"] = True

@@ -26,6 +26,8 @@ MOST_SAMPLES = 100_000_000
 """A client that claims more would drown out all others, and is refused."""
 REFERENCE = "reference"
 """The name of the second model, where a method sends only one."""
+NOT_WHOLE = "canaries speak only for a whole client"
+"""The problem of a reading of canaries, at a client that forgets only some samples or classes."""
 
 Part = Literal["keep", "forget", "all"]
 
@@ -160,6 +162,16 @@ class FitOrder(Instruction):
     """The names of the models whose arrays follow the starting weights."""
 
 
+class CanaryDose(Instruction):
+    """How a client used its canaries in one task."""
+
+    z: FiniteFloat | None
+    """The canaries' z in the model that the task started from."""
+    repeats: NonNegativeInt
+    rows: int = Field(ge=0, le=MOST_SAMPLES)
+    """How many samples that added to an epoch. They are in no other count of the client's."""
+
+
 class FitReport(Instruction):
     """What a client says about a finished task, beside the arrays that it returns."""
 
@@ -172,6 +184,7 @@ class FitReport(Instruction):
     device: str = "cpu"
     told_poison: bool = False
     """Whether the task picked out the poisoned samples, which only the audit should know."""
+    canaries: CanaryDose | None = Field(default=None, exclude_if=lambda dose: dose is None)
 
 
 class MeasureOrder(Instruction):
@@ -190,7 +203,7 @@ class MeasureOrder(Instruction):
 
 
 class Trace(Instruction):
-    """The tracer's reading of some samples. Both sums add across clients."""
+    """A reading of the tracer, or of canaries. Both sums add across clients."""
 
     score: FiniteFloat = 0
     """Σ ⟨h, ξ⟩."""
@@ -224,6 +237,11 @@ class Tally(Instruction):
     kept_trace: Trace | None = None
     """The tracer's reading of the retained data, if a forecast was asked for."""
     earlier_traces: dict[int, Trace] = {}
+    canaries: Trace | None = Field(default=None, exclude_if=lambda trace: trace is None)
+    """The reading of its canaries, if the request covers any of the client's data."""
+    kept_canaries: Trace | None = Field(default=None, exclude_if=lambda trace: trace is None)
+    """The same at the end of a phase, if the client stays."""
+    earlier_canaries: dict[int, Trace] = Field(default={}, exclude_if=lambda traces: not traces)
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
     own_problems: tuple[str, ...] = ()

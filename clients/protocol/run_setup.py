@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from clients.protocol.base_models import Instruction, Listed, Section
+from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import Inventory, SampleList
 from clients.protocol.recipe import Augmentation
@@ -156,6 +157,8 @@ class Schema(Instruction):
     """One per column. Empty if they are all numbers, with none missing."""
     reader_version: int = Field(default=1, exclude_if=lambda version: version == 1)
     """The `READER_VERSION` with which the run began. Formats 1 and 2 did not store it."""
+    canary_levels: tuple[tuple[float, float], ...] = Field(default=(), exclude_if=lambda v: not v)
+    """With canaries, for inputs of floats: each channel's or column's coarse centre and scale."""
 
     @property
     def is_legacy(self) -> bool:
@@ -227,6 +230,7 @@ class Setup(Instruction):
     """The form of the data. It is None until the first handshake has settled it."""
     trigger: Trigger | None = None
     tracer: TracerSettings = TracerSettings()
+    canaries: CanarySettings = Field(default=CanarySettings(), exclude_if=lambda c: not c.count)
     metrics: tuple[str, ...] = ()
     finetune: FinetuneSettings = FinetuneSettings()
     residence: SentLayers | None = None
@@ -246,6 +250,8 @@ class HandshakeReply(Instruction):
     form: Schema | None = None
     column_means: tuple[tuple[float, float], ...] = ()
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
+    input_means: tuple[tuple[float, float], ...] = Field(default=(), exclude_if=lambda v: not v)
+    """With canaries, the same per channel or column of other inputs of floats."""
     columns: tuple[Column, ...] = ()
     unignored: tuple[str, ...] = ()
     """The names in data.ignore-columns that the site's table lacks."""

@@ -91,17 +91,24 @@ def limits(
     rows: list[Row],
 ) -> Iterator[str]:
     """Yield the sentences of a receipt's `limits`, which say what its verdict does not show."""
+    has_canaries = "canary_z" in rows[-1]
     yield (
         "The audit is evidence, not a guarantee. With no retrained model to compare with, it asks "
         "only whether the forgotten data stands out from held-out data of the same clients"
         + (", and whether the model has learnt its tracer." if "tracer_z" in rows[-1] else ".")
+        + (" It also asks whether the model knows their canaries." if has_canaries else "")
     )
+    if has_canaries:
+        yield (
+            "Canaries are made-up samples. They show whether what a client taught is still in the "
+            "model, and do not test any one of its real samples."
+        )
     if request.looks > 1 and request.method.name != RETRAIN:
         yield (
             f"Each attempt is a chance to pass by luck, so the verdict allows for {request.looks}: "
             f"its bounds hold with {1 - 0.05 / request.looks:.1%} in place of 95%."
         )
-    if not settings.tracer.strength:
+    if not (settings.tracer.strength or has_canaries):
         yield "There is no tracer, so much of what the model memorised could go unseen."
     if not any(profile.forget for profile in profiles):
         yield "No client could score the forgotten data, so forgetting itself was not measured."
@@ -128,7 +135,8 @@ def limits(
         yield from _rebuild(manifest, request, settings, pure=not copies)
     if request.removal.samples:
         yield "The request covers the listed clients' samples, and no copy at another client."
-    if manifest.scaling or any(feature.fill for feature in manifest.form.features):
+    form = manifest.form
+    if manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale come from all data at the start, and stay."
 
 
@@ -136,9 +144,11 @@ def on_earlier_requests(readings: Sequence[Row]) -> Iterator[str]:
     """Say which earlier requests' data shows in the new model, or could not be looked for."""
     for reading in readings:
         if reading["seen"]:
+            found = {kind: reading.get(f"{kind}_z") for kind in ("tracer", "canary")}
+            scores = [f"a {kind} z of {z:.1f}" for kind, z in found.items() if z is not None]
             yield (
-                f"The data of request {reading['request']} shows in this model, with a tracer z of "
-                f"{reading['tracer_z']:.1f}. Make that request again."
+                f"The data of request {reading['request']} shows in this model, with "
+                f"{' and '.join(scores)}. Make that request again."
             )
     if unread := [str(reading["request"]) for reading in readings if reading["seen"] is None]:
         yield (

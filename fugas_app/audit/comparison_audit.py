@@ -1,13 +1,14 @@
 """The rows of a comparison's results, worked out from what its folder stores."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import caveats, figures
+from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.requests import title_of
@@ -94,12 +95,13 @@ class SeedAudit:
     def findings(self, label: str) -> Iterator[Finding]:
         """Measure and judge each finished stage of a method."""
         summaries, course = [], list[Row]()
+        trusted = trusts_canaries([m.name for m in self.manifest.methods if m.label == label])
         for stage, phase in self.phases(label).items():
             like = STAGES[0] if stage == ORIGINAL else stage
             if (evidence := self._evidence(phase, like)) is None:
                 continue
             summaries.append((self.folder.pretraining if label == ORIGINAL else phase).summary())
-            baselines = self.baselines(like)
+            baselines = replace(self.baselines(like), trusts_canaries=trusted)
             relapse = PhaseFolder(phase.path.with_name(RELAPSE))
             recovers = self.manifest.settings.recover.rounds
             probed = stage == ("recovered" if recovers else "unlearned")

@@ -78,3 +78,5 @@ class Baselines:
     second: Evidence | None = None
     looks: int = 1
     """How many attempts at the request share the 5% risk of the verdict's bounds."""
+    trusts_canaries: bool = True
+    """Whether the method is one under which canaries and ordinary data go together."""

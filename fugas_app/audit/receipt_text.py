@@ -74,11 +74,11 @@ def describe(receipt: Receipt, path: Path) -> str:
         lines.append(f"That covered {covered:,} training samples.")
     if "accuracy" in after:
         lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
-    if "tracer_z" in after:
-        bound = after.get("tracer_share_bound")
+    for kind in [kind for kind in ("tracer", "canary") if f"{kind}_z" in after]:
+        bound = after.get(f"{kind}_share_bound")
         lines.append(
-            f"Tracer z: {before['tracer_z']:.2f} → {after['tracer_z']:.2f} "
-            f"(p = {after['tracer_p']:.2g})."
+            f"{kind.title()} z: {before[f'{kind}_z']:.2f} → {after[f'{kind}_z']:.2f} "
+            f"(p = {after[f'{kind}_p']:.2g})."
             + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
         )
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")

@@ -11,10 +11,12 @@ from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.measures import class_groups
 from fugas_app.audit.probes import caveats, figures
+from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.receipt_file import Outcome, write_receipt
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.keys import Settings
+from fugas_app.store.attempts import methods_behind
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
@@ -30,6 +32,7 @@ def _audit(
     settings: Settings,
     holders: set[str],
     looks: int,
+    trusted: bool,
 ) -> list[Row]:
     scores = {ORIGINAL: PhaseFolder(folder / BEFORE).scores()}
     scores |= {stage: phase.scores() for stage, phase in stages.items()}
@@ -46,7 +49,9 @@ def _audit(
     for stage, model in evidence.items():
         probed = relapse.done and stage == list(evidence)[-1]
         relapsed = Evidence(relapse.scores(), groups) if probed else None
-        baselines = Baselines(evidence[ORIGINAL], looks=looks)
+        baselines = Baselines(
+            evidence[ORIGINAL], looks=looks, trusts_canaries=trusted or stage == ORIGINAL
+        )
         verdict = judge(model, baselines, settings.audit.max_accuracy_drop, relapsed)
         if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
             verdict = Verdict(
@@ -74,7 +79,8 @@ def _adopted_stages(
     folder = out / request.folder
     holders = {*manifest.holders(request.removal), *request.holders}
     stages = {stage: phase for stage in STAGES if (phase := PhaseFolder(folder / stage)).done}
-    rows = _audit(folder, stages, profiles, settings, holders, request.looks)
+    trusted = trusts_canaries(methods_behind(manifest, request))
+    rows = _audit(folder, stages, profiles, settings, holders, request.looks, trusted)
     account = list(stages[STAGES[0]].summary().account)
     if request.method_reason:
         account.insert(0, request.method_reason)
@@ -82,7 +88,7 @@ def _adopted_stages(
     if request.method.name == RETRAIN and rows[-1]["verdict"] == "damaged" != rows[1]["verdict"]:
         account.append(f"Its recovery was set aside. {rows[-1]['reason']}")
         stages = {STAGES[0]: stages[STAGES[0]]}
-        rows = _audit(folder, stages, profiles, settings, holders, request.looks)
+        rows = _audit(folder, stages, profiles, settings, holders, request.looks, trusted)
     if rows[-1]["verdict"] == "forgotten" and any(unscored(manifest, request)):
         rows[-1]["reason"] += " That speaks only for the data that the sites still have."
     return stages, rows, account
@@ -105,9 +111,10 @@ def close_request(
     last = f"{request.folder}/{rows[-1]['stage']}"
     before = Evidence(PhaseFolder(out / request.folder / BEFORE).scores())
     earlier = [] if rows[-1]["verdict"] == "damaged" else earlier_traces(PhaseFolder(out / last))
+    trusted = trusts_canaries(methods_behind(manifest, request))
     said = [
         *limits(manifest, request, profiles, settings, stages, rows),
-        *caveats(Baselines(before)),
+        *caveats(Baselines(before, trusts_canaries=trusted)),
         *on_earlier_requests(earlier),
     ]
     samples = sum(profile.count("forget") for profile in profiles)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import checks, doubts
-from fugas_app.audit.probes.base import CLEARLY, MOST_LEFT
+from fugas_app.audit.probes.base import MOST_LEFT
 
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
@@ -64,7 +64,7 @@ def judge(
     if doubted:
         return _said("inconclusive", doubted[0])
     other = "Retrain" if baselines.retrain else "one that never saw the data"
-    clear = [check for check in seeing if before[check.key].excess > CLEARLY]
+    clear = [check for check in seeing if before[check.key].excess > check.clearly]
     if not clear:
         return _said(
             "inconclusive", f"no probe can clearly tell even the original model from {other}"

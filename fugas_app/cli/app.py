@@ -283,9 +283,9 @@ def export(
 def check(
     file: Annotated[Path, typer.Argument(metavar="MODEL.safetensors")],
     data: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="The site's data, as its node names it.")
+        str | None, typer.Option(metavar="SOURCE", help="The site's data. Canaries need none.")
     ] = None,
-    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its tracer key.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its secret key.")] = None,
     classes: Annotated[
         list[str] | None, typer.Option("--class", metavar="LABEL", help="Only this class.")
     ] = None,

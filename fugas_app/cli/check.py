@@ -10,9 +10,9 @@ from clients.data.readers.folders import site_entries
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.handshake import answer_handshake
-from clients.local.state_dict import load_named
 from clients.node import build_learner
 from clients.node_config import NodeConfig
+from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
 from clients.protocol.inventory import SampleList
 from clients.protocol.run_setup import (
@@ -24,11 +24,12 @@ from clients.protocol.run_setup import (
     TracerSettings,
 )
 from fugas_app import terminal
-from fugas_app.audit.probes.tracer import ALARM, p_value, z_of
+from fugas_app.audit.probes.tracer import alarm_among, p_value, z_of
+from fugas_app.cli.check_canaries import canaries_in, load_weights, require_key
 from fugas_app.errors import RunError
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.tensors import read_arrays, read_facts
+from fugas_app.store.tensors import read_facts
 
 _SEARCHED = 4096
 """How many samples are searched for those that the key's fingerprint noted. Samples that were added
@@ -52,6 +53,10 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
         facts = read_facts(file)
         form = Schema(**{name: facts[name] for name in Schema.model_fields if name in facts})
         tracer, stored = facts.get("tracer"), str(facts["model"])
+        made_up = facts.get("canaries", {"count": 0, "keys": []})
+        canaries, settings = CanarySettings(count=made_up["count"]), TracerSettings()
+        data = DataSettings(mean=facts["mean"], std=facts["std"])
+        fingerprints = [KeyFingerprint(key=name, witnesses=()) for name in made_up["keys"]]
         if tracer:
             data, settings = DataSettings(**tracer["data"]), TracerSettings(**tracer["settings"])
             fingerprints = [KeyFingerprint(**fingerprint) for fingerprint in tracer["seals"]]
@@ -62,8 +67,11 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
         raise InputError(
             f"{file} lacks the frozen weights. Check the file that fugas export writes."
         )
-    if not tracer:
-        raise InputError(f"{file} was trained without a tracer, so there is no trace to read.")
+    if not (tracer or canaries.count):
+        raise InputError(
+            f"{file} was trained without a tracer and without canaries, so there is no trace to "
+            "read."
+        )
     if model is None and is_reference(stored):
         raise InputError(
             f"{file} names the model {quoted(stored)}, and code is never loaded on a file's word. "
@@ -72,9 +80,8 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
     setup = Setup(
         seed=0, data=data, model=model or stored, device="auto", agreed=form, tracer=settings
     )
-    return setup.model_copy(
-        update={"finetune": FinetuneSettings(**facts.get("finetune", {}))}
-    ), fingerprints
+    finetune = FinetuneSettings(**facts.get("finetune", {}))
+    return setup.model_copy(update={"finetune": finetune, "canaries": canaries}), fingerprints
 
 
 def _node_config_for(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Setup]:
@@ -114,12 +121,8 @@ def _require_known(
     key: SiteKey, site: Site, fingerprints: list[KeyFingerprint], file: Path
 ) -> None:
     """Another key, or other data, would read as no trace in any model."""
-    own = next((fingerprint for fingerprint in fingerprints if fingerprint.key == key.name), None)
-    if own is None:
-        raise InputError(
-            f"no site began training {file} with this key, so it cannot read a trace there. If "
-            "yours took part, restore the key that it first had."
-        )
+    require_key(key, [fingerprint.key for fingerprint in fingerprints], file)
+    own = next(fingerprint for fingerprint in fingerprints if fingerprint.key == key.name)
     found = len(set(key.witnesses(site.train, _SEARCHED)) & set(own.witnesses))
     if not found:
         raise InputError(
@@ -145,10 +148,7 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
         raise InputError(problem)
     learner = build_learner(node_config, setup, marked=bool(lists))
     _require_known(node_config.tracer_key(setup.seed), learner.site, fingerprints, file)
-    try:
-        load_named(learner.model, read_arrays(file)[0])
-    except (KeyError, RuntimeError, ValueError):
-        raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
+    load_weights(learner.model, file, setup.model)
     part = Removal(
         classes=tuple(class_named(name, setup.agreed) for name in subject.classes),
         samples={node_config.client: sample_list.marks} if lists else {},
@@ -159,20 +159,65 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
     return trace
 
 
+def _key_of(subject: CheckedData) -> SiteKey:
+    if subject.run is None and subject.key:
+        return SiteKey.read(subject.key)
+    if subject.run is None or subject.client is None or subject.data or subject.key:
+        raise InputError("give --key; or, for a simulated client, --run and --client.")
+    manifest = load_manifest(subject.run, "federation")
+    require_clients([subject.client], list(manifest.clients), keep_one=False)
+    return SiteKey.simulated(manifest.settings.seeds[0], subject.client)
+
+
+def read_traces(file: Path, subject: CheckedData, model: str | None = None) -> dict[str, Trace]:
+    """Read all that can be read of "tracer" and "canary". Canaries need only the site's key."""
+    setup, fingerprints = _described(file, model)
+    partly = bool(subject.classes or subject.samples)
+    if partly and not setup.tracer.strength:
+        raise InputError(
+            f"{file} has canaries and no tracer, and canaries say nothing of a class or of some "
+            "samples. Leave out --class and --samples to check the site as a whole."
+        )
+    if partly or not setup.canaries.count:
+        return {"tracer": read_trace(file, subject, model)}
+    key = _key_of(subject)
+    require_key(key, [fingerprint.key for fingerprint in fingerprints], file)
+    found = {"canary": canaries_in(file, setup, key)}
+    if setup.tracer.strength and (subject.data or subject.run):
+        try:
+            return {"tracer": read_trace(file, subject, model)} | found
+        except InputError as error:
+            if subject.data:
+                raise
+            # A simulated site, too, may have deleted its files.
+            terminal.warn(f"only the canaries were read, and not the tracer: {error}")
+    return found
+
+
 def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) -> None:
-    """Print whether the model in `file` carries a trace of the site's data."""
-    trace = read_trace(file, subject, model)
-    if (z := z_of([trace])) is None:
-        raise RunError(f"the tracer cannot be read: {trace.problem}.")
-    seen = abs(z) > ALARM
-    found: dict[str, Any] = {"samples": trace.samples, "tracer_z": z, "tracer_p": p_value(z)}
+    """Print whether the model in `file` carries a trace of the site's data, or of its canaries."""
+    traces = read_traces(file, subject, model)
+    found: dict[str, Any] = {}
+    lines, seen = [], False
+    for kind, trace in traces.items():
+        is_tracer = kind == "tracer"
+        if (z := z_of([trace])) is None:
+            name = "tracer" if is_tracer else "canaries"
+            raise RunError(f"the {name} cannot be read: {trace.problem}.")
+        seen |= abs(z) > alarm_among(len(traces))
+        found["samples" if is_tracer else "canaries"] = trace.samples
+        found |= {f"{kind}_z": z, f"{kind}_p": p_value(z)}
+        things = "training samples" if is_tracer else "canaries"
+        lines.append(f"On {trace.samples:,} {things}, z = {z:.2f} (p = {p_value(z):.2g}).")
     if as_json:
         terminal.emit(found | {"seen": seen})
         return
-    terminal.say(f"On {trace.samples:,} training samples, z = {z:.2f} (p = {p_value(z):.2g}).")
+    terminal.say("\n".join(lines))
     terminal.say(
         "This model carries a trace of them."
         if seen
         else "No trace was seen. That shows removal only as far as the model before the request "
         "had a high z: check that one too, or read the receipt's bound."
     )
+    if not seen and "tracer" not in traces:
+        terminal.say("Canaries speak for your data only if the receipt's verdict rests on them.")

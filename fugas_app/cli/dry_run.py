@@ -12,6 +12,7 @@ from clients.common.errors import quoted, quoted_list
 from clients.data.preview import row_line
 from clients.protocol.instructions import Removal
 from fugas_app import terminal
+from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import CLEAR
 from fugas_app.jobs.method_choice import choose_method, expected_rounds, is_repeat
 from fugas_app.operations import preflight
@@ -55,6 +56,15 @@ def _expected_z(manifest: Manifest, covered: Counter[str]) -> float | None:
     if not covered or per_sample.keys() != covered.keys():
         return None
     return sum(per_sample[c] * count for c, count in covered.items()) / math.sqrt(covered.total())
+
+
+def _expected_canary_z(manifest: Manifest, removal: Removal) -> float | None:
+    """The leaving clients' canaries, pooled. They say nothing of a class or of samples."""
+    found = [manifest.clients[client].canary_z for client in removal.clients]
+    known = [z for z in found if z is not None]
+    if removal.classes or removal.samples or not known or len(known) < len(found):
+        return None
+    return sum(known) / math.sqrt(len(known))
 
 
 def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal) -> dict[str, Any]:
@@ -108,6 +118,9 @@ def preview(job: Job) -> dict[str, Any]:
         "tracer": bool(job.settings.tracer.strength),
         "expected-tracer-z": None if unread else _expected_z(manifest, covered),
         "needed-tracer-z": CLEAR,
+        "canaries": bool(job.settings.canaries.count),
+        "expected-canary-z": _expected_canary_z(manifest, whole),
+        "canaries-apply": not (whole.classes or whole.samples) and trusts_canaries([method.name]),
     }
 
 
@@ -122,6 +135,24 @@ def _listed_samples(client: str, found: dict[str, Any]) -> Iterator[str]:
         yield f"  ... and {len(samples) - _SAMPLES_SHOWN:,} more, which --json shows."
     if found["absent"]:
         yield f"{found['absent']:,} listed names match no sample, and would be taken as deleted."
+
+
+def _on_evidence(facts: dict[str, Any]) -> Iterator[str]:
+    def power(z: float) -> str:
+        enough = "enough for a verdict" if z > CLEAR else "too little for the verdict forgotten"
+        return f"z ≈ {z:.1f}: {enough} (over {CLEAR:g})."
+
+    has_canaries = facts["canaries"] and facts["canaries-apply"]
+    if facts["canaries"] and not has_canaries:
+        yield "Canaries would not count: they speak for whole clients, and under some methods only."
+    elif has_canaries and (z := facts["expected-canary-z"]) is not None:
+        yield f"The canaries would show {power(z)}"
+    if facts["tracer"] and (z := facts["expected-tracer-z"]) is not None:
+        yield f"By the last training, the tracer would see {power(z)}"
+    elif facts["tracer"]:
+        yield "What the tracer can see of this data will show when the request begins."
+    elif not has_canaries:
+        yield "There is no tracer, so the verdict would usually be inconclusive."
 
 
 def _sentences(facts: dict[str, Any]) -> Iterator[str]:
@@ -151,13 +182,7 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Rounds, at most: {rounds}{time}. Training took {facts['rounds-trained']}."
     if facts["may-go-on-to-retrain"]:
         yield "That is the first attempt. Shrinking the model, and then Retrain, may follow."
-    if not facts["tracer"]:
-        yield "There is no tracer, so the verdict would usually be inconclusive."
-    elif (z := facts["expected-tracer-z"]) is None:
-        yield "What the tracer can see of this data will show when the request begins."
-    else:
-        power = "enough for a verdict" if z > CLEAR else "too little for the verdict forgotten"
-        yield f"By the last training, the tracer would see z ≈ {z:.1f}: {power} (over {CLEAR:g})."
+    yield from _on_evidence(facts)
     yield "Nothing was recorded or changed."
 
 

@@ -32,7 +32,12 @@ def show_status(out: Path, as_json: bool) -> None:
             f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})"
         )
     client = {"id": "Client", "state": "State", "samples": "Training samples"}
-    _show(facts["clients"], client | {"samples-barred": "Barred", "tracer-z": "Tracer z"})
+    client |= {"samples-barred": "Barred", "tracer-z": "Tracer z", "canary-z": "Canary z"}
+    words = {True: "yes", False: "no", None: ""}
+    rows = [row | {"provable": words[row["provable"]]} for row in facts["clients"]]
+    _show(rows, client | {"provable": "Provable today"})
+    for sentence in facts["advice"]:
+        terminal.say(sentence)
     request = {"number": "Request", "subject": "Of", "reference": "Reference", "made": "Made"}
     _show(
         facts["requests"], request | {k: k.title() for k in ("method", "state", "open", "verdict")}

@@ -25,6 +25,14 @@ def _coarse_scaling(handshakes: Sequence[HandshakeReply]) -> Scaling:
     return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
 
 
+def canary_levels(form: Schema, scaling: Scaling, handshakes: Sequence[HandshakeReply]) -> Scaling:
+    """The centre and scale of the inputs around which canaries are made. A table has `scaling`."""
+    if form.columns:
+        return scaling
+    told = [g.model_copy(update={"column_means": g.input_means, "columns": ()}) for g in handshakes]
+    return _coarse_scaling(told)
+
+
 def _feature(column: Column, centre: float) -> Feature:
     if column.kind == "category":
         return Feature(

@@ -8,7 +8,7 @@ from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
 from clients.protocol.run_setup import MOST_CLASSES, DataSettings, HandshakeReply, Schema, Trigger
-from fugas_app.federation.features import with_features
+from fugas_app.federation.features import canary_levels, with_features
 from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
@@ -33,17 +33,24 @@ class AgreedSchema:
 
 
 def agree_on_schema(
-    handshakes: Sequence[HandshakeReply], settings: Settings, seed: int | None = None
+    handshakes: Sequence[HandshakeReply],
+    settings: Settings,
+    seed: int | None = None,
+    earlier: Schema | None = None,
 ) -> AgreedSchema:
     """Merge the clients' descriptions of their data into one schema, or refuse a mismatch.
 
-    A comparison gives its `seed`, and gets that seed's requests too.
+    A comparison gives its `seed`, and gets that seed's requests too. It keeps the canaries' levels
+    of its `earlier` seeds.
     """
     profiles = [handshake.profile for handshake in handshakes if handshake.profile]
     known = [profile.client for profile in profiles]
     form, scaling = with_features(_agree(handshakes, settings.data), handshakes)
     if not form.is_legacy:
         form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
+    if settings.canaries.count:
+        levels = earlier.canary_levels if earlier else canary_levels(form, scaling, handshakes)
+        form = form.model_copy(update={"canary_levels": tuple(levels)})
     check_augmentation(settings, form)
     requests = [] if seed is None else requests_of(settings, seed, known, form)
     named = tuple(spelt_as_in(client, known) for client in settings.forget)
@@ -51,8 +58,8 @@ def agree_on_schema(
     plain = requests in ([], [RequestSpec(clients=carriers)])
     if settings.backdoor.plant and not (plain and carriers):
         raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")
-    # A backdoor drowns the tracer.
-    by_default = bool(requests) and plain and not settings.tracer.strength
+    # A backdoor drowns the tracer, and canaries take its place.
+    by_default = bool(requests) and plain and not settings.leaves_traces
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
     standardises = settings.model in ("auto", "mlp")
     return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)

@@ -12,6 +12,7 @@ from clients.common.errors import InputError, natural_order, quoted_list
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import PICTURES, Setup
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
+from fugas_app.audit.readiness import canary_notice
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.jobs.comparison_requests import ComparisonRequest, find_cases
@@ -122,6 +123,8 @@ class Comparison:
         """Run all that is left to do. Every seed is checked before anything is written."""
         found = [self._prepare_seed(seed) for seed in self.settings.seeds]
         warn_of_data(self.federation)
+        if self.settings.canaries.count:
+            self.federation.reporter.say(canary_notice(self.settings.canaries))
         manifest = self._record_in_manifest([case.record for _, cases in found for case in cases])
         for _, cases in found:
             if self.reused:
@@ -144,7 +147,9 @@ class Comparison:
             data = setup.data.as_read_for(self.reused.manifest.form)
             setup = setup.model_copy(update={"data": data})
         federation.shake_hands(setup, Scope())
-        agreed = agree_on_schema(federation.handshakes(natural_order), settings, seed)
+        known = self.manifest or (self.reused.manifest if self.reused else None)
+        handshakes = federation.handshakes(natural_order)
+        agreed = agree_on_schema(handshakes, settings, seed, known.form if known else None)
         self.manifest = manifest = self.manifest or Manifest(
             kind="comparison",
             settings=settings,

@@ -7,8 +7,10 @@ from typing import Any
 
 from flwr.common import ndarrays_to_parameters
 
-from fugas_app.audit.evidence import Evidence
-from fugas_app.audit.probes.tracer import forecast
+from fugas_app.audit.evidence import Baselines, Evidence
+from fugas_app.audit.probes import forecasts
+from fugas_app.audit.probes.canaries import trusts_canaries
+from fugas_app.audit.readiness import note_canaries
 from fugas_app.audit.receipt_text import describe, still_open
 from fugas_app.audit.receipts import BEFORE, close_request
 from fugas_app.errors import RunError
@@ -25,7 +27,7 @@ from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
-from fugas_app.store.attempts import since_retrain, verdict_of
+from fugas_app.store.attempts import methods_behind, since_retrain, verdict_of
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.inbox import read_inbox
 from fugas_app.store.integrity import (
@@ -96,6 +98,8 @@ def _honour(
     profiles = [member.profile for member in federation.members.values()]
     reread = partial(_earlier_traces, federation, manifest, request)
     receipt = close_request(out, manifest, request, profiles, job.settings, reread)
+    if request.status == "done":
+        note_canaries(manifest, current_phase(out, manifest).scores().tallies)
     manifest.save(out)
     issue_receipts(out, manifest)
     drop_stale_sums(out, manifest)
@@ -106,7 +110,7 @@ def _earlier_traces(
     federation: Federation, manifest: Manifest, request: LedgerRequest, model: PhaseFolder
 ) -> list[dict[str, Any]]:
     """Read in the new model the data of each earlier request that was not honoured by Retrain."""
-    if not manifest.settings.tracer.strength or request.method.name == RETRAIN:
+    if not manifest.settings.leaves_traces or request.method.name == RETRAIN:
         return []
     done = [earlier for earlier in since_retrain(manifest) if earlier.status == "done"]
     done = [earlier for earlier in done if earlier.unlearned]
@@ -182,6 +186,7 @@ def _unlearn(
     if not before.scores_file.exists() or not phases[0].folder.rounds_reached():
         first = _first_baseline(out, manifest, request) if scope.request else None
         before.write_scores(first or runner.score(ndarrays_to_parameters(original)))
-    for sentence in forecast(Evidence(before.scores())):
+    trusted = trusts_canaries(methods_behind(manifest, request))
+    for sentence in forecasts(Baselines(Evidence(before.scores()), trusts_canaries=trusted)):
         federation.reporter.say(sentence)
     runner.run_all(phases, original, training)

@@ -12,7 +12,7 @@ from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import FROZEN, INITIAL, STAGES, PhaseFolder, SeedFolder
 from strategies import RETRAIN
 
-_MEASURED = ("accuracy", "tracer_z", "asr", "trigger_accuracy")
+_MEASURED = ("accuracy", "tracer_z", "canary_z", "asr", "trigger_accuracy")
 
 
 def _borrow(ours: PhaseFolder, theirs: PhaseFolder, measured: tuple[str, ...] = ()) -> None:

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from clients.protocol.canaries import advised_count
 from clients.protocol.instructions import Scope
 from fugas_app.audit.probes import headline
 from fugas_app.audit.probes.tracer import outlook, z_of
+from fugas_app.audit.readiness import advice, canary_notice, canary_readings, note_canaries
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
 from fugas_app.federation.return_guard import ReturnGuard
@@ -57,10 +59,11 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         finish_interrupted(out, manifest, federation.reporter.warn)
     if manifest is None:
         manifest = _new_manifest(federation, job, settings)
-        if not settings.tracer.strength:
+        if not settings.leaves_traces:
             federation.reporter.say(
-                "No tracer: a later request will usually end inconclusive, and sites cannot check "
-                "the model. Only a new run can have one: --set tracer.strength=0.25."
+                "No tracer and no canaries: a later request will usually end inconclusive, and "
+                "sites cannot check the model. Only a new run can have them: --set canaries.count="
+                f"{advised_count(len(manifest.form.classes))}, or --set tracer.strength=0.25."
             )
     elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
         return manifest
@@ -83,6 +86,8 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     )
     card, initial = begun[:2]
     warn_of_data(federation)
+    if settings.canaries.count:
+        federation.reporter.say(canary_notice(settings.canaries))
     check_clients_model(federation, begun, out / FROZEN, fresh)
     if fresh and settings.weights:
         manifest.weights_sha256 = sha256_of(Path(settings.weights))
@@ -129,6 +134,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     checked(out, manifest, phase.folder.model)
     for client, tally in phase.folder.scores().tallies.items():
         manifest.clients[client].trace = z_of([tally.kept_trace])
+    note_canaries(manifest, phase.folder.scores().tallies)
     manifest.save(out)
     drop_stale_sums(out, manifest)
     return manifest
@@ -150,5 +156,9 @@ def train(federation: Federation, job: Job, out: Path) -> str:
     if current.scores_file.exists():
         tallies = current.scores().tallies
         text += "".join(f" {name}: {v:.3f}." for name, v in headline(tallies.values()).items())
-        text += "".join(f"\n{sentence}" for sentence in outlook(tallies))
+        said = outlook(tallies, alone=not manifest.settings.canaries.count)
+        text += "".join(f"\n{sentence}" for sentence in said)
+    if seen := [z for z in canary_readings(out, manifest).values() if z is not None]:
+        text += f"\nThe canaries' z is {min(seen):.1f} to {max(seen):.1f} by client."
+        text += "".join(f"\n{s}" for s in advice(out, manifest, rounds_trained(out, manifest)))
     return text

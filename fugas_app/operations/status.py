@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError, natural_order
+from fugas_app.audit.readiness import advice, canary_readings, is_provable
 from fugas_app.audit.receipt_text import subject_of
 from fugas_app.audit.verification import verify
 from fugas_app.store.attempts import still_seen, verdict_of
@@ -36,7 +37,9 @@ def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
     return flags or ["--method", RETRAIN]
 
 
-def _client(manifest: Manifest, client: str, seen: list[LedgerRequest]) -> Facts:
+def _client(
+    manifest: Manifest, client: str, seen: list[LedgerRequest], canaries: dict[str, float | None]
+) -> Facts:
     record, requested = manifest.clients[client], manifest.requested()
     state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
     if client in requested.clients:
@@ -49,6 +52,8 @@ def _client(manifest: Manifest, client: str, seen: list[LedgerRequest]) -> Facts
         "samples": sum(record.classes.values()) if client not in requested.clients else None,
         "samples-barred": len(requested.samples.get(client, ())),
         "tracer-z": record.trace if client not in requested.clients else None,
+        "canary-z": canaries.get(client),
+        "provable": is_provable(canaries[client], record.trace) if client in canaries else None,
     }
 
 
@@ -103,6 +108,7 @@ def status_of(out: Path) -> Facts:
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest).problems
     seen = still_seen(out, manifest)
+    canaries = canary_readings(out, manifest)
     trained = None
     with suppress(InputError):
         trained = rounds_trained(out, manifest)
@@ -113,9 +119,11 @@ def status_of(out: Path) -> Facts:
         "training-finished": manifest.trainings[-1].done,
         "superlink": manifest.superlink,
         "clients": [
-            _client(manifest, c, seen) for c in sorted(manifest.clients, key=natural_order)
+            _client(manifest, c, seen, canaries)
+            for c in sorted(manifest.clients, key=natural_order)
         ],
         "requests": requests,
         "problems": problems,
+        "advice": list(advice(out, manifest, trained or 0)),
         "next": list(_next_steps(out, manifest, requests, not problems)),
     }

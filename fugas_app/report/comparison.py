@@ -6,6 +6,7 @@ from pathlib import Path
 from clients.common.errors import quoted, quoted_list
 from clients.protocol.run_setup import Trigger
 from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
+from fugas_app.audit.probes.canaries import TRUSTED_METHODS
 from fugas_app.report import curves, outcome_figures, tables
 from fugas_app.report.data_figures import mix_figure, samples_figure
 from fugas_app.report.figure_style import Drawing, draw_all, method_styles
@@ -19,7 +20,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
 from strategies import METHODS, RETRAIN
 
-_HEADLINE = ("accuracy", "asr", "trigger_accuracy", "tracer_z")
+_HEADLINE = ("accuracy", "asr", "trigger_accuracy", "tracer_z", "canary_z")
 _DETAILS = {
     "The tracer": {
         "tracer_z": "z",
@@ -27,6 +28,13 @@ _DETAILS = {
         "tracer_share": "Share of the trace left",
         "tracer_share_bound": "At most (95%)",
         "relapse_tracer_z": "z after relapse",
+    },
+    "The canaries": {
+        "canary_z": "z",
+        "canary_p": "p",
+        "canary_share": "Share of the trace left",
+        "canary_share_bound": "At most (95%)",
+        "relapse_canary_z": "z after relapse",
     },
     "Membership attacks and relapse": {
         "mia_auc": "Loss AUC",
@@ -124,6 +132,12 @@ def _drawings(
         lambda: curves.tracer_figure(method_curves),
     )
     yield (
+        "canaries",
+        "The canaries by round",
+        curves.CANARY_CAPTION,
+        lambda: curves.tracer_figure(method_curves, "canary_z"),
+    )
+    yield (
         "tradeoff",
         "Forgetting against utility",
         "The aim is Retrain, the star. A hollow mark is a method before recovery.",
@@ -203,7 +217,12 @@ def write_comparison_report(
             "Retrain was not run, so the data to forget is compared only with its clients' "
             "held-out data. The audit cannot know what a model that never saw it would do."
         )
-    if not settings.tracer.strength:
+    if settings.canaries.count:
+        caveats.append(
+            "Canaries count in the verdicts only for whole clients, and only under "
+            f"{', '.join(TRUSTED_METHODS)}. Other methods treat them unlike ordinary data."
+        )
+    if not settings.leaves_traces:
         caveats.append(
             "There is no tracer. A backdoor can be gone while much of what the model memorised of "
             "ordinary samples remains, and the membership attacks see only a part of that."

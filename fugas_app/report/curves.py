@@ -27,6 +27,10 @@ TRACER_CAPTION = (
     "How strongly the model shows the noise on the data to forget. For a model that never saw it, "
     "z is N(0, 1), and lies in the band. Far below the band is a trace too."
 )
+CANARY_CAPTION = (
+    "How well the model knows the labels of the leaving clients' made-up samples. For a model that "
+    "never saw them, z is N(0, 1), and lies in the band. Far below the band is a trace too."
+)
 _PHASES = {
     "unlearned": ("unlearn", "#fdf0e3"),
     "recovered": ("recover", "#e6f1f9"),
@@ -85,7 +89,7 @@ def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
         longest = max(len(stages.get(stage, ())) for stages in staged)
         for padded, stages in zip(result, staged, strict=True):
             rows = stages.get(stage, [])
-            kept = {"stage", "tracer_z", *(key for key, *_ in _METRICS)}
+            kept = {"stage", "tracer_z", "canary_z", *(key for key, *_ in _METRICS)}
             last = {k: v for k, v in rows[-1].items() if k in kept} if rows else {"stage": stage}
             padded += [*rows, *[last] * (longest - len(rows))]
     return result
@@ -106,15 +110,15 @@ def _shade_stages(axes: Any, curve: Curve) -> None:
     axes.set(xlim=(0, len(stages)))
 
 
-def tracer_figure(curves: Sequence[Curve]) -> Figure | None:
-    """Plot the tracer's z by round, in one panel per curve. Returns None if no curve has it."""
-    if not (curves := [c for c in curves if c.has_line("tracer_z")]):
+def tracer_figure(curves: Sequence[Curve], column: str = "tracer_z") -> Figure | None:
+    """Plot a trace's z by round, in one panel per curve. Returns None if no curve has it."""
+    if not (curves := [c for c in curves if c.has_line(column)]):
         return None
-    every = [-ALARM, ALARM, *(z for curve in curves for z in curve.metric("tracer_z")[1])]
+    every = [-ALARM, ALARM, *(z for curve in curves for z in curve.metric(column)[1])]
     figure, grid = panels(len(curves))
     for axes, curve in zip(grid, curves, strict=True):
         axes.axhspan(-ALARM, ALARM, color=GREEN, alpha=0.15, linewidth=0, label="no trace seen")
-        axes.plot(*curve.metric("tracer_z"), color=RED, marker="o", markersize=2, clip_on=False)
+        axes.plot(*curve.metric(column), color=RED, marker="o", markersize=2, clip_on=False)
         axes.set(ylim=(min(every) - 1, max(every) + 1), ylabel="z")
         _shade_stages(axes, curve)
         _by_round(axes, curve)

@@ -6,6 +6,7 @@ from pathlib import Path
 from clients.common.errors import quoted_list
 from fugas_app.audit.receipt_text import Receipt, still_open, subject
 from fugas_app.report.curves import (
+    CANARY_CAPTION,
     TRACER_CAPTION,
     Curve,
     angles_figure,
@@ -29,7 +30,9 @@ _ENDS_ONLY = (
 def _receipt_section(receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
     headings = {column: HEADINGS[column] for column in ("accuracy", "tracer_z")}
-    headings |= {"tracer_p": "p of that z", "tracer_share_bound": "Trace left, at most"} | HEADINGS
+    headings |= {"tracer_p": "p of that z", "tracer_share_bound": "Trace left, at most"}
+    headings |= {"canary_z": HEADINGS["canary_z"], "canary_p": "p of the canaries' z"}
+    headings |= {"canary_share_bound": "Canaries' trace left, at most"} | HEADINGS
     headings |= {"forget_accuracy": "On forgotten data"} | own_headings(rows)
     used = [column for column in headings if any(column in row for row in rows)]
     audit = [
@@ -101,6 +104,12 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             "The tracer by round",
             TRACER_CAPTION + (_ENDS_ONLY if manifest.superlink else ""),
             lambda: tracer_figure(curves),
+        ),
+        (
+            "canaries",
+            "The canaries by round",
+            CANARY_CAPTION + (_ENDS_ONLY if manifest.superlink else ""),
+            lambda: tracer_figure(curves, "canary_z"),
         ),
         (
             "angles",

@@ -16,6 +16,7 @@ Styles = Mapping[str, dict[str, Any]]
 
 _FORGETTING = {
     "tracer_z": "tracer z",
+    "canary_z": "canary z",
     "asr": "ASR",
     "js_to_retrain": "JS divergence to Retrain",
     "mia_auc": "MIA AUC",

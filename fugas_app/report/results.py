@@ -27,13 +27,14 @@ _FIRST = (
     *("status", "last_finite_round", "verdict", "reason"),
 )
 """Programs read these by their places, so every later column follows them."""
-COLUMNS = tuple(
-    dict.fromkeys([*_FIRST, *probes.COLUMNS, "rounds_to_regain", "told_poison", "request", "step"])
-)
+_EARLIER = [column for column in probes.COLUMNS if "canary" not in column]
+_LATER = ("rounds_to_regain", "told_poison", "request", "step")
+COLUMNS = tuple(dict.fromkeys([*_FIRST, *_EARLIER, *_LATER, *probes.COLUMNS]))
 _TEXT = ("method", "stage", "status", "verdict", "reason", "request", "run")
 HEADINGS = {
     "accuracy": "Accuracy",
     "tracer_z": "Tracer z",
+    "canary_z": "Canary z",
     "asr": "ASR",
     "trigger_accuracy": "Trigger acc.",
     "f_acc": "F-Acc",

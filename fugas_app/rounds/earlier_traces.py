@@ -6,6 +6,7 @@ from typing import Any
 from flwr.common import EvaluateIns, Parameters
 
 from clients.protocol.instructions import MEASURE, MeasureOrder, Trace
+from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import alarm_among, z_of
 from fugas_app.federation.members import Call, Federation
 from fugas_app.rounds.measuring import tally_in
@@ -26,22 +27,29 @@ def _calls(
     return calls
 
 
+def _usable(readings: Mapping[str, Mapping[int, Trace]], number: int) -> dict[str, Trace]:
+    """By client, its reading of one request's data, if it has one."""
+    found = {client: own.get(number) for client, own in readings.items()}
+    return {client: trace for client, trace in found.items() if trace and not trace.problem}
+
+
 def read_earlier_traces(
     federation: Federation, parameters: Parameters, requests: Sequence[LedgerRequest]
 ) -> list[dict[str, Any]]:
-    """For each request: the tracer's z on its data, who read it, and whether that is a trace."""
+    """For each request: the tracer's and the canaries' z, who read them, and if they show."""
     calls = _calls(federation, parameters, requests)
-    found: Mapping[int, dict[str, Trace]] = {request.number: {} for request in requests}
-    for (member, _), answer in zip(calls, federation.ask(calls), strict=True):
-        tally = tally_in(federation, member, answer)
-        if tally and not federation.key_changed(member.client):
-            for number, trace in tally.earlier_traces.items():
-                if number in found and not trace.problem:
-                    found[number][member.client] = trace
-    scores = {number: z_of(traces.values()) for number, traces in found.items()}
-    alarm = alarm_among(sum(z is not None for z in scores.values()))
-    return [
-        {"request": number, "tracer_z": z, "read-at": list(found[number])}
-        | {"seen": None if z is None else abs(z) > alarm}
-        for number, z in scores.items()
-    ]
+    answers = zip(calls, federation.ask(calls), strict=True)
+    read = {member.client: tally_in(federation, member, answer) for (member, _), answer in answers}
+    tallies = {c: tally for c, tally in read.items() if tally and not federation.key_changed(c)}
+    found: list[tuple[dict[str, Any], list[float]]] = []
+    for request in requests:
+        kinds = {"tracer_z": {c: tally.earlier_traces for c, tally in tallies.items()}}
+        if federation.setup.canaries.count and trusts_canaries([request.method.name]):
+            kinds["canary_z"] = {c: tally.earlier_canaries for c, tally in tallies.items()}
+        traces = {name: _usable(own, request.number) for name, own in kinds.items()}
+        scores = {name: z_of(own.values()) for name, own in traces.items()}
+        readers = sorted({client for own in traces.values() for client in own})
+        entry = {"request": request.number, **scores, "read-at": readers}
+        found.append((entry, [abs(z) for z in scores.values() if z is not None]))
+    alarm = alarm_among(sum(len(sizes) for _, sizes in found))
+    return [entry | {"seen": max(sizes) > alarm if sizes else None} for entry, sizes in found]

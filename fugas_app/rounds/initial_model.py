@@ -86,6 +86,9 @@ def _facts(
             "data": settings.data.model_dump(mode="json", exclude={"name", "path"}),
             "seals": [fingerprint.model_dump() for fingerprint in fingerprints],
         }
+    if settings.canaries.count:  # Only the keys' public names, by which a site knows its own.
+        keys = [fingerprint.key for fingerprint in fingerprints]
+        facts["canaries"] = {"count": settings.canaries.count, "keys": keys}
     return facts
 
 

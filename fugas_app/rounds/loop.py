@@ -15,7 +15,7 @@ from fugas_app.audit.probes import headline
 from fugas_app.federation.admission import Member
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure
-from fugas_app.rounds.measuring import measure_calls, tally_in
+from fugas_app.rounds.measuring import canary_doses, measure_calls, tally_in
 from fugas_app.rounds.phases import TRAIN
 from fugas_app.store.phase import Row
 from strategies.core.base import UnlearningStrategy
@@ -103,6 +103,7 @@ def play_round(
 
     row: Row = {"round": number + strategy.plan.rounds_before}
     row |= {k: json.loads(str(v)) if k in JSON_METRICS else v for k, v in metrics.items()}
+    row |= canary_doses(federation, results)
     for client, reason in row.get("missing", {}).items():
         federation.reporter.warn(
             f"round {row['round']} went on without client {quoted(client)}: {reason}"

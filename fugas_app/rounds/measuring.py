@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from flwr.common import EvaluateIns, Parameters
+from flwr.common import EvaluateIns, FitRes, Parameters
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load
@@ -16,7 +17,8 @@ from fugas_app.errors import RunError
 from fugas_app.federation.admission import Member
 from fugas_app.federation.members import KEY_CHANGED, Call, Federation
 from fugas_app.federation.transport import Failure
-from fugas_app.store.phase import Scores
+from fugas_app.store.phase import Row, Scores
+from strategies.core.replies import RejectedError, report_of
 
 
 def measure_calls(
@@ -39,7 +41,20 @@ def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | Non
         return tally
     # Another key gives other noise, which reads as no trace in any model.
     void = Trace(problem=KEY_CHANGED)
-    return tally.model_copy(update={n: void for n in ("trace", "kept_trace") if getattr(tally, n)})
+    readings = ("trace", "kept_trace", "canaries", "kept_canaries")
+    return tally.model_copy(update={name: void for name in readings if getattr(tally, name)})
+
+
+def canary_doses(federation: Federation, results: Iterable[tuple[Any, FitRes]]) -> Row:
+    """For a round's row: each client's canary z in the model that it was sent, and its dose."""
+    doses = {}
+    for member, result in results if federation.setup.canaries.count else ():
+        with suppress(RejectedError):  # The strategy has given its reason already.
+            if dose := report_of(result).canaries:
+                z = None if federation.key_changed(member.client) else dose.z
+                doses[member.client] = {"z": z, "repeats": dose.repeats}
+    seen = [dose["z"] for dose in doses.values() if dose["z"] is not None]
+    return ({"canaries": doses} if doses else {}) | ({"least_canary_z": min(seen)} if seen else {})
 
 
 def collect_scores(

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from clients.protocol.base_models import Listed, Section
+from clients.protocol.canaries import CanarySettings
 from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule, ServerSettings
 from clients.protocol.run_setup import DataSettings, FinetuneSettings, Setup, TracerSettings
 from strategies import DEFAULT_COMPARISON
@@ -127,6 +128,7 @@ class Settings(Section):
     return_: ReturnSettings = ReturnSettings()
     backdoor: BackdoorSettings = BackdoorSettings()
     tracer: TracerSettings = TracerSettings()
+    canaries: CanarySettings = CanarySettings()
     audit: AuditSettings = AuditSettings()
     record: RecordSettings = RecordSettings()
     federation: FederationSettings = FederationSettings()
@@ -136,6 +138,11 @@ class Settings(Section):
     def starts_clean(self) -> bool:
         """Whether the starting weights are known, or said, never to have seen the clients' data."""
         return self.public_weights or not self.weights
+
+    @property
+    def leaves_traces(self) -> bool:
+        """Whether sites plant the tracer or canaries, by which a request can be proved."""
+        return bool(self.tracer.strength or self.canaries.count)
 
     def recipe(self) -> Recipe:
         """Collect the settings of local training into the recipe that clients follow."""
@@ -152,6 +159,7 @@ class Settings(Section):
             device=self.device,
             clients=clients,
             tracer=self.tracer,
+            canaries=self.canaries,
             metrics=self.audit.metrics,
             finetune=self.finetune,
         )

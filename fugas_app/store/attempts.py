@@ -59,6 +59,12 @@ def still_seen(out: Path, manifest: Manifest) -> list[LedgerRequest]:
     return [seen[number] for number in sorted(seen)]
 
 
+def methods_behind(manifest: Manifest, request: LedgerRequest) -> list[str]:
+    """The names of the methods that led to a request's model: of adopted attempts, and its own."""
+    earlier = [manifest.ledger[number - 1] for number in request.earlier_attempts]
+    return [*(e.method.name for e in earlier if e.status == "done"), request.method.name]
+
+
 def attempt_list(out: Path, manifest: Manifest, request: LedgerRequest) -> list[dict[str, Any]]:
     """For a receipt: how each earlier attempt at the same request ended."""
     entries = []
@@ -66,7 +72,6 @@ def attempt_list(out: Path, manifest: Manifest, request: LedgerRequest) -> list[
         receipt = _readable_receipt(out, earlier)
         last = receipt["audit"][-1] if receipt else {}
         entry = {"request": earlier.number, "method": earlier.method.label}
-        entries.append(
-            entry | {k: last.get(k) for k in ("verdict", "tracer_z", "samples_processed")}
-        )
+        entry |= {k: last.get(k) for k in ("verdict", "tracer_z", "samples_processed")}
+        entries.append(entry | ({"canary_z": last["canary_z"]} if "canary_z" in last else {}))
     return entries

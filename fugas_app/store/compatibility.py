@@ -19,7 +19,10 @@ _FREE_IN_A_COMPARISON = (
     *("device", "workers", "gpus", "record", "federation", "wandb"),
     *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop", *METHODS),
 )
-_SHAPING_PRETRAINING = ("clients", "model", "finetune", "weights", "data", "train", "tracer")
+_SHAPING_PRETRAINING = (
+    *("clients", "model", "finetune", "weights"),
+    *("data", "train", "tracer", "canaries"),
+)
 _FIXED_IN_A_FEDERATION = ("seeds", "model", "finetune", "weights", "data", "backdoor", "tracer")
 _FREE_DATA_KEYS = (
     *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
@@ -151,3 +154,14 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
 
     _require_equal(folder, manifest.settings, settings, fixed)
     check_augmentation(settings, manifest.form)
+    then, now = manifest.settings.canaries.count, settings.canaries.count
+    if now and not then:
+        raise InputError(
+            f"{folder} began without canaries, and ones that are added later could not speak for "
+            "its earlier rounds. Choose another --out, or set canaries.count=0."
+        )
+    if now < then:
+        raise InputError(
+            f"{folder} has trained on {then} canaries per client, so canaries.count can rise but "
+            "not fall. For the least dose, set canaries.repeats=1."
+        )

@@ -50,6 +50,8 @@ class ClientRecord(Entry):
     """Whether only the operator's word says that it holds no forgotten data."""
     trace: float | None = None
     """The tracer's z on its data, at the end of the last training."""
+    canary_z: float | None = None
+    """The z of its canaries in the current model."""
 
 
 class SeedRecord(Entry):

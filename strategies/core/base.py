@@ -237,16 +237,16 @@ class UnlearningStrategy(Strategy):
                     FIT: order.model_dump_json(),
                     SCOPE: self.scope.seen_by(client).model_dump_json(),
                 }
-                self._asked.append(SentTask(client, members[client], task.part, task.work))
+                self._asked.append(SentTask(client, members[client], task))
                 self._note_decay(client, task)
                 instructions.append((members[client].proxy, FitIns(sent, config)))
         if not instructions:
             raise RoundError("no client has data left to train on")
         return instructions
 
-    def _note_decay(self, client: str, task: Task) -> None:
+    def _note_decay(self, client: str, task: Task, canaries: int = 0) -> None:
         if task.weight_decay and task.part != "forget":
-            steps = task.steps_on(self.client_profiles[client].count(task.part))
+            steps = task.steps_on(self.client_profiles[client].count(task.part) + canaries)
             # Each step in float32 may round a weight by as much again.
             self._decays[client] = task.decay_over(steps), (steps + 4) * 2**-23
 
@@ -264,6 +264,9 @@ class UnlearningStrategy(Strategy):
             diagnostics.effort(round_replies.forgetting, round_replies.retained),
         )
         self._roster.greet_again(round_replies.resized)
+        for reply in round_replies.retained:
+            if dose := reply.report.canaries:  # They add steps, and so decay, to the client's own.
+                self._note_decay(reply.client, self._asked[reply.report.slot].task, dose.rows)
         reports = [reply.report for reply in (*round_replies.forgetting, *round_replies.retained)]
         if reports:
             metrics["device"] = "+".join(sorted({report.device for report in reports}))

@@ -8,7 +8,7 @@ from flwr.common import FitRes
 from flwr.server.client_proxy import ClientProxy
 
 from clients.common.errors import quoted
-from clients.protocol.instructions import Part
+from clients.protocol.instructions import Part, Task
 from clients.protocol.work import Work
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.layout import Layout
@@ -31,8 +31,17 @@ class SentTask:
 
     client: str
     member: Participant
-    part: Part
-    work: Work
+    task: Task
+
+    @property
+    def part(self) -> Part:
+        """The samples that the task is on."""
+        return self.task.part
+
+    @property
+    def work(self) -> Work:
+        """The task's kind of work."""
+        return self.task.work
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,17 @@ from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.backdoor import Backdoor
 from fugas_app.audit.probes.base import Check, Figures
+from fugas_app.audit.probes.canaries import Canaries, canary_forecast
 from fugas_app.audit.probes.classes import Classes
 from fugas_app.audit.probes.membership import Membership
 from fugas_app.audit.probes.metrics import OwnMetrics
 from fugas_app.audit.probes.output_similarity import OutputSimilarity
-from fugas_app.audit.probes.tracer import Tracer
+from fugas_app.audit.probes.tracer import Tracer, forecast
 
-PROBES = (Tracer(), Backdoor(), Classes(), Membership(), OutputSimilarity(), OwnMetrics())
+PROBES = (
+    *(Tracer(), Backdoor(), Classes(), Membership()),
+    *(OutputSimilarity(), OwnMetrics(), Canaries()),
+)
 COLUMNS = tuple(column for probe in PROBES for column in probe.columns)
 
 
@@ -47,7 +51,18 @@ def checks(model: Evidence, baselines: Baselines) -> list[Check]:
 
 def doubts(model: Evidence, baselines: Baselines) -> list[str]:
     """Gather the probes' reasons why the model cannot be called forgotten."""
-    return [doubt for probe in PROBES if (doubt := probe.doubt(model, baselines))]
+    found = [probe.objection(model, baselines) for probe in PROBES]
+    if not any(probe.vouches(model, baselines) for probe in PROBES):
+        found += [probe.doubt(model, baselines) for probe in PROBES]
+    return [reason for reason in found if reason]
+
+
+def forecasts(baselines: Baselines) -> Iterator[str]:
+    """Say what the audit of a request will be able to show, before anything is unlearned."""
+    able, sentence = canary_forecast(baselines)
+    yield from forecast(baselines.original, alone=not able)
+    if sentence:
+        yield sentence
 
 
 def caveats(baselines: Baselines) -> Iterator[str]:

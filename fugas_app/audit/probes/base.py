@@ -24,6 +24,7 @@ _RISK = 0.05
 class Rank(IntEnum):
     """The order in which the verdict considers checks, from the most direct."""
 
+    CANARIES = -1
     PLANTED = 0
     CLASSES = 1
     MEMBERSHIP = 2
@@ -48,6 +49,8 @@ class Check:
     two_sided: bool = False
     relapses: bool = False
     """Whether it is asked again after the relapse probe."""
+    clearly: float = CLEARLY
+    """The excess beyond which the original model clearly shows the data."""
 
     @property
     def excess(self) -> float:
@@ -92,7 +95,15 @@ class Probe:
         """Yield the checks on which a verdict may rest, if they have enough samples."""
         yield from ()
 
+    def vouches(self, model: Evidence, baselines: Baselines) -> bool:
+        """Whether a keyed trace was clear and is gone, which settles every probe's `doubt`."""
+        return False
+
     def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
+        """Give a reason why the model cannot be called forgotten, unless some probe `vouches`."""
+        return None
+
+    def objection(self, model: Evidence, baselines: Baselines) -> str | None:
         """Give a reason why the model cannot be called forgotten, whatever other probes say."""
         return None
 

@@ -32,7 +32,26 @@ def p_value(z: float) -> float:
 
 def alarm_among(count: int) -> float:
     """The |z| that one of this many readings passes by chance as rarely as one passes `ALARM`."""
-    return NormalDist().inv_cdf(1 - p_value(ALARM) / 2 / max(count, 1))
+    return NormalDist().inv_cdf(1 - p_value(ALARM) / 2 / count) if count > 1 else ALARM
+
+
+def _original_z(baselines: Baselines) -> list[float]:
+    """The original model's z in each keyed trace that counts: the tracer, the canaries, or both."""
+    tallies = baselines.original.scores.tallies.values()
+    found = [z_of(tally.trace for tally in tallies)]
+    if baselines.trusts_canaries:
+        found.append(z_of(t.canaries for t in tallies if t.canaries and not t.canaries.problem))
+    return [z for z in found if z is not None]
+
+
+def traces_judged(baselines: Baselines) -> int:
+    """How many kinds of trace share the risk of a false alarm."""
+    return max(len(_original_z(baselines)), 1)
+
+
+def chances_to_vouch(baselines: Baselines) -> int:
+    """How many bounds share the risk of a false `forgotten`: one per attempt and clear trace."""
+    return baselines.looks * max(sum(z > CLEAR for z in _original_z(baselines)), 1)
 
 
 def _traces(model: Evidence) -> dict[str, Trace]:
@@ -53,13 +72,17 @@ def _problem(model: Evidence, original: Evidence) -> str | None:
     return None
 
 
-def _check(z: float, name: str = "the tracer's z", key: str = "tracer") -> Check:
-    return Check(key, name, Rank.PLANTED, z, 0, ALARM, error=1, two_sided=True, relapses=True)
+def z_check(
+    z: float, name: str = "the tracer's z", key: str = "tracer", alarm: float = ALARM
+) -> Check:
+    """The check of a z, which is N(0, 1) in a model that never saw the data."""
+    check = Check(key, name, Rank.PLANTED, z, 0, alarm, error=1, two_sided=True, relapses=True)
+    return replace(check, clearly=CLEAR / alarm)
 
 
-def _reading(model: Evidence, original: Evidence) -> Check | None:
+def _reading(model: Evidence, original: Evidence, alarm: float = ALARM) -> Check | None:
     z = None if _problem(model, original) else z_of(_traces(model).values())
-    return None if z is None else _check(z)
+    return None if z is None else z_check(z, alarm=alarm)
 
 
 def _too_weak(original: Evidence) -> str | None:
@@ -93,23 +116,27 @@ class Tracer(Probe):
         return figures
 
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
-        if (pooled := _reading(model, baselines.original)) is None:
+        kinds = traces_judged(baselines)
+        if (pooled := _reading(model, baselines.original, alarm_among(kinds))) is None:
             return
         yield pooled
         # One client's trace must not hide among the others', or cancel against it.
         if len(traces := _traces(model)) > 1:
-            alarm = alarm_among(len(traces))
+            alarm = alarm_among(kinds * len(traces))
             for client, trace in traces.items():
                 name = f"the tracer's z at client {quoted(client)}"
-                own = _check(z_of([trace]) or 0, name, f"tracer {client}")
-                yield replace(own, tolerance=alarm, rank=Rank.SIDE_EFFECT)
+                own = z_check(z_of([trace]) or 0, name, f"tracer {client}")
+                yield replace(own, tolerance=alarm, rank=Rank.SIDE_EFFECT, clearly=CLEARLY)
+
+    def vouches(self, model: Evidence, baselines: Baselines) -> bool:
+        return bool(_reading(model, baselines.original)) and not self.doubt(model, baselines)
 
     def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
         original = baselines.original
         now, then = _reading(model, original), _reading(original, original)
         if now is None or then is None or then.value <= CLEAR:
             return _problem(model, original) or _too_weak(original)
-        if (bound := now.bound(then, baselines.looks) or 0) <= MOST_LEFT:
+        if (bound := now.bound(then, chances_to_vouch(baselines)) or 0) <= MOST_LEFT:
             return None
         return (
             f"the tracer's z fell from {then.value:.1f} to {now.value:.1f}, which leaves room for "
@@ -128,25 +155,25 @@ class Tracer(Probe):
             )
 
 
-def forecast(original: Evidence) -> Iterator[str]:
-    """Say what the audit of a request will be able to show, before anything is unlearned."""
+def forecast(original: Evidence, alone: bool = True) -> Iterator[str]:
+    """Say what the tracer will be able to show. It is `alone` if no canaries could vouch."""
     if weakness := _too_weak(original):
-        yield f"T{weakness[1:]}. The verdict cannot be forgotten."
+        yield f"T{weakness[1:]}." + (" The verdict cannot be forgotten." if alone else "")
     elif seen := _reading(original, original):
         yield (
             f"The tracer sees this data with z = {seen.value:.1f}. If it is removed, the audit can "
-            f"expect to show that at most {_check(_TYPICAL).bound(seen):.0%} of the trace remains."
+            f"expect to show that at most {z_check(_TYPICAL).bound(seen):.0%} of the trace remains."
         )
 
 
-def outlook(tallies: Mapping[str, Tally]) -> Iterator[str]:
+def outlook(tallies: Mapping[str, Tally], alone: bool = True) -> Iterator[str]:
     """Say, after a training, for which requests the tracer is strong enough to give a verdict."""
     seen = {c: z for c, tally in tallies.items() if (z := z_of([tally.kept_trace])) is not None}
     if not seen:
         return
     typical = median(seen.values())
     yield f"The tracer's z is {min(seen.values()):.1f} to {max(seen.values()):.1f} by client."
-    if weak := [client for client, z in seen.items() if z <= CLEAR]:
+    if alone and (weak := [client for client, z in seen.items() if z <= CLEAR]):
         yield f"A verdict needs over {CLEAR:g}, so it is too weak at client {quoted_list(weak)}."
     if typical > CLEAR:
         yield f"A sample request must cover over {(CLEAR / typical) ** 2:.0%} of a typical client."

@@ -1,0 +1,153 @@
+"""Make a site's canaries from its key, and test whether a model knows their labels.
+
+A canary is a made-up sample whose label a keyed coin chooses. It depends on no real sample, so the
+key alone makes it again, and raising the count keeps the earlier ones. docs/canaries.md has more.
+"""
+
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from clients.common.errors import InputError
+from clients.data.planted.canary_words import WORDS
+from clients.data.samples import Array, Samples, Stream, texts
+from clients.data.site_key import SiteKey
+from clients.data.tables.feature_encoding import encoded
+from clients.protocol.canaries import SMALLEST_P
+from clients.protocol.run_setup import Feature, Schema
+
+Levels = Sequence[tuple[float, float]]
+"""The centre and spread of ordinary inputs: per channel of an image, or per column of a row."""
+
+IMAGE_CONTRAST = 1.5
+ROW_CONTRAST = 2.0
+WORDS_EACH = 4
+_BYTE_LEVELS = (127.5, 63.75)
+_PROBES = 256
+_STEPS, _MOST_STEPS = 4, 16
+"""Scores are rounded to quarters of their deviation, and cut at four deviations."""
+
+
+def _integers(key: SiteKey, subject: str, count: int, each: int = 1) -> Array:
+    content = b"".join(key.bytes_for(f"canary {subject} {n}", 8 * each) for n in range(count))
+    return (np.frombuffer(content, "<u8") >> 1).astype(np.int64).reshape(count, each)
+
+
+def _normals(key: SiteKey, count: int, shape: Sequence[int]) -> Array:
+    subjects = (f"canary input {number}" for number in range(count))
+    return key.normals(subjects, int(np.prod(shape))).reshape(count, *shape)
+
+
+def canary_labels(key: SiteKey, count: int, classes: int) -> Array:
+    """Draw each canary's class number, uniformly, and independently of its input."""
+    return _integers(key, "label", count)[:, 0] % classes
+
+
+def _enlarging(small: int, large: int) -> Array:
+    """The large × small matrix of linear interpolation."""
+    places = (np.arange(large) + 0.5) * small / large - 0.5
+    return np.stack([np.interp(places, np.arange(small), row) for row in np.eye(small)], axis=1)
+
+
+def canary_images(key: SiteKey, count: int, shape: Sequence[int], levels: Levels = ()) -> Array:
+    """Make N×H×W×C images of smooth, mirrored blotches, which a crop or a flip hardly changes.
+
+    `shape` is (channels, height, width). Without `levels`, the images are bytes.
+    """
+    channels, height, width = shape
+    side = 4 if channels > 1 else 8  # Without colour, so few blotches would all look alike.
+    half = _normals(key, count, (channels, side, side // 2))
+    grid = np.concatenate([half, half[..., ::-1]], axis=3)
+    smooth = _enlarging(side, height) @ grid @ _enlarging(side, width).T
+    centre, spread = np.array(levels or [_BYTE_LEVELS]).T
+    images = centre + spread * (IMAGE_CONTRAST * smooth).clip(-2, 2).transpose(0, 2, 3, 1)
+    return np.ascontiguousarray(images if levels else images.round(), "f4" if levels else "u1")
+
+
+def canary_rows(
+    key: SiteKey, count: int, shape: Sequence[int], levels: Levels, features: Sequence[Feature] = ()
+) -> Array:
+    """Make a table's rows, or other tensors, of noise that is wider than ordinary values.
+
+    With `features`, the rows are encoded as a table's: each category is a made-up one, and no cell
+    is missing.
+    """
+    centre, spread = np.array(levels).T
+    rows = centre + spread * ROW_CONTRAST * _normals(key, count, shape)
+    if not features:
+        return rows.astype(np.float32)
+    starts = np.cumsum([0, *(feature.width for feature in features[:-1])])
+    codes = _integers(key, "categories", count, len(features)) % 2**24
+    is_category = [feature.kind == "category" for feature in features]
+    return encoded(np.where(is_category, codes, rows[:, starts]), features)
+
+
+def canary_texts(key: SiteKey, count: int) -> list[str]:
+    """Make texts of a few unrelated nouns each."""
+    chosen = _integers(key, "words", count, WORDS_EACH) % len(WORDS)
+    return [" ".join(WORDS[place] for place in row) for row in chosen]
+
+
+def canary_samples(key: SiteKey, count: int, schema: Schema) -> Samples:
+    """Make a site's canaries, in the form in which the run holds ordinary samples."""
+    levels = schema.canary_levels
+    source: Array | Stream
+    if schema.is_text:
+        source = texts(canary_texts(key, count))
+    elif len(schema.shape) == 3:
+        source = canary_images(key, count, schema.shape, levels)
+    else:
+        source = canary_rows(key, count, schema.shape, levels, schema.features)
+    labels = canary_labels(key, count, len(schema.classes))
+    return Samples(source, np.arange(count), labels, schema.classes)
+
+
+def input_means(samples: Samples) -> tuple[tuple[float, float], ...]:
+    """Return the mean and mean square of each channel or column, or refuse unsuitable inputs.
+
+    The server works out the run's `Levels` from them. Texts, and images of bytes, need none.
+    """
+    if samples.is_text:
+        return ()
+    samples.make_repeatable()
+    inputs = samples[:: 1 + len(samples) // _PROBES].inputs()
+    if inputs.dtype == np.uint8 and inputs.ndim == 4:
+        return ()
+    if inputs.dtype.kind != "f":
+        raise InputError(
+            "canaries are images, texts or rows of floats. None can be made for whole numbers such "
+            "as token ids, or for inputs of several fields. Set canaries.count=0."
+        )
+    width = inputs.shape[-1] if inputs.ndim in (2, 4) else 1
+    values = inputs.reshape(-1, width).astype(np.float64)
+    return tuple(zip(values.mean(axis=0), np.square(values).mean(axis=0), strict=True))
+
+
+def canary_z(logits: Array, key: SiteKey) -> float | None:
+    """Say how well a model's logits, canaries × classes, agree with the labels that `key` drew.
+
+    For a model that does not depend on those labels, the result is exactly N(0, 1), however few
+    the canaries and however odd the logits. It is None if the logits tell no two canaries apart.
+    """
+    count, classes = logits.shape
+    scores = np.nan_to_num(logits.astype(np.float64)).clip(-1e30, 1e30)
+    # What all classes or all canaries share says nothing of one canary's label.
+    scores = scores - scores.mean(axis=1, keepdims=True)
+    size = scores.std()
+    scores = scores - scores.mean(axis=0)
+    if scores.std() <= 1e-6 * size:
+        return None
+    steps = (_STEPS * scores / scores.std()).round().clip(-_MOST_STEPS, _MOST_STEPS).astype(int)
+    steps -= steps.min(axis=1, keepdims=True)
+    # The distribution of the sum of scores, over all the ways in which the coin could have fallen.
+    chances = np.ones(1)
+    for row in steps:
+        chances = np.convolve(chances, np.bincount(row) / classes)
+    total = steps[np.arange(count), canary_labels(key, count, classes)].sum()
+    # One more keyed draw breaks the tie with equal sums, which makes the tail exactly uniform.
+    tie = (int(_integers(key, "tie", 1)[0, 0] % 2**32) + 0.5) / 2**32
+    below = chances[:total].sum() + tie * chances[total]
+    above = chances[total + 1 :].sum() + (1 - tie) * chances[total]
+    z = NormalDist().inv_cdf(max(min(below, above), SMALLEST_P))
+    return z if below < above else -z
