@@ -20,13 +20,13 @@ class CanarySettings(Section):
     """How many each site makes. 0 is off."""
     repeats: int = Field(default=4, ge=1, le=100)
     """The most times per epoch that a site trains on each."""
-    target_z: float = Field(default=10, gt=0)
-    """From this z on, a site trains on each only once per epoch, as on any sample."""
+    target_z: float = Field(default=8, gt=0)
+    """From this z on, a site leaves its canaries out of a round."""
 
     def dose(self, z: float) -> int:
         """How often per epoch a site trains on each canary, if the global model has this z."""
         shortfall = min(max(self.target_z - z, 0) / _EASING, 1)
-        return 1 + math.ceil((self.repeats - 1) * shortfall)
+        return math.ceil(self.repeats * shortfall)
 
 
 def highest_z(count: int, classes: int) -> float:
