@@ -13,9 +13,8 @@ from clients.common.errors import InputError
 from clients.data.planted.canary_words import WORDS
 from clients.data.samples import Array, Samples, Stream, texts
 from clients.data.site_key import SiteKey
-from clients.data.tables.feature_encoding import encoded
 from clients.protocol.canaries import SMALLEST_P
-from clients.protocol.run_setup import Feature, Schema
+from clients.protocol.run_setup import Schema
 
 Levels = Sequence[tuple[float, float]]
 """The centre and spread of ordinary inputs: per channel of an image, or per column of a row."""
@@ -56,7 +55,8 @@ def canary_images(key: SiteKey, count: int, shape: Sequence[int], levels: Levels
     `shape` is (channels, height, width). Without `levels`, the images are bytes.
     """
     channels, height, width = shape
-    side = 4 if channels > 1 else 8  # Without colour, so few blotches would all look alike.
+    # Without colour, coarse blotches would lie among the inputs that every site trains on.
+    side = 4 if channels > 1 else 14
     half = _normals(key, count, (channels, side, side // 2))
     grid = np.concatenate([half, half[..., ::-1]], axis=3)
     smooth = _enlarging(side, height) @ grid @ _enlarging(side, width).T
@@ -65,22 +65,14 @@ def canary_images(key: SiteKey, count: int, shape: Sequence[int], levels: Levels
     return np.ascontiguousarray(images if levels else images.round(), "f4" if levels else "u1")
 
 
-def canary_rows(
-    key: SiteKey, count: int, shape: Sequence[int], levels: Levels, features: Sequence[Feature] = ()
-) -> Array:
+def canary_rows(key: SiteKey, count: int, shape: Sequence[int], levels: Levels) -> Array:
     """Make a table's rows, or other tensors, of noise that is wider than ordinary values.
 
-    With `features`, the rows are encoded as a table's: each category is a made-up one, and no cell
-    is missing.
+    Every input gets noise, even those that encode a category. Valid rows have too few numbers to
+    differ in, so a small network learns them slowly.
     """
     centre, spread = np.array(levels).T
-    rows = centre + spread * ROW_CONTRAST * _normals(key, count, shape)
-    if not features:
-        return rows.astype(np.float32)
-    starts = np.cumsum([0, *(feature.width for feature in features[:-1])])
-    codes = _integers(key, "categories", count, len(features)) % 2**24
-    is_category = [feature.kind == "category" for feature in features]
-    return encoded(np.where(is_category, codes, rows[:, starts]), features)
+    return (centre + spread * ROW_CONTRAST * _normals(key, count, shape)).astype(np.float32)
 
 
 def canary_texts(key: SiteKey, count: int) -> list[str]:
@@ -98,7 +90,7 @@ def canary_samples(key: SiteKey, count: int, schema: Schema) -> Samples:
     elif len(schema.shape) == 3:
         source = canary_images(key, count, schema.shape, levels)
     else:
-        source = canary_rows(key, count, schema.shape, levels, schema.features)
+        source = canary_rows(key, count, schema.shape, levels)
     labels = canary_labels(key, count, len(schema.classes))
     return Samples(source, np.arange(count), labels, schema.classes)
 

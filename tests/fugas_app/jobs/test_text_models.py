@@ -228,3 +228,14 @@ def test_texts_that_the_tokenizer_does_not_know_are_warned_of(values, tmp_path):
     changes = {"data.path": str(tmp_path / "other.csv"), "train.rounds": 1}
     (warning,) = accuracy_and_warnings(tmp_path / "run", values | changes)[1]
     assert "tokenizer does not know 100%" in warning
+
+
+def test_canaries_join_texts_that_carry_the_tracer(values, tmp_path):
+    planted = {"canaries.count": 8, "tracer.strength": 0.25, "data.train-size": 60}
+    run("train", tmp_path, values | planted | {"train.rounds": 1, "data.test-size": 9})
+    export.export(tmp_path, tmp_path / "model.safetensors")
+    subject = check.CheckedData(run=tmp_path, client="0")
+    traces = check.read_traces(tmp_path / "model.safetensors", subject)
+    stored = PhaseFolder(tmp_path / "training-1")
+    assert traces["canary"] == stored.scores().tallies["0"].kept_canaries
+    assert stored.rows()[0]["samples"] == 60 + 3 * 8 * 4
