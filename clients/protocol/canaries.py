@@ -36,4 +36,4 @@ def highest_z(count: int, classes: int) -> float:
 
 def advised_count(classes: int) -> int:
     """The fewest canaries, in eights, that leave room above the default target: z can near 12."""
-    return next(count for count in range(8, MOST_CANARIES, 8) if highest_z(count, classes) >= 11.8)
+    return next(count for count in range(8, MOST_CANARIES, 8) if highest_z(count, classes) >= 11.5)

@@ -50,7 +50,7 @@ def test_a_stored_run_finds_its_canaries_again():
         s.contents() if s.is_text else np.round(s.inputs().astype(float), 2).tolist() for s in made
     ]
     digest = hashlib.sha256(repr([values, made[0].labels.tolist()]).encode()).hexdigest()
-    assert digest[:16] == "PINNED"
+    assert digest[:16] == "f0effe3b3093e0af"
 
 
 def test_a_flip_leaves_an_image_as_it_is_and_a_shift_keeps_it_recognisable():
@@ -62,8 +62,8 @@ def test_a_flip_leaves_an_image_as_it_is_and_a_shift_keeps_it_recognisable():
 
 
 def test_canaries_lie_around_the_levels_of_ordinary_inputs():
-    rows, images = (canary_samples(KEY, 200, SCHEMAS[k]).inputs() for k in ("table", "floats"))
-    assert (rows[:, 0].mean(), rows[:, 0].std()) == pytest.approx((50, 8), abs=1.5)
+    rows, images = (canary_samples(KEY, 2000, SCHEMAS[k]).inputs() for k in ("table", "floats"))
+    assert (rows[:, 0].mean(), rows[:, 0].std()) == pytest.approx((50, 8), abs=0.6)
     assert (rows[:, 1:].mean(), rows[:, 1:].std()) == pytest.approx((0, 2), abs=0.1)
     assert (images.min(), images.max()) == (84, 116)
 

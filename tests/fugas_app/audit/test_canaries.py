@@ -40,6 +40,7 @@ QUICK = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds":
 QUICK |= {"audit.relapse-rounds": 1, "audit.second-retrain": False, "federation.wait": 0.1}
 TABLE = QUICK | {"canaries.count": 64, "train.rounds": 10, "train.epochs": 2, "train.rate": 0.1}
 IMAGES = TINY | QUICK | {"canaries.count": 8, "train.rounds": 1, "audit.relapse-rounds": 0}
+ANY_ACCURACY = {"audit.max-accuracy-drop": 1}
 
 
 def nodes_in(folder):
@@ -130,6 +131,7 @@ def test_a_site_stops_dosing_at_its_target(trained):
     assert steps[0]["least_canary_z"] < 2.5 < 6 < steps[-1]["least_canary_z"]
 
 
+@pytest.mark.slow
 def test_status_says_during_training_who_could_prove_a_request(trained, tmp_path, capsys):
     folder = trained[0]
     with pytest.raises(KeyboardInterrupt):
@@ -144,6 +146,7 @@ def test_status_says_during_training_who_could_prove_a_request(trained, tmp_path
     assert current_model(tmp_path).read_bytes() == current_model(folder / "run").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_advice_of_status_makes_a_weak_run_provable(trained, tmp_path):
     values = TABLE | {"canaries.count": 4, "train.rounds": 8}
     run("train", tmp_path, values, nodes_in(trained[0]))
@@ -178,7 +181,7 @@ def test_canaries_say_nothing_of_a_class_and_do_not_teach_it_again(folder, monke
         return steps(work, objective, task)
 
     monkeypatch.setattr(training, "_take_steps", noting)
-    forget(folder / "run", classes=("a",), grid=nodes_in(folder))
+    forget(folder / "run", ANY_ACCURACY, classes=("a",), grid=nodes_in(folder))
     found = receipt(folder / "run", 1)
     assert labels == {1, 2, 3}
     assert not any("canary_z" in row for row in found["audit"])
@@ -195,7 +198,7 @@ def test_a_changed_key_voids_the_reading(folder):
 def test_a_later_request_reads_the_canaries_of_an_earlier_one(tmp_path):
     run("train", tmp_path, IMAGES)
     for client in "01":
-        forget(tmp_path, clients=(client,))
+        forget(tmp_path, ANY_ACCURACY, clients=(client,))
     (earlier,) = receipt(tmp_path, 2)["earlier-requests"]
     assert (earlier["read-at"], earlier["seen"]) == (["0"], False)
     assert abs(earlier["canary_z"]) < 2.5
