@@ -39,14 +39,6 @@ def _stored(manifest: Manifest) -> Flat:
     return stored | {"methods": here or [RETRAIN]}
 
 
-def _with_stored_canaries(settings: Settings, given: Flat, manifest: Manifest | None) -> Settings:
-    """A run that began without canaries goes on without, even if its preset has some by now."""
-    if manifest is None or manifest.settings.canaries.count or "canaries.count" in given:
-        return settings
-    terminal.warn("this run began without canaries, so it goes on without them.")
-    return settings.model_copy(update={"canaries": manifest.settings.canaries})
-
-
 def _settings(
     source: str | None, overrides: Flat, kind: Kind, reuse: Path | None = None
 ) -> tuple[Settings, Path]:
@@ -66,8 +58,6 @@ def _settings(
     if kind == "federation":
         name += "-train"
     out = Path(settings.out or os.path.abspath(Path("runs") / name))
-    if settings.canaries.count:
-        settings = _with_stored_canaries(settings, overrides, find_manifest(out, kind))
     return settings.model_copy(update={"out": str(out)}), out
 
 

@@ -13,7 +13,6 @@ from clients.local import training
 from clients.local.augmentation import Augmenter
 from clients.local.probes.canaries import Canaries
 from fugas_app.cli import export
-from fugas_app.operations import commands
 from fugas_app.operations.status import status_of
 from fugas_app.report.wandb_logging import Track
 from fugas_app.store.manifest_file import load_manifest
@@ -165,12 +164,6 @@ def test_a_run_that_began_without_canaries_never_gets_any(tmp_path):
     assert "Only a new run can have canaries" in status_of(tmp_path / "run")["advice"][0]
     with pytest.raises(InputError, match="began without canaries"):
         run("train", tmp_path / "run", values | {"train.rounds": 2, "canaries.count": 8})
-    (tmp_path / "preset.toml").write_text("canaries.count = 8")
-    given = values | {"out": str(tmp_path / "run"), "train.rounds": 2}
-    commands.train(str(tmp_path / "preset.toml"), given, None, in_process=True, report=False)
-    run("train", tmp_path / "plain", values | {"train.rounds": 2})
-    models = [current_model(tmp_path / name).read_bytes() for name in ("run", "plain")]
-    assert models[0] == models[1]
 
 
 def test_canaries_say_nothing_of_a_class_and_do_not_teach_it_again(folder, monkeypatch):
