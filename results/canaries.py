@@ -88,7 +88,9 @@ def _over_other_keys(out: Path) -> Row:
     setup = manifest.setup(manifest.settings, None)
     make_loader, found = loader_maker(setup), []
     keys = [SiteKey.simulated(number, "a stranger") for number in range(KEYS)]
-    loaders = [make_loader(canary_samples(key, setup.canaries.count, manifest.form)) for key in keys]
+    loaders = [
+        make_loader(canary_samples(key, setup.canaries.count, manifest.form)) for key in keys
+    ]
     model = site_model(setup, loaders[0].device)
     load_weights(model, SeedFolder(out, setup.seed).pretraining.model, setup.model)
     for key, loader in zip(keys, loaders, strict=True):

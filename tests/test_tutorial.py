@@ -35,7 +35,7 @@ def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypa
     assert (found["status"], found["reference"]) == ("done", "ticket-17")
     assert (found["forgotten"]["clients"], found["method"]["name"]) == (["west"], "fugas-undo")
     assert before["verdict"] == "not-forgotten"
-    assert after["verdict"] in ("forgotten", "inconclusive")
+    assert after["verdict"] == "forgotten"
     assert after["accuracy"] > 0.9
     assert found["export-sha256"] == sha256_of(tmp_path / "model.safetensors")
     assert not (out / found["model-before"]["folder"] / "model.safetensors").exists()
@@ -43,4 +43,4 @@ def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypa
 
     explained = PAGE[PAGE.index("| In the receipt") : PAGE.index("| Verdict |")]
     first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", explained, re.MULTILINE))
-    assert {"status", "tracer_z"} < set(re.findall("`(.*?)`", first_cells)) <= {*found, *after}
+    assert {"status", "canary_z"} < set(re.findall("`(.*?)`", first_cells)) <= {*found, *after}
