@@ -11,7 +11,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,hub,text]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev,hub,images,text]'
 	touch $@
 
 demo: $(READY)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from clients.client import UnlearningClient
     from clients.data.tables.inference import prepare_rows
+    from clients.exact.inference import predict_exact
     from clients.local.models import build_model
     from clients.local.objectives import Batch, Objective
     from clients.message_api import serve_unlearning
@@ -15,6 +16,7 @@ __all__ = [
     "Objective",
     "UnlearningClient",
     "build_model",
+    "predict_exact",
     "prepare_rows",
     "serve_unlearning",
 ]
@@ -26,6 +28,7 @@ _MODULES = {
     "Objective": "local.objectives",
     "UnlearningClient": "client",
     "build_model": "local.models",
+    "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
     "serve_unlearning": "message_api",
 }

@@ -18,6 +18,7 @@ from clients.data.site import Site
 from clients.handshake import answer_handshake
 from clients.local.memory import memory_problem
 from clients.node_config import NodeConfig
+from clients.protocol.exact import EXACT
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
 from clients.protocol.run_setup import (
@@ -197,6 +198,10 @@ class NodeClient(LearnerClient):
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         try:
+            if EXACT in config:
+                from clients.exact_node import send_sums  # Late, since it imports SciPy.
+
+                return send_sums(*self._read_config(config), config)
             # A deployed node opens its data anew for each message, and the files may have changed.
             missing = self.learner(config).site.missing(scope_in(config).barred)
             if config.get(MISSING, missing_digest(missing)) != missing_digest(missing):
@@ -207,6 +212,10 @@ class NodeClient(LearnerClient):
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
         try:
+            if EXACT in config:
+                from clients.exact_node import measure_head
+
+                return measure_head(*self._read_config(config), parameters, config)
             return super().evaluate(parameters, config)
         except Exception as error:
             return 0.0, 0, self._fault(error)

@@ -16,7 +16,13 @@ from rich.text import Text
 from fugas_app.events import printable
 
 _LINE_EVERY = 15
-_COLOURS = {"forgotten": "green", "masked": "yellow", "not-forgotten": "red", "damaged": "magenta"}
+_COLOURS = {
+    "exact": "green",
+    "forgotten": "green",
+    "masked": "yellow",
+    "not-forgotten": "red",
+    "damaged": "magenta",
+}
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)

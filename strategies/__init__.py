@@ -30,6 +30,8 @@ METHODS = {
 
 RETRAIN = "retrain"
 """The method that the audit compares with, and the only one that removes data for certain."""
+EXACT = "exact"
+"""The value of `train.mode`, the method and the verdict of a head that is solved from sums."""
 DEFAULT_METHOD = "fugas-undo"
 DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
 

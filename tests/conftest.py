@@ -72,4 +72,5 @@ def _fresh_process(monkeypatch, tmp_path_factory):
     """Each command is a new process in real use, so no test may see another's data."""
     monkeypatch.setenv("FUGAS_SCRATCH", "")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    monkeypatch.setenv("FUGAS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     forget_cached_data()

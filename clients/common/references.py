@@ -13,6 +13,8 @@ from clients.common.errors import InputError, quoted
 from clients.common.tracebacks import RESERVED, own_frames
 
 IMPORT_PATH = "FUGAS_IMPORT_PATH"
+PRETRAINED = ("hf:", "timm:")
+"""How the name of a pretrained model begins."""
 _DEFINED_HERE: dict[str, Any] = {}
 
 
@@ -44,7 +46,7 @@ def is_importable(reference: str) -> bool:
 def is_reference(text: str) -> bool:
     """Tell whether a setting's value names code, and not a path or a built-in choice."""
     named = re.fullmatch(r"(?:[^\W\d][\w.]*|.+\.py):[^\W\d]\w*", text)
-    return named is not None and not text.startswith("hf:")
+    return named is not None and not text.startswith(PRETRAINED)
 
 
 def load_reference(reference: str) -> Any:

@@ -1,4 +1,4 @@
-"""Let the workers of one simulation map a single decoded copy of the data."""
+"""Where data is cached, and how a simulation's workers map a single decoded copy of it."""
 
 import hashlib
 import os
@@ -12,8 +12,15 @@ from filelock import FileLock
 
 from clients.data.samples import Array
 
+CACHE = "FUGAS_CACHE"
 SCRATCH = "FUGAS_SCRATCH"
 """Names a folder that lives as long as the run. Without it, each process keeps its own copy."""
+
+
+def cache_folder() -> Path:
+    """Return the folder in which downloaded data sets, and sites' features, are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fugas"
+    return Path(os.environ.get(CACHE) or default)
 
 
 @contextmanager

@@ -9,15 +9,16 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from clients.common.errors import InputError, quoted
-from clients.common.references import is_reference
+from clients.common.references import PRETRAINED, is_reference
 from clients.data.seeding import seed_everything
+from clients.local.image_classifier import ImageClassifier, image_classifier
 from clients.local.model_adapter import adapt, as_ids, find_call_style
 from clients.local.models import build_model
 from clients.local.state_dict import as_array, digest_of, load_named, send_only, unsent_tensors
-from clients.local.text import text_classifier
+from clients.local.text import TextClassifier, text_classifier
 from clients.local.weight_sketch import sketch_of, sketches_agree
 from clients.protocol.instructions import derive_seed
-from clients.protocol.run_setup import FinetuneSettings, Schema, SentLayers, Setup
+from clients.protocol.run_setup import DataSettings, FinetuneSettings, Schema, SentLayers, Setup
 
 
 def is_built_in(model: str) -> bool:
@@ -30,14 +31,27 @@ def runs_channels_last(model: str) -> bool:
     return is_built_in(model) and model != "mlp"
 
 
-def seeded_model(name: str, schema: Schema, finetune: FinetuneSettings, seed: int) -> nn.Module:
+def pretrained_classifier(
+    name: str, schema: Schema, finetune: FinetuneSettings, data: DataSettings
+) -> TextClassifier | ImageClassifier:
+    """Load ``hf:name`` or ``timm:name`` as a classifier of the run's texts or pictures."""
+    classes = len(schema.classes)
+    if len(schema.shape) == 3:
+        return image_classifier(name, classes, finetune, data.mean, data.std)
+    if not name.startswith("hf:"):
+        raise InputError(f"the model {quoted(name)} is for pictures, and the samples are none.")
+    if not schema.is_text:
+        raise InputError(f"the model {quoted(name)} is for text or pictures. Set data.text-column.")
+    return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.is_legacy)
+
+
+def seeded_model(
+    name: str, schema: Schema, finetune: FinetuneSettings, data: DataSettings, seed: int
+) -> nn.Module:
     """Build the model with initial weights that are the same in every process."""
-    if name.startswith("hf:") and not schema.is_text:
-        raise InputError(f"the model {quoted(name)} is for text. Set data.text-column.")
     seed_everything(derive_seed(seed, "initial"))
-    if name.startswith("hf:"):
-        classes = len(schema.classes)
-        return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.is_legacy)
+    if name.startswith(PRETRAINED):
+        return pretrained_classifier(name, schema, finetune, data)
     return build_model(name, schema.shape, len(schema.classes))
 
 
@@ -82,7 +96,7 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
     """Build the run's model on a device. Another `seed` gives a copy for `try_out` alone."""
     assert setup.agreed is not None
     model = seeded_model(
-        setup.model, setup.agreed, setup.finetune, setup.seed if seed is None else seed
+        setup.model, setup.agreed, setup.finetune, setup.data, setup.seed if seed is None else seed
     )
     if setup.residence and seed is None:
         _keep_frozen_layers_here(model, setup.residence)

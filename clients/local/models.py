@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted, suggestion
-from clients.common.references import is_reference, load_reference
+from clients.common.references import PRETRAINED, is_reference, load_reference
 from clients.common.tracebacks import own_frames
+from clients.local.image_classifier import image_classifier
 from clients.local.memory import memory_problem
 from clients.local.text import text_classifier
-from clients.protocol.run_setup import FinetuneSettings
+from clients.protocol.run_setup import DataSettings, FinetuneSettings
 
 CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
 
@@ -101,7 +102,13 @@ def build_model(
     num_classes: int,
     finetune: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """Build a built-in model, a torchvision classifier, ``hf:name`` or ``module:function``."""
+    """Build a built-in model, a torchvision classifier, a pretrained one or ``module:function``.
+
+    A pretrained image model takes pictures that are normalised with the default mean and std.
+    """
+    if name.startswith(PRETRAINED) and (len(input_shape) == 3 or name.startswith("timm:")):
+        how = FinetuneSettings(**{"mode": "full", **(finetune or {})})
+        return image_classifier(name, num_classes, how, DataSettings().mean, DataSettings().std)
     if name.startswith("hf:"):
         return text_classifier(
             name.removeprefix("hf:"), num_classes, FinetuneSettings(**finetune or {})

@@ -23,7 +23,7 @@ class Pretrained(NamedTuple):
     """The layers that the checkpoint lacks, or has in another size. Their weights are random."""
 
 
-def _load(name: str, load_from: Callable[[str], T]) -> T:
+def load_from_hub(name: str, load_from: Callable[[str], T]) -> T:
     """Load from the cache if the model is there, which needs no network, and else by its name."""
     try:
         import peft  # noqa: F401
@@ -31,7 +31,8 @@ def _load(name: str, load_from: Callable[[str], T]) -> T:
         from huggingface_hub import constants, try_to_load_from_cache
     except ImportError:
         raise InputError(
-            'Hugging Face models need the "text" extra: run pip install ".[text]" in the checkout.'
+            'Hugging Face models need the "text" or the "images" extra: run pip install ".[text]" '
+            "in the checkout."
         ) from None
     constants.HF_HUB_DISABLE_TELEMETRY = True
     transformers.logging.set_verbosity_error()
@@ -89,9 +90,30 @@ def _pretrained_at(place: str, classes: int, checked: bool) -> Pretrained:
 
 def load_pretrained(name: str, classes: int, checked: bool) -> Pretrained:
     """Load a model with this many outputs. If `checked`, refuse one that lacks a part."""
-    model = _load(name, partial(_pretrained_at, classes=classes, checked=checked))
+    model = load_from_hub(name, partial(_pretrained_at, classes=classes, checked=checked))
     model.network.name_or_path = model.network.config.name_or_path = name
     return model
+
+
+def load_encoder(name: str) -> Pretrained:
+    """Load a model without any head, and refuse one that lacks a part."""
+
+    def encoder_at(place: str) -> Pretrained:
+        from transformers import AutoModel, AutoTokenizer
+
+        network, loading = AutoModel.from_pretrained(
+            place,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            trust_remote_code=False,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
+        _require_whole(model := Pretrained(network, tokenizer, new))
+        return model
+
+    return load_from_hub(name, encoder_at)
 
 
 def output_names(name: str) -> tuple[str, ...]:
@@ -102,7 +124,7 @@ def output_names(name: str) -> tuple[str, ...]:
 
         return AutoConfig.from_pretrained(place, trust_remote_code=False)
 
-    config = _load(name, config_at)
+    config = load_from_hub(name, config_at)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         return ()
     return tuple(str(label) for _, label in sorted(config.id2label.items()))

@@ -127,17 +127,20 @@ def _head_names(network: Any, new_layers: set[str]) -> list[str]:
     return heads + sorted(name for name in new_layers if name.partition(".")[0] not in heads)
 
 
+def lora_targets(finetune: FinetuneSettings) -> str | list[str]:
+    """Return `finetune.targets` for peft, which takes "all-linear" or a pattern as a string."""
+    targets = list(finetune.targets)
+    return targets[0] if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]) else targets
+
+
 def _with_lora(network: Any, heads: list[str], finetune: FinetuneSettings) -> Any:
     import peft
 
-    targets: str | list[str] = list(finetune.targets)
-    if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]):
-        targets = targets[0]  # peft takes "all-linear", or a pattern, only as a bare string.
     config = peft.LoraConfig(
         task_type="SEQ_CLS",
         r=finetune.rank,
         lora_alpha=2 * finetune.rank,
-        target_modules=targets or None,
+        target_modules=lora_targets(finetune) or None,
         modules_to_save=heads,
     )
     try:

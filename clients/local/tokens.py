@@ -79,6 +79,11 @@ def _most_positions(network: Any) -> int | None:
     return int(positions if reserved is None else positions - reserved - 1)
 
 
+def most_tokens(network: Any, tokenizer: Any, wanted: int) -> int:
+    """Return the length at which texts are cut: the wanted one, if the model can take it."""
+    return int(min(wanted, tokenizer.model_max_length, _most_positions(network) or wanted))
+
+
 @torch.no_grad()
 def _harmless_side(network: Any, tokenizer: Any, max_tokens: int) -> str | None:
     """Find the side on which padding leaves the logits as they are, if there is one.
@@ -101,7 +106,7 @@ def _harmless_side(network: Any, tokenizer: Any, max_tokens: int) -> str | None:
 def batcher_for(network: Any, tokenizer: Any, max_tokens: int) -> TextBatcher:
     """Set up the padding of a model that was just loaded, and of its tokenizer."""
     _choose_padding_token(network, tokenizer)
-    most = min(max_tokens, tokenizer.model_max_length, _most_positions(network) or max_tokens)
+    most = most_tokens(network, tokenizer, max_tokens)
     side = _harmless_side(network, tokenizer, most)
     tokenizer.padding_side = side or tokenizer.padding_side
     end_token = network.config.eos_token_id if network.config.is_encoder_decoder else None

@@ -120,6 +120,8 @@ class FinetuneSettings(Section):
     head_gain: float = Field(default=1, gt=0)
     """How much faster the last layer learns than the rest."""
     max_tokens: int = Field(default=128, ge=4)
+    image_size: int | None = Field(default=None, ge=8, le=2048)
+    """The side of the pictures that an image model is fed. By default, the model's own."""
 
 
 Kind = Literal["number", "truth", "date", "category", "text", "empty"]

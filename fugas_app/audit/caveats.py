@@ -9,7 +9,7 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import PhaseFolder, Row
-from strategies import RETRAIN
+from strategies import EXACT, RETRAIN
 
 
 def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
@@ -71,7 +71,7 @@ def _rebuild(
         yield "The settings of early trainings were not stored, so a later one's were replayed."
     if not settings.starts_clean:
         yield "The model was rebuilt from the starting weights, and keeps whatever they had learnt."
-    elif settings.weights or settings.model.startswith("hf:"):
+    elif settings.weights or settings.is_pretrained:
         yield (
             "The model was rebuilt without this data, from pretrained weights. That those never "
             "saw it is the operator's word."
@@ -138,6 +138,13 @@ def limits(
     form = manifest.form
     if manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale come from all data at the start, and stay."
+    is_table = len(manifest.form.shape) == 1 and 0 not in manifest.form.shape
+    if rows[-1]["verdict"] == "inconclusive" and (is_table or settings.is_pretrained):
+        features = "the pretrained model's output" if settings.is_pretrained else "these columns"
+        yield (
+            f"This could have been exact. A run that begins with train.mode={EXACT} puts a head on "
+            f"{features}, and forgets with no audit."
+        )
 
 
 def on_earlier_requests(readings: Sequence[Row]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The rows of a comparison's results, worked out from what its folder stores."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,16 +8,18 @@ from typing import Any
 
 from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
+from fugas_app.audit.exact.results import VERDICT, head_phases
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.verdict import Verdict, judge
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.requests import title_of
+from fugas_app.store.files import read_stored
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
 from fugas_app.store.tensors import read_model
-from strategies import RETRAIN
+from strategies import EXACT, RETRAIN
 
 ORIGINAL = "original"
 NEARLY = 0.01
@@ -81,6 +84,8 @@ class SeedAudit:
         """Return the folders of a method's stages by name, whether or not they have run."""
         if label == ORIGINAL:
             return {ORIGINAL: self.folder.original}
+        if label == EXACT:
+            return head_phases(self.folder)
         return {stage: PhaseFolder(self.folder.method(label) / stage) for stage in STAGES}
 
     def finished(self, label: str) -> bool:
@@ -106,10 +111,7 @@ class SeedAudit:
             recovers = self.manifest.settings.recover.rounds
             probed = stage == ("recovered" if recovers else "unlearned")
             relapsed = self._evidence(relapse, like) if probed else None
-            row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
-            row["request"] = title_of(self.target)
-            if self.manifest.settings.then:
-                row["step"] = self.record.request
+            row = self._heading(label, stage)
             row |= figures(evidence, baselines.original, relapsed) | cost(summaries)
             row |= self._similarity_to_retrain(phase, evidence, baselines, like)
             if baselines.retrain and stage != ORIGINAL:
@@ -149,7 +151,27 @@ class SeedAudit:
     def all_findings(self) -> list[Finding]:
         """Measure and judge the original model, and each finished stage of every method."""
         labels = [ORIGINAL, *(method.label for method in self.manifest.methods)]
-        return [finding for label in labels for finding in self.findings(label)]
+        found = [finding for label in labels for finding in self.findings(label)]
+        return [*found, *self._exact_findings()]
+
+    def _exact_findings(self) -> Iterator[Finding]:
+        """An exact head has its accuracy and its cost, and a verdict that needs no probe."""
+        for stage, phase in self.phases(EXACT).items():
+            if not phase.done:
+                continue
+            evidence = Evidence(phase.scores())
+            row = self._heading(EXACT, stage) | figures(evidence, evidence, None)
+            row |= cost([phase.summary()]) | {"status": "finished"}
+            if stage != ORIGINAL:
+                row |= read_stored(
+                    phase.path.with_name(VERDICT), lambda p: json.loads(p.read_bytes())
+                )
+            yield Finding(row, evidence)
+
+    def _heading(self, label: str, stage: str) -> Row:
+        row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
+        row["request"] = title_of(self.target)
+        return row | ({"step": self.record.request} if self.manifest.settings.then else {})
 
     def warnings(self) -> Iterator[str]:
         """Yield a sentence for each reason that a probe can see little in this seed."""

@@ -31,6 +31,8 @@ def note_canaries(manifest: Manifest, tallies: Mapping[str, Tally]) -> None:
 
 def canary_readings(out: Path, manifest: Manifest) -> dict[str, float | None]:
     """Each remaining client's latest canary z. An unfinished training's rounds count too."""
+    if manifest.settings.is_exact:  # Its requests need no evidence.
+        return {}
     found = {client: record.canary_z for client, record in manifest.clients.items()}
     if manifest.settings.canaries.count and not (last := manifest.trainings[-1]).done:
         for row in PhaseFolder(out / last.folder).rows():

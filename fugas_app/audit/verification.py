@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from clients.common.errors import InputError
+from fugas_app.audit.exact.verification import check_sums, recompute
 from fugas_app.audit.receipt_file import ledger_digest
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.store.files import require_hash
-from fugas_app.store.integrity import out_of_date, read_receipt, unknown_entries
+from fugas_app.store.integrity import current_phase, out_of_date, read_receipt, unknown_entries
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import INITIAL, PhaseFolder
@@ -26,7 +27,7 @@ class Verification:
 
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What could not be checked."""
+    """What could not be checked, and how an exact head compared with its sums."""
     models: int = 0
     receipts: int = 0
     head: str | None = None
@@ -126,12 +127,26 @@ def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
         found.attempt(current.sums)
 
 
-def verify(out: Path, manifest: Manifest) -> Verification:
-    """Check a federation's receipts and files against its manifest. It changes no file."""
+def _check_head(out: Path, manifest: Manifest, found: Verification, solve: bool) -> None:
+    if not (manifest.current and found.attempt(current_phase, out, manifest)):
+        return
+    found.models += 1
+    if (sums := found.attempt(check_sums, out, manifest)) and solve:
+        found.notes += filter(None, [found.attempt(recompute, out, manifest, sums)])
+
+
+def verify(out: Path, manifest: Manifest, solve: bool = True) -> Verification:
+    """Check a federation's receipts and files against its manifest. It changes no file.
+
+    With `solve`, an exact head is also solved anew from its sums.
+    """
     found = Verification()
     if warning := out_of_date(manifest):
         found.problems.append(warning)
     found.problems += [f"{path} is not in the manifest." for path in unknown_entries(out, manifest)]
     _check_receipts(out, manifest, found)
-    _check_files(out, manifest, found)
+    if manifest.settings.is_exact:
+        _check_head(out, manifest, found, solve)
+    else:
+        _check_files(out, manifest, found)
     return found

@@ -14,6 +14,7 @@ from clients.protocol.instructions import Removal
 from fugas_app import terminal
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import CLEAR
+from fugas_app.cli.dry_run_exact import exact_plan, exact_sentences
 from fugas_app.jobs.method_choice import choose_method, expected_rounds, is_repeat
 from fugas_app.operations import preflight
 from fugas_app.rounds.phases import method_phases
@@ -25,7 +26,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.training_history import training_behind
-from strategies import RETRAIN
+from strategies import EXACT, RETRAIN
 
 _SAMPLES_SHOWN = 20
 
@@ -99,15 +100,19 @@ def preview(job: Job) -> dict[str, Any]:
     listed = preflight.preview_lists(job, manifest) if lists and job.superlink is None else {}
     covered += Counter({client: found["training-samples"] for client, found in listed.items()})
     unread = sorted(lists.keys() - listed.keys())
-    whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
-    repeat = is_repeat(out, manifest, job, named)
-    method, reason = choose_method(out, manifest, job, named | whole if repeat else whole)
-    return {
+    data = {
         "clients": new.clients,
         "classes": new.classes,
         "training-samples": dict(covered),
         "listed": listed,
         "unread-lists": {client: lists[client] for client in unread},
+    }
+    if manifest.settings.is_exact:
+        return data | exact_plan(out, manifest, job, named)
+    whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
+    repeat = is_repeat(out, manifest, job, named)
+    method, reason = choose_method(out, manifest, job, named | whole if repeat else whole)
+    return data | {
         "already-forgotten": not (whole or repeat),
         "repeats-a-request": repeat,
         "method": method.label,
@@ -171,6 +176,11 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
         yield from _listed_samples(client, found)
     for client, file in facts["unread-lists"].items():
         yield f"It would remove what {quoted(file)} lists. Only {quoted(client)} can read that."
+    yield from (exact_sentences if facts["method"] == EXACT else _method_sentences)(facts)
+    yield "Nothing was recorded or changed."
+
+
+def _method_sentences(facts: dict[str, Any]) -> Iterator[str]:
     needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
     yield f"Method: {facts['method']}. The clients that hold the data {needs}."
     if facts["method-reason"]:
@@ -183,7 +193,6 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     if facts["may-go-on-to-retrain"]:
         yield "That is the first attempt. Shrinking the model, and then Retrain, may follow."
     yield from _on_evidence(facts)
-    yield "Nothing was recorded or changed."
 
 
 def show_dry_run(job: Job, as_json: bool) -> None:

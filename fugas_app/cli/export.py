@@ -14,7 +14,8 @@ from fugas_app.store.integrity import checked, current_phase, out_of_date, requi
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import FROZEN, PhaseFolder
-from fugas_app.store.tensors import read_arrays
+from fugas_app.store.tensors import read_arrays, read_facts
+from strategies import EXACT
 
 
 class ModelChoice(NamedTuple):
@@ -28,6 +29,7 @@ class ModelChoice(NamedTuple):
 
 def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
     labels = [ORIGINAL, *(method.label for method in manifest.methods)]
+    labels += {EXACT} & {*manifest.settings.methods}
     by_name = {name: label for label, name in display_names(manifest.settings).items()}
     if which.method not in labels:
         which = which._replace(method=by_name.get(which.method or "", which.method))
@@ -55,12 +57,11 @@ def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
 
 
 def _write_folders(file: Path, manifest: Manifest) -> None:
+    from clients.local.model_setup import pretrained_classifier
     from clients.local.state_dict import load_named
-    from clients.local.text import text_classifier
 
     settings, classes = manifest.settings, manifest.form.classes
-    name = settings.model.removeprefix("hf:")
-    model = text_classifier(name, len(classes), settings.finetune, manifest.form.is_legacy)
+    model = pretrained_classifier(settings.model, manifest.form, settings.finetune, settings.data)
     load_named(model, read_arrays(file)[0])
     for folder in model.save_folders(file.with_suffix(""), classes):
         terminal.say(f"Wrote {folder}.")
@@ -88,8 +89,8 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
         raise InputError(
             f"{file} exists, and holds something else. Delete it, or use another name."
         )
-    is_text = manifest.settings.model.startswith("hf:")
-    if is_text and file.with_suffix("").exists() and not file.exists():
+    has_folder = manifest.settings.is_pretrained and read_facts(current.model).get("mode") != EXACT
+    if has_folder and file.with_suffix("").exists() and not file.exists():
         raise InputError(
             f"{file.with_suffix('')} exists, and the export would go there too. Use another name."
         )
@@ -97,5 +98,5 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
     for sentence in filter(None, [out_of_date(manifest), *still_open(manifest)]):
         terminal.warn(sentence)
     terminal.say(f"Wrote {file} (SHA-256 {sha256_of(file)}).")
-    if is_text:
+    if has_folder:
         _write_folders(file, manifest)

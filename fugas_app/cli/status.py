@@ -5,6 +5,7 @@ from pathlib import Path
 from clients.common.errors import quoted
 from fugas_app import terminal
 from fugas_app.operations.status import Facts, status_of
+from strategies import EXACT
 
 
 def _show(rows: list[Facts], headings: dict[str, str]) -> None:
@@ -26,7 +27,8 @@ def show_status(out: Path, as_json: bool) -> None:
         return
     where = f"on the SuperLink {quoted(facts['superlink'])}" if facts["superlink"] else "simulated"
     state = "" if facts["training-finished"] else ", and unfinished"
-    terminal.say(f"Trained for {facts['rounds-trained']} rounds{state}; {where}.")
+    made = f"Trained for {facts['rounds-trained']} rounds"
+    terminal.say(f"{'An exact head' if facts['mode'] == EXACT else made}{state}; {where}.")
     if facts["current"]:
         terminal.say(
             f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})"

@@ -12,7 +12,11 @@ from fugas_app.store.tensors import read_facts
 
 def _output_names(settings: Settings) -> tuple[str, ...]:
     """Name the starting model's outputs, in their order. A model with no head has none."""
-    if not settings.model.startswith("hf:"):
+    if (
+        not settings.model.startswith("hf:")
+        or settings.model.startswith("hf:timm/")
+        or settings.is_exact
+    ):
         return ()
     if settings.weights:
         with suppress(InputError, KeyError, TypeError):  # Only our own exports name their classes.

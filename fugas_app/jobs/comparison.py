@@ -16,13 +16,15 @@ from fugas_app.audit.readiness import canary_notice
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.jobs.comparison_requests import ComparisonRequest, find_cases
+from fugas_app.jobs.exact.comparison import compare_head
 from fugas_app.jobs.reuse import ReusedComparison
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
 from fugas_app.report.wandb_logging import Tracker, forget_sent
+from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
-from fugas_app.rounds.model_check import check_clients_model, warn_of_data
+from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job
@@ -34,7 +36,7 @@ from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.outdated_sums import are_outdated
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
-from strategies import RETRAIN
+from strategies import EXACT, RETRAIN
 from strategies.core.fedavg import Continue, Train
 from strategies.core.plan import Training
 
@@ -136,6 +138,8 @@ class Comparison:
         for setup, cases in found:
             for case in cases:
                 self._run_case(manifest, setup, case, tracker)
+            if EXACT in self.settings.methods:
+                compare_head(self.federation, self.settings, self.out, setup, cases)
         return manifest
 
     def _prepare_seed(self, seed: int) -> tuple[Setup, list[ComparisonRequest]]:
@@ -199,7 +203,10 @@ class Comparison:
         known = {(record.seed, record.request) for record in manifest.seeds}
         manifest.seeds += [r for r in records if (r.seed, r.request) not in known]
         seeds = tuple(sorted({record.seed for record in manifest.seeds}))
-        manifest.settings = settings.model_copy(update={"methods": tuple(methods), "seeds": seeds})
+        labels = (*methods, *({EXACT} & {*manifest.settings.methods, *settings.methods}))
+        if EXACT in self.redo:
+            self._drop(records, EXACT)
+        manifest.settings = settings.model_copy(update={"methods": labels, "seeds": seeds})
         manifest.save(self.out)
         return manifest
 

@@ -18,8 +18,7 @@ from fugas_app.federation.members import Federation
 from fugas_app.jobs.connect import restart_on_new_request
 from fugas_app.jobs.method_choice import can_try_again
 from fugas_app.jobs.request_intake import RequestIntake
-from fugas_app.report.publishing import close_tracker, publish_federation
-from fugas_app.report.wandb_logging import Tracker
+from fugas_app.report.publishing import publish_and_close
 from fugas_app.rounds.earlier_traces import read_earlier_traces
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.model_check import check_clients_model
@@ -62,11 +61,7 @@ def forget(federation: Federation, job: Job, out: Path) -> str:
                 break
             verdict = verdict_of(out, request)
             federation.reporter.say(f"Request {request.number} ended {verdict}. Trying again.")
-    tracker = Tracker(job.settings.wandb, out)
-    try:
-        publish_federation(out, load_manifest(out), tracker, federation.reporter.warn, job.report)
-    finally:
-        close_tracker(tracker, out, federation.reporter.warn)
+    publish_and_close(out, job, federation.reporter.warn)
     if request and request.status == "rejected":
         raise RunError(text)
     return text

@@ -13,8 +13,22 @@ from fugas_app.store.files import LOG, WRITER_LOCK, locked
 from fugas_app.store.manifest_file import find_manifest
 
 
-def _run(job: Job, federation: Federation, out: Path) -> str:
+def _run_exact(job: Job, federation: Federation | None, out: Path, reporter: Reporter) -> str:
+    from fugas_app.jobs.exact.forgetting import forget
+    from fugas_app.jobs.exact.training import train
+
+    if federation and job.command == "train":
+        return train(federation, job, out)
+    return forget(federation, job, out, reporter)
+
+
+def _run(job: Job, transport: Transport | None, out: Path, reporter: Reporter) -> str:
+    needed = transport if job.needs_nodes else None
+    federation = Federation(needed, job.settings, reporter) if needed else None
     restore_home()
+    if job.settings.is_exact and job.command != "compare":
+        return _run_exact(job, federation, out, reporter)
+    assert federation is not None
     # Imported late, so that bad settings are refused before torch loads.
     if job.command == "compare":
         from fugas_app.jobs.comparison import compare
@@ -26,8 +40,11 @@ def _run(job: Job, federation: Federation, out: Path) -> str:
     return (train if job.command == "train" else forget)(federation, job, out)
 
 
-def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
-    """Run the job while holding its folder's lock, and return the closing message."""
+def run_job(job: Job, transport: Transport | None, reporter: Reporter) -> str:
+    """Run the job while holding its folder's lock, and return the closing message.
+
+    A job that needs no nodes can do without a transport.
+    """
     if job.settings.out is None:
         raise InputError("set out to the folder that the results should go to.")
     out = Path(job.settings.out)
@@ -36,7 +53,7 @@ def run_job(job: Job, transport: Transport, reporter: Reporter) -> str:
         reporter.log_file = out / LOG
         reporter.log("start", f"fugas {job.command}")
         try:
-            closing = _run(job, Federation(transport, job.settings, reporter), out)
+            closing = _run(job, transport, out, reporter)
         except Exception as error:
             reporter.log("error", explain_any(error)[1])
             raise

@@ -15,8 +15,9 @@ from fugas_app.jobs.connect import connect_clients, restart_on_new_request
 from fugas_app.jobs.membership import admission_of, record_clients, setup_of
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.wandb_logging import Tracker
+from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.model_check import check_clients_model, warn_of_data
+from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.settings.job import Job

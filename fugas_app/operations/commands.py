@@ -92,8 +92,17 @@ def _run_here(job: Job, watcher: terminal.Watcher) -> str:
         return run_job(job, Transport(grid), Relay(watcher))
 
 
+def _run_without_nodes(job: Job, out: Path) -> str:
+    from fugas_app.jobs.run_job import run_job
+
+    with locked(out, COMMAND_LOCK), terminal.watching() as watcher:
+        return run_job(job, None, Relay(watcher))
+
+
 def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
     """Run the job to its end. Returns the closing message, or raises the job's error."""
+    if not job.needs_nodes:
+        return _run_without_nodes(job, out)
     from clients.data.shared_cache import scratch_folder
     from fugas_app.launch.processes import private_folder
     from fugas_app.launch.submit import submit

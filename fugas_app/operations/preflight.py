@@ -150,7 +150,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
             ).listings.values():
                 check_sample_list(node_config.client, sample_list)
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
-    if settings.weights or not usual:
+    if not settings.is_exact and (settings.weights or not usual):
         from clients.node import check_model
         from fugas_app.rounds.initial_model import initial_model
 

@@ -106,7 +106,7 @@ def status_of(out: Path) -> Facts:
     ]
     made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
     requests = [_request(out, manifest, request) for request in made]
-    problems = verify(out, manifest).problems
+    problems = verify(out, manifest, solve=False).problems
     seen = still_seen(out, manifest)
     canaries = canary_readings(out, manifest)
     trained = None
@@ -115,6 +115,7 @@ def status_of(out: Path) -> Facts:
     return {
         "current": manifest.current,
         "sha256": manifest.hashes.get(f"{manifest.current}/model.safetensors"),
+        "mode": manifest.settings.train.mode,
         "rounds-trained": trained,
         "training-finished": manifest.trainings[-1].done,
         "superlink": manifest.superlink,

@@ -18,7 +18,7 @@ from fugas_app.settings.requests import title_of
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
-from strategies import METHODS, RETRAIN
+from strategies import EXACT, METHODS, RETRAIN
 
 _HEADLINE = ("accuracy", "asr", "trigger_accuracy", "tracer_z", "canary_z")
 _DETAILS = {
@@ -98,6 +98,7 @@ def _drawings(
 
     names = display_names(manifest.settings)
     first = audits[0]
+    lines = [line for line in lines if line.method != EXACT]  # It has no rounds, and no probes.
     if manifest.settings.then:  # The figures show a sequence's last request.
         last = max(line.rows[0]["step"] for line in lines)
         audits = [audit for audit in audits if audit.record.request == last]
@@ -226,6 +227,10 @@ def write_comparison_report(
         caveats.append(
             "There is no tracer. A backdoor can be gone while much of what the model memorised of "
             "ordinary samples remains, and the membership attacks see only a part of that."
+        )
+    if EXACT in (line.method for line in lines):
+        caveats.append(
+            "The exact head is another model, solved on the same data with nothing planted in it."
         )
     details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
     several = any(len(line.rows) > 1 for line in lines)

@@ -124,10 +124,13 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             lambda: mix_figure(counts, manifest.form.classes, ()),
         ),
     ]
+    made = f"Trained for {rounds_trained(out, manifest)} rounds."
+    if manifest.settings.is_exact:  # It has no rounds to draw.
+        made, drawings = "An exact head, solved from the sites' sums.", []
     write_page(
         out,
         manifest,
-        f"{_count_clients(manifest)}. Trained for {rounds_trained(out, manifest)} rounds. "
+        f"{_count_clients(manifest)}. {made} "
         f"The current model is in {manifest.current or 'no folder yet'}.",
         still_open(manifest),
         [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],

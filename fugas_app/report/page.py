@@ -13,6 +13,7 @@ from fugas_app.store.manifest import Manifest
 
 REPORT = "report.html"
 MEANINGS = {
+    "exact": "the same bits as a head that was solved without the data",
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
     "masked": "the data looks gone in one check, but another check still sees it",
     "not-forgotten": "the main check still sees the data",
@@ -41,7 +42,7 @@ th { border-bottom: 2px solid #1c1c1c; white-space: nowrap; }
 tr.first td { border-top: 1px solid #d8d8d8; } td:first-child { font-weight: 600; }
 td.short { white-space: nowrap; } img { max-width: 100%; display: block; margin-top: .6em; }
 .verdict { padding: .05em .6em; border-radius: 1em; white-space: nowrap; font-weight: 600; }
-.forgotten { background: #d3f0e0; color: #07502f; }
+.exact, .forgotten { background: #d3f0e0; color: #07502f; }
 .masked { background: #ffe9b3; color: #664400; }
 .not-forgotten { background: #fbd7d0; color: #8a1c06; }
 .damaged { background: #e9d9f3; color: #52206f; } .inconclusive { background: #e6e6e6; }

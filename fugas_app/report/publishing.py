@@ -7,9 +7,11 @@ from clients.common.errors import InputError
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.report.results import COLUMNS, RESULTS, own_headings, write_csv
 from fugas_app.report.wandb_logging import Track, Tracker
+from fugas_app.settings.job import Job
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import TrainingRecord
+from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, Row
 
 
@@ -104,3 +106,12 @@ def close_tracker(tracker: Tracker, out: Path, warn: Callable[[str], None]) -> N
     """Wait until everything has been sent to W&B, and warn if that failed."""
     if failure := tracker.close():
         warn(f"W&B failed ({failure}). The run is whole; send it later with `fugas upload {out}`.")
+
+
+def publish_and_close(out: Path, job: Job, warn: Callable[[str], None]) -> None:
+    """At the end of a federation's job: write its page, and send it to W&B."""
+    tracker = Tracker(job.settings.wandb, out)
+    try:
+        publish_federation(out, load_manifest(out), tracker, warn, job.report)
+    finally:
+        close_tracker(tracker, out, warn)

@@ -78,8 +78,8 @@ def _facts(
     reading = {"missing", "not_missing", "date_format", "decimal"}
     if table := settings.data.model_dump(include=reading, exclude_defaults=True):
         facts["table"] = table  # For `prepare_rows`.
-    if settings.model.startswith("hf:"):
-        facts["finetune"] = settings.finetune.model_dump()
+    if settings.is_pretrained:
+        facts["finetune"] = settings.finetune.model_dump(exclude_none=True)
     if settings.tracer.strength:  # What a site needs to check the file, with no server.
         facts["tracer"] = {
             "settings": settings.tracer.model_dump(),
@@ -93,7 +93,7 @@ def _facts(
 
 
 def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
-    model = seeded_model(settings.model, schema, settings.finetune, seed)
+    model = seeded_model(settings.model, schema, settings.finetune, settings.data, seed)
     name = quoted(settings.model)
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError(

@@ -4,26 +4,13 @@ from pathlib import Path
 
 from flwr.common import GetPropertiesIns
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, quoted
 from clients.local.model_setup import is_built_in
 from clients.protocol.run_setup import TRIAL, HandshakeReply
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.initial_model import InitialModel
 from fugas_app.store.tensors import write_arrays
-
-
-def warn_of_data(federation: Federation) -> None:
-    """Repeat the sites' warnings about their data, each once, with the clients that gave it."""
-    clients: dict[str, list[str]] = {}
-    for client, member in federation.members.items():
-        for caution in member.handshake.cautions:
-            clients.setdefault(caution, []).append(client)
-    for caution, names in clients.items():
-        is_general = len(names) == len(federation.members)
-        federation.reporter.warn(
-            caution if is_general else f"client {quoted_list(names)}: {caution}"
-        )
 
 
 def check_clients_model(

@@ -40,3 +40,11 @@ class Job(Section):
     reuse: str | None = None
     """A comparison whose pretrainings and Retrains serve this one."""
     redo: tuple[str, ...] = ()
+
+    @property
+    def needs_nodes(self) -> bool:
+        """False for a request that only takes whole clients out of an exact head's sums."""
+        only_clients = self.command == "forget" and not (
+            self.target.classes or self.target.sample_lists
+        )
+        return not (self.settings.is_exact and only_clients)

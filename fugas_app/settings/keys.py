@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from clients.common.references import PRETRAINED
 from clients.protocol.base_models import Listed, Section
 from clients.protocol.canaries import CanarySettings
+from clients.protocol.exact import ExactSettings
 from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule, ServerSettings
 from clients.protocol.run_setup import DataSettings, FinetuneSettings, Setup, TracerSettings
-from strategies import DEFAULT_COMPARISON
+from strategies import DEFAULT_COMPARISON, EXACT
 
 DEFAULT_CLIENTS = 10
 
@@ -19,6 +21,7 @@ class TrainSettings(OptimizerSettings, ServerSettings, RoundSchedule, Section):
 
     model_config = Section.model_config
 
+    mode: Literal["rounds", "exact"] = "rounds"
     rounds: NonNegativeInt = 20
     measure_every: NonNegativeInt = 5
     # A method's task may have any of these three, such as a negative rate. Training may not.
@@ -123,6 +126,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     train: TrainSettings = TrainSettings()
+    exact: ExactSettings = ExactSettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
     return_: ReturnSettings = ReturnSettings()
@@ -143,6 +147,16 @@ class Settings(Section):
     def leaves_traces(self) -> bool:
         """Whether sites plant the tracer or canaries, by which a request can be proved."""
         return bool(self.tracer.strength or self.canaries.count)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the model is a head that is solved from the sites' sums, and not trained."""
+        return self.train.mode == EXACT
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the model is one of Hugging Face's or of timm's."""
+        return self.model.startswith(PRETRAINED)
 
     def recipe(self) -> Recipe:
         """Collect the settings of local training into the recipe that clients follow."""

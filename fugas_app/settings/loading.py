@@ -9,20 +9,21 @@ from typing import Any, TypeVar
 from pydantic import ValidationError, create_model
 
 from clients.common.errors import InputError, quoted, suggestion
-from clients.common.references import is_reference
+from clients.common.references import PRETRAINED, is_reference
 from clients.common.text import read_text
 from clients.protocol.base_models import Section
 from fugas_app.settings.keys import Settings, flatten
 from fugas_app.settings.method_registry import ALL, require_method, sections
 from fugas_app.settings.name_checks import display_names
 from fugas_app.settings.requests import REQUEST_KEYS, check_requests
-from strategies import METHODS
+from strategies import EXACT, METHODS
 
 Flat = dict[str, Any]
 S = TypeVar("S", bound=Section)
 
 MOST_BYTES = 1 << 20
 _PATH_KEYS = ("out", "weights", "data.path")
+_FOR_PRETRAINED_IMAGE_MODELS = {"data.image-size": 256, "finetune.mode": "full"}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package; a checkout and a Flower bundle, beside it.
 PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -35,9 +36,11 @@ def preset_names() -> list[str]:
 
 def _anchored(values: Flat, folder: Path) -> Flat:
     """Make paths absolute, since the server and the clients run in other folders."""
-    local = folder / os.path.expanduser(str(values.get("model", "")).removeprefix("hf:"))
+    model = str(values.get("model", ""))
+    library = "timm:" if model.startswith("timm:") else "hf:"
+    local = folder / os.path.expanduser(model.removeprefix(library))
     if values.get("model") and os.path.isfile(local / "config.json"):
-        values = values | {"model": f"hf:{os.path.abspath(local)}"}
+        values = values | {"model": f"{library}{os.path.abspath(local)}"}
     return {
         key: os.path.abspath(folder / os.path.expanduser(value))
         if key in _PATH_KEYS and isinstance(value, str) and value
@@ -122,6 +125,8 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     values |= overrides
     if values.get("forget-classes") or values.get("forget-samples"):
         values.setdefault("forget", ())
+    if str(values.get("model")).startswith(PRETRAINED) and not values.get("data.text-column"):
+        values = _FOR_PRETRAINED_IMAGE_MODELS | values
     # The methods' sections come last, so that other mistakes are refused before Flower loads.
     known = Settings().flat()
     general = {k: v for k, v in values.items() if k.partition(".")[0] not in METHODS}
@@ -130,7 +135,7 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     )
     _check_together(settings)
     for label in settings.methods if "methods" in overrides else ():
-        if label != ALL:
+        if label not in (ALL, EXACT):
             require_method(label.partition("@")[0])
     return settings.model_copy(update=_method_sections(values))
 
@@ -147,11 +152,37 @@ def _all_keys() -> list[str]:
     return [*Settings().flat(), *dict(flatten(_method_sections({})))]
 
 
+def _check_exact(settings: Settings) -> None:
+    if settings.model != "auto" and not settings.is_pretrained:
+        raise InputError(
+            f"an exact head cannot stand on the model {quoted(settings.model)}. Set model to auto "
+            "for the samples' own values, or to hf:NAME or timm:NAME for a pretrained model."
+        )
+    if settings.weights:
+        raise InputError(
+            "an exact head takes no weights file. Save the model with save_pretrained, and give "
+            "its folder as model."
+        )
+    for key in (
+        "tracer.strength",
+        "canaries.count",
+        "backdoor.plant",
+        "data.augment",
+        "audit.metrics",
+    ):
+        if settings.flat()[key]:
+            raise InputError(
+                f"{key} is for a model that is trained in rounds. Unset it, or train.mode."
+            )
+
+
 def _check_together(settings: Settings) -> None:
     for metric in settings.audit.metrics:
         if not is_reference(metric):
             raise InputError(f"audit.metrics cannot be {quoted(metric)}. Write module:function.")
     check_requests(settings)
+    if settings.is_exact:
+        _check_exact(settings)
     display_names(settings)
     if settings.audit.landscape in (1, 2):
         raise InputError("audit.landscape is the side of a grid. Set it to 3 or more, or to 0.")

@@ -7,7 +7,7 @@ import strategies
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from clients.protocol.base_models import Section
-from strategies import METHODS
+from strategies import EXACT, METHODS
 from strategies.core.options import Options
 
 if TYPE_CHECKING:
@@ -18,6 +18,11 @@ ALL = "all"
 
 def require_method(name: str) -> None:
     """Refuse a name that is neither a built-in method nor written as `module:Class`."""
+    if name == EXACT:
+        raise InputError(
+            f"{EXACT} takes no options, and cannot unlearn a model that was trained in rounds. "
+            f"Begin a run with train.mode={EXACT}, or list {EXACT} in fugas compare --methods."
+        )
     if name not in METHODS and not is_reference(name):
         raise InputError(f"there is no method {quoted(name)}. {suggestion(name, METHODS)}")
 

@@ -14,7 +14,7 @@ from fugas_app.settings.code_digest import differ, source_digest
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import parse_assignments, validated
 from fugas_app.settings.method_registry import ALL, option_keys, strategy_named
-from strategies import METHODS, RETRAIN
+from strategies import EXACT, METHODS, RETRAIN
 from strategies.core.plan import Plan, Training
 
 if TYPE_CHECKING:
@@ -67,6 +67,10 @@ class Method(Section):
         return differ(self.source, other.source)
 
 
+EXACT_METHOD = Method(label=EXACT, name=EXACT, options={})
+"""What the ledger of an exact head names. It is no way to unlearn a model that was trained."""
+
+
 def recovery_rounds(settings: Settings, method: Method, trained: int) -> int:
     """How many rounds of recovery follow the method, after a training of `trained` rounds.
 
@@ -104,4 +108,4 @@ def resolve_all(labels: Iterable[str], settings: Settings) -> list[Method]:
     """Resolve each distinct label. Retrain comes first, as the others are judged against it."""
     expanded = [name for label in labels for name in (METHODS if label == ALL else [label])]
     ordered = sorted(dict.fromkeys(expanded), key=lambda label: label != RETRAIN)
-    return [resolve(label, settings) for label in ordered]
+    return [resolve(label, settings) for label in ordered if label != EXACT]

@@ -12,7 +12,7 @@ from fugas_app.settings.methods import Method, resolve_all
 from fugas_app.settings.name_checks import check_augmentation
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import find_manifest, load_manifest
-from strategies import METHODS
+from strategies import EXACT, METHODS
 
 _FREE_IN_A_COMPARISON = (
     *("preset", "out", "methods", "names", "seeds"),
@@ -23,7 +23,10 @@ _SHAPING_PRETRAINING = (
     *("clients", "model", "finetune", "weights"),
     *("data", "train", "tracer", "canaries"),
 )
-_FIXED_IN_A_FEDERATION = ("seeds", "model", "finetune", "weights", "data", "backdoor", "tracer")
+_FIXED_IN_A_FEDERATION = (
+    *("seeds", "model", "finetune", "weights"),
+    *("data", "backdoor", "tracer", "train.mode"),
+)
 _FREE_DATA_KEYS = (
     *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
     *("data.id-column", "data.missing", "data.date-format", "data.columns"),
@@ -104,6 +107,11 @@ def check_comparison(
 
     Returns its methods, and the manifest that `out` already holds, if any.
     """
+    if settings.is_exact:
+        raise InputError(
+            f"train.mode={EXACT} is for fugas train. To put an exact head beside a trained model, "
+            f"unset it, and add {EXACT} to --methods."
+        )
     if settings.recover.rounds == "auto":
         raise InputError(
             'recover.rounds cannot be "auto" in a comparison, which gives every method the same '
@@ -113,7 +121,7 @@ def check_comparison(
     for method in methods:
         if settings.train.rounds == 0 and method.strategy.starts_over:
             raise InputError(f"{method.name} redoes the training, so train.rounds cannot be 0.")
-    labels = [method.label for method in methods]
+    labels = [*(method.label for method in methods), *({EXACT} & {*settings.methods})]
     for label in redo:
         if label not in labels:
             raise InputError(
@@ -150,6 +158,8 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
     """
 
     def fixed(key: str) -> bool:
+        if manifest.settings.is_exact:  # Stored sums cannot be read anew by other rules.
+            return _under(key, (*_FIXED_IN_A_FEDERATION, "exact")) and key != "data.path"
         return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS
 
     _require_equal(folder, manifest.settings, settings, fixed)

@@ -11,7 +11,7 @@ from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.method_registry import built_in
-from fugas_app.settings.methods import Method, resolve
+from fugas_app.settings.methods import EXACT_METHOD, Method, resolve
 from fugas_app.settings.name_checks import class_named, require_clients
 from fugas_app.store.attempts import still_seen
 from fugas_app.store.compatibility import require_same_federation
@@ -21,7 +21,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
-from strategies import DEFAULT_METHOD
+from strategies import DEFAULT_METHOD, EXACT
 
 
 def method_flags(wanted: Callable[[Any], bool]) -> str:
@@ -37,6 +37,10 @@ def method_for(
     If none is named, an interrupted request goes on with the method that it began with, and a new
     one takes the default.
     """
+    if manifest.settings.is_exact:
+        if label not in (None, EXACT):
+            raise InputError("an exact head is always solved anew, so it takes no --method.")
+        return EXACT_METHOD
     begun = [r.method.label for r in manifest.ledger if (r.status, r.target) == ("pending", target)]
     return resolve(next(iter(begun), DEFAULT_METHOD) if label is None else label, settings)
 
@@ -57,7 +61,7 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
         return
     require_up_to_date(out, manifest)
     require_same_federation(out, manifest, settings)
-    if settings.train.rounds < (trained := rounds_trained(out, manifest)):
+    if not settings.is_exact and settings.train.rounds < (trained := rounds_trained(out, manifest)):
         raise InputError(
             f"{out} has been trained for {trained} rounds, and train.rounds is the total. "
             f"Set it to {trained} or more."
@@ -74,14 +78,15 @@ def check_request(
     """
     require_same_federation(out, manifest, settings)
     known, requested = list(manifest.clients), manifest.requested()
-    if not target and not (method.strategy.starts_over and (requested or manifest.inbox)):
+    starts_over = method != EXACT_METHOD and method.strategy.starts_over
+    if not target and not (starts_over and (requested or manifest.inbox)):
         raise InputError("say what to forget, with --client, --class or --samples.")
     for client in target.sample_lists:
         if client in target.clients:
             raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
         if client in requested.clients:
             raise InputError(f"client {quoted(client)} has left as a whole, samples and all.")
-    if method.strategy.starts_over and manifest.current and not rounds_trained(out, manifest):
+    if starts_over and manifest.current and not rounds_trained(out, manifest):
         raise InputError(f"{method.name} redoes the training, and {out} holds no training rounds.")
     require_clients(list(target.sample_lists), known, keep_one=False)
     require_clients([*target.clients, *requested.clients], known)

@@ -134,7 +134,7 @@ class Manifest(Entry):
         """Build the setup that this federation's clients are sent, with the agreed schema."""
         agreed = {
             "data": self.data_settings(settings),
-            "agreed": self.form,
+            "agreed": None if settings.is_exact else self.form,  # It would outlive a leaver.
             "trigger": self.trigger,
         }
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)

@@ -9,7 +9,7 @@ from fugas_app.store.files import COMMAND_LOCK, DRAFT, JOB, LOG, RESTORE, WRITER
 from fugas_app.store.inbox import read_inbox
 from fugas_app.store.manifest import FORMAT_VERSION, MANIFEST, Kind, Manifest, spare_copies
 from fugas_app.store.migration import migrate
-from fugas_app.store.phase import FROZEN
+from fugas_app.store.phase import FROZEN, SITE_SUMS
 
 _COMMANDS = {"comparison": "fugas compare", "federation": "fugas train"}
 
@@ -68,6 +68,7 @@ def find_manifest(folder: Path, kind: Kind) -> Manifest | None:
         JOB,
         LOG,
         FROZEN,
+        SITE_SUMS,
         f".{MANIFEST}{DRAFT}",
         ".DS_Store",
         "lost+found",

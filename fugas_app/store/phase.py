@@ -27,6 +27,7 @@ Row = dict[str, Any]
 STAGES = ("unlearned", "recovered", "returned")
 RELAPSE = "relapse"
 INITIAL, FROZEN = "initial.safetensors", "frozen.safetensors"
+SITE_SUMS = "site-sums"
 SERVER_STATE = "server-optimizer.safetensors"
 
 

@@ -7,6 +7,7 @@ from clients.protocol.inventory import Inventory
 from fugas_app.store.files import DRAFT
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.site_sums import outdated_files
 from fugas_app.store.sum_files import drop_sums
 from fugas_app.store.sum_retention import carrying_sums, stale_server_states
 from fugas_app.store.tensors import read_arrays, write_arrays
@@ -43,6 +44,8 @@ def folders_up_to(manifest: Manifest, number: int) -> list[str]:
 
 def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     """Find what the federation's folder still holds of forgotten data. It changes no file."""
+    if manifest.settings.is_exact:  # Each command deletes them, unless it is killed.
+        return Purgeable(outdated_files(out, manifest), [], [], [])
     folders = folders_up_to(manifest, _last_honoured(manifest))
     names = ("model.safetensors", "checkpoint.safetensors", "scores.safetensors", f".*{DRAFT}")
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}

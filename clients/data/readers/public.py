@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from filelock import FileLock
 from clients.common.errors import InputError
 from clients.data.readers.arrays import checked, is_idx_folder, read_idx
 from clients.data.samples import Array
+from clients.data.shared_cache import cache_folder
 
-CACHE = "FUGAS_CACHE"
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 TRAIN_SHAPES = {
@@ -33,12 +32,6 @@ FASHION_CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
 )  # fmt: skip
-
-
-def cache_folder() -> Path:
-    """Return the folder in which downloaded data sets are kept."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fugas"
-    return Path(os.environ.get(CACHE) or default)
 
 
 def read_public(name: str) -> dict[str, Array]:

@@ -85,6 +85,8 @@ class Columns:
     def _kind(self, cells: Cells) -> Kind:
         """Tell the kind of a column that is not plain numbers, by most of its cells or values."""
         first = cells.drop_null()[:_PROBES]
+        if len(first) and not _share(pc.match_substring_regex(first, "[0-9]")):
+            return "category"  # The patterns below all need a digit, and are slow to compile.
         if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
             return "date"
         odd_numbers = _WITH_UNIT if self._data.is_legacy else f"{_WITH_UNIT}|{_MINUS_LAST}"

@@ -97,7 +97,7 @@ def test_a_download_happens_once_and_a_failed_one_names_the_way_out(tmp_path, mo
     def refuse(*args, **kwargs):
         raise urllib.error.URLError("no route")
 
-    monkeypatch.setenv(public.CACHE, str(tmp_path))
+    monkeypatch.setenv("FUGAS_CACHE", str(tmp_path))
     monkeypatch.setattr(torchvision.datasets.mnist, "download_and_extract_archive", refuse)
     with pytest.raises(InputError, match=r"could not download mnist.*data\.path"):
         public.read_public("mnist")

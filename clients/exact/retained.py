@@ -1,0 +1,107 @@
+"""A site's samples as it would read them if its files had never held the forgotten ones."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from clients.common.errors import InputError
+from clients.data.samples import Array, Samples, Stream
+from clients.data.site import Site
+from clients.protocol.instructions import Scope
+from clients.protocol.run_setup import DataSettings, Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Retained:
+    """The samples that no request covers."""
+
+    train: Samples
+    test: Samples
+    kinds: tuple[Kind, ...]
+    """What each column of the training rows holds, if they are from a table."""
+    test_kinds: tuple[Kind, ...]
+    doubt: str | None = None
+    """If set, why the forgotten samples may have shaped how these were read."""
+
+
+def _read_alone(site: Site, rows: Array) -> tuple[Array, tuple[Kind, ...]] | None:
+    """Read some rows of the site's table as if it had no others, or return None if that fails.
+
+    One row can decide a column's kind, the decimal mark, or whether a date begins with its day.
+    """
+    from clients.data.tables.columns import Columns  # Late, since it imports Arrow.
+
+    assert site.table is not None
+    table = site.table.read()
+    cells = {name: table.columns[table.header.index(name)].take(rows) for name in site.columns}
+    reader = Columns(site.table.data, table.point_is_usual, lambda name, _: name)
+    read, columns = reader.read(cells)
+    if reader.faults:
+        return None
+    values = np.full(site.train.source.shape, np.nan, np.float32)
+    values[rows] = read
+    return values, tuple(column.kind for column in columns)
+
+
+def _held_out_anew(samples: Samples, holdout: float) -> tuple[Samples, Samples]:
+    """A row is held out by its id if all rows have one, and else by its values as they are read."""
+    samples = replace(samples, known_by_name=samples.has_ids and all(samples.sample_names()))
+    held = np.frombuffer(samples.identities(), ">u8") / 16**16 < holdout
+    return samples[~held], samples[held]
+
+
+def _retained_rows(site: Site, as_read: Retained, data: DataSettings) -> Retained:
+    train, test = as_read.train, as_read.test
+    rows, labels = train.rows, train.labels
+    if site.holds_out:
+        rows, labels = np.r_[rows, test.rows], np.r_[labels, test.labels]
+    order = np.argsort(rows)
+    together = replace(train, rows=rows[order], labels=labels[order])
+    kinds = as_read.kinds
+    if not train.is_text:
+        if (read := _read_alone(site, together.rows)) is None:
+            doubt = "without the other rows of its file, its cells could not be read as they were"
+            return replace(as_read, doubt=doubt)
+        together, kinds = replace(together, source=read[0]), read[1]
+    if not site.holds_out:
+        return replace(as_read, train=together, kinds=kinds)
+    return Retained(*_held_out_anew(together, data.holdout), kinds, kinds)
+
+
+def _are_bytes(values: Array) -> bool:
+    return bool(((values >= 0) & (values < 256) & (values % 1 == 0)).all())
+
+
+def _array_doubt(site: Site, train: Samples) -> str | None:
+    """An array of whole numbers counts as pixels only if every one of its images fits in bytes."""
+    source = site.train.source
+    if isinstance(source, Stream) or source.ndim != 4 or source.dtype == np.uint8:
+        return None
+    if all(_are_bytes(source[row]) for row in train.rows) and not _are_bytes(source):
+        return "without the forgotten images, its array might be read as bytes"
+    return None
+
+
+def retained_samples(site: Site, scope: Scope, data: DataSettings) -> Retained:
+    """Leave out all that a request covers, and undo what those samples did to the reading."""
+    train, test = (part[site.divide(part, scope).keep] for part in (site.train, site.test))
+    kinds = tuple(column.kind for column in site.kinds)
+    as_read = Retained(train, test, kinds, kinds)
+    is_whole = len(train) + len(test) == len(site.train) + len(site.test)
+    shares_its_file = bool(site.pool or data.client_column)
+    if (is_whole and site.holds_out and not shares_its_file) or not len(train) + len(test):
+        return as_read
+    if site.table is None:
+        return replace(as_read, doubt=_array_doubt(site, train) if len(train) else None)
+    if not (len(train) or site.holds_out):
+        return as_read
+    return _retained_rows(site, as_read, data)
+
+
+def require_samples(site: Site) -> None:
+    """Refuse samples that are neither texts nor arrays of one size."""
+    if 0 in site.train.shape and not site.train.is_text:
+        raise InputError(
+            "an exact head needs rows, pictures or texts, and these samples are dicts of fields or "
+            "differ in length."
+        )

@@ -1,0 +1,1 @@
+"""The jobs for `train.mode=exact`: sites join, requests are honoured, and the head is compared."""

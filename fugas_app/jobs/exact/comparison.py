@@ -1,0 +1,71 @@
+"""Put an exact head beside the trained models of a comparison, on the same clients and requests."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from clients.protocol.instructions import Scope
+from clients.protocol.run_setup import Setup, TracerSettings
+from fugas_app.audit.exact.results import VERDICT, head_phases
+from fugas_app.audit.exact.verdict import doubts, holders, verdict
+from fugas_app.federation.members import Federation
+from fugas_app.jobs.comparison_requests import ComparisonRequest
+from fugas_app.jobs.exact.rounds import ExactRounds, Solution
+from fugas_app.settings.keys import Settings
+from fugas_app.store.files import to_json, write_whole
+from fugas_app.store.phase import SITE_SUMS, SeedFolder
+from fugas_app.store.site_sums import SiteSums
+
+
+def _honour(
+    federation: Federation,
+    settings: Settings,
+    folder: SeedFolder,
+    case: ComparisonRequest,
+    original: Solution,
+    all_sums: SiteSums,
+) -> None:
+    """Each request starts from all sites' sums, and leaves out the sequence's earlier data too."""
+    removal, (before, after) = case.scope.barred, head_phases(folder).values()
+    federation.shake_hands(federation.setup, scope := Scope(excluded=removal))
+    sums = SiteSums(all_sums.folder, all_sums.entries)
+    rounds, due = ExactRounds(settings, scope, sums), holders(all_sums.entries, removal)
+    solution = rounds.collect(federation, due, due)
+    original.tallies = rounds.measure(federation, original.head)
+    solution.tallies = rounds.measure(federation, solution.head)
+    sketches = {c: all_sums.entries[c].sketch for c in (*removal.clients, *removal.samples)}
+    inventories = {client: federation.members[client].handshake.holding for client in due}
+    unchecked = [client for client, own in inventories.items() if own and own.missing]
+    judged = verdict(list(doubts(settings, sums.entries, sketches, unchecked)))
+    write_whole(after.path.with_name(VERDICT), to_json(judged))
+    original.write(before, settings, all_sums)
+    solution.write(after, settings, sums)
+
+
+def compare_head(
+    federation: Federation,
+    settings: Settings,
+    out: Path,
+    setup: Setup,
+    cases: Sequence[ComparisonRequest],
+) -> None:
+    """Solve for one seed's head and honour each request, on data with nothing planted in it.
+
+    The head is on the run's pretrained model, or else on the samples' own values.
+    """
+    folders = [SeedFolder(out, case.record.seed, case.record.request) for case in cases]
+    if all(phase.done for folder in folders for phase in head_phases(folder).values()):
+        return
+    if not settings.is_pretrained:
+        settings = settings.model_copy(update={"model": "auto"})
+    plain = {"agreed": None, "trigger": None, "tracer": TracerSettings(), "model": settings.model}
+    federation.shake_hands(setup.model_copy(update=plain), Scope())
+    sums = SiteSums(out / SITE_SUMS)
+    try:
+        everyone = list(federation.members)
+        original = ExactRounds(settings, Scope(), sums).collect(federation, everyone, everyone)
+        for folder, case in zip(folders, cases, strict=True):
+            _honour(federation, settings, folder, case, original, sums)
+    finally:
+        if sums.folder.exists():
+            shutil.rmtree(sums.folder)

@@ -1,0 +1,309 @@
+"""Requests on an exact head: the verdict is given only when true, and nothing old is kept."""
+
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import fugas_app
+from clients import predict_exact, prepare_rows
+from clients.common.errors import InputError
+from clients.protocol.exact import EXACT as EXACT_KEY
+from fugas_app.errors import RunError
+from fugas_app.settings.loading import build_settings
+from fugas_app.store.files import sha256_of
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
+from strategies.core.errors import RoundError
+from tests.exact_sites import EXACT, ExactSites, fresh_export, manual_code, messy_rows, verdict
+from tests.sites import LEAN, write_rows
+from tests.support import Recorder, command, compare, current_model, forget, receipt, run
+
+ROWS = {"north": messy_rows(1, 60, "abd"), "south": messy_rows(2, 60), "west": messy_rows(3, 60)}
+
+
+def without(*clients):
+    return {client: rows for client, rows in ROWS.items() if client not in clients}
+
+
+def stored(out):
+    return {file.name: file.read_bytes() for file in (out / "site-sums").iterdir()}
+
+
+@pytest.fixture
+def sites(tmp_path):
+    sites = ExactSites(tmp_path / "sites", ROWS)
+    sites.train()
+    return sites
+
+
+def test_a_client_leaves_with_no_node_and_no_superlink(sites, tmp_path, capsys):
+    manifest = load_manifest(sites.out)
+    manifest.superlink = "down"
+    manifest.save(sites.out)
+    shutil.rmtree(sites.folder / "north")
+    _, said, _ = command(capsys, "forget", sites.out, "--client", "north", "--dry-run")
+    assert "No site would be asked" in said
+    status, said, _ = command(capsys, "forget", sites.out, "--client", "north")
+    assert status == 0
+    assert "Verdict: exact." in said
+    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", without("north"))
+    assert receipt(sites.out, 1)["export-sha256"] == sha256_of(sites.export())
+    assert read_facts(sites.export())["classes"] == ["a", "b", "c"]
+    assert load_manifest(sites.out).form.classes == ("a", "b", "c")
+    assert not any("north" in name for name in stored(sites.out))
+    assert '<span class="verdict exact">' in (sites.out / "report.html").read_text()
+    assert "already forgotten" in command(capsys, "forget", sites.out, "--client", "north")[1]
+    _, said, _ = command(capsys, "status", sites.out)
+    assert "Nothing is open" in said
+    assert "could not be proved" not in said
+    assert "is left to purge" in command(capsys, "purge", sites.out)[1]
+    assert "has the same bits" in command(capsys, "verify", sites.out)[1]
+
+
+def test_only_the_sites_concerned_send_sums_and_a_new_site_needs_one_round(sites):
+    def senders():
+        return sorted(c["client-id"] for c, kind in sites.last_grid.sent if kind == "train")
+
+    assert sites.forget(classes=["d"])["audit"][-1]["accuracy"] > 0.5
+    assert senders() == ["north"]
+    sites.write("east", messy_rows(4))
+    sites.away = set(ROWS)
+    assert "of 4 clients" in sites.train()
+    assert senders() == ["east"]
+    sites.away = set()
+    assert "as it did" in sites.train()
+    assert len(load_manifest(sites.out).trainings) == 2
+
+
+def test_a_class_waits_for_a_site_that_holds_it(sites, tmp_path):
+    before, sites.away = stored(sites.out), {"west"}
+    with pytest.raises(RunError, match='"west" must send its sums afresh'):
+        sites.forget(classes=["c"])
+    assert stored(sites.out) == before
+    assert "still open" in sites.forget(clients=["west"])["still-open"][0]
+    assert verdict(sites.forget(classes=["c"]))[0] == "exact"
+    left = {c: [row for row in rows if row["label"] != "c"] for c, rows in without("west").items()}
+    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+
+
+@pytest.mark.parametrize("fault", ["error", "facts", "nan"])
+def test_a_site_that_fails_a_request_changes_nothing(sites, fault):
+    def meddle(config, message, reply):
+        if config["client-id"] == "west" and message.metadata.message_type == "train":
+            if fault == "error":
+                raise OSError("the disk is gone")
+            if fault == "facts":
+                reply.content.config_records["fitres.metrics"][EXACT_KEY] = "{}"
+            else:
+                array = next(iter(reply.content.array_records["fitres.parameters"].values()))
+                array.data = array.data[:-8] + np.float64("nan").tobytes()
+        return reply
+
+    before, sites.meddle = stored(sites.out), meddle
+    with pytest.raises(RoundError, match='"west" did not send its sums'):
+        sites.forget(classes=["c"])
+    assert stored(sites.out) == before
+    assert load_manifest(sites.out).outstanding().classes == ("c",)
+
+
+def test_copies_at_another_site_are_not_called_exact_even_once_its_files_have_lost_them(tmp_path):
+    sites = ExactSites(tmp_path, ROWS | {"mirror": ROWS["north"] + messy_rows(5, 10)})
+    sites.train()
+    sites.write("mirror", messy_rows(5, 10))
+    sites.forget({"south": ["p2-0"]})  # Its handshake sees the new files, but its sums stay.
+    word, reason = verdict(sites.forget(clients=["north"]))
+    assert word == "inconclusive"
+    assert '"mirror" holds some of the same samples' in reason
+    sites.train()
+    assert verdict(sites.forget(clients=["north"]))[0] == "exact"
+
+
+def test_samples_that_cannot_be_found_are_exact_only_if_the_site_has_lost_as_many(sites, tmp_path):
+    sites.write("south", ROWS["south"][2:])
+    assert verdict(sites.forget({"south": ["p2-0", "p2-1"]}))[0] == "exact"
+    left = ROWS | {"south": ROWS["south"][2:]}
+    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+    word, reason = verdict(sites.forget({"west": ["p3-999"]}, confirmed=["west"]))
+    assert word == "inconclusive"
+    assert "operator's word" in reason
+
+
+def test_edited_samples_do_not_come_back(sites):
+    sites.forget({"south": ["p2-0"]})
+    sites.write("south", [ROWS["south"][0] | {"id": "new", "age": "1"}, *ROWS["south"][1:]])
+    with pytest.raises(InputError, match="no longer finds 1 of its forgotten samples"):
+        sites.train()
+
+
+def cells(*values, count=60):
+    """A table whose first rows have these values in the column "x", and the others the last."""
+    padded = [*values, *values[-1:] * count]
+    return [{"n": n, "x": padded[n], "label": "ab"[n % 2]} for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [("low", "mid", "high", "7"), ("0,5", "0,5", "0,5", "1.250")],
+    ids=["kind", "decimal-mark"],
+)
+def test_forgotten_rows_do_not_decide_how_the_others_are_read(tmp_path, values):
+    rows = cells(*values)
+    if values[0] == "low":  # Most cells must be words, or the column is refused.
+        rows = cells(*values[:3] * 11, values[3])
+    going = sum(row["x"] != values[3] for row in rows)
+    sites = ExactSites(tmp_path / "sites", {"only": rows})
+    sites.train()
+    assert verdict(sites.forget({"only": ["line", *range(2, 2 + going)]}))[0] == "exact"
+    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", {"only": rows[going:]})
+
+
+def test_dates_that_only_a_forgotten_row_explains_are_not_called_exact(tmp_path):
+    sites = ExactSites(tmp_path, {"only": cells("25/03/2024", "01/02/2024")})
+    sites.train()
+    word, reason = verdict(sites.forget({"only": ["line", 2]}))
+    assert word == "inconclusive"
+    assert "could not be read as they were" in reason
+
+
+def test_clients_in_one_file_do_not_shape_each_other(tmp_path):
+    rows = [row | {"site": "a"} for row in cells("0,5")]
+    others = [row | {"site": "b"} for row in cells("2.125", "1.250")]
+    for name, content in (("all", rows + others), ("left", others)):
+        write_rows(tmp_path / f"{name}.csv", content)
+        values = {"data.path": tmp_path / f"{name}.csv", "data.client-column": "site"}
+        fugas_app.train(None, EXACT | values, tmp_path / name)
+    assert verdict(fugas_app.forget(tmp_path / "all", "a"))[0] == "exact"
+    assert len({current_model(tmp_path / name).read_bytes() for name in ("all", "left")}) == 1
+
+
+@pytest.mark.parametrize("saves", [1, 2])
+def test_a_killed_request_ends_with_the_same_bits(sites, tmp_path, saves):
+    save, calls = Manifest.save, []
+
+    def dying(manifest, folder):
+        if len(calls) + 1 == saves:
+            raise KeyboardInterrupt
+        calls.append(save(manifest, folder))
+
+    with mock.patch.object(Manifest, "save", dying), pytest.raises(KeyboardInterrupt):
+        sites.forget(clients=["north"])
+    assert len(stored(sites.out)) == 3
+    assert sites.forget(clients=["north"])["request"] == 1
+    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", without("north"))
+
+
+def test_verify_finds_another_head_damaged_sums_and_a_restored_leaver(sites, capsys):
+    backup = stored(sites.out)
+    old_arrays, old_facts = read_arrays(current_model(sites.out))
+    sites.forget(clients=["south"])
+    for name, content in backup.items():
+        (sites.out / "site-sums" / name).write_bytes(content)
+    assert "may hold forgotten data" in command(capsys, "verify", sites.out)[2]
+    command(capsys, "purge", sites.out, "--yes")
+    assert command(capsys, "verify", sites.out)[0] == 0
+
+    file = next((sites.out / "site-sums").glob("west*"))
+    file.write_bytes(file.read_bytes()[:-1] + b"x")
+    assert "is damaged" in command(capsys, "verify", sites.out)[2]
+    with pytest.raises(InputError, match="give fugas train while that site is connected"):
+        sites.forget(classes=["d"])
+    sites.train()
+    assert command(capsys, "verify", sites.out)[0] == 0
+
+    # A head that is not the sums', with every hash made to fit.
+    arrays, facts = read_arrays(model := current_model(sites.out))
+    manifest = load_manifest(sites.out)
+    for forged in (arrays | {"bias": arrays["bias"] + 1e-3}, facts), (old_arrays, old_facts):
+        write_arrays(model, *forged, plain=True)
+        manifest.hashes[f"{manifest.current}/model.safetensors"] = sha256_of(model)
+        manifest.save(sites.out)
+        assert "not the head that the retained sums give" in command(capsys, "verify", sites.out)[2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"extra": "1"}, 'differ in the columns "extra"'),
+        ({"age": "old"}, '"age" is a category in client "east"'),
+        ({"label": "A"}, "spellings of one class"),
+    ],
+)
+def test_a_site_that_does_not_fit_cannot_join(sites, change, message):
+    before = stored(sites.out)
+    sites.write("east", [row | change for row in messy_rows(4)])
+    with pytest.raises(InputError, match=message):
+        sites.train()
+    assert stored(sites.out) == before
+    assert "east" not in load_manifest(sites.out).clients
+
+
+def test_what_an_exact_head_cannot_do_is_refused(sites):
+    for key, value in [("model", "mlp"), ("weights", "w"), ("tracer.strength", 0.2)]:
+        with pytest.raises(InputError, match=key):
+            build_settings(None, EXACT | {key: value})
+    for key, value in [("train.mode", "rounds"), ("exact.features", 8), ("data.missing", "-9")]:
+        with pytest.raises(InputError, match=f"a different run: {key}"):
+            sites.forget(clients=["west"], changes={key: value})
+    with pytest.raises(InputError, match="takes no --method"):
+        forget(sites.out, clients=["west"], method="retrain")
+    with pytest.raises(InputError, match="add exact to --methods"):
+        run("compare", sites.folder / "compared", EXACT)
+    with pytest.raises(InputError, match="limit is 8,192"):
+        fresh_export(sites.folder / "wide", ROWS, {"exact.features": 8190})
+    assert not load_manifest(sites.out).inbox
+
+
+def test_a_small_site_draws_a_warning(tmp_path):
+    sites, reporter = ExactSites(tmp_path, ROWS | {"tiny": messy_rows(7, 12)}), Recorder()
+    sites.train(reporter=reporter)
+    (warning,) = (text for text in reporter.warnings if "can recover much" in text)
+    assert warning.startswith('client "tiny" has no more training samples than features')
+
+
+def test_an_export_predicts_with_the_package_and_without(sites, monkeypatch):
+    file = sites.export()
+    monkeypatch.chdir(sites.folder)
+    exec(manual_code("exact.md", "def from_features"), names := {})
+    exec(manual_code("exact.md", "def from_row"), names)
+    for ward in ("east", "never seen", None):
+        row = {"age": 63.5, "dose": None, "ward": ward, "smokes": 1, "note": "urgent"}
+        (ours,) = predict_exact(file, [row | {"smokes": "Yes"}])
+        assert list(ours.values()) == pytest.approx(names["from_row"](row))
+    known = [row for own in ROWS.values() for row in own]
+    guesses = [max(chances, key=chances.get) for chances in predict_exact(file, known)]
+    assert np.mean([g == row["label"] for g, row in zip(guesses, known, strict=True)]) > 0.7
+    with pytest.raises(InputError, match='"age" is a number'):
+        predict_exact(file, [known[0] | {"age": "old", "dose": 1}])
+    with pytest.raises(InputError, match="predict_exact"):
+        prepare_rows(file, known)
+
+
+def test_an_inconclusive_receipt_says_that_it_could_have_been_exact(tmp_path):
+    sites = ExactSites(tmp_path, ROWS)
+    run("train", sites.out, LEAN, sites.grid())
+    forget(sites.out, clients=["west"], grid=sites.grid())
+    assert verdict(receipt(sites.out, 1))[0] == "inconclusive"
+    assert "could have been exact" in json.dumps(receipt(sites.out, 1)["limits"])
+
+
+@pytest.mark.slow
+def test_compare_puts_an_exact_head_beside_a_trained_model(tmp_path, blank_figures, capsys):
+    for client, rows in ROWS.items():
+        write_rows(tmp_path / "sites" / f"{client}.csv", rows)
+    values = LEAN | {"data.path": str(tmp_path / "sites"), "exact.features": 16, "forget": "north"}
+    values |= {"methods": "exact,continue", "then": "class:c"}
+    out = tmp_path / "out"
+    assert compare(out, values, report=True)["exact", "unlearned"]["verdict"] == "exact"
+    assert ">exact</span>" in (out / "report.html").read_text()
+    assert not (out / "site-sums").exists()
+    file = tmp_path / "head.safetensors"
+    assert command(capsys, "export", out, file, "--method", "exact", "--request", 2)[0] == 0
+    left = {c: [row for row in rows if row["label"] != "c"] for c, rows in without("north").items()}
+    assert file.read_bytes() == fresh_export(tmp_path / "fresh", left)
+    rows = compare(out, values | {"methods": "continue"})
+    assert rows["exact", "unlearned"]["accuracy"] > 0.6
+    assert rows["exact", "original"]["samples_processed"] > 100
