@@ -1,6 +1,7 @@
 """The Flower client that FUGAS's strategies talk to."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from safetensors.numpy import save
 
 from clients.common.errors import InputError
 from clients.data.readers.torch_datasets import samples_of
+from clients.data.seeding import generators_restored
 from clients.data.site import Site
 from clients.protocol.instructions import (
     FIT,
@@ -87,6 +89,7 @@ class UnlearningClient(LearnerClient):
     `test`, nothing is held out. `client_id` must stay the same across runs.
     """
 
+    @generators_restored()
     def __init__(
         self, client_id: str, model: "nn.Module", train: Any, test: Any = None, device: str = "auto"
     ) -> None:
@@ -119,15 +122,16 @@ class UnlearningClient(LearnerClient):
         with self._adapted():
             return super().evaluate(parameters, config)
 
-    def _adapted(self) -> ExitStack:
+    @contextmanager
+    def _adapted(self) -> Iterator[None]:
         """Hook the model so that it returns logits, only during a task, since it is the user's."""
         from clients.local.model_adapter import adapt, find_call_style
 
-        learner = self._learner
-        return adapt(
-            learner.model, find_call_style(learner.model, learner.evaluator.first_inputs())
-        )
+        model, evaluator = self._learner.model, self._learner.evaluator
+        with generators_restored(), adapt(model, find_call_style(model, evaluator.first_inputs())):
+            yield
 
+    @generators_restored()
     def get_properties(self, config: Config) -> Config:
         """Answer the handshake with the client's id and its sample counts."""
         return {PROFILE: self._learner.site.profile(scope_in(config)).model_dump_json()}

@@ -21,6 +21,7 @@ class FedEraserOptions(Options):
 class FedEraser(Retrain):
     """Rebuild the model with new directions from brief training, and the recorded step lengths."""
 
+    averages_only = False
     options_type = FedEraserOptions
     options: FedEraserOptions
     repairs_itself = False

@@ -1,5 +1,6 @@
-"""Show where a user's own code failed."""
+"""Show where and why a user's own code failed."""
 
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -37,3 +38,10 @@ def describe_bug(error: BaseException) -> str:
     last = next((frame for frame in reversed(frames) if is_own(frame.filename)), frames[-1])
     lead = f"{type(error).__name__} at {last.filename}, line {last.lineno}: {error}"
     return f"{lead}\nTraceback:\n{''.join(traceback.format_list(frames)).rstrip()}"
+
+
+def cause_of(reason: str | None) -> str:
+    """An error reply's own message, without the traceback that Flower and Ray put around it."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", reason or "").rpartition("occurred. Message: ")[2]
+    text = re.sub(r"^<class '[\w.()]+'>:<'|'>$", "", text.strip())
+    return " ".join(text.split())[:400] or "it raised an error"

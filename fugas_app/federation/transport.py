@@ -22,6 +22,7 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
+from clients.common.tracebacks import cause_of
 from clients.protocol.packing import joined, parted
 from clients.protocol.run_setup import FAULT
 from fugas_app.errors import RunError
@@ -51,13 +52,6 @@ def _message(node: int, question: Question, ttl: float) -> Message:
         kind = MessageTypeLegacy.GET_PROPERTIES
         content = compat.getpropertiesins_to_recorddict(question)
     return Message(content, dst_node_id=node, message_type=kind, ttl=ttl)
-
-
-def _cause(reason: str) -> str:
-    """The client's own message, without the traceback that Flower and Ray put around it."""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", reason).rpartition("occurred. Message: ")[2]
-    text = re.sub(r"^<class '[\w.()]+'>:<'|'>$", "", text.strip())
-    return " ".join(text.split())[:400] or "it raised an error"
 
 
 class Transport:
@@ -113,11 +107,13 @@ class Transport:
                 # Flower keeps giving work to a dead worker, so going on would drop sound clients.
                 raise RunError(
                     "a Ray worker died. Give the same command again to resume, with fewer workers "
-                    f"if memory ran out. Ray says: {_cause(reason)}"
+                    f"if memory ran out. Ray says: {cause_of(reason)}"
                 )
             if reply.error.code == ErrorCode.NODE_UNAVAILABLE:
                 return Failure("its node went offline before it answered")
-            return Failure(_cause(reason), crashed=reply.error.code == ErrorCode.CLIENT_APP_CRASHED)
+            return Failure(
+                cause_of(reason), crashed=reply.error.code == ErrorCode.CLIENT_APP_CRASHED
+            )
         try:
             if isinstance(question, FitIns):
                 result = compat.recorddict_to_fitres(reply.content, False)

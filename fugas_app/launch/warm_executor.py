@@ -54,6 +54,9 @@ class ForkingExecutor(subprocess_executor.SubprocessExecutor):
             self._task_by_pid[pid] = self._launching
             return
         try:
+            # Or a privacy mod would draw the same noise for every message.
+            sys.modules["numpy.random"].seed()
+            sys.modules["torch"].default_generator.seed()
             sys.argv = command
             flwr_clientapp()
         except Exception:

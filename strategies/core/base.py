@@ -37,6 +37,7 @@ from clients.protocol.instructions import (
 from clients.protocol.recipe import Recipe, ServerSettings
 from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
+from strategies.core.central_dp import refuse_central_dp_caller
 from strategies.core.contributions import Contributions
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.geometry import span_weights
@@ -70,6 +71,8 @@ class UnlearningStrategy(Strategy):
     """Whether it rebuilds the model from `Plan.training`."""
     repairs_itself: ClassVar[bool] = False
     """Whether its own rounds end with a model that needs no recovery."""
+    averages_only: ClassVar[bool] = False
+    """Whether its every step is made of the clients' mean update alone."""
 
     def __init__(
         self,
@@ -204,6 +207,8 @@ class UnlearningStrategy(Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
+        if not self.round and (self.plan.sums is not None or not self.averages_only):
+            refuse_central_dp_caller()
         self.round, self.current = server_round + self.plan.rounds_before, views(parameters)
         self.original = self.original or self.current
         if self._contributions is not None:

@@ -12,6 +12,7 @@ class OrdinaryTraining(UnlearningStrategy):
     """Training by the recipe, with its server optimizer."""
 
     needs_forgetting_clients = False
+    averages_only = True
 
     def server_settings(self) -> ServerSettings | None:
         recipe = self.round_recipe()

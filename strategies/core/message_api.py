@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from logging import INFO
+from logging import INFO, WARNING
 from typing import Any, NoReturn
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -26,8 +26,11 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from clients.protocol.message_records import ACTION, arrays_in, packed, values_in
+from clients.common.tracebacks import cause_of
+from clients.protocol.message_records import ACTION, arrays_in, packed, values_in, with_references
+from clients.protocol.own_app import placeholder_arrays
 from strategies.core.base import UnlearningStrategy
+from strategies.core.quorum import NodeError
 
 _OK = Status(Code.OK, "")
 
@@ -42,10 +45,14 @@ class _Node(ClientProxy):
     def get_properties(
         self, ins: GetPropertiesIns, timeout: float | None, group_id: int | None
     ) -> GetPropertiesRes:
-        question = Message(packed(ins.config), int(self.cid), f"query.{ACTION}")
+        content = packed(ins.config)
+        content["arrays"] = placeholder_arrays(0)
+        question = Message(content, int(self.cid), f"query.{ACTION}")
         for reply in self._grid.send_and_receive([question], timeout=timeout):
             if reply.has_error():
-                raise ValueError(f"{reply.error.reason}; has its app called serve_unlearning")
+                reason = cause_of(reply.error.reason)
+                unserved = "No query function registered" in reason
+                raise ValueError("its app has not called serve_unlearning" if unserved else reason)
             return GetPropertiesRes(_OK, values_in(reply.content))
         raise ValueError("it did not answer")
 
@@ -84,9 +91,10 @@ class MessageStrategy(Strategy):
     def _messages(
         self, kind: str, planned: Sequence[tuple[ClientProxy, FitIns | EvaluateIns]]
     ) -> list[Message]:
+        count = len(self.strategy.plan.layers)
         return [
             Message(
-                packed(question.config, parameters_to_ndarrays(question.parameters)),
+                with_references(question.config, question.parameters, count),
                 int(proxy.cid),
                 f"{kind}.{ACTION}",
             )
@@ -94,7 +102,6 @@ class MessageStrategy(Strategy):
         ]
 
     def _sound(self, replies: Iterable[Message]) -> list[tuple[ClientProxy, Message]]:
-        """The strategy notices who is missing, and holds the round to its quorum."""
         sound = (reply for reply in replies if not reply.has_error())
         return [(self._nodes.clients[str(reply.metadata.src_node_id)], reply) for reply in sound]
 
@@ -116,12 +123,17 @@ class MessageStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if self._idle:
             return None, None
-        results = []
+        replies, results = list(replies), []
+        failures: list[Any] = [
+            NodeError(str(reply.metadata.src_node_id), cause_of(reply.error.reason))
+            for reply in replies
+            if reply.has_error()
+        ]
         for proxy, reply in self._sound(replies):
             weights = ndarrays_to_parameters(arrays_in(reply.content))
             count = values_in(reply.content, "numbers")["count"]
             results.append((proxy, FitRes(_OK, weights, count, values_in(reply.content))))
-        parameters, metrics = self.strategy.aggregate_fit(server_round, results, [])
+        parameters, metrics = self.strategy.aggregate_fit(server_round, results, failures)
         assert parameters is not None
         named = zip(self.strategy.plan.layers, parameters_to_ndarrays(parameters), strict=True)
         return ArrayRecord({name: Array(array) for name, array in named}), _metrics(metrics)
@@ -138,7 +150,10 @@ class MessageStrategy(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        results = []
+        replies, results = list(replies), []
+        for reply in (reply for reply in replies if reply.has_error()):
+            node = reply.metadata.src_node_id
+            log(WARNING, "Node %d could not evaluate: %s", node, cause_of(reply.error.reason))
         for proxy, reply in self._sound(replies):
             numbers = values_in(reply.content, "numbers")
             results.append((proxy, EvaluateRes(_OK, numbers["loss"], numbers["count"], {})))

@@ -8,6 +8,8 @@ from strategies.core.updates import RoundUpdates, Vector
 class GuardedRecovery(Continue):
     """FedAvg, with updates that lead back to `original` turned aside (Pan et al., 2025)."""
 
+    averages_only = False
+
     def server_settings(self) -> None:
         """Momentum would carry the model back past the guard."""
         return None
