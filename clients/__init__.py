@@ -10,15 +10,21 @@ if TYPE_CHECKING:
     from clients.local.models import build_model
     from clients.local.objectives import Batch, Objective
     from clients.message_api import serve_unlearning
+    from clients.own_app.audit_hook import audit_hook
+    from clients.own_app.site_mod import site_mod
+    from clients.own_app.traced_dataset import TracedDataset
 
 __all__ = [
     "Batch",
     "Objective",
+    "TracedDataset",
     "UnlearningClient",
+    "audit_hook",
     "build_model",
     "predict_exact",
     "prepare_rows",
     "serve_unlearning",
+    "site_mod",
 ]
 
 _IS_FUGAS = True
@@ -26,11 +32,14 @@ _IS_FUGAS = True
 _MODULES = {
     "Batch": "local.objectives",
     "Objective": "local.objectives",
+    "TracedDataset": "own_app.traced_dataset",
     "UnlearningClient": "client",
+    "audit_hook": "own_app.audit_hook",
     "build_model": "local.models",
     "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
     "serve_unlearning": "message_api",
+    "site_mod": "own_app.site_mod",
 }
 
 

@@ -72,6 +72,4 @@ class NodeConfig:
         """
         if self.key_file is not None or self.simulated:
             return self.tracer_key(seed)
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-        own = SiteKey.read_or_create(state / "fugas/site.key", make_folder=True)
-        return SiteKey(own.bytes_for(f"client {self.client}", 32))
+        return SiteKey.of_this_user(self.client)

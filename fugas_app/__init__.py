@@ -8,8 +8,9 @@ from fugas_app.systems import unsupported_system
 
 if TYPE_CHECKING:
     from fugas_app.api import compare, forget, train, tune
+    from fugas_app.forgettable.wrapper import Forgettable
 
-__all__ = ["__version__", "compare", "forget", "shield_ray", "train", "tune"]
+__all__ = ["Forgettable", "__version__", "compare", "forget", "shield_ray", "train", "tune"]
 __version__ = "0.1.0"
 
 
@@ -21,4 +22,5 @@ def __getattr__(name: str) -> Any:
         from clients.common.errors import InputError
 
         raise InputError(problem)
-    return getattr(import_module("fugas_app.api"), name)
+    module = "forgettable.wrapper" if name == "Forgettable" else "api"
+    return getattr(import_module(f"fugas_app.{module}"), name)

@@ -9,6 +9,7 @@ from fugas_app.report.results import HEADINGS, Line, lines_of, read_csv
 from fugas_app.report.tables import markdown
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.methods import resolve_all
+from results.forgettable_table import forgettable_table
 from results.regime_table import regime_table
 
 FOLDER = Path(__file__).parent
@@ -86,5 +87,6 @@ def render() -> str:
         Experiment=Experiment,
         request_kinds=request_kinds(),
         regime_table=regime_table(FOLDER / "regimes.csv"),
+        forgettable_table=forgettable_table(FOLDER / "forgettable.csv"),
         rows_of=lambda name: read_csv(FOLDER / f"{name}.csv"),
     )

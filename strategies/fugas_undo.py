@@ -10,17 +10,15 @@ from clients.protocol.instructions import derive_seed
 from clients.protocol.recipe import Recipe, ServerSettings
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
-from strategies.core.contributions import START, Contributions
+from strategies.core.contributions import Contributions
 from strategies.core.errors import RoundError
-from strategies.core.layout import Layout, flattened
+from strategies.core.layout import Layout
 from strategies.core.obstacles import CAUSES, Obstacle, Way
 from strategies.core.plan import Training
 from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
-from strategies.core.unopposed import Unopposed
+from strategies.core.take_back import PIECES, TakeBack
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
 
-PIECES = 3
-"""The sum goes back in this many pieces, with a round of repair after each."""
 LOSS_SLACK = 0.02
 LOSS_SURGE = 1
 """A round of repair whose mean loss has risen by more than this has diverged, and is dropped."""
@@ -169,29 +167,15 @@ class FugasUndo(UnlearningStrategy):
 
     def _first_piece_undone(self, names: list[str]) -> Weights:
         record, holders, layout = self._record(), self._holders(), self.layout
-        model = layout.vector(self.current)
         self.memory |= {_LOSS + client: np.array(entry.loss) for client, entry in record.items()}
         self.memory |= {_UNDONE + client: np.zeros(0) for client in holders & set(record)}
         trainable = [name for name, flag in zip(names, layout.flags, strict=True) if flag]
-        others = [client for client in record if client not in holders]
-        part = Unopposed(
-            layout.shaped(np.zeros_like(model) + record.total(holders), self.current),
-            (layout.shaped(record[client].vector, self.current) for client in others),
-            len(others),
-            [place for place, name in enumerate(trainable) if name in self.plan.transposed],
-        )
-        # No other client needs these weights, so they return to their first values at once.
-        untouched = flattened(part.untouched)
-        self.memory[_PIECE] = np.where(untouched, 0, flattened(part.taken) / PIECES)
-        if START in record.store or record.initial is not None:
-            first = record.start(model)
-        else:
-            first = model + flattened(part.taken)
+        transposed = [place for place, name in enumerate(trainable) if name in self.plan.transposed]
+        undoing = TakeBack(record, holders, layout, self.current, transposed)
+        self.memory[_PIECE] = undoing.piece
         if self.contributions is not None:
-            self.contributions.take_back(
-                holders, lambda own: flattened(part.passed_to(layout.shaped(own, self.current)))
-            )
-        return layout.with_vector(self.current, np.where(untouched, first, model + self._piece))
+            undoing.book(self.contributions)
+        return layout.with_vector(self.current, undoing.first_model)
 
     @property
     def _piece(self) -> Vector:

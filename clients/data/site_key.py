@@ -59,6 +59,13 @@ class SiteKey:
             raise InputError(f"cannot create the tracer key {file}: {error.strerror}.") from None
         return cls.read(file)
 
+    @classmethod
+    def of_this_user(cls, client: str) -> "SiteKey":
+        """Derive a client's key from one in the user's state folder, which is made on first use."""
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        own = cls.read_or_create(state / "fugas/site.key", make_folder=True)
+        return cls(own.bytes_for(f"client {client}", 32))
+
     def bytes_for(self, subject: str, count: int) -> bytes:
         """Derive `count` bytes that depend only on the key and on `subject`."""
         return hashlib.shake_256(self.secret + subject.encode(errors="replace")).digest(count)

@@ -11,6 +11,10 @@ from fugas_app.store.manifest_entries import LedgerRequest
 from strategies import RETRAIN
 
 Receipt = dict[str, Any]
+_TRY_AGAIN = (
+    "Give the same command again for a stronger way, or to be sure, give fugas forget DIR "
+    f"--method {RETRAIN}."
+)
 
 
 def _named(clients: Sequence[str], classes: Sequence[str], samples: Mapping[str, str]) -> str:
@@ -56,8 +60,8 @@ def _advice(receipt: Receipt) -> str:
     )
 
 
-def describe(receipt: Receipt, path: Path) -> str:
-    """Sum up a receipt in the lines with which `fugas forget` ends."""
+def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
+    """Sum up a receipt in the lines with which a request ends. `again` says how to try again."""
     before, after = receipt["audit"][0], receipt["audit"][-1]
     ending = [*receipt["still-open"], f"Receipt: {path}"]
     if receipt["status"] == "rejected":
@@ -87,7 +91,6 @@ def describe(receipt: Receipt, path: Path) -> str:
             "After a rebuild, that comes from its starting weights, from held-out data that is "
             "unlike the training data, or from chance."
             if receipt["method"]["name"] == RETRAIN
-            else "The audit still sees the data. Give the same command again for a stronger way, "
-            f"or to be sure, give fugas forget DIR --method {RETRAIN}."
+            else f"The audit still sees the data. {again}"
         )
     return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])

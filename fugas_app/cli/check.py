@@ -49,6 +49,7 @@ class CheckedData:
 
 
 def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprint]]:
+    facts = {}
     try:
         facts = read_facts(file)
         form = Schema(**{name: facts[name] for name in Schema.model_fields if name in facts})
@@ -61,6 +62,8 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
             data, settings = DataSettings(**tracer["data"]), TracerSettings(**tracer["settings"])
             fingerprints = [KeyFingerprint(**fingerprint) for fingerprint in tracer["seals"]]
     except (KeyError, TypeError, ValueError):
+        if isinstance(facts, dict) and "own-app" in facts:
+            raise InputError(f"{file} is from your own app. Use that app's audit hook.") from None
         state = "is not a model that fugas export wrote" if file.exists() else "does not exist"
         raise InputError(f"{file} {state}.") from None
     if "frozen" in facts:

@@ -26,6 +26,8 @@ def show_status(out: Path, as_json: bool) -> None:
         terminal.emit(facts)
         return
     where = f"on the SuperLink {quoted(facts['superlink'])}" if facts["superlink"] else "simulated"
+    if app := facts["app"]:
+        where = f"by your own app, with {app['strategy']}"
     state = "" if facts["training-finished"] else ", and unfinished"
     made = f"Trained for {facts['rounds-trained']} rounds"
     terminal.say(f"{'An exact head' if facts['mode'] == EXACT else made}{state}; {where}.")
@@ -33,6 +35,8 @@ def show_status(out: Path, as_json: bool) -> None:
         terminal.say(
             f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})"
         )
+    if app and app["must-retrain"]:
+        terminal.say("The sites' sums do not account for the model, so a request will retrain it.")
     client = {"id": "Client", "state": "State", "samples": "Training samples"}
     client |= {"samples-barred": "Barred", "tracer-z": "Tracer z", "canary-z": "Canary z"}
     words = {True: "yes", False: "no", None: ""}

@@ -17,8 +17,11 @@ from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.purge import purgeable_in
+from fugas_app.store.sum_files import SUMS
 from strategies import RETRAIN
+from strategies.core.contributions import TOLERANCE
 
 Facts = dict[str, Any]
 
@@ -81,20 +84,45 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
     if not sound:
         yield f"Mend the folder: {_command('verify', out)}"
         return
+    yield from _steps_in_app(out, manifest) if manifest.app else _commands(out, manifest)
+    if any(facts["state"] == "done" for facts in requests) and any(purgeable_in(out, manifest)):
+        yield f"Delete what still carries forgotten data: {_command('purge', out)}"
+
+
+def _steps_in_app(out: Path, manifest: Manifest) -> Iterator[str]:
+    if not manifest.trainings[-1].done:
+        yield "Finish the training: run your app again."
+    for request in [*manifest.open_requests(), *still_seen(out, manifest)]:
+        yield f"Call in your app: Forgettable(...).forget(grid, {list(request.removal.clients)!r})"
+
+
+def _sums_fall_short(out: Path, manifest: Manifest) -> bool:
+    """Whether a request to a user's own app would have to retrain, by the last round's record."""
+    last = manifest.trainings[-1]
+    phase = PhaseFolder(out / (manifest.current if manifest.current and last.done else last.folder))
+    rows = phase.rows()
+    gap = next((row["unattributed"] for row in reversed(rows) if "unattributed" in row), 0)
+    return bool(rows) and (gap > TOLERANCE or not (phase.path / SUMS).is_dir())
+
+
+def _commands(out: Path, manifest: Manifest) -> Iterator[str]:
     if not manifest.trainings[-1].done:
         yield f"Finish the training: {_command('train', '--out', out)}"
     for request in manifest.open_requests():
         rejected = isinstance(request, LedgerRequest) and request.status == "rejected"
         other = " with other settings" if rejected else ""
         yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
-    done = [facts for facts in requests if facts["state"] == "done"]
     if seen := still_seen(out, manifest):
         for request in seen:
             again = _command("forget", out, *_flags(request))
             yield f"The audit still saw the data of request {request.number}. Try again: {again}"
         yield f"Or, to be sure, rebuild: {_command('forget', out, '--method', RETRAIN)}"
-    if done and any(purgeable_in(out, manifest)):
-        yield f"Delete what still carries forgotten data: {_command('purge', out)}"
+
+
+def _app(out: Path, manifest: Manifest, sound: bool) -> Facts:
+    assert manifest.app is not None
+    must_retrain = _sums_fall_short(out, manifest) if sound else None
+    return {"strategy": manifest.app.strategy, "must-retrain": must_retrain}
 
 
 def status_of(out: Path) -> Facts:
@@ -108,7 +136,7 @@ def status_of(out: Path) -> Facts:
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest, solve=False).problems
     seen = still_seen(out, manifest)
-    canaries = canary_readings(out, manifest)
+    canaries = {} if manifest.app else canary_readings(out, manifest)
     trained = None
     with suppress(InputError):
         trained = rounds_trained(out, manifest)
@@ -119,12 +147,13 @@ def status_of(out: Path) -> Facts:
         "rounds-trained": trained,
         "training-finished": manifest.trainings[-1].done,
         "superlink": manifest.superlink,
+        "app": manifest.app and _app(out, manifest, sound=not problems),
         "clients": [
             _client(manifest, c, seen, canaries)
             for c in sorted(manifest.clients, key=natural_order)
         ],
         "requests": requests,
         "problems": problems,
-        "advice": list(advice(out, manifest, trained or 0)),
+        "advice": [] if manifest.app else list(advice(out, manifest, trained or 0)),
         "next": list(_next_steps(out, manifest, requests, not problems)),
     }

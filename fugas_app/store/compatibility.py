@@ -162,6 +162,11 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
             return _under(key, (*_FIXED_IN_A_FEDERATION, "exact")) and key != "data.path"
         return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS
 
+    if manifest.app:
+        raise InputError(
+            f"{folder} belongs to your own Flower app, which alone can train its model. There, "
+            "call start or forget on Forgettable(strategy, out). Nothing has been recorded."
+        )
     _require_equal(folder, manifest.settings, settings, fixed)
     check_augmentation(settings, manifest.form)
     then, now = manifest.settings.canaries.count, settings.canaries.count

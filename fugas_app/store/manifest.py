@@ -21,6 +21,7 @@ from fugas_app.store.files import (
 )
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest_entries import (
+    AppRecord,
     ClientRecord,
     Entry,
     LedgerRequest,
@@ -51,6 +52,8 @@ class Manifest(Entry):
     """In a comparison, a digest of the code of the user's own model."""
     seeds: list[SeedRecord] = []
 
+    app: AppRecord | None = None
+    """Set if `Forgettable` wrote the folder. The settings and the form then play no part."""
     clients: dict[str, ClientRecord] = {}
     trigger: Trigger | None = None
     trainings: list[TrainingRecord] = []

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from clients.protocol.base_models import Section
 from clients.protocol.instructions import Profile, Removal
@@ -86,6 +86,17 @@ class TrainingRecord(Entry):
     """Its recipes, by the first round that used each. It can be resumed with other settings."""
     assumed: bool = False
     """Whether format 1 left no record of its recipe, so that a later training's stands in."""
+    goes_on: bool = Field(default=False, exclude_if=lambda value: not value)
+    """In a user's own app: whether its strategy counted on from the earlier trainings' rounds."""
+
+
+class AppRecord(Entry):
+    """What a federation remembers about the user's own Flower app that trains it."""
+
+    strategy: str
+    """The name of its strategy's class."""
+    state: list[str] = []
+    """The strategy's attributes that training has changed."""
 
 
 class LedgerRequest(Entry):

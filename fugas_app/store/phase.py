@@ -147,7 +147,7 @@ class PhaseFolder:
         tallies = {client: tally.model_dump() for client, tally in scores.tallies.items()}
         write_arrays(self.scores_file, scores.arrays, tallies)
 
-    def sums(self) -> SumFiles | None:
+    def sums(self, cached: bool = True) -> SumFiles | None:
         """The clients' sums, or None if this model has no record of them."""
         if not (self.path / SUMS).is_dir():
             return None
@@ -157,7 +157,7 @@ class PhaseFolder:
             reached, summed = (facts := self._checkpoint()[1])["round"], facts.get("summed", ())
         else:
             return None
-        sums = SumFiles(self.path, reached)
+        sums = SumFiles(self.path, reached, cached)
         if sums.names() != list(summed):
             raise InputError(
                 f"{sums.path} lacks a file, or has one that does not belong there. Restore it from "

@@ -28,8 +28,9 @@ def _round_of(file: Path) -> int:
 class SumFiles(MutableMapping[str, Sum]):
     """The sums of one phase, as they stood after the round `reached`."""
 
-    def __init__(self, phase: Path, reached: int) -> None:
+    def __init__(self, phase: Path, reached: int, cached: bool = True) -> None:
         self.path, self._reached = phase / SUMS, reached
+        self._room = CACHE_BYTES if cached else 0
         self._cache: dict[str, tuple[Sum, float]] = {}
         found = sorted(self.path.glob("[0-9]*-*.safetensors"), key=_round_of)
         with self._advising():
@@ -43,11 +44,15 @@ class SumFiles(MutableMapping[str, Sum]):
 
     @classmethod
     def begin(
-        cls, phase: Path, inherited: "SumFiles | None", without: Collection[str] = ()
+        cls,
+        phase: Path,
+        inherited: "SumFiles | None",
+        without: Collection[str] = (),
+        cached: bool = True,
     ) -> "SumFiles":
         """Start a phase's record, from the sums of the model that the phase goes on from."""
         drop_sums(phase)
-        sums = cls(phase, 0)
+        sums = cls(phase, 0, cached)
         sums.path.mkdir(parents=True)
         if inherited is not None:
             sums.from_format_2 = inherited.from_format_2
@@ -64,7 +69,7 @@ class SumFiles(MutableMapping[str, Sum]):
             raise InputError(f"{error} {advice}") from None
 
     def _remember(self, client: str, value: Sum, log_scale: float) -> None:
-        if client in self._cache or (len(self._cache) + 1) * value.vector.nbytes <= CACHE_BYTES:
+        if client in self._cache or (len(self._cache) + 1) * value.vector.nbytes <= self._room:
             value.vector.flags.writeable = False
             self._cache[client] = value, log_scale
 

@@ -6,6 +6,7 @@ changes a sum, so only this class has to keep that identity true.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from itertools import chain
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,6 +16,8 @@ from strategies.core.updates import RoundUpdates, Vector, norm
 
 START = ""
 """The key under which B is stored, once it differs from θ_init. No client can have this id."""
+MOMENTUM = "\x01"
+"""Before a contributor's id: the key of its share of a server's momentum. No id begins so."""
 TOLERANCE = 0.01
 """The identity holds if no more than this share of what was learnt is in nobody's sum."""
 _ROUNDING = 1e-5
@@ -27,6 +30,15 @@ class Sum(NamedTuple):
     """Aₖ, on the trainable weights."""
     loss: float
     """The contributor's mean training loss in the last round that it took part in."""
+
+
+class Momentum(NamedTuple):
+    """A server's rule for one round: m ← kept · m + the updates, and the step is gain · m."""
+
+    kept: float
+    gain: Vector
+    cap: float | None
+    """For an adaptive rule, the most that one contributor is taken to move a weight."""
 
 
 class Contributions(Mapping[str, Sum]):
@@ -86,6 +98,47 @@ class Contributions(Mapping[str, Sum]):
         self.store[START] = Sum(start - steps[START], 0)
         return steps.pop(START) + self._grow(iter(steps.items()), updates.losses)
 
+    def add_with_momentum(
+        self, updates: RoundUpdates, weights: Vector, model: Vector, rule: Momentum
+    ) -> Vector:
+        """Like `add`, but each share of the momentum is in the store, and one at a time in memory.
+
+        Returns the whole momentum. `ServerOptimizer.split_step` gives the reason for the cap.
+        """
+        decay, start = updates.decay(weights), self.start(model)
+        absent = [(name, 0 * start[:1]) for name in self if name not in updates.retained.clients]
+        decays = bool(decay) or MOMENTUM + START in self.store
+        names, total, capped, size = [], 0 * start, 0 * start, 0 * start
+
+        def step_of(moment: Vector) -> Vector:
+            step = rule.gain * moment
+            return step if rule.cap is None else step.clip(-rule.cap, rule.cap)
+
+        pushes = chain(_parts(updates, weights, model), absent, [(START, decay * start)] * decays)
+        for name, push in pushes:
+            moment = rule.kept * self._momentum(name) + push + 0 * start
+            if decay and name in self:
+                moment -= decay * self[name].vector
+            self.store[MOMENTUM + name] = Sum(moment, 0)
+            names.append(name)
+            total, capped, size = total + moment, capped + (own := step_of(moment)), size + abs(own)
+        share = np.divide(rule.gain * total - capped, size, out=0 * start, where=size > 0)
+        for name in names:
+            step = (own := step_of(self._momentum(name))) + share * abs(own)
+            if name == START:
+                self.store[START] = Sum(start - step, 0)
+            else:
+                self._grow(iter([(name, step)]), {})
+        return total
+
+    def _momentum(self, name: str) -> Vector:
+        entry = self.store.get(MOMENTUM + name)
+        return np.zeros(1, np.float32) if entry is None else entry.vector
+
+    def total_momentum(self) -> Vector:
+        """Add up the shares that `add_with_momentum` keeps. With none, it is a single zero."""
+        return sum(map(self._momentum, [START, *self]), np.zeros(1, np.float32))
+
     def _grow(self, parts: Iterator[tuple[str, Vector]], losses: Mapping[str, float]) -> Vector:
         total = np.zeros(1, np.float32)
         for name, part in parts:
@@ -138,10 +191,10 @@ class Contributions(Mapping[str, Sum]):
         return contributor != START and contributor in self.store
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(name for name in self.store if name != START))
+        return iter(sorted(name for name in self.store if name and name[0] != MOMENTUM))
 
     def __len__(self) -> int:
-        return len(self.store) - (START in self.store)
+        return sum(1 for _ in self)
 
 
 def _parts(updates: RoundUpdates, weights: Vector, model: Vector) -> Iterator[tuple[str, Vector]]:

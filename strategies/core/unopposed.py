@@ -20,7 +20,8 @@ WIDEST_BLOCK = 2048
 class _Matrix:
     """The filter of one layer, which takes in the others' sums one at a time."""
 
-    def __init__(self, own: Vector, others: int, transposed: bool) -> None:
+    def __init__(self, own: Vector, others: int, transposed: bool, ridge: float) -> None:
+        self._multiple = ridge
         self._shape, self._transposed = own.shape, transposed
         self._own = self._rows(own)
         height, width = self._own.shape
@@ -45,7 +46,8 @@ class _Matrix:
     def take_in(self, other: Vector) -> None:
         """Add one other client's sum to G."""
         rows = self._rows(other)
-        self._ridge += RIDGE * float(np.einsum("ij,ij->", rows, rows, dtype=float)) / rows.shape[1]
+        power = float(np.einsum("ij,ij->", rows, rows, dtype=float))
+        self._ridge += self._multiple * power / rows.shape[1]
         if self._dual:
             self._stack.append(rows.copy())  # A view would keep the whole sum in memory.
             return
@@ -85,10 +87,15 @@ class Unopposed:
     """
 
     def __init__(
-        self, own: Weights, others: Iterable[Weights], count: int, transposed: Collection[int] = ()
+        self,
+        own: Weights,
+        others: Iterable[Weights],
+        count: int,
+        transposed: Collection[int] = (),
+        ridge: float = RIDGE,
     ) -> None:
         self._matrices = {
-            place: _Matrix(array, count, place in transposed)
+            place: _Matrix(array, count, place in transposed, ridge)
             for place, array in enumerate(own)
             if array.ndim > 1 and array.size
         }

@@ -17,6 +17,13 @@ SHIFT, SHIFT_WIDTH = "shift", 768
 _PROBES = 256
 
 
+def coarse_spread(inputs: Array) -> Array:
+    """Each channel's or column's deviation, rounded so that it hardly depends on one sample."""
+    exact = inputs.reshape(-1, inputs.shape[-1]).std(axis=0, dtype=np.float64)
+    with np.errstate(divide="ignore"):
+        return 2 ** (np.round(2 * np.log2(exact)) / 2)
+
+
 @dataclass(frozen=True, eq=False)
 class Pattern:
     """The form of the noise: x + σ·Bξ, where B spreads each draw of ξ over a block."""
@@ -39,10 +46,7 @@ class Pattern:
         elif inputs.dtype.kind == "f":
             if not isinstance(samples.source, Stream) and inputs.ndim == 2:
                 inputs = samples.inputs()  # A few rows would miss a column that is mostly 0.
-            exact = inputs.reshape(-1, inputs.shape[-1]).std(axis=0, dtype=np.float64)
-            # Coarse, so that it hardly depends on any one sample.
-            with np.errstate(divide="ignore"):
-                spread = 2 ** (np.round(2 * np.log2(exact)) / 2)
+            spread = coarse_spread(inputs)
         else:
             raise InputError(
                 "the tracer adds noise, which whole numbers such as token ids, and inputs of "

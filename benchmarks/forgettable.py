@@ -1,0 +1,76 @@
+"""Time a round under `Forgettable` beside the bare strategy, in one process.
+
+Usage: python -m benchmarks.forgettable FOLDER. The sums go into FOLDER, so choose a real disk.
+"""
+
+import logging
+import sys
+import tempfile
+import time
+from functools import partial
+from statistics import median
+
+import torch
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
+
+from clients import build_model, site_mod
+from fugas_app import Forgettable
+from results.local_grid import LocalGrid
+
+SITES, IMAGES, ROUNDS = 10, 500, 4
+STRATEGIES = {
+    "FedAvg": FedAvg,
+    "FedAvgM": partial(FedAvgM, server_momentum=0.9),
+    "FedAdam": FedAdam,
+}
+network = partial(build_model, "cnn-small", (3, 32, 32), 10)
+app = ClientApp(mods=[site_mod])
+site_seconds: list[float] = []
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    started, model = time.perf_counter(), network()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.001)
+    for batch in torch.arange(IMAGES).split(32):
+        optimizer.zero_grad()
+        logits = model(torch.randn(len(batch), 3, 32, 32))
+        torch.nn.functional.cross_entropy(logits, batch % 10).backward()
+        optimizer.step()
+    content = {"arrays": ArrayRecord(model.state_dict())}
+    content["metrics"] = MetricRecord({"num-examples": IMAGES})
+    site_seconds.append(time.perf_counter() - started)
+    return Message(RecordDict(content), reply_to=message)
+
+
+def seconds_of(strategy: FedAvg | Forgettable) -> tuple[float, float]:
+    """The median time of a round at the server, and at all sites together."""
+    marks: list[tuple[float, float]] = []
+
+    def mark(*_: object) -> None:
+        marks.append((time.perf_counter() - sum(site_seconds), sum(site_seconds)))
+
+    arrays = ArrayRecord(network().state_dict())
+    strategy.start(LocalGrid.of(app, SITES), arrays, ROUNDS, evaluate_fn=mark)
+    server, sites = torch.tensor(marks[1:], dtype=torch.float64).diff(dim=0).T.tolist()
+    return median(server), median(sites)
+
+
+def main() -> None:
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    for name, make in STRATEGIES.items():
+        bare, sites = seconds_of(make(fraction_evaluate=0))
+        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as out:
+            wrapped, _ = seconds_of(Forgettable(make(fraction_evaluate=0), out))
+        print(
+            f"{name}: the sites take {sites:.2f} s. The server takes {bare * 1000:.0f} ms bare, "
+            f"and {wrapped * 1000:.0f} ms wrapped: {(wrapped - bare) / (sites + bare):.1%} more."
+        )
+
+
+if __name__ == "__main__":
+    main()

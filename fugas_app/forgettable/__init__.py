@@ -1,0 +1,1 @@
+"""Forget a site of a user's own Flower app, which keeps its strategy, its loop and its task."""

@@ -1,0 +1,110 @@
+"""What a training and a request of a user's app share: the strategy, the grid and the folder."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fugas_app.events import Reporter
+from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
+from fugas_app.forgettable.packing import packed, unpacked
+from fugas_app.forgettable.site_grid import SiteGrid
+from fugas_app.forgettable.strategy_state import (
+    changed_for_now,
+    lowered_minimums,
+    set_attributes,
+    setting_of,
+)
+from fugas_app.store.inbox import inbox_names, read_inbox
+from fugas_app.store.integrity import checked, current_phase
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import ClientRecord
+from fugas_app.store.phase import INITIAL
+from fugas_app.store.tensors import read_arrays, write_arrays
+
+FIRST_STATE = "strategy.safetensors"
+"""The strategy's attributes before all training."""
+ALL_SAMPLES = "all"
+"""The one key under which a site's samples are counted, since its task may have no classes."""
+
+
+def write_packed(path: Path, value: Any) -> None:
+    """Store a value that `packed` can take."""
+    write_arrays(path, packed(value))
+
+
+def read_packed(path: Path) -> Any:
+    """Read what `write_packed` stored."""
+    return unpacked(read_arrays(path)[0])
+
+
+class AppRun:
+    """One call of `Forgettable.start` or `forget`, on a folder that it has locked."""
+
+    def __init__(
+        self, strategy: Strategy, grid: Grid, out: Path, manifest: Manifest, reporter: Reporter
+    ) -> None:
+        self.strategy, self.out, self.manifest, self.reporter = strategy, out, manifest, reporter
+        self.grid = SiteGrid(grid, self.barred, reporter.warn)
+        self.weight_key: str = setting_of(strategy, "weighted_by_key", "num-examples")
+        if not (setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
+            self.grid.handshake_types.reverse()  # The app may well have no evaluate handler.
+        self._saved = self._sites_and_state()
+
+    def barred(self) -> Collection[str]:
+        """The sites that have asked to leave, also by a request from another process."""
+        if inbox_names(self.out) != {request.name for request in self.manifest.inbox}:
+            self.manifest.inbox = read_inbox(self.out)
+        return self.manifest.requested().clients
+
+    def without_waiting_for_leavers(self) -> AbstractContextManager[None]:
+        """Lower the strategy's least numbers of nodes within a `with` block."""
+        left = len(self.barred())
+        lowered = lowered_minimums(self.strategy, left, len(self.manifest.clients) - left)
+        return changed_for_now(self.strategy, lowered)
+
+    @cached_property
+    def summed(self) -> SummedArrays:
+        """Which of the model's arrays have sums."""
+        return SummedArrays.of(self.initial())
+
+    def initial(self) -> Arrays:
+        """The model before all training."""
+        return read_named(checked(self.out, self.manifest, self.out / INITIAL))
+
+    def current(self) -> Arrays:
+        """The model of the last finished training or request, or else the initial one."""
+        if self.manifest.current is None:
+            return self.initial()
+        return read_named(current_phase(self.out, self.manifest).model)
+
+    def reset_strategy(self) -> None:
+        """Clear what the strategy has gathered in training, which holds every site's data."""
+        assert self.manifest.app is not None
+        names = self.manifest.app.state
+        if names and type(self.strategy).__name__ == self.manifest.app.strategy:
+            first = read_packed(self.out / FIRST_STATE)
+            set_attributes(self.strategy, {n: first[n] for n in names if n in first}, cleared=names)
+
+    def note_samples(self, site: str, samples: float) -> None:
+        """Note how many samples a site has trained on."""
+        record = self.manifest.clients.setdefault(site, ClientRecord())
+        record.classes = {ALL_SAMPLES: round(samples)}
+
+    def _sites_and_state(self) -> tuple[int, int]:
+        assert self.manifest.app is not None
+        return len(self.manifest.clients), len(self.manifest.app.state)
+
+    def save_if_grown(self, state: Collection[str] = ()) -> None:
+        """Save the manifest if a new site has come, or more attributes have proved to be state."""
+        assert self.manifest.app is not None
+        self.manifest.app.state = sorted({*self.manifest.app.state, *state})
+        for site in {found.site for found in self.grid.sites.values()} - set(self.manifest.clients):
+            self.manifest.clients[site] = ClientRecord()
+        if self._sites_and_state() != self._saved:
+            self.manifest.save(self.out)
+            self._saved = self._sites_and_state()

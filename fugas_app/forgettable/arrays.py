@@ -1,0 +1,142 @@
+"""A model of which only its `ArrayRecord` is known: which arrays have sums, and its file."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
+
+from clients.common.errors import InputError, quoted
+from fugas_app.store.tensors import ModelCard, file_content, read_arrays
+from strategies.core.layout import flattened
+from strategies.core.replies import views
+from strategies.core.updates import Vector, Weights
+
+_STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)|num_batches_tracked")
+_EMBEDDING = re.compile(r"emb\w*[./]weight$|\b(wte|wpe)\b", re.IGNORECASE)
+
+Arrays = Mapping[str, Vector]
+
+
+def as_numpy(record: ArrayRecord) -> dict[str, Vector]:
+    """Give read-only views of a record's arrays, which outlast any change to the record."""
+    return dict(zip(record, views(Parameters([a.data for a in record.values()], "")), strict=True))
+
+
+def as_record(arrays: Arrays) -> ArrayRecord:
+    """Put named arrays into one of Flower's records."""
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
+
+
+def are_equal(first: Arrays, second: Arrays) -> bool:
+    """Tell whether two models have the same values, to the precision of the first.
+
+    Loading a model into torch, and taking it out again, changes the types of some arrays.
+    """
+
+    def same(one: Vector, other: Vector) -> bool:
+        if one.shape != other.shape:
+            return False
+        if one.dtype.kind != "f" and other.dtype.kind == "f":
+            return bool(np.allclose(one, other, rtol=0, atol=1))
+        return np.array_equal(one, other.astype(one.dtype), equal_nan=True)
+
+    return first.keys() == second.keys() and all(same(first[n], second[n]) for n in first)
+
+
+def require_storable(arrays: Arrays) -> None:
+    """Refuse arrays that a safetensors file cannot hold."""
+    for name, array in arrays.items():
+        try:
+            if name in ("", "__metadata__"):
+                raise ValueError("that name is reserved")
+            file_content({name: array.reshape(-1)[:1]})
+        except Exception as error:
+            raise InputError(f"the array {quoted(name)} cannot be stored: {error}.") from None
+
+
+def _inputs_come_first(arrays: Arrays) -> bool:
+    """Keras, JAX and most NumPy code store a weight as inputs × outputs. Its bias shows that."""
+    votes = 0
+    for weight, bias in pairwise(arrays.values()):
+        if weight.ndim > 1 and bias.ndim == 1:
+            votes += (len(bias) == weight.shape[-1]) - (len(bias) == weight.shape[0])
+    return votes > 0
+
+
+@dataclass(frozen=True)
+class SummedArrays:
+    """The arrays that have sums: those of floats, apart from a norm layer's statistics."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    dtype: np.dtype
+    inputs_first: bool
+    positive: frozenset[str]
+    """Vectors that began as ones. One of them may be a variance that its name does not show."""
+
+    @classmethod
+    def of(cls, initial: Arrays) -> "SummedArrays":
+        """Decide from the model as it was before all training."""
+        floats = {
+            name: array
+            for name, array in initial.items()
+            if array.dtype.kind == "f" and array.size and not _STATISTIC.search(name)
+        }
+        return cls(
+            {name: array.shape for name, array in floats.items()},
+            np.result_type(np.float32, *{array.dtype for array in floats.values()}),
+            _inputs_come_first(floats),
+            frozenset(name for name, a in floats.items() if a.ndim == 1 and (a == 1).all()),
+        )
+
+    def mismatch(self, arrays: Arrays) -> str | None:
+        """Name an array that these lack, or that has another shape here."""
+        wrong = (n for n, shape in self.shapes.items() if np.shape(arrays.get(n, [[]])) != shape)
+        return next(wrong, None)
+
+    def layers(self, arrays: Arrays) -> Weights:
+        """The summed arrays, each as a matrix or a vector."""
+
+        def shape(array: Vector) -> tuple[int, ...]:
+            if array.ndim < 2:
+                return (-1,)
+            return (-1, array.shape[-1]) if self.inputs_first else (len(array), -1)
+
+        chosen = (arrays[name].astype(self.dtype, copy=False) for name in self.shapes)
+        return [array.reshape(shape(array)) for array in chosen]
+
+    def vector(self, arrays: Arrays) -> Vector:
+        """Join the summed arrays into one vector."""
+        return flattened(self.layers(arrays))
+
+    def transposed(self) -> list[int]:
+        """The places, in `layers`, of the matrices whose inputs are their rows."""
+        return [p for p, n in enumerate(self.shapes) if self.inputs_first or _EMBEDDING.search(n)]
+
+    def with_vector(self, arrays: Arrays, vector: Vector) -> dict[str, Vector]:
+        """The arrays, with the summed ones replaced by the vector's values."""
+        changed, offset = dict(arrays), 0
+        for name in self.shapes:
+            old = arrays[name]
+            new = vector[offset : offset + old.size].reshape(old.shape).astype(old.dtype)
+            offset += old.size
+            changed[name] = np.where(new <= 0, old, new) if self._is_positive(name, old) else new
+        return changed
+
+    def _is_positive(self, name: str, array: Vector) -> bool:
+        return name in self.positive and bool((array > 0).all())
+
+    def write(self, path: Path, arrays: Arrays) -> None:
+        """Write a model file, with the arrays as they are."""
+        flags = tuple(True if name in self.shapes else None for name in arrays)
+        ModelCard(tuple(arrays), flags, {"own-app": True}).write(path, list(arrays.values()))
+
+
+def read_named(path: Path) -> dict[str, Vector]:
+    """Read a model file's arrays by name, in their order."""
+    arrays, facts = read_arrays(path)
+    return {name: arrays[name] for name in facts["layers"]}

@@ -1,0 +1,175 @@
+"""Train with a user's strategy: begin a folder, resume its training, or train it further."""
+
+from pathlib import Path
+from typing import Any
+
+from flwr.serverapp.strategy import Result, Strategy
+
+from clients.common.errors import InputError, quoted
+from clients.protocol.run_setup import Schema
+from fugas_app.audit.receipt_text import still_open
+from fugas_app.forgettable.app_run import FIRST_STATE, AppRun, read_packed, write_packed
+from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, require_storable
+from fugas_app.forgettable.hooked_start import HookedStart, StartArguments, State
+from fugas_app.forgettable.packing import checksum
+from fugas_app.forgettable.recorded_phase import RecordedPhase
+from fugas_app.forgettable.strategy_state import attributes, only_scalars
+from fugas_app.settings.keys import Settings
+from fugas_app.store.integrity import checked
+from fugas_app.store.ledger import rounds_trained
+from fugas_app.store.manifest import Manifest, library_versions
+from fugas_app.store.manifest_entries import AppRecord, TrainingRecord
+from fugas_app.store.phase import INITIAL, PhaseFolder, Row
+from fugas_app.store.sum_retention import drop_stale_sums
+from fugas_app.store.tensors import write_arrays
+
+CONFIGS, LAST_SETTINGS = "configs.safetensors", "last-settings.safetensors"
+"""In a training's folder: the configs that it was given, and the scalars of its last state."""
+
+
+def new_manifest(strategy: Strategy) -> Manifest:
+    """The manifest of a folder in which no training has begun."""
+    return Manifest(
+        kind="federation",
+        app=AppRecord(strategy=type(strategy).__name__),
+        settings=Settings(),
+        versions=library_versions(),
+        form=Schema(classes=(), shape=()),
+        trainings=[TrainingRecord(folder="training-1", rounds_before=0)],
+    )
+
+
+def _store_beginning(run: AppRun, arrays: Arrays) -> None:
+    """Until a round has been stored, each call may bring another model or strategy."""
+    require_storable(arrays)
+    if (run.out / FIRST_STATE).exists():  # This very object may have made the attempt before.
+        run.reset_strategy()
+    run.manifest.hashes = {}
+    run.manifest.app = AppRecord(strategy=type(run.strategy).__name__)
+    run.manifest.save(run.out)
+    first = {n: v for n, v in attributes(run.strategy).items() if checksum(v) is not None}
+    write_packed(run.out / FIRST_STATE, first)
+    SummedArrays.of(arrays).write(run.out / INITIAL, arrays)
+    checked(run.out, run.manifest, run.out / INITIAL)
+    run.manifest.save(run.out)
+
+
+def _require_same_model(run: AppRun, given: Arrays) -> None:
+    first = run.initial()
+    wrong = run.summed.mismatch(given) or next(iter(given.keys() ^ first.keys()), None)
+    if wrong and run.summed.shapes:
+        raise InputError(
+            f"{run.out} holds another model: the array {quoted(wrong)} differs in its name or "
+            "shape. For a new model, choose another out."
+        )
+
+
+def last_settings(run: AppRun) -> State:
+    """The scalars that the last finished training had changed, such as a decayed rate."""
+    finished = [training for training in run.manifest.trainings if training.done]
+    return dict(read_packed(run.out / finished[-1].folder / LAST_SETTINGS)) if finished else {}
+
+
+def _open_phase(run: AppRun, record: TrainingRecord) -> tuple[RecordedPhase, State]:
+    """The training's phase, and the state from which its strategy goes on."""
+    current = run.manifest.current
+    phase = RecordedPhase(run, PhaseFolder(run.out / record.folder), run.current())
+    if (state := phase.resume()) is not None:
+        return phase, state
+    parent = PhaseFolder(run.out / current) if current else None
+    follows_training = parent is not None and parent.server_state.exists()
+    phase.begin(parent, keeps_momentum=follows_training)
+    if parent and not follows_training:
+        run.reset_strategy()
+    if not record.goes_on:
+        return phase, {}
+    return phase, read_packed(
+        parent.server_state
+    ) if parent and follows_training else last_settings(run)
+
+
+def finished_rows(run: AppRun) -> list[Row]:
+    """The rounds of all finished trainings."""
+    finished = (training for training in run.manifest.trainings if training.done)
+    return [row for training in finished for row in PhaseFolder(run.out / training.folder).rows()]
+
+
+def _adopt(run: AppRun, record: TrainingRecord) -> None:
+    record.done, run.manifest.current = True, record.folder
+    checked(run.out, run.manifest, PhaseFolder(run.out / record.folder).model)
+    run.manifest.save(run.out)
+    drop_stale_sums(run.out, run.manifest)
+
+
+def _finish(phase: RecordedPhase, record: TrainingRecord, state: State) -> None:
+    folder = phase.folder
+    write_packed(folder.server_state, state)
+    scalars: dict[str, Any] = {"strategy": only_scalars(state["strategy"])}
+    write_packed(folder.path / LAST_SETTINGS, state | scalars | {"lost": []})
+    write_arrays(folder.history, {})
+    phase.finish()
+    _adopt(phase.run, record)
+
+
+def _rounds_to_reach(run: AppRun, given: Arrays, rounds: int) -> tuple[int, bool]:
+    """The folder's total of rounds after this call, and whether `rounds` was that total."""
+    manifest, trained = run.manifest, rounds_trained(run.out, run.manifest)
+    last = manifest.trainings[-1]
+    is_total = manifest.current is None or not are_equal(given, run.current())
+    total = rounds if is_total else (trained if last.done else last.rounds_before) + rounds
+    if total < trained:
+        raise InputError(
+            f"{run.out} has been trained for {trained} rounds. To train on, set num_rounds to the "
+            "new total, or pass the arrays of Forgettable.current_arrays() and the number of "
+            "further rounds. For a new model, choose another out."
+        )
+    if is_total and trained:
+        run.reporter.warn(
+            f"{run.out} holds a model of {trained} rounds, which takes the place of the arrays "
+            f"given. {total - trained} of {total} rounds are left. For a new model, choose "
+            "another out."
+        )
+    return total, is_total
+
+
+def train(run: AppRun, given: Arrays, rounds: int, arguments: StartArguments) -> Result:
+    """Run the strategy's `start` on the folder's model, and return its result."""
+    manifest, out = run.manifest, run.out
+    last = manifest.trainings[-1]
+    if manifest.current is None and not rounds_trained(out, manifest):
+        _store_beginning(run, given)
+    _require_same_model(run, given)
+    total, is_total = _rounds_to_reach(run, given, rounds)
+    if not last.done and PhaseFolder(out / last.folder).done:  # It was killed at its very end.
+        _adopt(run, last)
+    trained = rounds_trained(out, manifest)
+    if last.done and total == trained:
+        finished = RecordedPhase.finished(run, PhaseFolder(out / str(manifest.current)))
+        done = finished_rows(run) if is_total else []
+        return HookedStart(finished, arguments, done, {}).run(len(done))
+    if last.done:
+        name = f"training-{len(manifest.trainings) + 1}"
+        manifest.trainings.append(
+            TrainingRecord(folder=name, rounds_before=trained, goes_on=is_total)
+        )
+        manifest.save(out)
+    record = manifest.trainings[-1]
+    phase, state = _open_phase(run, record)
+    configs = {"train": arguments.train_config, "evaluate": arguments.evaluate_config}
+    write_packed(phase.folder.path / CONFIGS, configs)
+
+    def number(row: Row, _: bool) -> None:
+        row["round"] = record.rounds_before + len(phase.rows)
+
+    earlier = finished_rows(run) if record.goes_on else []
+    start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
+    result = start.run(len(earlier) + total - record.rounds_before)
+    _finish(phase, record, start.state())
+    for sentence in still_open(manifest):
+        run.reporter.warn(sentence)
+    return result
+
+
+def stored_configs(out: Path, record: TrainingRecord) -> dict[str, Any]:
+    """The "train" and "evaluate" configs that a training was last given."""
+    return dict(read_packed(out / record.folder / CONFIGS))
