@@ -25,7 +25,7 @@ from fugas_app.settings.keys import flatten
 from fugas_app.settings.loading import Flat
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import SeedFolder
-from results.canary_inputs import resnet_weights, ten_intents
+from results.canary_inputs import resnet_weights, first_intents
 from strategies import RETRAIN
 
 RUNS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
@@ -51,7 +51,7 @@ def _compare(out: Path, values: Flat, reuse: Path | None = None) -> list[Row]:
 
 def _inputs(name: str, work: Path, cifar10: str, banking77: str, heart: str) -> Flat:
     if name == "text":
-        return {"data.path": str(ten_intents(Path(banking77), work / "intents"))}
+        return {"data.path": str(first_intents(Path(banking77), work / "intents"))}
     if name == "resnet":
         return {"data.path": cifar10, "weights": str(resnet_weights(work / "r18.safetensors"))}
     if name == "heart":

@@ -7,10 +7,10 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-INTENTS = 10
+INTENTS = 5
 
 
-def ten_intents(banking77: Path, folder: Path) -> Path:
+def first_intents(banking77: Path, folder: Path) -> Path:
     """Copy the rows of Banking77's first intents into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     kept = pd.read_csv(banking77 / "train.csv")["category"].unique()[:INTENTS]

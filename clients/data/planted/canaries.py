@@ -14,6 +14,7 @@ from clients.data.planted.canary_words import WORDS
 from clients.data.samples import Array, Samples, Stream, texts
 from clients.data.site_key import SiteKey
 from clients.protocol.canaries import SMALLEST_P
+from clients.protocol.instructions import Trace
 from clients.protocol.run_setup import Schema
 
 Levels = Sequence[tuple[float, float]]
@@ -143,3 +144,11 @@ def canary_z(logits: Array, key: SiteKey) -> float | None:
     above = chances[total + 1 :].sum() + (1 - tie) * chances[total]
     z = NormalDist().inv_cdf(max(min(below, above), SMALLEST_P))
     return z if below < above else -z
+
+
+def canary_trace(logits: Array, key: SiteKey) -> Trace:
+    """Return `canary_z` as a trace, which adds to other sites' traces."""
+    if (z := canary_z(logits, key)) is None:
+        return Trace(problem="the model gives all canaries the same outputs")
+    count = len(logits)
+    return Trace(score=z * count**0.5, variance=count, samples=count, basis=f"{key.name} {count}")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients.data.planted.canaries import canary_samples, canary_z
+from clients.data.planted.canaries import canary_samples, canary_trace
 from clients.data.samples import TEXT, Samples
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
@@ -23,14 +23,12 @@ from clients.protocol.work import LocalTraining
 
 @torch.no_grad()
 def read_canaries(model: nn.Module, canaries: BatchLoader, key: SiteKey) -> Trace:
-    """Read a model's z on the canaries of `key`, as a trace that adds to other sites' traces."""
+    """Read how well a model knows the labels of the canaries of `key`."""
     count = len(canaries.labels)
     batches = Shard.of(canaries, np.ones(count, bool)).in_order(EVALUATION_BATCH)
     with in_mode(model, training=False):
         logits = torch.cat([model(batch.inputs) for batch in batches])
-    if (z := canary_z(logits.float().cpu().numpy(), key)) is None:
-        return Trace(problem="the model gives all canaries the same outputs")
-    return Trace(score=z * count**0.5, variance=count, samples=count, basis=f"{key.name} {count}")
+    return canary_trace(logits.float().cpu().numpy(), key)
 
 
 def _joined(ordinary: Any, made_up: Any) -> Any:
