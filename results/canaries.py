@@ -25,7 +25,7 @@ from fugas_app.settings.keys import flatten
 from fugas_app.settings.loading import Flat
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import SeedFolder
-from results.canary_inputs import resnet_weights, first_intents
+from results.canary_inputs import first_intents, resnet_weights
 from strategies import RETRAIN
 
 RUNS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))

@@ -41,12 +41,11 @@ def _root(losses: Array) -> Array:
     return np.sign(losses) * np.sqrt(np.abs(losses))
 
 
-def _read(dataset: Any, losses: Callable[[Any], Any]) -> AuditReply:
-    if not isinstance(dataset, TracedDataset):
-        raise InputError("its audit hook returns a data set that is not a TracedDataset")
-    trained, mirrored = np.empty(len(dataset)), np.empty(len(dataset))
-    for low in range(0, len(dataset), BATCH):
-        indices = range(low, min(low + BATCH, len(dataset)))
+def _read_tracer(dataset: TracedDataset, losses: Callable[[Any], Any]) -> AuditReply:
+    count = len(dataset.dataset)
+    trained, mirrored = np.empty(count), np.empty(count)
+    for low in range(0, count, BATCH):
+        indices = range(low, min(low + BATCH, count))
         items = dataset.clean(indices)  # Once for both, since a transform may be random.
         trained[indices] = _losses_of(dataset.noisy(items, indices), dataset, losses)
         mirrored[indices] = _losses_of(dataset.noisy(items, indices, -1), dataset, losses)
@@ -55,13 +54,23 @@ def _read(dataset: Any, losses: Callable[[Any], Any]) -> AuditReply:
         raise InputError("its audit hook gave a loss that is NaN or infinite")
     if not gaps.any():
         raise InputError("the losses of its audit hook do not depend on the batch's inputs")
-    basis = dataset.key.bytes_for(f"basis {len(dataset)}", 8).hex()
-    trace = Trace(score=gaps.sum(), variance=gaps @ gaps, samples=len(dataset), basis=basis)
+    basis = dataset.key.bytes_for(f"basis {count}", 8).hex()
+    trace = Trace(score=gaps.sum(), variance=gaps @ gaps, samples=count, basis=basis)
     return AuditReply(trace=trace, loss=trained.mean())
 
 
+def _read(dataset: Any, losses: Callable[[Any], Any]) -> AuditReply:
+    if not isinstance(dataset, TracedDataset):
+        raise InputError("its audit hook returns a data set that is not a TracedDataset")
+    reply = _read_tracer(dataset, losses) if dataset.has_tracer else AuditReply()
+    if dataset.canaries is None:
+        return reply
+    canaries = dataset.canaries.read(lambda items: _losses_of(items, dataset, losses))
+    return reply.model_copy(update={"canaries": canaries})
+
+
 def read_trace(hook: Callable[[], tuple[Any, Callable[[Any], Any]]]) -> AuditReply:
-    """Read the tracer with the data set and the loss function that the user's hook returns."""
+    """Read the tracer and any canaries, with the data set and the loss that the hook returns."""
     try:
         returned = hook()
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):

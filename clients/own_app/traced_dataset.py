@@ -1,4 +1,4 @@
-"""Plant the tracer in a user's own data set, whatever its task."""
+"""Plant the tracer, and for a classifier canaries, in a user's own data set."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,9 @@ from clients.common.errors import InputError, quoted
 from clients.data.planted.tracer import Pattern, coarse_spread
 from clients.data.samples import Array
 from clients.data.site_key import SiteKey
+from clients.own_app.dataset_canaries import DatasetCanaries
 from clients.own_app.site_id import site_id
+from clients.protocol.canaries import MOST_CANARIES
 
 _PROBES = 64
 
@@ -30,7 +32,7 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim > 0
 
 
-def _input_field(item: Any, field: str | int | None) -> str | int | None:
+def _input_field(item: Any, field: str | int | None, or_text: bool) -> str | int | None:
     """The place of the input in an item. None if the item is the input itself."""
     if field is None and _is_float(item):
         return None
@@ -40,13 +42,27 @@ def _input_field(item: Any, field: str | int | None) -> str | int | None:
     # In a tuple, a float after an input of token ids would be the target.
     usual = list(fields) if isinstance(item, Mapping) else [0]
     for name in usual if field is None else [field]:
-        if _is_float(fields.get(name)):
+        if _is_float(fields.get(name)) or (or_text and isinstance(fields.get(name), str)):
             return name
     where = "the samples' input" if field is None else f"the field {quoted(field)}"
     raise InputError(
         f"TracedDataset adds noise to a tensor or array of floats, and {where} is none. Wrap the "
-        "data set after its ToTensor transform, or name the input with field=."
+        "data set after its ToTensor transform, or name the input with field=. A text can have "
+        "canaries alone, with strength=0."
     )
+
+
+def _check_amounts(strength: float, block: int, canaries: int, classes: int, repeats: int) -> None:
+    if not (0 <= strength <= 2 and block >= 1 and (strength or canaries)):
+        raise InputError(
+            "TracedDataset needs a strength above 0 and up to 2, and block >= 1. With canaries, "
+            "the strength may be 0."
+        )
+    if canaries and not (0 < canaries <= MOST_CANARIES and classes >= 2 and repeats >= 1):
+        raise InputError(
+            f"TracedDataset takes up to {MOST_CANARIES:,} canaries, with repeats >= 1, and with "
+            "the model's number of classes as classes=."
+        )
 
 
 def _as_numpy(value: Any) -> Array:
@@ -59,6 +75,9 @@ class TracedDataset(torch.utils.data.Dataset[Any]):
     The input is a tuple's first entry or a dict's first array of floats, unless `field` names it.
     `strength` is the noise's standard deviation as a share of the data's. In an image, squares of
     `block` pixels share one draw. A sample's noise follows from its index, so keep their order.
+
+    For a classifier of `classes` classes, `canaries` made-up samples follow the real ones,
+    `repeats` times over. `len(traced.dataset)` counts the real ones alone.
     """
 
     def __init__(
@@ -69,18 +88,29 @@ class TracedDataset(torch.utils.data.Dataset[Any]):
         *,
         block: int = 4,
         field: str | int | None = None,
+        canaries: int = 0,
+        classes: int = 0,
+        repeats: int = 2,
     ) -> None:
-        if not (0 < strength <= 2 and block >= 1):
-            raise InputError("TracedDataset needs a strength above 0 and up to 2, and block >= 1.")
+        _check_amounts(strength, block, canaries, classes, repeats)
         if isinstance(dataset, torch.utils.data.IterableDataset) or not len(dataset):
             raise InputError("TracedDataset needs a map-style data set with at least one sample.")
         self.dataset, self.key = dataset, _key_of(context)
         items = [dataset[index] for index in range(0, len(dataset), 1 + len(dataset) // _PROBES)]
-        self._field = _input_field(items[0], field)
-        self._shape = tuple(self.input_of(items[0]).shape)
+        self._field = _input_field(items[0], field, or_text=not strength)
+        self._shape = tuple(getattr(self.input_of(items[0]), "shape", ()))
+        real = self._stacked_inputs(items) if self._shape else None
+        self.has_tracer, self._added = bool(strength), canaries * repeats
+        self.canaries = (
+            DatasetCanaries(items, self._field, real, self.key, canaries, classes)
+            if canaries
+            else None
+        )
+        if real is None:
+            return
         is_image = len(self._shape) == 3
         self._channels = 1 if is_image and self._shape[0] <= self._shape[2] else -1
-        inputs = np.moveaxis(self._stacked_inputs(items), self._channels, -1)
+        inputs = np.moveaxis(real, self._channels, -1)
         sigma = strength * coarse_spread(inputs)
         self._pattern = Pattern(inputs.shape[1:], block if is_image else 1, sigma)
 
@@ -112,8 +142,10 @@ class TracedDataset(torch.utils.data.Dataset[Any]):
 
     def noisy(self, items: Sequence[Any], indices: Sequence[int], sign: int = 1) -> list[Any]:
         """Add each clean item's noise to it, or with `sign=-1` subtract it."""
+        if not (self.has_tracer and items):
+            return list(items)
         inputs = np.moveaxis(self._stacked_inputs(items), self._channels, -1)
-        draws = self._pattern.draws(self.key, [f"index {i % len(self)}" for i in indices])
+        draws = self._pattern.draws(self.key, [f"index {index}" for index in indices])
         added = np.moveaxis(self._pattern.added(inputs, sign * draws), -1, self._channels)
         changed = []
         for item, new in zip(items, np.ascontiguousarray(added), strict=True):
@@ -124,11 +156,20 @@ class TracedDataset(torch.utils.data.Dataset[Any]):
         return changed
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        indices = [int(index) for index in indices]
-        return self.noisy(self.clean(indices), indices)
+        places, first = [range(len(self))[int(index)] for index in indices], len(self.dataset)
+        real = [place for place in places if place < first]
+        items = iter(self.noisy(self.clean(real), real) if real else ())
+        return [
+            self.canaries.item((place - first) % len(self.canaries))
+            if self.canaries and place >= first
+            else next(items)
+            for place in places
+        ]
 
     def __getitem__(self, index: int) -> Any:
-        return self.noisy([self.dataset[int(index)]], [int(index)])[0]
+        if (place := range(len(self))[int(index)]) >= len(self.dataset):
+            return self.__getitems__([place])[0]
+        return self.noisy([self.dataset[place]], [place])[0]
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.dataset) + self._added

@@ -27,7 +27,9 @@ class SiteReply(Instruction):
 class AuditReply(Instruction):
     """What a site's audit hook found in one model."""
 
-    trace: Trace
+    trace: Trace | None = None
+    """The tracer's reading. None if the site has canaries alone."""
+    canaries: Trace | None = None
     loss: float | None = None
     """The mean loss on the samples that the site trains on."""
 

@@ -11,6 +11,11 @@ from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import PhaseFolder, Row
 from strategies import EXACT, RETRAIN
 
+ON_CANARIES = (
+    "Canaries are made-up samples. They show whether what a client taught is still in the model, "
+    "and do not test any one of its real samples."
+)
+
 
 def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
     """Describe data that the model may have learnt, but that was gone before the audit looked."""
@@ -99,10 +104,7 @@ def limits(
         + (" It also asks whether the model knows their canaries." if has_canaries else "")
     )
     if has_canaries:
-        yield (
-            "Canaries are made-up samples. They show whether what a client taught is still in the "
-            "model, and do not test any one of its real samples."
-        )
+        yield ON_CANARIES
     if request.looks > 1 and request.method.name != RETRAIN:
         yield (
             f"Each attempt is a chance to pass by luck, so the verdict allows for {request.looks}: "

@@ -13,6 +13,7 @@ from clients.common.tracebacks import cause_of
 from clients.protocol.instructions import Tally, Trace
 from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply, json_in
 from fugas_app.audit import probes
+from fugas_app.audit.caveats import ON_CANARIES
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.metrics import PREFIX
 from fugas_app.audit.verdict import Verdict, judge
@@ -25,6 +26,7 @@ from fugas_app.store.phase import Row, Scores
 
 LOSS_RISE = 0.1
 """A loss counts as damaged only once it has risen by this share of itself."""
+_UNLIKE = "The leaving sites differ in whether they have the tracer and canaries."
 _SERVER = ""
 """Stands for the server's `evaluate_fn` among the sites. No site has this id."""
 
@@ -44,7 +46,8 @@ class Reading:
     @property
     def evidence(self) -> Evidence:
         """The leaving sites' traces, in the form that the probes judge."""
-        return Evidence(Scores({site: Tally(trace=a.trace) for site, a in self.audits.items()}))
+        tallies = {s: Tally(trace=a.trace, canaries=a.canaries) for s, a in self.audits.items()}
+        return Evidence(Scores(tallies))
 
     def means(self, other: "Reading") -> dict[str, float]:
         """The metrics over the sites that answered for both models, then the server's."""
@@ -144,6 +147,10 @@ class AppAudit:
         verdict = judge(reading.evidence, Baselines(self.before.evidence), 1, later)
         if verdict.word in ("forgotten", "inconclusive") and (unread := self._unread(reading)):
             return Verdict("inconclusive", unread)
+        # One site's trace must not vouch for a site that planted only the other kind.
+        kinds = [(bool(a.trace), bool(a.canaries)) for a in self.before.audits.values()]
+        if verdict.word == "forgotten" and len(set(kinds)) > 1:
+            return Verdict("inconclusive", _UNLIKE)
         return verdict
 
     def figures(self, reading: Reading, other: Reading, relapsed: Reading | None = None) -> Row:
@@ -153,7 +160,8 @@ class AppAudit:
         means = reading.means(other)
         if (accuracy := accuracy_in(means)) is not None:
             row["accuracy"] = accuracy
-        losses = [(a.loss, a.trace.samples) for a in reading.audits.values() if a.loss is not None]
+        audits = reading.audits.values()
+        losses = [(a.loss, a.trace.samples) for a in audits if a.trace and a.loss is not None]
         if losses:
             values, weights = np.array(losses).T
             means["loss_on_forgotten_data"] = float(np.average(values, weights=weights))
@@ -167,6 +175,8 @@ class AppAudit:
         )
         if unread := self._unread(after):
             yield unread
+        if any(audit.canaries for audit in after.audits.values()):
+            yield ON_CANARIES
         yield from probes.caveats(Baselines(self.before.evidence))
         means = after.means(self.before)
         if accuracy_in(means) is None and loss_name(means) is None:
