@@ -23,7 +23,9 @@ from clients.protocol.own_app import placeholder_arrays
 def _without_classes(properties: Config) -> Config:
     """Keep the number of samples, which any Flower client tells, but not how many of each class."""
     profile = Profile.model_validate_json(str(properties[PROFILE]))
-    keep, forget = ({"all": n} if n else {} for n in map(profile.count, ("keep", "forget")))
+    keep, forget = (
+        {"all": n} if n else {} for n in (profile.count("keep"), profile.count("forget"))
+    )
     return {PROFILE: Profile(client=profile.client, keep=keep, forget=forget).model_dump_json()}
 
 

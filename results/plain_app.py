@@ -88,7 +88,8 @@ class PlainApp:
                 loss.backward()
                 if isinstance(mu := config.get("proximal-mu"), float):
                     for weight, first in zip(model.parameters(), start, strict=True):
-                        weight.grad = weight.grad + mu * (weight.detach() - first)
+                        assert weight.grad is not None
+                        weight.grad += mu * (weight.detach() - first)
                 optimizer.step()
         metrics = MetricRecord({"train_loss": loss.item(), "num-examples": len(labels)})
         content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})

@@ -89,9 +89,9 @@ class AppAudit:
         return dict(sorted(found.items()))
 
     def _audited(self, arrays: Arrays) -> dict[str, AuditReply]:
-        grid, content = self._run.grid, {"arrays": as_record(arrays)}
+        grid, record = self._run.grid, as_record(arrays)
         questions = [
-            Message(RecordDict(content), node, f"evaluate.{AUDIT_ACTION}")
+            Message(RecordDict({"arrays": record}), node, f"evaluate.{AUDIT_ACTION}")
             for node, site in grid.connected().items()
             if site in self._leaving and grid.sites[node].has_audit_hook
         ]

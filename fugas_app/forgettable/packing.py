@@ -47,7 +47,9 @@ def _value(tree: Any, arrays: Mapping[str, Vector]) -> Any:
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_value(item, arrays) for item in content)
     array = np.array(arrays[content])
-    return {"bytes": array.tobytes, "number": lambda: array[()]}.get(kind, lambda: array)()
+    if kind == "bytes":
+        return array.tobytes()
+    return array[()] if kind == "number" else array
 
 
 def packed(value: Any) -> dict[str, Vector]:
@@ -65,6 +67,6 @@ def unpacked(arrays: Mapping[str, Vector]) -> Any:
 def checksum(value: Any) -> list[int] | None:
     """Sum up a value, to notice when it changes. None if it cannot be packed."""
     try:
-        return [zlib.crc32(array.reshape(-1).view(np.uint8)) for array in packed(value).values()]
+        return [zlib.crc32(array.data) for array in packed(value).values()]
     except (TypeError, RecursionError):
         return None
