@@ -33,7 +33,7 @@ def _opened(
         raise InputError(DATA_CHANGED)
     require_samples(site)
     order = ExactOrder.model_validate_json(str(config[EXACT]))
-    cache = cache_file(node_config.source or setup.data.path or setup.data.name, site.client)
+    cache = cache_file(order.model, site.client)
     with closing(SiteFeatures(site, setup, order, cache)) as features:
         yield site, retained_samples(site, scope, setup.data), features
 

@@ -1,6 +1,7 @@
 """The client of the FUGAS app, which builds its data and model from the server's setup."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -52,6 +53,8 @@ def close_data() -> None:
     """Drop the cached data and models, so that a process which outlives a job reads them anew."""
     for cache in (_model, _learners):
         cache.cache_clear()
+    if backbones := sys.modules.get("clients.exact.backbones"):  # To import it would load torch.
+        backbones.load_backbone.cache_clear()
     close_sites()
 
 

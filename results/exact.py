@@ -1,6 +1,6 @@
 """Exact heads beside pooled models, and what a client's request takes.
 
-Usage: exact.py heart|banking77|cifar10 DATA WORK. WORK keeps the sites' files between runs.
+Usage: exact.py heart|banking77|cifar10 DATA WORK. WORK is a folder for the sites' files.
 """
 
 import subprocess
@@ -26,6 +26,7 @@ from clients.exact.features import SiteFeatures
 from clients.protocol.exact import ExactOrder
 from clients.protocol.random_features import INPUTS_PER_COLUMN, probabilities
 from fugas_app.report.results import read_csv, write_csv
+from fugas_app.settings.loading import build_settings
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_facts
 
@@ -69,7 +70,7 @@ def pooled_features(out: Path, file: Path) -> tuple[Part, Part]:
     setup, parts = settings.setup(settings.seeds[0], None), list[list[Part]]([[], []])
     for client, path in site_entries(settings.data).items():
         site = open_site(str(path), client, settings.data).with_classes(classes)
-        cache = cache_file(str(settings.data.path), client)
+        cache = cache_file(settings.model, client)
         features = SiteFeatures(site, setup, ExactOrder(model=settings.model), cache)
         kinds, inputs = [column.kind for column in site.kinds], head.get("inputs", np.zeros(0))
         for found, samples in zip(parts, (site.train, site.test), strict=True):
@@ -137,7 +138,7 @@ def main(task: str, data: str, work: str) -> None:
     """Solve for a head and forget a client, for each seed, and write the rows to exact.csv."""
     preset, settings, leaver = TASKS[task]
     sites, rows, probe = dealt(task, Path(data), Path(work)), [], dict[str, float]()
-    kept = cache_file(str(sites.absolute()), leaver)
+    kept = cache_file(build_settings(preset, {}).model, leaver)
     for seed in SEEDS:
         with tempfile.TemporaryDirectory(dir=work) as folder:
             out = Path(folder, "run")
@@ -151,7 +152,7 @@ def main(task: str, data: str, work: str) -> None:
                 "features": train[0].shape[1],
             }
             row |= quality(probabilities(test[0], load_file(file)), test[1])
-            if task != "heart":  # heart.py has its pooled model.
+            if task == "cifar10":  # heart.py has the pooled model of the hospitals.
                 row |= (probe := probe or linear_probe(file, train, test))
             row["gap_to_scikit_learn"] = gap_to_scikit_learn(file, train, test)
             cached = kept.read_bytes() if kept.exists() else None

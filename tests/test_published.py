@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from results import page
+from results import exact_tables, page
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,3 +52,9 @@ def test_the_source_files_and_folders_that_the_manual_names_exist():
             names += re.findall(r"`([\w/]+/)`", text)
         for name in names:
             assert any(path.endswith(f"/{name.rstrip('/')}") for path in paths), (source.name, name)
+
+
+def test_the_page_on_exact_heads_has_the_measured_tables():
+    text = (ROOT / "docs/exact.md").read_text(encoding="utf-8")
+    for table in (exact_tables.tasks(), exact_tables.scale()):
+        assert table in text, "run python -m results.exact_tables"

@@ -12,7 +12,7 @@ _NORMALISING = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
 
 
 def save_timm(folder):
-    from timm.models._hub import save_for_hf
+    from timm.models import save_for_hf
 
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=5)

@@ -15,15 +15,18 @@ from clients.data.shared_cache import CACHE, cache_folder
 _WRITE_EVERY = 256
 
 
-def cache_file(source: str, client: str) -> Path:
-    """Return the file that caches the vectors of one client's data."""
-    name = hashlib.sha256(json.dumps([source, client]).encode()).hexdigest()[:32]
+def cache_file(model: str, client: str) -> Path:
+    """Return the file that caches one client's vectors from a model.
+
+    It does not go by the data's path, or data that moves would leave a cache that nobody prunes.
+    """
+    name = hashlib.sha256(json.dumps([model, client]).encode()).hexdigest()[:32]
     return cache_folder() / "features" / f"{name}.sqlite"
 
 
-def delete_cache(source: str, client: str) -> None:
+def delete_cache(model: str, client: str) -> None:
     """Delete one client's cache, with any journal that a killed process has left beside it."""
-    file = cache_file(source, client)
+    file = cache_file(model, client)
     for path in (file, file.with_name(f"{file.name}-journal")):
         path.unlink(missing_ok=True)
 

@@ -55,7 +55,7 @@ class ImageClassifier(nn.Module):
         vars(network).pop("peft_config", None)
         place.mkdir(parents=True, exist_ok=True)
         if self._processor is None:
-            from timm.models._hub import save_for_hf
+            from timm.models import save_for_hf
 
             size = (len(steps.mean), steps.crop, steps.crop)
             resized = size != tuple(network.pretrained_cfg["input_size"])

@@ -113,6 +113,8 @@ def _read_lists(
         for caution in sample_list.cautions:
             federation.reporter.warn(f"client {quoted(client)}: {caution}")
         if absent := set(sample_list.absent) - set(record.absent):
+            if manifest.settings.is_exact and len(absent) > record.lost:
+                record.vouched = True  # For good, or the same request would end exact next time.
             record.lost = max(record.lost - len(absent), 0)
             record.absent = sorted({*record.absent, *absent})
             federation.reporter.warn(

@@ -7,6 +7,7 @@ import numpy as np
 from clients.protocol.random_features import INPUTS_PER_COLUMN
 from strategies.core.updates import Vector
 from strategies.exact.pooling import Pooled
+from strategies.exact.tridiagonal import Tridiagonal
 
 RIDGES = 10 ** np.arange(-4, 3.01, 0.125)
 """The ridges that are tried, as multiples of the features' mean sum of squares."""
@@ -82,24 +83,29 @@ def _scales(pooled: Pooled, sums: Centred) -> list[Vector]:
 def _best_fit(pooled: Pooled, sums: Centred, scale: Vector) -> Fit:
     """Choose the ridge by generalised cross-validation (Golub, Heath and Wahba, 1979)."""
     samples, used = pooled.counts.sum(), np.flatnonzero(scale)
+    shares, weight = pooled.counts / samples, np.zeros(sums.by_class.shape)
+    if not len(used):
+        return Fit(weight, shares, scale, ridge=1.0, freedom=1.0, error=float(1 - shares @ shares))
     gram = sums.gram[np.ix_(used, used)]
     gram *= scale[used]
     gram *= scale[used, None]
-    values, directions = np.linalg.eigh(gram)
-    values = np.maximum(values, 0)
-    targets = (sums.by_class[:, used] * scale[used]) @ directions
-    ridges = RIDGES[:, None] * (values.mean() if len(used) else 1)
-    explained = ((values + 2 * ridges) / (values + ridges) ** 2) @ (targets**2).sum(axis=0)
-    residual = np.maximum(samples - pooled.counts @ pooled.counts / samples - explained, 0)
-    freedom = 1 + (values / (values + ridges)).sum(axis=1)
-    spare = 1 - CAUTION * freedom / samples
-    errors = np.where(spare > 0, residual / samples / np.maximum(spare, 1e-9) ** 2, np.inf)
-    best = len(errors) - 1 - int(errors[::-1].argmin())  # Of equals, the largest ridge.
-    weight = np.zeros(sums.by_class.shape)
-    weight[:, used] = (targets / (values + ridges[best])) @ directions.T * scale[used]
+    reduced = Tridiagonal(gram)
+    values = np.maximum(reduced.eigenvalues(), 0)
+    targets = reduced.rotated((sums.by_class[:, used] * scale[used]).T)
+
+    def estimate(ridge: float) -> tuple[float, float]:
+        solved = reduced.solve(ridge, targets)
+        explained = (solved * (targets + ridge * solved)).sum() / samples
+        freedom = 1 + (values / (values + ridge)).sum()
+        spare = 1 - CAUTION * freedom / samples
+        residual = max(1 - shares @ shares - explained, 0)
+        return float(freedom), float(residual / spare**2 if spare > 0 else np.inf)
+
+    # Of equals, the largest ridge.
+    ridge = float(min(RIDGES[::-1] * values.mean(), key=lambda ridge: estimate(ridge)[1]))
+    weight[:, used] = reduced.rotated(reduced.solve(ridge, targets), back=True).T * scale[used]
     weight[:, sums.numbers + 1] -= weight[:, sums.numbers] * sums.fill
-    bias = pooled.counts / samples - weight @ sums.mean
-    return Fit(weight, bias, scale, *(float(v[best]) for v in (ridges[:, 0], freedom, errors)))
+    return Fit(weight, shares - weight @ sums.mean, scale, ridge, *estimate(ridge))
 
 
 def fit_ridge(pooled: Pooled) -> Fit:

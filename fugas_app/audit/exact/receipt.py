@@ -8,7 +8,6 @@ from clients.common.errors import quoted, quoted_list
 from fugas_app.audit.exact.verdict import Sites, doubts, verdict
 from fugas_app.audit.receipt_file import Outcome
 from fugas_app.settings.job import Job
-from fugas_app.settings.name_checks import is_among
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import STAGES, PhaseFolder, Row
@@ -34,12 +33,9 @@ def _doubts(manifest: Manifest, job: Job, request: InboxRequest, change: Change)
             *(holding.sketch if holding else ()),
             *(stored.sketch if stored else ()),
         }
-    unchecked = [
-        client
-        for client in change.resent
-        if manifest.clients[client].vouched
-        or (request.unmatched.get(client) and is_among(client, job.confirmed))
-    ]
+    # A training may have taken a class out of a site's sums while the request was open.
+    concerned = change.after if request.removal.classes else change.resent
+    unchecked = [client for client in concerned if manifest.clients[client].vouched]
     return list(doubts(job.settings, change.after, sketches, unchecked))
 
 

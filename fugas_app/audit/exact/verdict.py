@@ -54,8 +54,8 @@ def doubts(
             )
     if unchecked:
         yield (
-            f"Client {quoted_list(unchecked)} could not find all of the data. That its new sums "
-            "hold none of it, under other names or values, rests on the operator's word."
+            f"Client {quoted_list(unchecked)} could not find all data that was to be forgotten. "
+            "That its sums hold none, under other names or values, rests on the operator's word."
         )
     for client, site in sorted(sites.items()):
         if site.facts.doubt:

@@ -44,9 +44,8 @@ def delete_outdated(out: Path) -> None:
     for file in outdated_files(out, manifest):
         file.unlink()
     if manifest and manifest.superlink is None:
-        data = manifest.settings.data
         for client in manifest.requested().clients:
-            delete_cache(data.path or data.name, client)
+            delete_cache(manifest.settings.model, client)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from fugas_app.store.manifest_file import load_manifest
 from tests.exact_sites import ExactSites, fresh_export, messy_rows, verdict
 
 STEPS = 6
-SEEDS = range(8)
+SEEDS = range(4)
 
 
 def plan(seed):

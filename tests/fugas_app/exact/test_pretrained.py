@@ -49,7 +49,7 @@ def test_text_is_exact_and_the_cache_forgets_with_its_site(tmp_path, monkeypatch
     settings = {"model": model, "data.text-column": "text"}
     sites = ExactSites(tmp_path / "sites", {"a": rows(1), "b": rows(2), "c": rows(3)}, settings)
     sites.train()
-    cache = cache_file(str(sites.sources["a"]), "a")
+    cache = cache_file(f"hf:{model}", "a")
     before = cached(cache)
     assert cache.stat().st_mode & 0o077 == 0
     with mock.patch.object(Backbone, "vector", autospec=True, side_effect=Backbone.vector) as calls:
@@ -61,6 +61,7 @@ def test_text_is_exact_and_the_cache_forgets_with_its_site(tmp_path, monkeypatch
     assert not any(vector in cache.read_bytes() for vector in gone)
 
     assert verdict(sites.forget(clients=["c"], changes={"public-weights": True}))[0] == "exact"
+    monkeypatch.setenv("FUGAS_CACHE", str(tmp_path / "fresh-cache"))
     left = {"a": rows(1)[:2:-1], "b": rows(2)}
     assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left, settings)
     monkeypatch.chdir(sites.folder)
@@ -77,12 +78,13 @@ def test_pictures_are_exact_and_the_export_predicts(tmp_path, monkeypatch, famil
     values |= {"data.image-size": 24}
     shares = {"a": range(24), "b": range(24, 48), "c": range(48, 60)}
     left = {"a": [n for n in shares["a"] if n != 3], "b": shares["b"]}
-    for name, sites in (("all", shares), ("left", left)):
+    for name, sites in (("left", left), ("all", shares)):
+        monkeypatch.setenv("FUGAS_CACHE", str(tmp_path / f"{name}-cache"))
         for client, numbers in sites.items():
             write_pictures(tmp_path / name / client, numbers)
         fugas_app.train(None, values | {"data.path": tmp_path / name}, tmp_path / f"{name}-run")
     (tmp_path / "list.txt").write_text("red/3.png")
-    assert (leavers := cache_file(str(tmp_path / "all"), "c")).exists()
+    assert (leavers := cache_file(values["model"], "c")).exists()
     receipt = fugas_app.forget(
         out := tmp_path / "all-run", "c", samples={"a": tmp_path / "list.txt"}
     )
@@ -109,7 +111,6 @@ def test_sites_with_other_weights_are_refused(tmp_path):
     sites = ExactSites(tmp_path, {"a": rows}, settings)
     sites.train()
     save(tmp_path / "bert", "roberta")
-    load_backbone.cache_clear()
     sites.write("b", rows[::-1])
     sites.away = {"a"}
     with pytest.raises(InputError, match="different files for the pretrained model"):

@@ -130,6 +130,7 @@ def test_samples_that_cannot_be_found_are_exact_only_if_the_site_has_lost_as_man
     word, reason = verdict(sites.forget({"west": ["p3-999"]}, confirmed=["west"]))
     assert word == "inconclusive"
     assert "operator's word" in reason
+    assert verdict(sites.forget({"west": ["p3-999"]})) == (word, reason)
 
 
 def test_edited_samples_do_not_come_back(sites):
