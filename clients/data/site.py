@@ -12,7 +12,7 @@ from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Array, Samples, Stream, merged_classes
 from clients.data.site_key import SiteKey
 from clients.data.tables.feature_encoding import encoded, require_kinds
-from clients.data.tables.origin import TableOrigin
+from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.protocol.instructions import Part, Profile, Removal, Scope
 from clients.protocol.run_setup import Column, Schema
 
@@ -56,8 +56,8 @@ class Site:
     """The names in data.ignore-columns that its table lacks."""
     cautions: tuple[str, ...] = ()
     """Warnings about data that could be read, but perhaps not as the user meant."""
-    table: TableOrigin | None = None
-    """For a table: where the training samples' cells can be read again."""
+    table: TableOrigin | SideColumns | None = None
+    """For a source with columns: where the training samples' cells can be read again."""
     key: SiteKey | None = None
     """The site's secret key. It is set once a request names any of the site's samples."""
 

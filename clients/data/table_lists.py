@@ -24,7 +24,7 @@ from clients.data.sample_lists import (
 from clients.data.tables import ids
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
-from clients.data.tables.origin import TableOrigin
+from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.data.tables.table_file import as_text
 
 _DITTO = ('"', "''", "〃", "ditto")
@@ -33,7 +33,7 @@ _DITTO = ('"', "''", "〃", "ditto")
 class TableNames:
     """The ways in which a list can name the rows that a site holds of a table."""
 
-    def __init__(self, origin: TableOrigin, rows: Collection[int]) -> None:
+    def __init__(self, origin: TableOrigin | SideColumns, rows: Collection[int]) -> None:
         self._origin, self._data = origin, origin.data
         self._table, self._rows = origin.read(), sorted(rows)
         self._others = ids.other_columns(self._table, self._data)
@@ -113,7 +113,10 @@ class TableNames:
         """Return the other columns by which the list could name its rows."""
         ordinary = [name for name in self._others if name not in self._id_like]
         if self._own_are_places:
-            return [*self._id_like, *(name for name in ordinary if self._could_hold(name, listed))]
+            # A column of ids need not have the names: the person's rows may be deleted already.
+            numbered = ids.numbered_like_ids(self._table, self._data)
+            holding = (n for n in ordinary if n in numbered or self._could_hold(n, listed))
+            return [*self._id_like, *holding]
         own_rows = self._own.rows_of_all(listed)
         if own_rows:
             counts = self._own_ids_count_rows()
@@ -170,6 +173,16 @@ class TableNames:
             f"by {unit} number, under a first line that reads {quoted(unit)}."
         )
 
+    def _count_at_other_clients(self, naming: Naming, names: Lines) -> int:
+        """A simulation that splits one table may deal one person's rows to several clients."""
+        place = next((place for place, n in self._namings.items() if n is naming), None)
+        if place is None or len(self._rows) == len(self._table.lines):
+            return 0
+        cells = self._table.columns[place]
+        values = as_text(cells).to_pylist() if ids.is_flat(cells) else []
+        everyone = Naming(naming.title, dict(enumerate(values)))
+        return len(everyone.rows_of_all(names) - set(self._rows))
+
     def _names_under(self, header: str, place: int, lines: Lines, file: str) -> Lines:
         separator = separator_in(header)
         is_wide = len(cells_of(header, separator)) > 1
@@ -190,6 +203,7 @@ class TableNames:
     def select(self, lines: Lines, file: str, id_column: str | None) -> Selection:
         """Find the rows that a list means. `id_column` is the setting, which leaves no doubt."""
         first, cautions = next(iter(lines)), list[str]()
+        id_column = None if self._table.goes_by_place else id_column
         cells = cells_of(first, separator_in(first))
         header = None if self._own.rows_of(first) else self._in_header(cells, file)
         if header:
@@ -202,6 +216,11 @@ class TableNames:
             names = first_cells(lines, [self._own, *map(self._column, self._id_like)], file)
             naming, cautions = self._choose(names, file)
         found = select(names, naming, file)
+        if elsewhere := self._count_at_other_clients(naming, names):
+            cautions.append(
+                f"{elsewhere:,} further rows of {self._origin.path.name} have a listed name, but "
+                "were not dealt to this client, so they stay. Give the other clients the list too."
+            )
         if problem := self._rows_without_id(naming):
             if not self._data.is_legacy:
                 raise InputError(problem)

@@ -20,6 +20,7 @@ from fugas_app.operations import preflight
 from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
+from fugas_app.settings.name_checks import unknown_ids
 from fugas_app.store.attempts import still_seen
 from fugas_app.store.ledger import check_request, method_for, rounds_trained
 from fugas_app.store.manifest import Manifest
@@ -106,6 +107,7 @@ def preview(job: Job) -> dict[str, Any]:
         "training-samples": dict(covered),
         "listed": listed,
         "unread-lists": {client: lists[client] for client in unread},
+        "unknown-ids": unknown_ids(job, manifest.clients) if job.superlink else [],
     }
     if manifest.settings.is_exact:
         return data | exact_plan(out, manifest, job, named)
@@ -176,6 +178,11 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
         yield from _listed_samples(client, found)
     for client, file in facts["unread-lists"].items():
         yield f"It would remove what {quoted(file)} lists. Only {quoted(client)} can read that."
+    for flag, client in facts["unknown-ids"]:
+        yield (
+            f"{flag} names {quoted(client)}, which is not yet a client of this run. The request "
+            "would be refused, unless a new node with that id is connected."
+        )
     yield from (exact_sentences if facts["method"] == EXACT else _method_sentences)(facts)
     yield "Nothing was recorded or changed."
 

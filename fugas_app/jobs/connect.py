@@ -105,7 +105,7 @@ def _read_lists(
             found[client] = sample_list
     for client, sample_list in found.items():
         record = manifest.clients[client]
-        if manifest.form.columns:  # Only a table's rows can be named in several ways.
+        if manifest.form.columns or "column" in sample_list.named_by:  # Else there is one way.
             federation.reporter.say(
                 f"Client {quoted(client)} found {sample_list.count:,} samples, by "
                 f"{sample_list.named_by}."

@@ -7,7 +7,7 @@ from clients.protocol.instructions import Removal
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method, recovery_rounds, resolve
 from fugas_app.store.attempts import attempts_at, still_seen, verdict_of
-from fugas_app.store.ledger import method_for, rounds_trained
+from fugas_app.store.ledger import interrupted_request, method_for, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import STAGES, PhaseFolder
@@ -77,9 +77,8 @@ def choose_method(out: Path, manifest: Manifest, job: Job, removal: Removal) -> 
     tried = {attempt.method.label for attempt in attempts} - {RETRAIN}
     label = None if job.until_forgotten and job.method in tried else job.method
     method = method_for(manifest, job.target, label, settings)
-    pending = [r for r in manifest.ledger if (r.status, r.target) == ("pending", job.target)]
-    if label is None and pending:
-        return MethodChoice(method, pending[0].method_reason)
+    if label is None and (begun := interrupted_request(manifest, job.target)):
+        return MethodChoice(method, begun.method_reason)
     trained, repeat = rounds_trained(out, manifest), is_repeat(out, manifest, job, removal)
     if label is not None or not trained or not (repeat or removal - manifest.forgotten()):
         return MethodChoice(method)

@@ -176,7 +176,7 @@ class RequestIntake:
         last = next(
             r
             for r in reversed(self.manifest.ledger)
-            if r.status == "done" and (r.started_over or r.removal - removal != r.removal)
+            if r.status == "done" and (r.started_over or r.removal.overlaps(removal))
         )
         # Starting over can improve on an approximate method, and on a rebuild that went badly.
         certain = last.method.name == RETRAIN

@@ -35,16 +35,20 @@ def is_among(client: str, names: Collection[str]) -> bool:
     return composed(client) in map(composed, names)
 
 
+def unknown_ids(job: Job, known: Collection[str]) -> list[tuple[str, str]]:
+    """Return the flag and the id, for each id in the job's flags that is no client's."""
+    given = {"--confirm-absent": job.confirmed, "federation.rebind": job.settings.federation.rebind}
+    return [(flag, name) for flag in given for name in given[flag] if not is_among(name, known)]
+
+
 def require_known_ids(job: Job, known: Collection[str]) -> None:
     """Refuse an id in `--confirm-absent` or `federation.rebind` that is no client's."""
-    given = {"--confirm-absent": job.confirmed, "federation.rebind": job.settings.federation.rebind}
-    for source, clients in given.items():
-        for client in clients:
-            if not is_among(client, known):
-                raise InputError(
-                    f"{source} names {quoted(client)}, which is not a client of this run. "
-                    f"{suggestion(client, known)}"
-                )
+    if unknown := unknown_ids(job, known):
+        flag, client = unknown[0]
+        raise InputError(
+            f"{flag} names {quoted(client)}, which is not a client of this run. "
+            f"{suggestion(client, known)}"
+        )
 
 
 def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool = True) -> None:

@@ -29,6 +29,11 @@ def method_flags(wanted: Callable[[Any], bool]) -> str:
     return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
 
 
+def interrupted_request(manifest: Manifest, target: RequestSpec) -> LedgerRequest | None:
+    """Return the ledger's entry for this target if its unlearning has begun and not ended."""
+    return next((r for r in manifest.ledger if (r.status, r.target) == ("pending", target)), None)
+
+
 def method_for(
     manifest: Manifest, target: RequestSpec, label: str | None, settings: Settings
 ) -> Method:
@@ -41,8 +46,10 @@ def method_for(
         if label not in (None, EXACT):
             raise InputError("an exact head is always solved anew, so it takes no --method.")
         return EXACT_METHOD
-    begun = [r.method.label for r in manifest.ledger if (r.status, r.target) == ("pending", target)]
-    return resolve(next(iter(begun), DEFAULT_METHOD) if label is None else label, settings)
+    if label is None:
+        begun = interrupted_request(manifest, target)
+        label = begun.method.label if begun else DEFAULT_METHOD
+    return resolve(label, settings)
 
 
 def rounds_trained(out: Path, manifest: Manifest) -> int:

@@ -2,11 +2,13 @@
 
 import gzip
 import math
+import re
 import struct
 import zipfile
 import zlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -14,8 +16,10 @@ from numpy.lib.npyio import NpzFile
 from clients.common.errors import InputError, quoted_list
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import SET_RANGE, few_levels_warning, span_text, to_bytes
+from clients.data.readers.side_columns import with_ids
 from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
+from clients.data.tables.formats import column_name
 from clients.protocol.run_setup import DataSettings
 
 MOST_BYTES = 16 << 30
@@ -85,6 +89,34 @@ def read_npz(path: Path, data: DataSettings) -> dict[str, Array]:
             "and both or neither of x_test and y_test."
         )
     return checked(arrays, path, data.pixel_range)
+
+
+def id_arrays(path: Path, count: int, data: DataSettings) -> dict[str, Any]:
+    """Read an archive's further arrays that could name its `count` training samples, for Arrow.
+
+    "ids", "id_train" and "train_ids" all get the title "id".
+    """
+    usual = {*_IDX_FILES, *_ALIASES, *_ALIASES.values(), "classes"}
+    columns = {}
+    with np.load(path, allow_pickle=False) as archive:
+        for name in (name for name in archive.files if name.lower() not in usual):
+            import pyarrow as pa  # Late, so that a client of images is spared its import.
+
+            from clients.data.tables.ids import is_named_like_an_id
+
+            title = re.sub(r"(?i)^train[_ ]|[_ ]train$|(?<=id)s(?=([_ ]train)?$)", "", name)
+            if column_name(name) == column_name(data.id_column or ""):
+                title = name
+            elif re.search(r"(?i)test|val", name) or not is_named_like_an_id(title):
+                continue
+            try:
+                values = archive[name]
+            except _DAMAGE:  # Python objects are never unpickled, but a list may mean them.
+                columns[f"{title} (unreadable)"] = pa.nulls(count, pa.string())
+                continue
+            if values.size == count and values.dtype.kind in "iufUS":
+                columns[title] = pa.array(values.ravel().astype(str))
+    return columns
 
 
 def _idx_file(folder: Path, name: str) -> Path | None:
@@ -166,8 +198,10 @@ def checked(
     return result
 
 
-def site_of(arrays: dict[str, Array], origin: object, data: DataSettings) -> Site:
-    """Make a site from checked arrays. `origin` names their source in messages."""
+def site_of(
+    arrays: dict[str, Array], origin: object, data: DataSettings, ids: dict[str, Any] | None = None
+) -> Site:
+    """Make a site from checked arrays and any `id_arrays`. `origin` names them in messages."""
 
     def samples(part: str) -> Samples:
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
@@ -183,7 +217,10 @@ def site_of(arrays: dict[str, Array], origin: object, data: DataSettings) -> Sit
         return replace(Samples.of(x, y), labels=y.astype(np.int64), classes=classes)
 
     test = samples("test") if "x_test" in arrays else None
-    site = Site.of(samples("train"), test, data.holdout)
+    train, table = samples("train"), None
+    if ids:
+        train, table = with_ids(train, ids, Path(str(origin)), data)
+    site = Site.of(train, test, data.holdout, table=table)
     cautions = _image_warnings(arrays, data) if len(site.train.shape) == 3 else []
     if _UNUSED_TEST in arrays:
         cautions.append(unused_warning("The archive's test part"))

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
-from clients.data.readers.pixels import NoPixelRangeError, PixelSurvey, pixels_of, survey_some
+from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
+from clients.data.readers.side_columns import with_ids
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
 from clients.protocol.run_setup import Column, DataSettings
@@ -55,6 +55,7 @@ def read_hub(name: str, data: DataSettings) -> Site:
         )
     where = f'{quoted(name)}, split "train"'
     train = _hub_samples(splits["train"], where, data)
+    train, table = with_ids(train, _plain_columns(splits["train"]), Path(name), data)
     input_warnings = _text_warnings if train.is_text else _image_warnings
     cautions = input_warnings(splits["train"], where, data)
     folded = Counter(label.casefold() for label in train.classes)
@@ -68,8 +69,24 @@ def read_hub(name: str, data: DataSettings) -> Site:
             test = _hub_samples(splits[part], f"{quoted(name)}, split {quoted(part)}", data)
             break
         cautions.append(unused_warning(f"The split {quoted(part)}"))
-    site = Site.of(train, test, data.holdout, cautions=tuple(cautions))
+    site = Site.of(train, test, data.holdout, cautions=tuple(cautions), table=table)
     return replace(site, columns=(TEXT,), kinds=(Column(kind="text"),)) if train.is_text else site
+
+
+def _plain_columns(split: Any) -> dict[str, Any]:
+    """Return the columns of numbers or text, with each class under its name."""
+    import pyarrow as pa  # Late, so that a client of other data is spared its import.
+
+    plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    plain += (pa.types.is_string, pa.types.is_large_string)
+    columns = {}
+    for name, feature in split.features.items():
+        cells = split.data.column(name)
+        if classes := getattr(feature, "names", None):
+            columns[name] = pa.array(map(dict(enumerate(classes)).get, cells.to_pylist()), "string")
+        elif any(is_kind(cells.type) for is_kind in plain):
+            columns[name] = cells
+    return columns
 
 
 def _is_labelled(split: Any, train: Samples, data: DataSettings) -> bool:
@@ -86,16 +103,10 @@ def _read_image(
     split: Any, row: int, where: str, data: DataSettings, survey: PixelSurvey | None = None
 ) -> Array:
     column = _image_column(split, where)
-    try:
+    with refusing_damage(f"{where}, row {row}: cannot read the image", "Mend or drop the row."):
         if (image := split[row][column]) is None:
             raise ValueError("the cell is empty")
         pixels = pixels_of(image, data)
-    except NoPixelRangeError:
-        raise
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{where}, row {row}: cannot read the image ({error}). Mend or drop the row."
-        ) from None
     if survey is not None:
         survey.note(image, pixels)
     return pixels

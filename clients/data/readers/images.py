@@ -12,7 +12,13 @@ from PIL import Image, ImageOps
 
 from clients.common.errors import InputError, quoted, raise_all
 from clients.data.readers.masks import mask_warnings, refuse_masks_as_a_class
-from clients.data.readers.pixels import NoPixelRangeError, PixelSurvey, pixels_of, survey_some
+from clients.data.readers.pixels import (
+    NoPixelRangeError,
+    PixelSurvey,
+    pixels_of,
+    refusing_damage,
+    survey_some,
+)
 from clients.data.samples import Array, Samples, Stream
 from clients.data.shared_cache import shared_arrays
 from clients.protocol.run_setup import DataSettings
@@ -122,17 +128,14 @@ def _read_all(
 
 
 def _read_image(file: Path, data: DataSettings, survey: PixelSurvey | None = None) -> Array:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"it has over {MOST_PIXELS:,} pixels")
-            pixels = pixels_of(ImageOps.exif_transpose(image), data)
-            if survey is not None:
-                survey.note(image, pixels)
-            return pixels
-    except NoPixelRangeError:
-        raise
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"cannot read the image {file} ({error}). Save it as PNG or JPEG, or remove it."
-        ) from None
+    with (
+        refusing_damage(f"cannot read the image {file}", "Save it as PNG or JPEG, or remove it."),
+        warnings.catch_warnings(action="ignore"),
+        Image.open(file, formats=FORMATS) as image,
+    ):
+        if image.width * image.height > MOST_PIXELS:
+            raise ValueError(f"it has over {MOST_PIXELS:,} pixels")
+        pixels = pixels_of(ImageOps.exif_transpose(image), data)
+        if survey is not None:
+            survey.note(image, pixels)
+        return pixels

@@ -1,6 +1,7 @@
 """Bring pixels of any depth to 8 bits, and notice when that leaves little of an image."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,17 @@ SET_RANGE = "Set data.pixel-range=LOW,HIGH to the values that mean black and whi
 
 class NoPixelRangeError(InputError):
     """An image of floats cannot be read without `data.pixel-range`."""
+
+
+@contextmanager
+def refusing_damage(problem: str, advice: str) -> Iterator[None]:
+    """Turn any of the errors that Pillow raises for a damaged image into an `InputError`."""
+    try:
+        yield
+    except NoPixelRangeError:
+        raise
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{problem} ({error}). {advice}") from None
 
 
 def to_bytes(values: Array, black_and_white: tuple[float, ...]) -> Array:

@@ -17,7 +17,7 @@ from clients.common.errors import (
     suggestion,
 )
 from clients.common.references import is_reference
-from clients.data.readers.arrays import is_idx_folder, read_idx, read_npz, site_of
+from clients.data.readers.arrays import id_arrays, is_idx_folder, read_idx, read_npz, site_of
 from clients.data.readers.folders import own_files, parts_of, site_entries
 from clients.data.readers.held_out import (
     all_labels_are_missing,
@@ -35,6 +35,7 @@ from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
 from clients.data.tables.formats import format_of
+from clients.data.tables.origin import TableOrigin
 from clients.protocol.run_setup import DataSettings
 
 
@@ -60,7 +61,7 @@ def open_site(
         )
     else:
         site = _open_path(Path(source).expanduser(), data, client)
-    if data.client_column and site.table is None:
+    if data.client_column and not isinstance(site.table, TableOrigin):
         raise InputError(f"data.client-column is for a table, and {source} is none. Unset it.")
     return replace(site, client=client, cautions=site.cautions + placeholder_warnings(site))
 
@@ -70,7 +71,8 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
         how = f"npz {data.pixel_range} {data.reader_version}"
-        return site_of(shared_arrays(how, [path], lambda: read_npz(path, data)), path, data)
+        arrays = shared_arrays(how, [path], lambda: read_npz(path, data))
+        return site_of(arrays, path, data, id_arrays(path, len(arrays["x_train"]), data))
     if is_saved_dataset(path):
         return read_hub(str(path), data)
     if path.is_dir() and is_idx_folder(path):

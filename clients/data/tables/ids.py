@@ -48,6 +48,7 @@ def _first_values(cells: Cells) -> Cells:
         first = as_text(cells[:_PROBES])
     except pa.ArrowException:
         return pa.array([], pa.string())
+    first = first.combine_chunks() if isinstance(first, pa.ChunkedArray) else first
     return first.filter(pc.invert(pc.is_in(pc.utf8_lower(first), pa.array(MISSING))))
 
 
@@ -71,6 +72,8 @@ def has_values_like_ids(cells: Cells) -> bool:
 
 def id_column(table: TableFile, data: DataSettings) -> str | None:
     """Return the column that the user or the file declares to be the rows' id, if there is one."""
+    if table.goes_by_place:
+        return None
     header = table.header
     others = {column_name(name or "") for name in (data.label_column, data.client_column)}
     name = column_name(data.id_column or ID_COLUMN)
@@ -96,7 +99,7 @@ def names_place(table: TableFile, data: DataSettings) -> int | None:
     if name := id_column(table, data):
         return table.header.index(name)
     is_taken = column_name(data.id_column or ID_COLUMN) in table.header
-    return 0 if has_unnamed_index(table) and not is_taken else None
+    return 0 if has_unnamed_index(table) and not (is_taken or table.goes_by_place) else None
 
 
 def other_columns(table: TableFile, data: DataSettings) -> dict[str, int]:

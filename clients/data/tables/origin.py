@@ -64,3 +64,16 @@ class TableOrigin:
             return table
         columns = [column.take(self.rows) for column in table.columns]
         return replace(table, columns=columns, lines=table.lines[self.rows])
+
+
+@dataclass(frozen=True, eq=False)
+class SideColumns:
+    """The columns that a source which is no table keeps beside its inputs, such as an id."""
+
+    path: Path
+    data: DataSettings
+    table: "TableFile"
+
+    def read(self) -> "TableFile":
+        """Return the cells. Row n of the result is row n of the samples' source."""
+        return self.table

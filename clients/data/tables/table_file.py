@@ -47,6 +47,8 @@ class TableFile:
     """Whether 1.234 can be taken to have a decimal point, with no other sign."""
     index: tuple[str, ...] = ()
     """The columns that pandas saved as its named index."""
+    goes_by_place: bool = False
+    """Whether no column is the id, since the run began in a release that did not look for one."""
     faults: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 

@@ -8,8 +8,11 @@ import random
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from clients.common.errors import InputError
+from clients.data.inventory import listed_samples
+from clients.data.readers.sources import open_partition, open_site
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Removal, Scope
@@ -87,9 +90,10 @@ def test_a_number_is_no_place_while_a_column_could_be_the_id(saved, column, inde
     assert forgotten(file, "line\n7") == [3]
 
 
-def test_a_deleted_members_number_is_no_place_either(saved):
+@pytest.mark.parametrize("column", ["MemberId", "Kunde"])
+def test_a_deleted_members_number_is_no_place_either(saved, column):
     with pytest.raises(InputError, match="could go by line number"):
-        ask(saved(people("MemberId").drop(6)), "7")
+        ask(saved(people(column).drop(6)), "7")
 
 
 def test_with_no_column_like_an_id_a_number_is_a_line(saved):
@@ -258,3 +262,71 @@ def test_in_any_layout_exactly_one_persons_rows_go_or_the_request_is_refused(tmp
                 assert gone == [person] * each, seed
                 honoured += 1
     assert honoured > 150  # More than the lists with a header alone could give.
+
+
+def rows_named(source, listed, **data):
+    """Return the places in their source of the samples that a list means, and its warnings."""
+    site = open_site(str(source), "a", DataSettings(**data))
+    lines = {name: number for number, name in enumerate(listed.split(), start=1)}
+    found = listed_samples(site, lines, "list.txt", data.get("id_column"))
+    return sorted(found.rows), " ".join(found.cautions)
+
+
+@pytest.fixture(params=["texts", "images", "archive"])
+def saved_beside(request, tmp_path):
+    """Save 30 samples that are no table's rows, with the ids 1 to 30 under a title."""
+
+    def save(title):
+        ids, labels = {title: np.arange(1, 31)}, [0, 1] * 15
+        if request.param == "archive":
+            np.savez(tmp_path / "a.npz", x_train=np.eye(30), y_train=labels, **ids)
+            return tmp_path / "a.npz", {}
+        texts = request.param == "texts"
+        inputs = [f"text {n}" if texts else Image.new("L", (2, 2), 8 * n) for n in range(30)]
+        found = pytest.importorskip("datasets").Dataset.from_dict(
+            ids | {"input": inputs, "label": labels}
+        )
+        found.save_to_disk(tmp_path / title, num_shards=2)
+        return f"hf:{tmp_path / title}", {"text_column": "input"} if texts else {}
+
+    return save
+
+
+def test_a_hub_set_and_an_archive_go_by_their_ids_as_a_table_does(saved_beside):
+    source, data = saved_beside("id")
+    assert rows_named(source, "7", **data)[0] == rows_named(source, "row 6", **data)[0] == [6]
+    source, data = saved_beside("MemberId")
+    with pytest.raises(InputError, match='by row number, or by the column "memberid"'):
+        rows_named(source, "7", **data)
+    assert rows_named(source, "MemberId 7", **data)[0] == [6]
+    assert rows_named(source, "7", id_column="MemberId", **data)[0] == [6]
+
+
+@pytest.mark.parametrize("id_column", [None, "id"])
+def test_a_stored_run_goes_on_naming_such_samples_by_their_places(saved_beside, id_column):
+    source, data = saved_beside("id")
+    data |= {"reader_version": 1, "id_column": id_column}
+    rows, warning = rows_named(source, "7", **data)
+    assert (rows, "always gone by row number" in warning) == ([7], True)
+    assert rows_named(source, "id 7", **data)[0] == [6]
+    site = open_site(str(source), "a", DataSettings(**data))
+    assert (site.train.names, site.train.has_ids) == (None, False)
+
+
+def test_an_archives_ids_are_found_under_their_usual_names_and_never_unpickled(tmp_path):
+    arrays, ids = {"x_train": np.eye(30), "y_train": [0, 1] * 15}, np.arange(1, 31)
+    for title in ("ids", "id_train", "train_ids"):
+        np.savez(tmp_path / "a.npz", **arrays, **{title: ids, "test_ids": ids[::-1]})
+        assert rows_named(tmp_path / "a.npz", "7")[0] == [6]
+    np.savez(tmp_path / "a.npz", **arrays, ids=ids.astype(object))
+    with pytest.raises(InputError, match="could go by row number"):
+        rows_named(tmp_path / "a.npz", "7")
+
+
+def test_a_persons_rows_that_a_split_dealt_to_other_clients_are_warned_of(saved):
+    data = DataSettings(path=str(saved(people(each=4))))
+    sites = [open_partition(data, index, 2, 0) for index in range(2)]
+    person = sites[0].train.sample_names()[0]
+    found = listed_samples(sites[0], {person: 1}, "list.txt")
+    assert 0 < len(found.rows) < 4
+    assert found.cautions[0].startswith(f"{4 - len(found.rows)} further rows of a.csv")

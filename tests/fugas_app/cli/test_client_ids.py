@@ -96,9 +96,13 @@ def test_an_unknown_id_in_a_flag_is_refused(out, capsys, flag):
     assert [request["state"] for request in requests] == ["recorded"]
 
 
-def test_real_nodes_refuse_an_unknown_id_in_confirm_absent(tmp_path):
+def test_real_nodes_refuse_an_unknown_id_in_confirm_absent(tmp_path, capsys):
     sites = Sites.of_tables(tmp_path)
     for _ in ("a new run", "a stored one"):
         with pytest.raises(InputError, match='--confirm-absent names "nort"'):
             sites.train(confirmed=["nort"])
         sites.train(confirmed=["north"])
+    asked = ("forget", sites.out, "--client=west", "--dry-run", "--superlink=own")
+    for client, is_doubted in (("nort", True), ("north", False)):
+        status, output, _ = command(capsys, *asked, f"--confirm-absent={client}")
+        assert (status, f'--confirm-absent names "{client}"' in output) == (0, is_doubted)
