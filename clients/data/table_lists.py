@@ -28,6 +28,7 @@ from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.data.tables.table_file import as_text
 
 _DITTO = ('"', "''", "〃", "ditto")
+_FEWEST_IN_RUNS = 3
 
 
 class TableNames:
@@ -96,13 +97,14 @@ class TableNames:
         cells = self._table.columns[self._others[name]]
         if not ids.is_flat(cells) or ids.has_fractions(cells):
             return False
-        if ids.has_values_like_ids(cells):
+        if ids.has_values_like_ids(cells, _FEWEST_IN_RUNS):
             return bool(self._column(name).rows_of_all(listed))
         # The rows of one person need not stand together.
         fewest = max(ids.FEWEST_IDS, len(cells) / 20)
         if pc.count_distinct(as_text(cells)).as_py() < fewest:
             return False
-        return all(self._column(name).rows_of(one) for one in listed)
+        # Some of the listed people may be deleted already.
+        return 2 * sum(bool(self._column(name).rows_of(one)) for one in listed) >= len(listed)
 
     def _own_ids_count_rows(self) -> bool:
         """Tell whether the id is only a counter, from 0 or 1, which says little of a person."""

@@ -74,7 +74,7 @@ def read_hub(name: str, data: DataSettings) -> Site:
 
 
 def _plain_columns(split: Any) -> dict[str, Any]:
-    """Return the columns of numbers or text, with each class under its name."""
+    """Return the columns of numbers, text or objects, with each class under its name."""
     import pyarrow as pa  # Late, so that a client of other data is spared its import.
 
     plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
@@ -84,7 +84,7 @@ def _plain_columns(split: Any) -> dict[str, Any]:
         cells = split.data.column(name)
         if classes := getattr(feature, "names", None):
             columns[name] = pa.array(map(dict(enumerate(classes)).get, cells.to_pylist()), "string")
-        elif any(is_kind(cells.type) for is_kind in plain):
+        elif isinstance(feature, dict) or any(is_kind(cells.type) for is_kind in plain):
             columns[name] = cells
     return columns
 

@@ -63,11 +63,11 @@ def has_fractions(cells: Cells) -> bool:
     return bool(pc.any(pc.match_substring_regex(first, r"^-?[0-9]*[.,][0-9]*[1-9]0*$")).as_py())
 
 
-def has_values_like_ids(cells: Cells) -> bool:
+def has_values_like_ids(cells: Cells, fewest: int = FEWEST_IDS) -> bool:
     """Tell whether a column has many values, each in one row or in rows that stand together."""
     first = _first_values(cells)
     distinct = len(pc.unique(first))
-    return distinct >= FEWEST_IDS and distinct == len(pc.run_end_encode(first).values)
+    return distinct >= fewest and distinct == len(pc.run_end_encode(first).values)
 
 
 def id_column(table: TableFile, data: DataSettings) -> str | None:
@@ -109,12 +109,18 @@ def other_columns(table: TableFile, data: DataSettings) -> dict[str, int]:
     return {name: place for place, name in enumerate(table.header) if name not in taken}
 
 
+def _has_id_inside(cells: Cells) -> bool:
+    """Tell whether the cells are objects such as {"id": 7}."""
+    return pa.types.is_struct(cells.type) and any(is_named_like_an_id(f.name) for f in cells.type)
+
+
 def named_like_ids(table: TableFile, data: DataSettings) -> list[str]:
-    """Return the other columns whose titles, or whose place in pandas' index, suggest an id."""
+    """Return the other columns whose titles, keys or place in pandas' index suggest an id."""
     return [
         name
         for name, place in other_columns(table, data).items()
         if is_named_like_an_id(table.titles[place])
+        or _has_id_inside(table.columns[place])
         or (name in table.index and not pa.types.is_temporal(table.columns[place].type))
     ]
 

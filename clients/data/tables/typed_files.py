@@ -121,7 +121,8 @@ def _column(values: Iterable[Any], data: DataSettings) -> Cells:
     """Convert values to a column of text. One that holds lists or objects stays unreadable."""
     values = list(values)
     if not {list, dict}.isdisjoint(map(type, values)):
-        return pa.nulls(len(values), pa.list_(pa.string()))
+        keys = {key: pa.string() for value in values if isinstance(value, dict) for key in value}
+        return pa.nulls(len(values), pa.struct(keys) if keys else pa.list_(pa.string()))
     return pa.array([_cell(value, data).encode(errors="replace") for value in values], pa.string())
 
 

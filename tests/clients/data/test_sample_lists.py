@@ -96,6 +96,23 @@ def test_a_deleted_members_number_is_no_place_either(saved, column):
         ask(saved(people(column).drop(6)), "7")
 
 
+@pytest.mark.parametrize(
+    ("frame", "listed"),
+    [
+        (people("Kunde", each=5, count=8), "7"),
+        (people("Kunde", each=2).sample(frac=1, random_state=0), "7\n35"),
+        (people("Kunde", lambda n: {"id": n}), "7"),
+    ],
+    ids=["few people", "scattered rows, and one person deleted", "inside an object"],
+)
+def test_an_id_that_is_hard_to_see_is_no_place_either(tmp_path, frame, listed):
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    frame.to_parquet(tmp_path / "a.parquet", index=False)
+    for file in ("a.jsonl", "a.parquet"):
+        with pytest.raises(InputError, match='number, or by the column "kunde"'):
+            ask(tmp_path / file, listed, ignore_columns="Kunde")
+
+
 def test_with_no_column_like_an_id_a_number_is_a_line(saved):
     assert forgotten(saved(people().drop(columns="id").assign(weight=np.arange(30) / 2)), "7") == [
         6
