@@ -10,6 +10,7 @@ import pytest
 import sklearn.linear_model  # noqa: F401
 import torch
 from hypothesis import settings
+from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from fugas_app.offline import QUIET
@@ -64,7 +65,8 @@ def pytest_collection_finish():
 @pytest.fixture
 def blank_figures(monkeypatch):
     """A report's figures are built but not rendered, which saves most of the report's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    dot = Image.new("1", (1, 1))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, to, **__: dot.save(to, "png"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Run the app's jobs in this process, on small data."""
 
 import json
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -36,6 +37,10 @@ TINY = {
     "audit.relapse-rounds": 1,
     "federation.wait": 0.2,
 }
+NARROW = {"model": "tests.own_code:small_mlp"}
+"""A sixth of the built-in MLP's weights, for tests that take many steps or write many models."""
+NO_CURVES = {f"{phase}.measure-every": 0 for phase in ("train", "unlearn", "recover", "return")}
+"""Each phase is then measured only at its end."""
 
 
 class Recorder(Reporter):
@@ -74,6 +79,15 @@ def forget(out, changes=None, clients=(), classes=(), lists=None, **how):
     values = load_manifest(out).settings.flat() | (changes or {})
     # Most of these trainings are so short that, with no method named, Retrain would be chosen.
     return run("forget", out, values, target=target, **{"method": DEFAULT_METHOD} | how)
+
+
+def copy_of(trained, out, sites):
+    """Copy a shared federation for one test, and point it at that test's own copy of the sites."""
+    manifest = load_manifest(shutil.copytree(trained, out))
+    moved = {"data.path": str(sites), "out": str(out)}
+    manifest.settings = build_settings(None, manifest.settings.flat() | moved)
+    manifest.save(out)
+    return out
 
 
 def current_model(out):

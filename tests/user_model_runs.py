@@ -1,11 +1,12 @@
 """Short runs on the models and data of tests/user_models.py."""
 
 from fugas_app.store.phase import PhaseFolder
-from tests.support import Recorder, run
+from tests.support import NO_CURVES, Recorder, run
 
 LEAN = {"clients": 3, "train.rounds": 5, "train.optimizer": "adamw", "train.rate": 0.03}
 LEAN |= {"train.batch-size": 16, "unlearn.rounds": 1, "recover.rounds": 0}
 LEAN |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1, "backdoor.plant": False}
+LEAN |= NO_CURVES
 
 
 def settings_for(model="plain", data="points"):

@@ -18,9 +18,10 @@ def user_environment(**extra):
 
 
 class Command:
-    def __init__(self, *arguments, sets=None, cwd=None, **env):
+    def __init__(self, *arguments, sets=None, cwd=None, script=None, **env):
         settings = [f"--set={key}={value}" for key, value in (sets or {}).items()]
-        command = [sys.executable, "-m", "fugas_app", *map(str, arguments), *settings]
+        program = [str(script)] if script else ["-m", "fugas_app"]
+        command = [sys.executable, *program, *map(str, arguments), *settings]
         self.process = psutil.Popen(
             command,
             stdout=subprocess.PIPE,

@@ -18,12 +18,13 @@ from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest_file import load_manifest
 from tests.flower.commands import Command, fugas
+from tests.support import command
 
 pytestmark = pytest.mark.flower
 
 SHORT = {"model": "mlp", "train.rounds": 3, "train.epochs": 10, "train.rate": 0.1}
 SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "unlearn.measure-every": 0}
-SHORT |= {"tracer.strength": 1, "tracer.block": 1}
+SHORT |= {"tracer.strength": 1, "tracer.block": 1, "train.measure-every": 0}
 
 
 def write_site_folders(folder):
@@ -31,7 +32,7 @@ def write_site_folders(folder):
     return sites_in(folder)
 
 
-def test_train_restart_forget_export_check(tmp_path):
+def test_train_restart_forget_export_check(tmp_path, capsys):
     sites, out = write_site_folders(tmp_path / "sites"), tmp_path / "run"
     with Sandbox(tmp_path / "federation") as sandbox:
         sandbox.start_superlink()
@@ -82,13 +83,13 @@ def test_train_restart_forget_export_check(tmp_path):
         assert not re.search(rb"site-1\b|case-4711", file.read_bytes()), file
     assert 'Unlearned client "site-1"' in output
 
-    fugas("export", out, tmp_path / "model.safetensors")
+    assert command(capsys, "export", out, tmp_path / "model.safetensors")[0] == 0
     receipt = json.loads((out / "receipts/request-1.json").read_text())
     assert receipt["model-after"]["sha256"] == sha256_of(tmp_path / "model.safetensors")
     assert not receipt["unshielded"]
     assert [row["verdict"] for row in receipt["audit"]] == ["not-forgotten", "forgotten"]
     own = ("--data", sites["site-1"], "--key", f"{sandbox.key('site-1')}.tracer", "--json")
-    found = json.loads(fugas("check", tmp_path / "model.safetensors", *own))
+    found = json.loads(command(capsys, "check", tmp_path / "model.safetensors", *own)[1])
     assert found["tracer_z"] == pytest.approx(receipt["audit"][-1]["tracer_z"], abs=1e-4)
 
     model, digits = build_model("mlp", (1, 28, 28), 10), read_public("digits")

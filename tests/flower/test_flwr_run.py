@@ -38,11 +38,14 @@ def flwr():
 
 
 def nodes(count):
-    return "--stream", "--federation-config", f"num-supernodes={count} client-resources-num-cpus=1"
+    """They share one Ray worker, since each worker spends its first seconds on imports."""
+    resources = f"num-supernodes={count} client-resources-num-cpus=1 init-args-num-cpus=1"
+    return "--stream", "--federation-config", resources
 
 
 def test_the_run_config_feeds_the_settings_and_the_federation_gives_the_clients(flwr, tmp_path):
     config = f"out='{tmp_path}' methods='fugas' train.rounds=2 unlearn.rounds=1 recover.rounds=0"
+    config += " model='mlp' data.train-size=90 data.test-size=30 audit.relapse-rounds=0"
     assert "done: Results" in flwr("run", ".", *nodes(3), "--run-config", config)
     manifest = load_manifest(tmp_path)
     assert (len(manifest.seeds[0].profiles), manifest.settings.train.rounds) == (3, 2)

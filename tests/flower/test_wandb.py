@@ -8,18 +8,21 @@ import pytest
 
 from fugas_app.cli.upload import upload
 from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
-from tests.support import TINY, Recorder, compare
+from tests.support import NARROW, TINY, Recorder, compare
 
-pytestmark = pytest.mark.flower
+pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("blank_figures")]
 
 
 def read_runs(out):
     import wandb
+    from wandb.util import get_core_path
 
     wandb.teardown()
     runs = {}
     for file in out.glob("wandb/offline-run-*/*.wandb"):
-        command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", file]
+        # As `wandb leet inspect` does, without importing wandb anew for each file.
+        command = [get_core_path(), "leet", "inspect", "--no-observability", "--json"]
+        command += ["--run-file", file, out / "wandb"]
         records = [
             json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()
         ]
@@ -30,13 +33,17 @@ def read_runs(out):
 
 
 def test_runs_have_one_group_and_the_stored_values(tmp_path):
-    settings = TINY | {
-        "methods": "retrain,fugas",
-        "seeds": "0,1",
-        "wandb.mode": "offline",
-        "wandb.group": "g",
-        "audit.metrics": "tests.own_code:counts",
-    }
+    settings = (
+        TINY
+        | NARROW
+        | {
+            "methods": "retrain,fugas",
+            "seeds": "0,1",
+            "wandb.mode": "offline",
+            "wandb.group": "g",
+            "audit.metrics": "tests.own_code:counts",
+        }
+    )
     rows = compare(tmp_path, settings, report=True)
     runs = read_runs(tmp_path)
     names = {

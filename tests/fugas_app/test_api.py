@@ -17,7 +17,17 @@ from fugas_app.report.curves import Curve, aligned
 from fugas_app.report.figure_style import label
 from strategies import UnlearningStrategy
 from tests.sites import Sites
-from tests.support import ROOT, TINY, Recorder, command, compare, forget, models_in
+from tests.support import (
+    NARROW,
+    NO_CURVES,
+    ROOT,
+    TINY,
+    Recorder,
+    command,
+    compare,
+    forget,
+    models_in,
+)
 
 METHOD = """
 from clients import Objective
@@ -36,7 +46,7 @@ class Mine(UnlearningStrategy):
     def step(self, updates):
         return CFG.k * float(W) * updates.everyone.mean()
 """
-LEAN = TINY | {"recover.rounds": 0, "audit.relapse-rounds": 0}
+LEAN = TINY | NARROW | NO_CURVES | {"recover.rounds": 0, "audit.relapse-rounds": 0}
 
 
 def written(folder, old="", new=""):

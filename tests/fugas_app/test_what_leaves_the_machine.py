@@ -85,6 +85,7 @@ class PretendWandb(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_an_upload_that_the_server_refuses_fails_and_can_be_repeated(tmp_path, monkeypatch):
     import wandb
 

@@ -1,5 +1,6 @@
 """Runs of every kind, with whichever checkout is on the path. Usage: scenario.py FORMAT FOLDER"""
 
+import gc
 import os
 import shutil
 import sys
@@ -12,7 +13,9 @@ from tests.support import TINY, forget, run, write_sites
 
 METHODS = "retrain,retrain@rounds=2,continue,fugas,fugas-auto,fugas-paper,fedosd,federaser,pgd"
 METHODS += ",fedbu,gdfa,ascent,flip,fugas@positive=augmented,examples.confusion:Confusion"
-LEAN = TINY | {"data.test-size": 30, "audit.samples": 0, "recover.rounds": 1}
+LEAN = TINY | {"data.train-size": 120, "data.test-size": 30, "audit.samples": 0}
+LEAN |= {"recover.rounds": 1}
+LEAN |= {f"{phase}.measure-every": 0 for phase in ("train", "unlearn", "recover", "return")}
 
 
 def format_1(folder):
@@ -74,7 +77,11 @@ def format_2(folder):
     run("train", folder / "text", text | {"data.text-column": "note", "train.rounds": 1})
 
 
-torch.set_num_threads(1)
-os.fsync = lambda _: None  # Waiting for the disk is slow.
-{"format_1": format_1, "format_2": format_2}[sys.argv[1]](Path(sys.argv[2]))
-print(Path(fugas_app.__file__).parents[1])
+SCENARIOS = {"format_1": format_1, "format_2": format_2}
+
+if __name__ == "__main__":
+    gc.set_threshold(20_000)
+    torch.set_num_threads(1)
+    os.fsync = lambda _: None  # Waiting for the disk is slow.
+    SCENARIOS[sys.argv[1]](Path(sys.argv[2]))
+    print(Path(fugas_app.__file__).parents[1])

@@ -27,6 +27,8 @@ from tests.support import (
     run,
 )
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 FEDERATIONS = {"federation": "east", "decayed": "north", "class": "east", "text": "0"}
 """Those of format 2 that have no open request, each with the client that leaves next."""
 DRY_RUN = ("--method", "fugas-undo", "--dry-run", "--json")

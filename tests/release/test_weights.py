@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from fugas_app.settings.keys import flatten
+from tests.release.scenario import SCENARIOS
 from tests.support import ROOT
 
 RELEASES = {"format_1": "87347cb", "format_2": "67a6bb3"}
@@ -72,5 +73,5 @@ def test_every_method_and_job_ends_with_the_bits_of_the_release(release, tmp_pat
     (checkout := tmp_path / "release").mkdir()
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=checkout, check=True)
     then = models_from(checkout, release, tmp_path / "then", env)
-    now = models_from(ROOT, release, tmp_path / "now", env)
-    assert_the_same(release, then, now)
+    SCENARIOS[release](tmp_path / "now")
+    assert_the_same(release, then, contents_of(tmp_path / "now"))

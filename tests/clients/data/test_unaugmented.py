@@ -9,10 +9,10 @@ from clients.data.readers.torch_datasets import samples_of
 from clients.data.unaugmented import prepared_like
 from clients.protocol.run_setup import Trigger
 from tests.own_code import Digits, Stubborn, Switched, jitter
-from tests.support import TINY, Recorder, compare, models_in
+from tests.support import NO_CURVES, TINY, Recorder, compare, models_in
 
 OWN = TINY | {"data.train-size": None, "data.test-size": None, "clients": 2, "recover.rounds": 0}
-OWN |= {"methods": "retrain", "model": "tests.own_code:small_mlp", "train.measure-every": 0}
+OWN |= {"methods": "retrain", "model": "tests.own_code:small_mlp"} | NO_CURVES
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,7 @@ def test_the_audit_passes_retrain_and_two_runs_with_a_backdoor_have_the_same_bit
 @pytest.mark.slow
 def test_a_set_that_cannot_stop_augmenting_gets_no_attack_and_a_warning(tmp_path):
     values, reporter = OWN | {"data.name": "tests.own_code:stubborn_digits"}, Recorder()
+    values |= {"train.rounds": 1, "audit.second-retrain": False, "audit.relapse-rounds": 0}
     row = compare(tmp_path, values, reporter=reporter)["retrain", "unlearned"]
     assert [column for column in row if "auc" in column] == []
     assert "no membership attack was run" in reporter.warnings[0]

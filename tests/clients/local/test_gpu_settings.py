@@ -1,13 +1,22 @@
-"""Tests the settings that make a GPU repeat its results."""
+"""Tests the settings that make a GPU repeat its results, in a process of their own."""
 
 import subprocess
 import sys
 
+import pytest
 
-def test_gpu_kernels_are_made_repeatable_without_importing_the_compiler():
+
+@pytest.mark.slow
+def test_gpu_kernels_are_made_repeatable_and_neither_that_nor_an_optimizer_imports_the_compiler():
     code = """
 import sys, torch
 from clients.local.model_setup import make_gpu_repeatable
+from clients.local.optimizers import optimizer
+from clients.protocol.recipe import OptimizerSettings
+weight = torch.nn.Parameter(torch.ones(2))
+for name in ("sgd", "adamw"):
+    weight.sum().backward()
+    optimizer([weight], OptimizerSettings(optimizer=name, clip=1))()
 make_gpu_repeatable()
 cuda = torch.backends.cuda
 assert torch.are_deterministic_algorithms_enabled()

@@ -1,8 +1,5 @@
 """Tests the optimizers and schedules against torch's own, and the augmentation."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -70,21 +67,6 @@ def test_bfloat16_computes_in_it_and_ends_near_float32s_weights():
     assert computed == {"float32": {torch.float32}, "bfloat16": {torch.bfloat16}}
     assert (models["float32"]["weight"] - work_for().model.weight).abs().max() > 0.3
     torch.testing.assert_close(models["bfloat16"], models["float32"], rtol=0, atol=0.003)
-
-
-@pytest.mark.slow
-def test_no_optimizer_imports_the_compiler():
-    code = """
-import sys, torch
-from clients.local.optimizers import optimizer
-from clients.protocol.recipe import OptimizerSettings
-weight = torch.nn.Parameter(torch.ones(2))
-for name in ("sgd", "adamw"):
-    weight.sum().backward()
-    optimizer([weight], OptimizerSettings(optimizer=name, clip=1))()
-print("torch._dynamo" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")

@@ -9,9 +9,20 @@ from clients.common.errors import InputError
 from fugas_app.audit.probes.tracer import z_of
 from fugas_app.cli.check import CheckedData, read_trace
 from fugas_app.store.phase import PhaseFolder, SeedFolder
-from tests.support import TINY, compare, current_model, forget, models_in, receipt, run, stopping_at
+from tests.support import (
+    NO_CURVES,
+    TINY,
+    compare,
+    current_model,
+    forget,
+    models_in,
+    receipt,
+    run,
+    stopping_at,
+)
 
 BARE = TINY | {"methods": "retrain", "recover.rounds": 0, "audit.second-retrain": False}
+BARE |= NO_CURVES
 LATE = BARE | {"backdoor.plant": True, "backdoor.start": 3, "audit.max-accuracy-drop": 1}
 
 

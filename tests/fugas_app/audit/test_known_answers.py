@@ -11,10 +11,9 @@ from fugas_app.audit import attacks, measures
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.verdict import judge
 from fugas_app.store.phase import Scores
-from tests.support import Recorder, compare
+from tests.support import NARROW, Recorder, compare
 
-BACKDOORED = {
-    "model": "mlp",
+BACKDOORED = NARROW | {
     "clients": 3,
     "backdoor.size": 8,
     "train.rounds": 12,

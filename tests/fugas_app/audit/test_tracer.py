@@ -87,6 +87,7 @@ def test_training_says_what_a_request_could_show_or_that_it_has_no_tracer(traine
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     folder, capsys, monkeypatch, what, part
 ):

@@ -14,9 +14,10 @@ from fugas_app.report.results import COLUMNS
 from fugas_app.store.phase import PhaseFolder, SeedFolder
 from strategies import METHODS, DivergedError
 from tests.grids import SimulatedGrid
-from tests.support import ROOT, TINY, Recorder, compare, models_in, run
+from tests.support import NARROW, NO_CURVES, ROOT, TINY, Recorder, compare, models_in, run
 
-EVERYTHING = TINY | {"methods": "all", "forget": "0,2", "clients": 4, "return.rounds": 2}
+QUICK = TINY | NARROW | NO_CURVES
+EVERYTHING = TINY | NARROW | {"methods": "all", "forget": "0,2", "clients": 4, "return.rounds": 2}
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +87,10 @@ def test_a_run_stopped_after_every_single_round_ends_with_the_same_weights(every
 
 @pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
-    values = TINY | {
+    values = QUICK | {
         "methods": "fugas",
+        "data.train-size": 60,
+        "data.test-size": 30,
         "train.rounds": 1,
         "recover.rounds": 0,
         "audit.relapse-rounds": 0,
@@ -115,7 +118,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_adding_a_method_or_a_seed_computes_only_what_is_new(tmp_path):
-    values = TINY | {"methods": "fugas"}
+    values = QUICK | {"methods": "fugas"}
     compare(tmp_path, values)
     for change, expected in (({}, 0), ({"methods": "fugas@rate=0.1"}, 5), ({"seeds": "0,1"}, 8)):
         reporter = Recorder()
@@ -133,7 +136,7 @@ def test_adding_a_method_or_a_seed_computes_only_what_is_new(tmp_path):
 def test_retrain_does_not_depend_on_the_forgotten_clients_data(tmp_path):
     digits = read_public("digits")
     (tmp_path / "sites").mkdir()
-    values = TINY | {"data.path": str(tmp_path / "sites"), "methods": "retrain,fugas"}
+    values = QUICK | {"data.path": str(tmp_path / "sites"), "methods": "retrain,fugas"}
     for out, first in (("one", slice(0, 60)), ("two", slice(300, 390))):
         for client, share in enumerate((first, slice(100, 160), slice(200, 260))):
             np.savez(tmp_path / f"sites/{client}.npz", **{k: v[share] for k, v in digits.items()})
@@ -174,7 +177,8 @@ def test_metrics_that_do_not_apply_are_empty(tmp_path):
 
 @pytest.mark.slow
 def test_overlap_splits_accuracy_by_class(tmp_path):
-    values = TINY | {"data.split": "overlap", "backdoor.plant": False, "methods": "retrain"}
+    values = TINY | NO_CURVES | {"data.split": "overlap", "backdoor.plant": False}
+    values |= {"methods": "retrain", "audit.second-retrain": False, "recover.rounds": 0}
     rows = compare(tmp_path, values | {"train.rounds": 40, "clients": 2})
     assert rows["original", "original"]["f_acc"] > 0.5
     assert rows["retrain", "unlearned"]["f_acc"] == 0

@@ -18,6 +18,8 @@ from fugas_app.store.phase import PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays
 from tests.sites import Sites, watching
 from tests.support import (
+    NARROW,
+    NO_CURVES,
     TINY,
     Recorder,
     blobs,
@@ -30,7 +32,9 @@ from tests.support import (
     write_table,
 )
 
-PLAIN = TINY | {"backdoor.plant": False, "methods": "retrain,fugas-undo", "audit.relapse-rounds": 0}
+PLAIN = TINY | NO_CURVES | {"backdoor.plant": False, "methods": "retrain,fugas-undo"}
+PLAIN |= {"audit.relapse-rounds": 0}
+DIGITS = PLAIN | NARROW
 
 
 def on_sites(folder):
@@ -93,11 +97,11 @@ def test_a_share_and_a_random_client_are_drawn_per_seed(tmp_path):
 @pytest.mark.slow
 def test_each_client_in_turn_gives_what_single_runs_give_from_one_pretraining(tmp_path):
     reporter = Recorder()
-    run("compare", tmp_path / "each", PLAIN | {"forget": "each"}, reporter=reporter)
+    run("compare", tmp_path / "each", DIGITS | {"forget": "each"}, reporter=reporter)
     assert sum(", train " in text for text in reporter.progress) == 3
     rows, single = (
         read_results(tmp_path / "each"),
-        compare(tmp_path / "two", PLAIN | {"forget": "2"}),
+        compare(tmp_path / "two", DIGITS | {"forget": "2"}),
     )
     assert [len(line.rows) for line in lines_of(rows)] == [3] * 5
     for row in (row for row in rows if row["request"] == "client 2"):
@@ -106,6 +110,7 @@ def test_each_client_in_turn_gives_what_single_runs_give_from_one_pretraining(tm
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_sequence_has_a_row_and_a_retrain_for_each_request(tmp_path):
     values = on_sites(tmp_path) | {"forget": "north", "then": "class:e,samples:west=20%"}
     run("compare", tmp_path / "run", values, report=True)
@@ -133,14 +138,14 @@ def test_a_sequence_has_a_row_and_a_retrain_for_each_request(tmp_path):
 )
 @pytest.mark.slow
 def test_a_borrowed_pretraining_gives_the_bits_and_rows_of_a_new_one(tmp_path, change, retrains):
-    compare(tmp_path / "first", PLAIN)
+    compare(tmp_path / "first", DIGITS)
     reporter = Recorder()
     lent = compare(
-        tmp_path / "lent", PLAIN | change, reporter=reporter, reuse=str(tmp_path / "first")
+        tmp_path / "lent", DIGITS | change, reporter=reporter, reuse=str(tmp_path / "first")
     )
     assert not any(", train " in text for text in reporter.progress)
     assert sum("retrain: unlearn" in text for text in reporter.progress) == retrains
-    fresh = compare(tmp_path / "fresh", PLAIN | change)
+    fresh = compare(tmp_path / "fresh", DIGITS | change)
     assert models_in(tmp_path / "lent") == models_in(tmp_path / "fresh")
     for key, row in fresh.items():
         assert {c: v for c, v in row.items() if "seconds" not in c}.items() <= lent[key].items()
@@ -184,8 +189,8 @@ def test_shards_give_each_client_its_number_of_classes():
 
 @pytest.mark.slow
 def test_a_joint_report_uses_display_names_and_says_where_runs_differ(tmp_path, capsys):
-    compare(tmp_path / "a", PLAIN | {"names": "fugas-undo as <Ours>"})
-    compare(tmp_path / "b", PLAIN | {"forget-classes": "1"}, reuse=str(tmp_path / "a"))
+    compare(tmp_path / "a", DIGITS | {"names": "fugas-undo as <Ours>"})
+    compare(tmp_path / "b", DIGITS | {"forget-classes": "1"}, reuse=str(tmp_path / "a"))
     status, shown, _ = command(
         capsys, "report", tmp_path / "a", tmp_path / "b", "--name", "retrain as Gold"
     )

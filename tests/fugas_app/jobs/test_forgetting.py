@@ -17,8 +17,10 @@ from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
 from tests import own_code
 from tests.support import (
+    NO_CURVES,
     Recorder,
     blobs,
+    copy_of,
     current_model,
     forget,
     known_classes,
@@ -46,14 +48,20 @@ def train(out, sites, changes=None, **how):
         "train.rate": 0.2,
         "fugas.rate": 0.2,
     }
-    values |= {"data.holdout": 0.35, "recover.rounds": 3}
+    values |= {"data.holdout": 0.35, "recover.rounds": 3} | NO_CURVES
     return run("train", out, values | (changes or {}), **how)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    write_sites(sites := tmp_path_factory.mktemp("sites"))
+    train(out := tmp_path_factory.mktemp("trained"), sites)
+    return out
+
+
 @pytest.fixture
-def out(tmp_path, sites):
-    train(tmp_path / "run", sites)
-    return tmp_path / "run"
+def out(trained, tmp_path, sites):
+    return copy_of(trained, tmp_path / "run", sites)
 
 
 def test_two_requests_in_a_row_and_then_more_training(out, sites):
@@ -209,6 +217,7 @@ def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
     }
     values |= {
         "weights": str(tmp_path / "start.safetensors"),
+        **NO_CURVES,
         "train.rounds": 0,
         "train.batch-size": 8,
     }

@@ -17,8 +17,11 @@ from fugas_app.store.tensors import read_model
 from strategies.core.contributions import Contributions
 from tests.sites import Sites
 from tests.support import (
+    NARROW,
+    NO_CURVES,
     ROOT,
     Recorder,
+    copy_of,
     current_model,
     forget,
     known_classes,
@@ -28,17 +31,31 @@ from tests.support import (
     write_sites,
 )
 
-TRACED = {"model": "mlp", "clients": 4, "tracer.strength": 1, "tracer.block": 1, "seeds": 100}
+TRACED = NARROW | {"clients": 4, "tracer.strength": 1, "tracer.block": 1, "seeds": 100}
 TRACED |= {"train.rounds": 8, "train.epochs": 3, "train.rate": 0.1, "train.measure-every": 0}
 TRACED |= {"unlearn.measure-every": 0, "recover.rounds": 0, "audit.relapse-rounds": 1}
+TRACED |= {"audit.samples": 0} | NO_CURVES
+ON_SITES = {"clients": 4, "train.rounds": 10, "train.rate": 0.2, "recover.rounds": 1}
+ON_SITES |= {"audit.relapse-rounds": 0} | NO_CURVES
 
 
 @pytest.fixture
 def values(tmp_path):
     write_sites(tmp_path / "sites")
     (tmp_path / "sites/list.txt").write_text("r1\nr2\nr3\nr4\n")
-    values = {"data.path": str(tmp_path / "sites"), "clients": 4, "train.rounds": 10}
-    return values | {"train.rate": 0.2, "recover.rounds": 1, "audit.relapse-rounds": 0}
+    return ON_SITES | {"data.path": str(tmp_path / "sites")}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    write_sites(sites := tmp_path_factory.mktemp("sites"))
+    run("train", out := tmp_path_factory.mktemp("trained"), ON_SITES | {"data.path": str(sites)})
+    return out
+
+
+@pytest.fixture
+def out(trained, tmp_path, values):
+    return copy_of(trained, tmp_path / "run", values["data.path"])
 
 
 def sums_of(out):
@@ -84,7 +101,9 @@ def test_requests_in_a_row_with_training_between_leave_no_trace_of_any(tmp_path)
     run("train", out, values | {"train.rounds": 10})
     forget(out, clients=["1"])
     export.export(out, file := tmp_path / "model.safetensors")
-    traces = [check.read_trace(file, check.CheckedData(run=out, client=c)) for c in "012"]
+    traces = [
+        check.read_trace(file, check.CheckedData(run=out, client=c), NARROW["model"]) for c in "012"
+    ]
     assert [abs(check.z_of([trace])) > 2.5 for trace in traces] == [False, False, True]
 
 
@@ -159,8 +178,7 @@ def test_killed_at_any_write_it_ends_with_the_same_model_and_sums(tmp_path, valu
     assert state(tmp_path / "killed") == state(tmp_path / "calm")
 
 
-def test_it_needs_no_leaving_client(tmp_path, values):
-    run("train", out := tmp_path / "run", values)
+def test_it_needs_no_leaving_client(out, tmp_path):
     (tmp_path / "sites/north.csv").unlink()
     forget(out, {"clients": 3}, clients=["north"])
     assert known_classes(out) == "abce"
@@ -179,8 +197,7 @@ def test_beyond_the_budget_there_is_no_record_until_a_rebuild(tmp_path, values):
     assert_the_sums_explain_the_model(out)
 
 
-def test_a_record_that_lost_a_file_is_neither_used_nor_deleted_in_silence(tmp_path, values):
-    run("train", out := tmp_path / "run", values)
+def test_a_record_that_lost_a_file_is_neither_used_nor_deleted_in_silence(out, values):
     files, reporter = sums_of(out).files, Recorder()
     files.pop("north").unlink()
     more = values | {"train.rounds": 11}
@@ -195,8 +212,7 @@ def test_a_record_that_lost_a_file_is_neither_used_nor_deleted_in_silence(tmp_pa
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:300] + bytes(len(b) - 300), lambda b: b[:300]])
-def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
-    run("train", out := tmp_path / "run", values)
+def test_a_damaged_sum_is_never_used(out, damage):
     file = sums_of(out).files["north"]
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(InputError, match=f"is damaged.*Or delete {file.parent},"):
@@ -206,8 +222,7 @@ def test_a_damaged_sum_is_never_used(tmp_path, values, damage):
     assert ("no record" in way(out), known_classes(out)) == (True, "abce")
 
 
-def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(tmp_path, values):
-    run("train", out := tmp_path / "run", values)
+def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(out):
     with pytest.raises(KeyboardInterrupt):
         forget(out, clients=["north"], reporter=stopping_at("unlearn 2/"))
     shutil.rmtree(sums_of(out).path)
@@ -234,7 +249,9 @@ def test_a_second_request_without_a_record_does_not_bring_the_first_back(tmp_pat
     for client in "01":
         forget(out, clients=[client])
     export.export(out, file := tmp_path / "model.safetensors")
-    traces = [check.read_trace(file, check.CheckedData(run=out, client=c)) for c in "01"]
+    traces = [
+        check.read_trace(file, check.CheckedData(run=out, client=c), NARROW["model"]) for c in "01"
+    ]
     assert max(abs(check.z_of([trace])) for trace in traces) < 2.5
 
 
@@ -252,9 +269,8 @@ def test_a_format_1_run_does_without(tmp_path):
 
 
 @pytest.mark.parametrize(("gone", "words"), [(False, "rewound"), (True, "shrunk")])
-def test_imported_weights_do_without(tmp_path, values, gone, words):
-    run("train", tmp_path / "elsewhere", values)
-    weights = {"weights": str(current_model(tmp_path / "elsewhere")), "train.rounds": 0}
+def test_imported_weights_do_without(trained, tmp_path, values, gone, words):
+    weights = {"weights": str(current_model(trained)), "train.rounds": 0}
     run("train", out := tmp_path / "run", values | weights)
     if gone:
         (tmp_path / "sites/north.csv").unlink()
@@ -263,10 +279,7 @@ def test_imported_weights_do_without(tmp_path, values, gone, words):
 
 
 @pytest.mark.parametrize(("method", "kept"), [("fugas-undo", True), ("fugas-auto", False)])
-def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(
-    tmp_path, values, method, kept
-):
-    run("train", out := tmp_path / "run", values)
+def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(out, method, kept):
     forget(out, lists={"west": "list.txt"}, method=method)
     purge_folder(out, confirmed=lambda: True)
     assert bool(list(out.rglob("sums/*"))) == kept

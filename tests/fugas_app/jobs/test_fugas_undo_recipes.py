@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fugas_app.store.manifest_file import load_manifest
 from tests.support import (
+    NARROW,
     ROOT,
     current_model,
     forget,
@@ -42,7 +43,7 @@ def traces(out, number):
     ],
 )
 def test_the_trace_goes_and_is_not_turned_over(tmp_path, recipe):
-    run("train", tmp_path, TRACED | recipe)
+    run("train", tmp_path, TRACED | NARROW | {"train.batch-size": 64} | recipe)
     assert "taken back, by its record" in forget(tmp_path, clients=["0"])
     before, after = traces(tmp_path, 1)
     assert (before > 6, abs(after) < 2.5) == (True, True), (before, after)

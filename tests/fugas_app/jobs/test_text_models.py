@@ -16,7 +16,7 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from tests.grids import SimulatedGrid
 from tests.sites import write_rows
-from tests.support import Recorder, compare, forget, receipt, run
+from tests.support import NO_CURVES, Recorder, compare, forget, receipt, run
 from tests.tiny_transformers import model_of, peft, save, sentences, transformers
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def values(tmp_path_factory):
     values |= {"data.text-column": "note", "train.optimizer": "adamw", "train.rate": 0.01}
     return values | {
         "train.rounds": 8,
-        "train.measure-every": 0,
+        **NO_CURVES,
         "recover.rounds": 0,
         "audit.relapse-rounds": 0,
     }

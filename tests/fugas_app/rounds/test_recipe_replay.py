@@ -9,6 +9,8 @@ from clients.local import dispatch
 from strategies import METHODS
 from tests.grids import DeployedGrid
 from tests.support import (
+    NARROW,
+    NO_CURVES,
     ROOT,
     TINY,
     compare,
@@ -22,6 +24,7 @@ from tests.support import (
     write_sites,
 )
 
+QUICK = TINY | NARROW | NO_CURVES
 USUAL = {"train.momentum": 0.9, "train.rate": 0.02, "train.weight-decay": 1e-3, "train.clip": 5}
 USUAL |= {"data.augment": "crop,flip"}
 
@@ -42,7 +45,7 @@ def rates(tasks):
 def train(tmp_path):
     write_sites(tmp_path / "sites")
     values = {"data.path": str(tmp_path / "sites"), "clients": 4, "recover.rounds": 0}
-    values |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1}
+    values |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1} | NO_CURVES
 
     def train(rounds, rate, changes=None, **how):
         given = values | {"train.rounds": rounds, "train.rate": rate} | (changes or {})
@@ -61,7 +64,7 @@ def train(tmp_path):
 )
 @pytest.mark.slow
 def test_the_rate_of_each_phase(tmp_path, tasks, pacing, training, later):
-    values = TINY | USUAL | pacing | {"methods": "retrain,fugas", "audit.relapse-rounds": 0}
+    values = QUICK | USUAL | pacing | {"methods": "retrain,fugas", "audit.relapse-rounds": 0}
     compare(tmp_path, values | {"audit.second-retrain": False})
     phases = [training, training, later, later, later]  # Train; Retrain and fugas with recovery.
     assert rates(tasks) == pytest.approx([0.02 * share for phase in phases for share in phase])
@@ -74,7 +77,7 @@ def test_the_rate_of_each_phase(tmp_path, tasks, pacing, training, later):
 @pytest.mark.parametrize("optimizer", [{}, {"train.optimizer": "adamw", "train.momentum": 0}])
 @pytest.mark.slow
 def test_a_run_resumed_under_a_schedule_has_the_weights_of_an_undisturbed_one(tmp_path, optimizer):
-    values = TINY | USUAL | optimizer | {"train.schedule": "cosine", "train.rate-decay": 0.9}
+    values = QUICK | USUAL | optimizer | {"train.schedule": "cosine", "train.rate-decay": 0.9}
     values |= {"methods": "retrain,federaser,fugas", "audit.second-retrain": False}
     compare(tmp_path / "calm", values)
     for moment in ("train 2/", "retrain: unlearn 1/", "federaser: unlearn 2/", "fugas: recover 1/"):
@@ -86,7 +89,7 @@ def test_a_run_resumed_under_a_schedule_has_the_weights_of_an_undisturbed_one(tm
 
 @pytest.mark.slow
 def test_every_method_runs_in_bfloat16_and_its_own_rates_stay_in_float32(tmp_path, tasks):
-    values = TINY | {"methods": "all", "train.precision": "bfloat16", "recover.rounds": 0}
+    values = QUICK | {"methods": "all", "train.precision": "bfloat16", "recover.rounds": 0}
     values |= {"audit.second-retrain": False, "audit.relapse-rounds": 0, "unlearn.rounds": 1}
     rows = compare(tmp_path, values)
     assert all(rows[method, "unlearned"]["accuracy"] is not None for method in METHODS)
@@ -106,7 +109,7 @@ def test_with_momentum_and_augmentation_retrains_attacks_are_at_chance(tmp_path)
 
 @pytest.mark.slow
 def test_augmentation_changes_training_but_not_measuring(tmp_path):
-    values = TINY | {"methods": "tests.own_code:Untouched", "recover.rounds": 0}
+    values = QUICK | {"methods": "tests.own_code:Untouched", "recover.rounds": 0}
     accuracy = {}
     for name, changes in itertools.product((0, 2), ({}, {"data.augment": "crop"})):
         out = tmp_path / f"{name}-{len(changes)}"
