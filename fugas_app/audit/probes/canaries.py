@@ -157,4 +157,6 @@ def canary_forecast(baselines: Baselines) -> tuple[bool, str | None]:
     if reason := _cannot_vouch(baselines):
         return False, f"{reason[0].upper()}{reason[1:]}."
     seen = _reading(baselines.original, baselines.original)
-    return seen is not None, seen and f"The canaries show this data with z = {seen.value:.1f}."
+    if seen is None:
+        return False, None
+    return True, f"The canaries show this data with z = {seen.value:.1f}."
