@@ -12,7 +12,11 @@ from clients.common.text import sample_name
 
 Lines = Mapping[str, int]
 """The names in a list, each with the number of its line."""
+ROUNDED_ID = r"[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}"
+"""How a spreadsheet saves a long number."""
 _SEPARATORS = "\t;,|"
+_UNSEEN = re.compile("[\\s\u00ad\u200b-\u200f\u2060\ufeff='\"]")
+"""Spaces, invisible characters, and the marks with which spreadsheets keep a number's zeros."""
 
 
 def _without_fraction(name: str) -> str:
@@ -24,6 +28,10 @@ def _without_fraction(name: str) -> str:
 
 def _without_zeros(name: str) -> str:
     return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+def _spelling_key(name: str) -> str:
+    return _without_zeros(_UNSEEN.sub("", name)).casefold()
 
 
 def _shape(name: str) -> str:
@@ -52,20 +60,22 @@ class Naming:
     def _spellings(self) -> dict[str, list[str]]:
         spellings: dict[str, list[str]] = {}
         for name in self._rows:
-            spellings.setdefault(_without_zeros(name).casefold(), []).append(name)
+            spellings.setdefault(_spelling_key(name), []).append(name)
         return spellings
 
     def spellings_of(self, name: str) -> list[str]:
-        """Return the samples' names that equal `name` but for their case or leading zeros."""
+        """Return the samples' names that equal `name` but for case, spaces or leading zeros."""
         if self.are_places:
             return []
-        return self._spellings.get(_without_zeros(_without_fraction(name)).casefold(), [])
+        return self._spellings.get(_spelling_key(_without_fraction(name)), [])
 
     def rows_of(self, name: str) -> list[int]:
         """Return the rows with this name, or with the one number that differs in leading zeros."""
         name = _without_fraction(name)
-        if name not in self._rows and name.isdecimal() and len(self.spellings_of(name)) == 1:
-            name = self.spellings_of(name)[0]
+        if name not in self._rows and name.isdecimal():
+            spellings = self.spellings_of(name)
+            if len(spellings) == 1 and spellings[0].isdecimal():
+                name = spellings[0]
         return self._rows.get(name, []) if name else []
 
     def rows_of_all(self, names: Iterable[str]) -> set[int]:
@@ -132,14 +142,14 @@ def first_cells(lines: Lines, namings: Sequence[Naming], file: str) -> Lines:
 
 def _fault(name: str, naming: Naming, any_found: bool) -> str | None:
     """Say why a name cannot be used, if the reason is not that its sample was deleted."""
-    if re.fullmatch(r"[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}", name):
+    if re.fullmatch(ROUNDED_ID, name):
         return "a spreadsheet has rounded this id. Write it with all its digits."
     if naming.rows_of(name):
         return None
     if naming.spellings_of(name):
         return (
-            f"no sample is named {quoted(name)}, but some are with another case or with other "
-            "leading zeros. Spell it as the data does."
+            f"no sample is named {quoted(name)}, but some are with another case, other spaces "
+            "or other leading zeros. Spell it as the data does."
         )
     if _shape(name) in naming.shapes:
         return None
@@ -164,7 +174,7 @@ def select(names: Lines, naming: Naming, file: str) -> Selection:
     cautions = []
     if staying := len(similar - rows):
         cautions.append(
-            f"{staying:,} samples stay whose names differ from a listed one only in case or in "
-            "leading zeros. If they are the same person's, list those spellings too."
+            f"{staying:,} samples stay whose names differ from a listed one only in case, in "
+            "spaces or in leading zeros. If they are the same person's, list those spellings too."
         )
     return Selection(rows, naming.title, unknown, cautions=tuple(cautions))

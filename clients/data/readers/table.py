@@ -77,10 +77,8 @@ def _positions(path: Path, table: TableFile, faults: list[str]) -> dict[str, int
     for index, name in enumerate(table.header):
         if name:
             if position.setdefault(name, index) != index:
-                faults.append(
-                    f"{path}, {table.unit} {table.header_line}: two columns are named "
-                    f"{quoted(name)}."
-                )
+                line = f", {table.unit} {table.header_line}" if table.header_line else ""
+                faults.append(f"{path}{line}: two columns are named {quoted(name)}.")
         elif index or not ids.has_unnamed_index(table):
             cells = table.columns[index]
             filled = where(pc.not_equal(as_text(cells), "")) if ids.is_flat(cells) else [0]

@@ -5,6 +5,7 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clients.data.sample_lists import ROUNDED_ID
 from clients.data.tables.columns import MISSING
 from clients.data.tables.formats import column_name
 from clients.data.tables.table_file import Cells, TableFile, as_text
@@ -13,7 +14,10 @@ from clients.protocol.run_setup import DataSettings
 ID_COLUMN = "id"
 FEWEST_IDS = 10
 _PROBES = 2000
-_PERSON = "patient|member|subject|participant|person|user|customer|client|student|employee|donor"
+_PERSON = (
+    "patient|member|subject|participant|person|user|customer|client|student|employee|donor"
+    "|author|owner|respondent|applicant"
+)
 _RECORD = "record|row|sample|case|study|account|visit|encounter|admission|order|serial|subj|pat"
 _LIKE_AN_ID = re.compile(
     r"\b(ids?|uuid|guid|uid|mrn|ssn|identifier)\b"
@@ -21,6 +25,7 @@ _LIKE_AN_ID = re.compile(
     rf"|^({_PERSON}|e ?mail|name|key|no|nr|index|idx|unnamed 0|[peucrs]id|ptid|usubjid)$"
 )
 _WHOLE_NUMBER = r"^[0-9]+([.,]0*)?$"
+_NUMBERED = r"^\pL*[-_ #]?(?P<digits>[0-9]+)(?:[.,]0*)?$"
 
 
 def _words(title: str) -> str:
@@ -68,6 +73,25 @@ def has_values_like_ids(cells: Cells, fewest: int = FEWEST_IDS) -> bool:
     first = _first_values(cells)
     distinct = len(pc.unique(first))
     return distinct >= fewest and distinct == len(pc.run_end_encode(first).values)
+
+
+def number_range(cells: Cells) -> tuple[float, float] | None:
+    """Return the least and the greatest number of a column of values such as 7 or "K-007"."""
+    if not is_flat(cells):
+        return None
+    if not pc.all(pc.match_substring_regex(_first_values(cells), _NUMBERED)).as_py():
+        return None
+    digits = pc.extract_regex(pc.unique(as_text(cells)), _NUMBERED).drop_null().field("digits")
+    low, high = pc.min_max(pc.cast(digits, pa.float64())).as_py().values()
+    return None if low == high else (low, high)
+
+
+def has_rounded_ids(cells: Cells) -> bool:
+    """Tell whether long ids have lost their last digits, to a spreadsheet or to a float's bits."""
+    if pa.types.is_floating(cells.type):
+        exact = 2.0 ** {16: 11, 32: 24, 64: 53}[cells.type.bit_width]
+        return bool(pc.any(pc.greater(pc.cast(cells, pa.float64()), exact)).as_py())
+    return bool(pc.any(pc.match_substring_regex(as_text(cells), f"^{ROUNDED_ID}$")).as_py())
 
 
 def id_column(table: TableFile, data: DataSettings) -> str | None:

@@ -102,8 +102,18 @@ def test_a_deleted_members_number_is_no_place_either(saved, column):
         (people("Kunde", each=5, count=8), "7"),
         (people("Kunde", each=2).sample(frac=1, random_state=0), "7\n35"),
         (people("Kunde", lambda n: {"id": n}), "7"),
+        (people("Kunde", each=25, count=8).sample(frac=1, random_state=0), "7"),
+        (people("Kunde", each=2, count=6).sample(frac=1, random_state=0), "7"),
+        (people("Kunde", "K{:03}".format), "7"),
     ],
-    ids=["few people", "scattered rows, and one person deleted", "inside an object"],
+    ids=[
+        "few people",
+        "scattered rows, and one person deleted",
+        "inside an object",
+        "many scattered rows each",
+        "scattered rows, and the last person deleted",
+        "listed without its letter",
+    ],
 )
 def test_an_id_that_is_hard_to_see_is_no_place_either(tmp_path, frame, listed):
     frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
@@ -134,6 +144,59 @@ def test_a_rows_id_and_a_persons_id_must_be_told_apart(saved):
     assert forgotten(saved(frame), "patient_id\n7") == [7, 7]
     assert forgotten(saved(frame), "id\n7") == [4]
     assert forgotten(saved(frame.drop(columns="patient_id")), "7") == [4]
+
+
+def test_an_id_that_once_counted_the_rows_does_not_hide_a_persons_id(saved):
+    frame = people("Kunde", each=2).assign(id=range(1, 61)).drop(40)
+    with pytest.raises(InputError, match='column "id", or by the column "kunde"'):
+        ask(saved(frame), "7")
+
+
+def test_a_mistyped_line_is_not_taken_for_a_measurement(saved):
+    frame = people().drop(columns="id").assign(pressure=100 + np.arange(30) % 12)
+    with pytest.raises(InputError, match='line number, or by the column "pressure"'):
+        ask(saved(frame), "105")
+
+
+@pytest.mark.parametrize(
+    "listed", ["ward,Kunde\n1,7", "id,Kunde\n1,7", "line,Kunde\n2,7", "date,Kunde\n2020-01-13,7"]
+)
+def test_a_list_whose_columns_mean_different_rows_is_refused(saved, listed):
+    more = {"id": range(30, 0, -1), "ward": [1, 2] * 15, "date": ["2020-01-13", "2020-01-14"] * 15}
+    file = saved(people("Kunde").assign(**more))
+    with pytest.raises(InputError, match=r'other rows by .* than by the column "kunde"'):
+        ask(file, listed)
+    assert forgotten(file, "Kunde,ward\n7,1") == forgotten(file, "ward,id,Kunde\n1,24,7") == [7]
+    assert forgotten(file, "date,id\n2026-05-05,24") == [7]
+
+
+def test_a_column_named_line_is_not_taken_for_the_lines(saved):
+    file = saved(people().drop(columns="id").assign(line=[1, 2, 3] * 10))
+    for listed in ("3", "line\n3"):
+        with pytest.raises(InputError, match='"line number"'):
+            ask(file, listed)
+    assert forgotten(file, "line number\n3") == [2]
+
+
+def test_the_header_that_pandas_gives_a_series_is_no_id(saved):
+    file = saved(people(spell=lambda n: n - 1))
+    with pytest.raises(InputError, match='begins with "0"'):
+        ask(file, pd.Series([6, 11]).to_csv(index=False))
+    assert (forgotten(file, "id\n0\n6"), forgotten(file, "0")) == ([1, 7], [1])
+
+
+def test_ids_that_were_rounded_name_nobody(tmp_path, saved):
+    frame = people(spell=lambda n: 20_000_000 + n).astype({"id": "float32"})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for file in (tmp_path / "a.parquet", saved(people(spell=lambda n: f"{n * 1e11:.5E}"))):
+        with pytest.raises(InputError, match='long ids in the column "id" that were rounded'):
+            ask(file, "20000008")
+
+
+@pytest.mark.parametrize("other", ["P 7", "P7\u200b", "'P7"])
+def test_an_id_that_was_typed_in_two_ways_is_warned_of(saved, other):
+    answer, doses = ask(saved(people(spell=lambda n: other if n == 8 else f"P{n}")), "P7")
+    assert (doses, "1 samples stay" in answer.cautions[0]) == ([7.125], True)
 
 
 def test_an_absent_person_is_never_taken_for_the_row_with_that_id(saved):
@@ -188,6 +251,7 @@ def test_long_ids_that_parquet_holds_as_floats(tmp_path):
         ('id,why\nP7,"sister of\nP8\n"', "line 2: a quote is not closed"),
         ("id\n", "lists no samples below its header"),
         ("id,why\n,moved", "line 2: it has no name"),
+        ("id\twhy\nP1\tP7\tmoved", "line 2: it has more cells than the header"),
     ],
 )
 def test_a_list_that_cannot_be_used_gets_its_true_cause(saved, listed, cause):
