@@ -162,5 +162,6 @@ def on_earlier_requests(readings: Sequence[Row]) -> Iterator[str]:
     if unread := [str(reading["request"]) for reading in readings if reading["seen"] is None]:
         yield (
             f"The data of request {', '.join(unread)} could not be looked for in this model. A "
-            "site that has left can do that itself, with fugas check."
+            "site that has left can do that itself, with fugas check. For samples or a class, "
+            "that needs the tracer."
         )

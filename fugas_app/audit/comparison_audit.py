@@ -78,7 +78,9 @@ class SeedAudit:
         assert original is not None
         folders = (self.folder.method(RETRAIN), self.folder.second_retrain)
         retrain, second = (self._evidence(PhaseFolder(f / stage), stage) for f in folders)
-        return Baselines(original, retrain, second)
+        return Baselines(
+            original, retrain, second, starts_clean=self.manifest.settings.starts_clean
+        )
 
     def phases(self, label: str) -> dict[str, PhaseFolder]:
         """Return the folders of a method's stages by name, whether or not they have run."""

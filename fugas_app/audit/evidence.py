@@ -80,3 +80,5 @@ class Baselines:
     """How many attempts at the request share the 5% risk of the verdict's bounds."""
     trusts_canaries: bool = True
     """Whether the method is one under which canaries and ordinary data go together."""
+    starts_clean: bool = True
+    """Whether the starting weights never saw the data. Canaries only came after them."""

@@ -41,13 +41,21 @@ def canary_readings(out: Path, manifest: Manifest) -> dict[str, float | None]:
     return {client: found[client] for client in manifest.clients if client not in left}
 
 
-def is_provable(*readings: float | None) -> bool:
+def is_provable(manifest: Manifest, client: str, canary_z: float | None) -> bool:
     """Whether any of a client's traces is so clear that the audit could see it go."""
+    readings = [manifest.clients[client].trace]
+    if manifest.settings.starts_clean:
+        readings.append(canary_z)
     return any(z is not None and z > CLEAR for z in readings)
 
 
 def _remedy(settings: Settings, classes: int, trained: int, finished: bool) -> str:
     canaries, advised = settings.canaries, advised_count(classes)
+    if not settings.starts_clean:
+        return (
+            "Canaries cannot supply it, since they say nothing of what the starting weights had "
+            "learnt. They count in a run without weights, or with public-weights=true."
+        )
     if not canaries.count:
         return f"Only a new run can have canaries: --set canaries.count={advised}."
     changes = []
@@ -72,7 +80,7 @@ def advice(out: Path, manifest: Manifest, trained: int) -> Iterator[str]:
     weak = [
         client
         for client, z in canary_readings(out, manifest).items()
-        if not is_provable(z, manifest.clients[client].trace)
+        if not is_provable(manifest, client, z)
     ]
     if weak:
         classes, finished = len(manifest.form.classes), manifest.trainings[-1].done

@@ -50,7 +50,10 @@ def _audit(
         probed = relapse.done and stage == list(evidence)[-1]
         relapsed = Evidence(relapse.scores(), groups) if probed else None
         baselines = Baselines(
-            evidence[ORIGINAL], looks=looks, trusts_canaries=trusted or stage == ORIGINAL
+            evidence[ORIGINAL],
+            looks=looks,
+            trusts_canaries=trusted or stage == ORIGINAL,
+            starts_clean=settings.starts_clean,
         )
         verdict = judge(model, baselines, settings.audit.max_accuracy_drop, relapsed)
         if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
@@ -114,7 +117,7 @@ def close_request(
     trusted = trusts_canaries(methods_behind(manifest, request))
     said = [
         *limits(manifest, request, profiles, settings, stages, rows),
-        *caveats(Baselines(before, trusts_canaries=trusted)),
+        *caveats(Baselines(before, trusts_canaries=trusted, starts_clean=settings.starts_clean)),
         *on_earlier_requests(earlier),
     ]
     samples = sum(profile.count("forget") for profile in profiles)

@@ -61,12 +61,12 @@ def _expected_z(manifest: Manifest, covered: Counter[str]) -> float | None:
 
 
 def _expected_canary_z(manifest: Manifest, removal: Removal) -> float | None:
-    """The leaving clients' canaries, pooled. They say nothing of a class or of samples."""
+    """The leaving clients' canaries, pooled; or the weakest's, if that one bars a verdict."""
     found = [manifest.clients[client].canary_z for client in removal.clients]
     known = [z for z in found if z is not None]
     if removal.classes or removal.samples or not known or len(known) < len(found):
         return None
-    return sum(known) / math.sqrt(len(known))
+    return sum(known) / math.sqrt(len(known)) if min(known) > CLEAR else min(known)
 
 
 def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal) -> dict[str, Any]:
@@ -127,7 +127,9 @@ def preview(job: Job) -> dict[str, Any]:
         "needed-tracer-z": CLEAR,
         "canaries": bool(job.settings.canaries.count),
         "expected-canary-z": _expected_canary_z(manifest, whole),
-        "canaries-apply": not (whole.classes or whole.samples) and trusts_canaries([method.name]),
+        "canaries-apply": not (whole.classes or whole.samples)
+        and trusts_canaries([method.name])
+        and job.settings.starts_clean,
     }
 
 
@@ -151,7 +153,10 @@ def _on_evidence(facts: dict[str, Any]) -> Iterator[str]:
 
     has_canaries = facts["canaries"] and facts["canaries-apply"]
     if facts["canaries"] and not has_canaries:
-        yield "Canaries would not count: they speak for whole clients, and under some methods only."
+        yield (
+            "Canaries would not count: they speak only for whole clients, under some methods, and "
+            "if the starting weights never saw the data."
+        )
     elif has_canaries and (z := facts["expected-canary-z"]) is not None:
         yield f"The canaries would show {power(z)}"
     if facts["tracer"] and (z := facts["expected-tracer-z"]) is not None:

@@ -182,6 +182,7 @@ def _unlearn(
         first = _first_baseline(out, manifest, request) if scope.request else None
         before.write_scores(first or runner.score(ndarrays_to_parameters(original)))
     trusted = trusts_canaries(methods_behind(manifest, request))
-    for sentence in forecasts(Baselines(Evidence(before.scores()), trusts_canaries=trusted)):
+    seen, clean = Evidence(before.scores()), manifest.settings.starts_clean
+    for sentence in forecasts(Baselines(seen, trusts_canaries=trusted, starts_clean=clean)):
         federation.reporter.say(sentence)
     runner.run_all(phases, original, training)

@@ -56,7 +56,7 @@ def _client(
         "samples-barred": len(requested.samples.get(client, ())),
         "tracer-z": record.trace if client not in requested.clients else None,
         "canary-z": canaries.get(client),
-        "provable": is_provable(canaries[client], record.trace) if client in canaries else None,
+        "provable": is_provable(manifest, client, canaries[client]) if client in canaries else None,
     }
 
 

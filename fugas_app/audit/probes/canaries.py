@@ -73,16 +73,21 @@ def _cannot_vouch(baselines: Baselines) -> str | None:
     if (seen := _reading(original, original)) is None:
         return _problem(original, original)
     if not baselines.trusts_canaries:
-        return "canaries and ordinary data do not go together under this method"
+        return "under this method, canaries cannot stand for ordinary data"
+    if not baselines.starts_clean:
+        return "canaries say nothing of what the starting weights had learnt of the data"
     if seen.value <= CLEAR:
         return (
             f"the canaries have too little power: even the original's z is {seen.value:.1f}, and "
             f"over {CLEAR:g} is needed"
         )
-    # A client whose own canaries never showed must not pass on the strength of the others'.
+    # A client whose own canaries were never clear must not pass on the others' strength.
     own = {c: z_of([trace]) or 0 for c, trace in _traces(original.scores.tallies).items()}
-    if unseen := [client for client, z in own.items() if z <= ALARM]:
-        return f"even the original does not show the canaries of client {quoted_list(unseen)}"
+    if weak := [client for client, z in own.items() if z <= CLEAR]:
+        return (
+            f"the canaries of client {quoted_list(weak)} have too little power: even the "
+            f"original's z is not over {CLEAR:g}"
+        )
     return None
 
 

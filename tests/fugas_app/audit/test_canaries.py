@@ -181,6 +181,19 @@ def test_canaries_say_nothing_of_a_class_and_do_not_teach_it_again(folder, monke
     assert any("speak only for a whole client" in limit for limit in found["limits"])
 
 
+def test_canaries_prove_nothing_of_weights_that_may_have_seen_the_data(folder, capsys):
+    for client in "xyz":
+        (folder / f"{client}.key").write_text(SiteKey.simulated(1, client).secret.hex())
+    out, values = folder / "later", TABLE | {"weights": str(folder / "before.safetensors")}
+    assert "starting weights" in run("train", out, values, nodes_in(folder))
+    assert not any(client["provable"] for client in status_of(out)["clients"])
+    assert "would not count" in command(capsys, "forget", out, "--client", "x", "--dry-run")[1]
+    forget(out, ANY_ACCURACY, clients=("x",), grid=nodes_in(folder))
+    before, after = receipt(out, 1)["audit"]
+    assert before["canary_z"] > 5 > 2.5 > abs(after["canary_z"])
+    assert (after["verdict"], "starting weights" in after["reason"]) == ("inconclusive", True)
+
+
 def test_a_changed_key_voids_the_reading(folder):
     (folder / "x.key").write_text("ab" * 32)
     forget(folder / "run", clients=("x",), grid=nodes_in(folder))

@@ -59,7 +59,7 @@ def test_two_traces_are_not_two_chances_to_pass_by_luck():
 @pytest.mark.parametrize(
     ("before", "after", "word", "reason"),
     [
-        ((8, None), (0, None), "inconclusive", "do not go together"),
+        ((8, None), (0, None), "inconclusive", "cannot stand for ordinary data"),
         ((8, 1), (0, 0), "inconclusive", "too little power"),
         ((8, 10), (8, 0), "inconclusive", "canaries' z is still 8.0"),
         ((8, 10), (0, 8), "not-forgotten", "tracer's z is 8.00"),
@@ -93,6 +93,13 @@ def test_each_leaving_client_must_show_and_lose_its_own_canaries():
     assert word((9, 9), (1, -1)) == "forgotten"
     assert word((9, 9), (4, -4)) == "masked"
     assert word((12, 1), (0, 0)) == "inconclusive"
+    assert word((12, 3), (0, 2.4)) == "inconclusive"
+
+
+def test_canaries_that_came_after_the_starting_weights_can_only_fail_a_model():
+    baselines = Baselines(model((9, None)), starts_clean=False)
+    assert judge(model((0, None)), baselines, 0.05).word == "inconclusive"
+    assert judge(model((8, None)), baselines, 0.05).word == "not-forgotten"
 
 
 def test_one_clients_canaries_do_not_vouch_for_samples_at_another():
