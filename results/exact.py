@@ -31,11 +31,11 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_facts
 
 SEEDS, SITES = (0, 1, 2), 10
-CIFAR_TRAIN, CIFAR_TEST, CIFAR_SIDE = 5000, 2000, 96
+CIFAR_TRAIN, CIFAR_TEST = 5000, 2000
 TASKS: dict[str, tuple[str, dict[str, Any], str]] = {
     "heart": ("heart-exact", {}, "processed.va"),
     "banking77": ("text-exact", {"data.label-column": "category"}, "0"),
-    "cifar10": ("images-exact", {"finetune.image-size": CIFAR_SIDE}, "0"),
+    "cifar10": ("images-exact", {}, "0"),
 }
 Part = tuple[Array, Array]
 
