@@ -1,9 +1,11 @@
 """The ServerApp's messages. Flower's log stream carries them to the command or to the user."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ def printable(text: str) -> str:
 
 def append_to_log(file: Path, kind: str, text: str) -> None:
     """Add a line to a run's log. If that fails, it must not stop the run or hide why it ended."""
-    with suppress(OSError), file.open("a", encoding="utf-8") as log:
+    private = partial(os.open, mode=0o600)
+    with suppress(OSError), open(file, "a", encoding="utf-8", opener=private) as log:
         log.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {kind}: {printable(text)}\n")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fugas_app.audit.receipt_text import Receipt, still_open
+from fugas_app.audit.receipt_text import Receipt, still_open, summary_of
 from fugas_app.store.attempts import attempt_list
 from fugas_app.store.export import whole_model
 from fugas_app.store.files import digest_of, sha256_of, to_json, write_whole
@@ -66,11 +66,18 @@ def write_receipt(
     receipt = {
         "format-version": FORMAT_VERSION,
         "request": request.number,
+        "verdict": rows[-1]["verdict"],
+        "summary": summary_of(request.status, rows[-1]["verdict"]),
         "status": request.status,
         "reference": request.reference,
         "requested-at": request.requested_at,
         "finished-at": now(),
         "previous-receipt-sha256": previous,
+        "earlier-purges": [
+            purge.model_dump(include={"number", "last_request", "finished_at", "receipt_sha256"})
+            for purge in manifest.purges
+            if purge.closed
+        ],
         "removal-sha256": ledger_digest(request),
         "forgotten": {
             "clients": request.removal.clients,

@@ -7,7 +7,8 @@ from typing import Any
 from clients.common.errors import quoted, quoted_list
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
+from fugas_app.store.purge import KINDS
 from strategies import RETRAIN
 
 Receipt = dict[str, Any]
@@ -46,6 +47,27 @@ def still_open(manifest: Manifest, without: LedgerRequest | None = None) -> list
         for request in manifest.open_requests()
         if request is not without
     ]
+
+
+def describe_purge(purge: PurgeRecord) -> str:
+    """Say in one sentence what a purge deleted."""
+    if not purge.closed:
+        return f"Purge {purge.number} began at {purge.begun_at}, and was cut short."
+    kinds = [words for kind, words in KINDS.items() if kind in purge.deleted]
+    covered = f", for the requests up to number {purge.last_request}," if purge.last_request else ""
+    return f"Purge {purge.number}{covered} deleted {', '.join(kinds)}."
+
+
+def summary_of(status: str, verdict: str) -> str:
+    """Give the sentence with which a receipt begins, so that "done" is not read as "forgotten"."""
+    if status != "done":
+        return "This attempt failed. Its model was not adopted, so the model in use is unchanged."
+    found = {
+        "exact": "and it is the head that would have been solved without the data",
+        "forgotten": "and the audit, which saw the data before, no longer does",
+        "inconclusive": "but it could not be shown that the data is gone",
+    }
+    return f"The new model was adopted, {found.get(verdict, 'but the audit still sees a trace')}."
 
 
 def _advice(receipt: Receipt) -> str:

@@ -8,13 +8,20 @@ from typing import TypeVar
 from clients.common.errors import InputError
 from fugas_app.audit.exact.verification import check_sums, recompute
 from fugas_app.audit.receipt_file import ledger_digest
-from fugas_app.audit.receipt_text import Receipt
+from fugas_app.audit.receipt_text import Receipt, describe_purge
 from fugas_app.store.files import require_hash
-from fugas_app.store.integrity import current_phase, out_of_date, read_receipt, unknown_entries
+from fugas_app.store.integrity import (
+    current_phase,
+    out_of_date,
+    read_receipt,
+    receipt_path,
+    unknown_entries,
+)
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from fugas_app.store.purge import folders_up_to
+from fugas_app.store.signing import PUBLIC_KEY, SignatureError, fingerprint, opened, read_public_key
 from fugas_app.store.sum_files import damaged_sums
 from fugas_app.store.tensors import read_arrays
 
@@ -32,6 +39,9 @@ class Verification:
     receipts: int = 0
     head: str | None = None
     """The last receipt's SHA-256, which covers all before it."""
+    purges: int = 0
+    purge_head: str | None = None
+    """The SHA-256 of the last purge's receipt."""
 
     def attempt(self, check: Callable[..., T], *arguments: object) -> T | None:
         """Call `check` and return its result. If it refuses, note the problem and return None."""
@@ -89,11 +99,48 @@ def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
             found.notes.append(f"Receipt {number} is of format 1, which had no chain.")
         elif receipt["previous-receipt-sha256"] != previous:
             found.problems.append(f"the chain is broken before receipt {number}.")
+        purges = {purge.receipt_sha256 for purge in manifest.purges}
+        if any(p["receipt-sha256"] not in purges for p in receipt.get("earlier-purges", ())):
+            found.problems.append(f"receipt {number} names a purge that is no longer on record.")
         for what in _disagreements(manifest, request, receipt):
             found.problems.append(f"receipt {number} and the ledger disagree on {what}.")
         current = receipt["model-after"]["folder"] if request.status == "done" else current
     if (expected := done[-1] if len(done) > trained else current) not in (None, manifest.current):
         found.problems.append(f"the current model should be in {expected}, by the ledger.")
+
+
+def _check_signature(out: Path, purge: PurgeRecord, receipt: Receipt, found: Verification) -> None:
+    if (key := found.attempt(read_public_key, out / PUBLIC_KEY)) is None:
+        return
+    if receipt.get("key-sha256") != fingerprint(key):
+        found.notes.append(
+            f"Purge {purge.number} was signed with another key than {PUBLIC_KEY}. Check its "
+            "receipt with that key, by fugas verify FILE --key KEY."
+        )
+        return
+    try:
+        opened(receipt_path(out, purge).read_bytes(), key)
+    except SignatureError as error:
+        found.problems.append(f"the receipt of purge {purge.number} {error}.")
+
+
+def _check_purges(out: Path, manifest: Manifest, found: Verification) -> None:
+    """Check each purge's signed receipt, and that the chain which it signed for is still there."""
+    chain = {None, *(request.receipt_sha256 for request in manifest.ledger)}
+    for purge in manifest.purges:
+        if not purge.closed:
+            found.notes.append(f"{describe_purge(purge)} Give fugas purge again.")
+            continue
+        previous, found.purge_head = found.purge_head, purge.receipt_sha256
+        if (receipt := found.attempt(read_receipt, out, purge)) is None:
+            continue
+        found.purges += 1
+        _check_signature(out, purge, receipt, found)
+        noted = purge.model_dump(exclude={"receipt_sha256"}) | {"previous-purge-sha256": previous}
+        if any(receipt.get(key) != value for key, value in noted.items()):
+            found.problems.append(f"the receipt of purge {purge.number} and the manifest disagree.")
+        if receipt.get("last-receipt-sha256") not in chain:
+            found.problems.append(f"purge {purge.number} was signed for other receipts than these.")
 
 
 def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
@@ -135,16 +182,23 @@ def _check_head(out: Path, manifest: Manifest, found: Verification, solve: bool)
         found.notes += filter(None, [found.attempt(recompute, out, manifest, sums)])
 
 
-def verify(out: Path, manifest: Manifest, solve: bool = True) -> Verification:
-    """Check a federation's receipts and files against its manifest. It changes no file.
-
-    With `solve`, an exact head is also solved anew from its sums.
-    """
+def verify_record(out: Path, manifest: Manifest) -> Verification:
+    """Check the ledger and the receipts of requests and purges against each other."""
     found = Verification()
     if warning := out_of_date(manifest):
         found.problems.append(warning)
     found.problems += [f"{path} is not in the manifest." for path in unknown_entries(out, manifest)]
     _check_receipts(out, manifest, found)
+    _check_purges(out, manifest, found)
+    return found
+
+
+def verify(out: Path, manifest: Manifest, solve: bool = True) -> Verification:
+    """Check a federation's receipts and files against its manifest. It changes no file.
+
+    With `solve`, an exact head is also solved anew from its sums.
+    """
+    found = verify_record(out, manifest)
     if manifest.settings.is_exact:
         _check_head(out, manifest, found, solve)
     else:

@@ -94,7 +94,7 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
         raise InputError(
             f"{file.with_suffix('')} exists, and the export would go there too. Use another name."
         )
-    write_whole(file, content)
+    write_whole(file, content, shared=True)
     for sentence in filter(None, [out_of_date(manifest), *still_open(manifest)]):
         terminal.warn(sentence)
     terminal.say(f"Wrote {file} (SHA-256 {sha256_of(file)}).")

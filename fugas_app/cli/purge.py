@@ -5,23 +5,41 @@ from pathlib import Path
 
 from clients.common.errors import InputError
 from fugas_app import terminal
-from fugas_app.audit.receipt_text import still_open
-from fugas_app.store.files import exclusive
-from fugas_app.store.integrity import current_phase, finish_interrupted, require_up_to_date
+from fugas_app.audit.receipt_text import describe_purge, still_open
+from fugas_app.events import append_to_log
+from fugas_app.store.files import LOG, exclusive
+from fugas_app.store.integrity import current_phase, require_up_to_date
+from fugas_app.store.manifest import MANIFEST, Manifest
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.purge import erase, purgeable_in
+from fugas_app.store.purge import KEPT, OUT_OF_REACH, Purgeable, erase, purgeable_in
+from fugas_app.store.recovery import finish_interrupted
 from fugas_app.store.sum_files import SUMS
 
-OUT_OF_REACH = """\
-Purging cannot reach:
-  - files written by fugas export, backups, and snapshots or free space of this disk;
-  - Flower's own state: the SuperLink's --database file, its logs, and ~/.flwr on every machine;
-  - models that clients received in earlier rounds, and the forgotten data on its client;
-  - the file that the weights setting names, the model's frozen layers from it, and what
-    follows of those weights from the model and the clients' sums;
-  - anything sent to W&B.
-It keeps the receipts, the log, the rounds' totals, and the ledger with its ids, labels and marks,
-which is what keeps the data out of later rounds."""
+_LIMITS = "Purging cannot reach:\n" + ";\n".join(f"  - {s}" for s in OUT_OF_REACH) + f".\n{KEPT}"
+
+
+def _show(out: Path, manifest: Manifest, found: Purgeable) -> None:
+    terminal.say("These still carry forgotten data:")
+    for file in found.files:
+        terminal.say(f"  {file}")
+    for file in found.histories:
+        terminal.say(f"  {file} (only the forgotten clients' update norms)")
+    for phase in found.recorded:
+        is_current = phase == out / str(manifest.current)
+        loss = " (later requests will have no record)" if is_current else ""
+        terminal.say(f"  {phase / SUMS}{loss}")
+    if found.counted:
+        terminal.say(f"  {out / MANIFEST} (only the forgotten clients' class counts)")
+
+
+def _renew_report(out: Path, manifest: Manifest) -> None:
+    from fugas_app.report.page import REPORT
+    from fugas_app.report.publishing import publish_federation
+    from fugas_app.report.wandb_logging import Tracker
+    from fugas_app.settings.keys import WandbSettings
+
+    if manifest.purges and (out / REPORT).exists():
+        publish_federation(out, manifest, Tracker(WandbSettings(), out), terminal.warn)
 
 
 def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
@@ -35,27 +53,22 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         if manifest.current:
             current_phase(out, manifest).weights()  # It is the one model that will be left.
         found = purgeable_in(out, manifest)
-        files, recorded, histories, counted = found
         for sentence in still_open(manifest):
             terminal.warn(sentence)
-        if not any(found):
-            terminal.say(f"Nothing in {out} is left to purge.\n{OUT_OF_REACH}")
-            return
-        terminal.say("These still carry forgotten data:")
-        for file in files:
-            terminal.say(f"  {file}")
-        for file in histories:
-            terminal.say(f"  {file} (only the forgotten clients' update norms)")
-        for phase in recorded:
-            is_current = phase == out / str(manifest.current)
-            loss = " (later requests will have no record)" if is_current else ""
-            terminal.say(f"  {phase / SUMS}{loss}")
-        if counted:
-            terminal.say(f"  {out / 'manifest.json'} (only the forgotten clients' class counts)")
-        terminal.say(OUT_OF_REACH)
-        if not confirmed():
+        if any(found):
+            _show(out, manifest, found)
+        else:
+            terminal.say(f"Nothing in {out} is left to purge.")
+        terminal.say(_LIMITS)
+        if any(found) and not confirmed():
             terminal.say("Nothing was deleted. To delete, add --yes.")
             return
-        finish_interrupted(out, manifest, terminal.warn)
-        erase(out, manifest, found)
-        terminal.say("Purged.")
+        if any(found) or manifest.purges:  # The last one may have been stopped at any point.
+            finish_interrupted(out, manifest, terminal.warn)
+        if any(found) or manifest.unfinished_purge():
+            append_to_log(out / LOG, "start", "fugas purge")
+            purge = erase(out, manifest, found)
+            closing = f"{describe_purge(purge)} Receipt: {out / purge.receipt_file}"
+            append_to_log(out / LOG, "done", closing)
+            terminal.say(f"Purged. {closing}")
+        _renew_report(out, manifest)

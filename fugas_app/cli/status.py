@@ -19,6 +19,12 @@ def _show(rows: list[Facts], headings: dict[str, str]) -> None:
         terminal.show_table([[headings[key] for key in used], *cells])
 
 
+def _as_shown(request: Facts) -> Facts:
+    """Beside a verdict such as inconclusive, "done" would read as if the data were gone."""
+    state = "model adopted" if request["state"] == "done" else request["state"]
+    return request | {"number": request["number"] or request["id"], "state": state}
+
+
 def show_status(out: Path, as_json: bool) -> None:
     """Print a federation's model, clients, requests and next steps, as tables or as JSON."""
     facts = status_of(out)
@@ -45,9 +51,13 @@ def show_status(out: Path, as_json: bool) -> None:
     for sentence in facts["advice"]:
         terminal.say(sentence)
     request = {"number": "Request", "subject": "Of", "reference": "Reference", "made": "Made"}
-    _show(
-        facts["requests"], request | {k: k.title() for k in ("method", "state", "open", "verdict")}
-    )
+    request |= {key: key.title() for key in ("method", "verdict", "state", "open", "purged")}
+    _show([_as_shown(row) for row in facts["requests"]], request)
+    for purge in facts["purges"]:
+        receipt = f" Receipt: {purge['receipt']}" if purge["receipt"] else ""
+        terminal.say(purge["summary"] + receipt)
+    if any(purge["receipt"] for purge in facts["purges"]):
+        terminal.say("No purge reaches exports, backups, Flower's own state or the sites.")
     for problem in facts["problems"]:
         terminal.warn(problem)
     terminal.say("\n".join(facts["next"]) or "Nothing is open.")

@@ -24,8 +24,12 @@ def verify_folder(out: Path, as_json: bool) -> None:
     if found.problems:
         raise RunError("\n  ".join([f"{out} does not verify:", *found.problems]))
     if not as_json:
+        purges = f"signed purges ({found.purges}), " if found.purges else ""
         terminal.say(
-            f"All holds: model files ({found.models}), receipts ({found.receipts}), the ledger."
+            f"All holds: model files ({found.models}), receipts ({found.receipts}), {purges}the "
+            "ledger."
         )
         if found.head:
             terminal.say(f"The last receipt's SHA-256 is {found.head}. Keep it elsewhere too.")
+        if found.purge_head:
+            terminal.say(f"That of the last purge's receipt is {found.purge_head}.")

@@ -23,11 +23,10 @@ from fugas_app.forgettable.undoing import Undoing
 from fugas_app.settings.methods import Method
 from fugas_app.store.attempts import STILL_SEEN, still_seen
 from fugas_app.store.inbox import InboxRequest, read_inbox
-from fugas_app.store.integrity import issue_receipts
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import STAGES, PhaseFolder
-from fugas_app.store.sum_retention import drop_stale_sums
+from fugas_app.store.recovery import commit
 from strategies import DEFAULT_METHOD, RETRAIN
 
 
@@ -244,8 +243,6 @@ class AppRequest:
         )
         run.manifest.inbox = read_inbox(run.out)
         receipt = write_receipt(run.out, run.manifest, request, outcome)
-        run.manifest.save(run.out)
-        issue_receipts(run.out, run.manifest)
-        drop_stale_sums(run.out, run.manifest)
+        commit(run.out, run.manifest)
         run.reset_strategy()
         return receipt

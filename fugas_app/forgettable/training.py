@@ -20,7 +20,7 @@ from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import AppRecord, TrainingRecord
 from fugas_app.store.phase import INITIAL, PhaseFolder, Row
-from fugas_app.store.sum_retention import drop_stale_sums
+from fugas_app.store.recovery import commit
 from fugas_app.store.tensors import write_arrays
 
 CONFIGS, LAST_SETTINGS = "configs.safetensors", "last-settings.safetensors"
@@ -97,8 +97,7 @@ def finished_rows(run: AppRun) -> list[Row]:
 def _adopt(run: AppRun, record: TrainingRecord) -> None:
     record.done, run.manifest.current = True, record.folder
     checked(run.out, run.manifest, PhaseFolder(run.out / record.folder).model)
-    run.manifest.save(run.out)
-    drop_stale_sums(run.out, run.manifest)
+    commit(run.out, run.manifest)
 
 
 def _finish(phase: RecordedPhase, record: TrainingRecord, state: State) -> None:

@@ -27,10 +27,12 @@ from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.name_checks import composed, require_clients
 from fugas_app.store.files import LOG, exclusive
 from fugas_app.store.inbox import InboxRequest
-from fugas_app.store.integrity import current_phase, finish_interrupted, require_up_to_date
+from fugas_app.store.integrity import current_phase, require_up_to_date
 from fugas_app.store.ledger import record_request, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import find_manifest
+from fugas_app.store.recovery import finish_interrupted
+from fugas_app.store.signing import create_keys
 from strategies import DEFAULT_METHOD, RETRAIN
 from strategies.core.central_dp import is_central_dp
 
@@ -122,7 +124,9 @@ class Forgettable:
         arguments = StartArguments(timeout, next(configs), next(configs), evaluate_fn, more)
         with self._opened(grid, "start") as run:
             run.reporter.say(f"What each site adds to the model is recorded in {self.out}.")
-            return train(run, as_numpy(initial_arrays), num_rounds, arguments)
+            result = train(run, as_numpy(initial_arrays), num_rounds, arguments)
+            create_keys(self.out)
+            return result
 
     def current_arrays(self) -> ArrayRecord:
         """Read the model of the folder's last finished training or request."""

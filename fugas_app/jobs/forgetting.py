@@ -29,20 +29,14 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.attempts import methods_behind, since_retrain, verdict_of
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.inbox import read_inbox
-from fugas_app.store.integrity import (
-    checked,
-    current_phase,
-    finish_interrupted,
-    issue_receipts,
-    require_starting_weights,
-)
+from fugas_app.store.integrity import checked, current_phase, require_starting_weights
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder, Scores
 from fugas_app.store.recipes import recipes_to_replay
-from fugas_app.store.sum_retention import drop_stale_sums
+from fugas_app.store.recovery import commit, finish_interrupted
 from fugas_app.store.tensors import read_model
 from fugas_app.store.training_history import training_behind
 from strategies import RETRAIN
@@ -95,9 +89,7 @@ def _honour(
     receipt = close_request(out, manifest, request, profiles, job.settings, reread)
     if request.status == "done":
         note_canaries(manifest, current_phase(out, manifest).scores().tallies)
-    manifest.save(out)
-    issue_receipts(out, manifest)
-    drop_stale_sums(out, manifest)
+    commit(out, manifest)
     return request, describe(receipt, out / request.receipt_file)
 
 

@@ -11,6 +11,7 @@ from fugas_app.offline import restore_home
 from fugas_app.settings.job import Job
 from fugas_app.store.files import LOG, WRITER_LOCK, locked
 from fugas_app.store.manifest_file import find_manifest
+from fugas_app.store.signing import create_keys
 
 
 def _run_exact(job: Job, federation: Federation | None, out: Path, reporter: Reporter) -> str:
@@ -54,6 +55,8 @@ def run_job(job: Job, transport: Transport | None, reporter: Reporter) -> str:
         reporter.log("start", f"fugas {job.command}")
         try:
             closing = _run(job, transport, out, reporter)
+            if job.command == "train":  # So that sites can be given the public key from the start.
+                create_keys(out)
         except Exception as error:
             reporter.log("error", explain_any(error)[1])
             raise

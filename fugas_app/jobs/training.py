@@ -24,14 +24,14 @@ from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.files import digest_of, sha256_of
-from fugas_app.store.integrity import checked, current_phase, finish_interrupted
+from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import TrainingRecord
 from fugas_app.store.manifest_file import find_manifest, load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
-from fugas_app.store.sum_retention import drop_stale_sums
+from fugas_app.store.recovery import commit, finish_interrupted
 from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
 
@@ -136,8 +136,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     for client, tally in phase.folder.scores().tallies.items():
         manifest.clients[client].trace = z_of([tally.kept_trace])
     note_canaries(manifest, phase.folder.scores().tallies)
-    manifest.save(out)
-    drop_stale_sums(out, manifest)
+    commit(out, manifest)
     return manifest
 
 

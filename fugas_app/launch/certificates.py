@@ -1,7 +1,6 @@
 """A throwaway certificate authority and node keys, for a federation on one machine."""
 
 import ipaddress
-import os
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -23,14 +22,13 @@ _VALID = timedelta(days=3650)
 
 def _write_secret(path: Path, key: ec.EllipticCurvePrivateKey, form: PrivateFormat) -> None:
     write_whole(path, key.private_bytes(Encoding.PEM, form, NoEncryption()))
-    os.chmod(path, 0o600)
 
 
 def write_node_key(path: Path) -> None:
     """Write a new private key to `path`, and its public key beside it, as Flower reads them."""
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-    write_whole(path.with_name(f"{path.name}.pub"), public)
+    write_whole(path.with_name(f"{path.name}.pub"), public, shared=True)
     _write_secret(path, key, PrivateFormat.OpenSSH)
 
 
@@ -63,4 +61,5 @@ def write_certificates(folder: Path, addresses: Sequence[str]) -> None:
     write_whole(
         folder / "server.pem", issue(x509.Name.from_rfc4514_string("CN=SuperLink"), server, hosts)
     )
-    write_whole(folder / "ca.crt", issue(issuer, authority, x509.BasicConstraints(True, 0), signs))
+    root = issue(issuer, authority, x509.BasicConstraints(True, 0), signs)
+    write_whole(folder / "ca.crt", root, shared=True)

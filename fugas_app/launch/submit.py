@@ -157,6 +157,7 @@ def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -
     tail: deque[str] = deque(maxlen=25)
     run_id = None
     with ExitStack() as stack:
+        job_file.touch(0o600)
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
         stack.callback(job_file.unlink, missing_ok=True)
         env, link = environment(), None

@@ -8,17 +8,17 @@ from typing import Any
 
 from clients.common.errors import InputError, natural_order
 from fugas_app.audit.readiness import advice, canary_readings, is_provable
-from fugas_app.audit.receipt_text import subject_of
+from fugas_app.audit.receipt_text import describe_purge, subject_of
 from fugas_app.audit.verification import verify
 from fugas_app.store.attempts import still_seen, verdict_of
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
-from fugas_app.store.purge import purgeable_in
+from fugas_app.store.purge import OUT_OF_REACH, purgeable_in
 from fugas_app.store.sum_files import SUMS
 from strategies import RETRAIN
 from strategies.core.contributions import TOLERANCE
@@ -65,7 +65,9 @@ def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxReques
     is_open = any(request is other for other in manifest.open_requests())
     if isinstance(request, InboxRequest):
         state = "recorded" if is_open else "covered by another"
-        return facts | {"number": None, "state": state, "open": is_open, "made": request.made_at}
+        facts |= {"number": None, "id": request.name}
+        return facts | {"state": state, "open": is_open, "made": request.made_at}
+    purge = manifest.purge_of(request.number) if request in manifest.settled() else None
     return facts | {
         "number": request.number,
         "state": request.status,
@@ -74,6 +76,15 @@ def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxReques
         "method": request.method.label,
         "verdict": verdict_of(out, request),
         "receipt": str(out / request.receipt_file) if request.closed else None,
+        "purged": purge and purge.finished_at,
+    }
+
+
+def _purge(out: Path, purge: PurgeRecord) -> Facts:
+    return purge.model_dump(exclude={"receipt_sha256"}) | {
+        "summary": describe_purge(purge),
+        "out-of-reach": OUT_OF_REACH,
+        "receipt": str(out / purge.receipt_file) if purge.closed else None,
     }
 
 
@@ -85,7 +96,9 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
         yield f"Mend the folder: {_command('verify', out)}"
         return
     yield from _steps_in_app(out, manifest) if manifest.app else _commands(out, manifest)
-    if any(facts["state"] == "done" for facts in requests) and any(purgeable_in(out, manifest)):
+    if manifest.unfinished_purge():
+        yield f"Finish the purge that was cut short: {_command('purge', out)}"
+    elif any(facts["state"] == "done" for facts in requests) and any(purgeable_in(out, manifest)):
         yield f"Delete what still carries forgotten data: {_command('purge', out)}"
 
 
@@ -153,6 +166,7 @@ def status_of(out: Path) -> Facts:
             for c in sorted(manifest.clients, key=natural_order)
         ],
         "requests": requests,
+        "purges": [_purge(out, purge) for purge in manifest.purges],
         "problems": problems,
         "advice": [] if manifest.app else list(advice(out, manifest, trained or 0)),
         "next": list(_next_steps(out, manifest, requests, not problems)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clients.common.errors import quoted_list
-from fugas_app.audit.receipt_text import Receipt, still_open, subject
+from fugas_app.audit.receipt_text import Receipt, describe_purge, still_open, subject, summary_of
 from fugas_app.report.curves import (
     CANARY_CAPTION,
     TRACER_CAPTION,
@@ -19,7 +19,9 @@ from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import HEADINGS, Line, own_headings
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import PurgeRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
+from fugas_app.store.purge import KEPT, KINDS, OUT_OF_REACH
 
 _ENDS_ONLY = (
     " A client that leaves, and takes no part in the rounds, is read only at the end of each phase."
@@ -27,7 +29,30 @@ _ENDS_ONLY = (
 )
 
 
-def _receipt_section(receipt: Receipt) -> PageSection:
+def _purged(manifest: Manifest, number: int) -> str:
+    if manifest.ledger[number - 1] not in manifest.settled():
+        return "no: this attempt did not honour the request"
+    if purge := manifest.purge_of(number):
+        return f"at {purge.finished_at}, by purge {purge.number}"
+    if manifest.settings.is_exact:
+        return "not needed: the request deletes the earlier head and sums itself"
+    return "no purge is on record"
+
+
+def _purge_section(purge: PurgeRecord) -> PageSection:
+    if not purge.closed:
+        return PageSection(f"Purge {purge.number}", [describe_purge(purge)])
+    deleted = [[KINDS[kind], name] for kind in KINDS for name in purge.deleted.get(kind, ())]
+    texts = [
+        f"{describe_purge(purge)} It ended at {purge.finished_at}, and its signed receipt is "
+        f"{purge.receipt_file}.",
+        f"It could not reach {'; '.join(OUT_OF_REACH)}.",
+        KEPT,
+    ]
+    return PageSection(f"Purge {purge.number}", texts, [[["Deleted", "Where, or whose"], *deleted]])
+
+
+def _receipt_section(manifest: Manifest, receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
     headings = {column: HEADINGS[column] for column in ("accuracy", "tracer_z")}
     headings |= {"tracer_p": "p of that z", "tracer_share_bound": "Trace left, at most"}
@@ -39,15 +64,15 @@ def _receipt_section(receipt: Receipt) -> PageSection:
         [row["stage"], *map(Line("", "", [row]).cell, used), row["verdict"], row["reason"]]
         for row in rows
     ]
-    adopted = "adopted" if receipt["status"] == "done" else "NOT adopted"
     missed = {gap["client"] for gap in receipt["unshielded"]}
     facts = [
         ["Receipt", ""],
-        ["Outcome", f"the new model was {adopted}"],
+        ["Outcome", summary_of(receipt["status"], rows[-1]["verdict"])],
         ["Method", receipt["method"]["label"]],
         ["Reference", receipt.get("reference") or "none"],
         ["Requested", receipt["requested-at"]],
         ["Finished", receipt["finished-at"]],
+        ["Purged", _purged(manifest, receipt["request"])],
         ["Training samples covered", str(receipt["forgotten"]["training-samples"])],
         ["SHA-256 before", receipt["model-before"]["sha256"]],
         ["SHA-256 after", receipt["model-after"]["sha256"]],
@@ -133,6 +158,10 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
         f"{_count_clients(manifest)}. {made} "
         f"The current model is in {manifest.current or 'no folder yet'}.",
         still_open(manifest),
-        [*map(_receipt_section, reversed(receipts)), *([verdict_key()] if receipts else [])],
+        [
+            *(_receipt_section(manifest, receipt) for receipt in reversed(receipts)),
+            *map(_purge_section, reversed(manifest.purges)),
+            *([verdict_key()] if receipts else []),
+        ],
         draw_all(out / "figures", drawings),
     )

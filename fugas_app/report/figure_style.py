@@ -116,6 +116,8 @@ def draw_all(folder: Path, drawings: Iterable[Drawing]) -> list[Picture]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         for name, title, caption, draw in drawings:
             if (figure := draw()) is None:
+                for suffix in ("png", "pdf"):  # An older one may show a client that has left.
+                    (folder / f"{name}.{suffix}").unlink(missing_ok=True)
                 continue
             png, pdf = io.BytesIO(), io.BytesIO()
             figure.savefig(png, format="png", dpi=150)

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,12 +29,34 @@ class DamageError(InputError):
     """A stored file is missing, or is not what was written."""
 
 
-def write_whole(path: Path, content: bytes | str) -> None:
-    """Write a file so that a crash leaves either its old content or the new, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def make_folder(folder: Path) -> None:
+    """Create a folder, and any that are missing above it, for their owner alone."""
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+
+
+def make_private(folder: Path, but: str) -> None:
+    """Close all in a folder to other users, since earlier releases and restores leave it open."""
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # Not every file system has permissions.
+            mode = path.lstat().st_mode
+            if mode & 0o077 and not stat.S_ISLNK(mode) and path != folder / but:
+                path.chmod(stat.S_IMODE(mode) & ~0o077)
+
+
+def write_whole(path: Path, content: bytes | str, shared: bool = False) -> None:
+    """Write a file so that a crash leaves either its old content or the new, never a part.
+
+    Only its owner can read it. A file that is made to be `shared` follows the umask instead.
+    """
+    if shared:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     draft = path.with_name(f".{path.name}{DRAFT}")
     try:
-        with draft.open("wb") as file:
+        draft.unlink(missing_ok=True)  # One that a killed command left would keep its permissions.
+        with open(draft, "xb", opener=partial(os.open, mode=0o666 if shared else 0o600)) as file:
             file.write(content.encode(errors="replace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
@@ -111,7 +135,7 @@ def locked(folder: Path, name: str, patience: float = 0) -> Iterator[None]:
     if problem := unsupported_system():  # Whatever writes a run takes a lock first.
         raise InputError(problem)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         lock = FileLock(folder / name)
         lock.acquire(timeout=patience)
     except Timeout:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError
-from fugas_app.store.files import read_stored, require_hash, sha256_of
+from fugas_app.store.files import make_folder, read_stored, require_hash, sha256_of
 from fugas_app.store.manifest import MANIFEST, Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.phase import INITIAL, PhaseFolder
 
 
@@ -32,35 +32,39 @@ def current_phase(out: Path, manifest: Manifest) -> PhaseFolder:
     return current
 
 
-def draft_receipt_path(out: Path, request: LedgerRequest) -> Path:
+def draft_receipt_path(out: Path, entry: LedgerRequest | PurgeRecord) -> Path:
     """Return the file in which a receipt waits until the saved manifest agrees with it."""
-    return out / request.folder / ".receipt.json"
+    if isinstance(entry, PurgeRecord):
+        return out / f".purge-{entry.number}.json"
+    return out / entry.folder / ".receipt.json"
 
 
-def receipt_path(out: Path, request: LedgerRequest) -> Path:
-    """Return the file that holds a request's receipt: the issued one, or else its draft."""
-    draft, issued = draft_receipt_path(out, request), out / request.receipt_file
+def receipt_path(out: Path, entry: LedgerRequest | PurgeRecord) -> Path:
+    """Return the file that holds a request's or a purge's receipt: the issued one, or its draft."""
+    draft, issued = draft_receipt_path(out, entry), out / entry.receipt_file
     return draft if draft.exists() and not issued.exists() else issued
 
 
 def issue_receipts(out: Path, manifest: Manifest) -> None:
-    """Move the draft receipts of closed requests to `receipts/`, and delete all other drafts."""
-    for request in manifest.ledger:
-        if not request.closed:  # Format 1 wrote the receipt first, and could be killed after it.
-            (out / request.receipt_file).unlink(missing_ok=True)
-        elif receipt_path(out, request) == draft_receipt_path(out, request):
-            (out / request.receipt_file).parent.mkdir(exist_ok=True)
-            draft_receipt_path(out, request).rename(out / request.receipt_file)
-        draft_receipt_path(out, request).unlink(missing_ok=True)
+    """Move the drafts of closed requests and purges to `receipts/`, and delete all other drafts."""
+    entries: list[LedgerRequest | PurgeRecord] = [*manifest.ledger, *manifest.purges]
+    for entry in entries:
+        if not entry.closed:  # Format 1 wrote the receipt first, and could be killed after it.
+            (out / entry.receipt_file).unlink(missing_ok=True)
+        elif receipt_path(out, entry) == draft_receipt_path(out, entry):
+            make_folder((out / entry.receipt_file).parent)
+            draft_receipt_path(out, entry).rename(out / entry.receipt_file)
+        draft_receipt_path(out, entry).unlink(missing_ok=True)
 
 
 def unknown_entries(out: Path, manifest: Manifest) -> Iterator[Path]:
-    """List the folders and receipts of requests and trainings that the manifest does not know."""
+    """List the folders and receipts of requests, trainings and purges that the manifest lacks."""
     known = {request.folder for request in manifest.ledger}
     known |= {training.folder for training in manifest.trainings}
+    known |= {Path(purge.receipt_file).stem for purge in manifest.purges}
     for path in sorted([*out.iterdir(), *out.glob("receipts/*.json")]):
         name = path.name.removesuffix(".json")
-        if re.fullmatch(r"(request|training)-\d+", name) and name not in known:
+        if re.fullmatch(r"(request|training|purge)-\d+", name) and name not in known:
             yield path
 
 
@@ -84,14 +88,6 @@ def out_of_date(manifest: Manifest) -> str | None:
     )
 
 
-def finish_interrupted(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> None:
-    """Finish what a killed command, or a restored backup, has left half done."""
-    if manifest.superseded:
-        warn(f"{out / MANIFEST} was out of date. It has been replaced by its newer spare copy.")
-        manifest.save(out)
-    issue_receipts(out, manifest)
-
-
 def require_starting_weights(out: Path, manifest: Manifest) -> None:
     """Refuse a rebuild if the weights that the run began from are gone.
 
@@ -107,12 +103,12 @@ def require_starting_weights(out: Path, manifest: Manifest) -> None:
         )
 
 
-def read_receipt(out: Path, request: LedgerRequest) -> dict[str, Any]:
-    """Read a request's receipt, and refuse one whose hash is not the one in the ledger."""
+def read_receipt(out: Path, entry: LedgerRequest | PurgeRecord) -> dict[str, Any]:
+    """Read a request's or a purge's receipt, and refuse one whose hash is not the manifest's."""
 
     def parse(path: Path) -> dict[str, Any]:
-        if sha256_of(path) != request.receipt_sha256:
+        if sha256_of(path) != entry.receipt_sha256:
             raise ValueError("it is not the receipt that was issued")
         return dict(json.loads(path.read_bytes()))
 
-    return read_stored(receipt_path(out, request), parse)
+    return read_stored(receipt_path(out, entry), parse)

@@ -25,6 +25,7 @@ from fugas_app.store.manifest_entries import (
     ClientRecord,
     Entry,
     LedgerRequest,
+    PurgeRecord,
     SeedRecord,
     TrainingRecord,
 )
@@ -66,6 +67,8 @@ class Manifest(Entry):
     """The SHA-256 of the file of weights that the run began from."""
     purged: int = 0
     """A purge has deleted the old models of the requests up to this number."""
+    purges: list[PurgeRecord] = []
+    """Formats 1 and 2 kept no record of a purge but `purged`."""
     serial: int = 0
     """How often a federation's manifest has been written."""
 
@@ -115,6 +118,14 @@ class Manifest(Entry):
     def outstanding(self) -> Removal:
         """Return the data that no round uses any more, but that the model has not unlearned."""
         return self.requested() - self.forgotten()
+
+    def unfinished_purge(self) -> PurgeRecord | None:
+        """Return the purge that was cut short, if there is one."""
+        return next((purge for purge in self.purges if not purge.closed), None)
+
+    def purge_of(self, number: int) -> PurgeRecord | None:
+        """Return the first finished purge that covered the request with this number."""
+        return next((p for p in self.purges if p.closed and p.last_request >= number), None)
 
     def holders(self, removal: Removal) -> set[str]:
         """Return the clients that hold, or last held, a part of `removal` not yet forgotten."""

@@ -145,3 +145,26 @@ class LedgerRequest(Entry):
     def receipt_file(self) -> str:
         """The path of its receipt, relative to the federation's folder."""
         return f"receipts/{self.folder}.json"
+
+
+class PurgeRecord(Entry):
+    """One purge: which requests it covered, and what it deleted."""
+
+    number: int
+    last_request: int = 0
+    """It covered the honoured requests up to this number."""
+    begun_at: str = Field(default_factory=now)
+    finished_at: str | None = None
+    deleted: dict[str, list[str]] = {}
+    """By kind, the paths within the folder, or for class counts the clients' ids."""
+    receipt_sha256: str | None = None
+
+    @property
+    def closed(self) -> bool:
+        """Whether it ran to its end. Until then, some of `deleted` may still be there."""
+        return self.receipt_sha256 is not None
+
+    @property
+    def receipt_file(self) -> str:
+        """The path of its signed receipt, relative to the federation's folder."""
+        return f"receipts/purge-{self.number}.json"

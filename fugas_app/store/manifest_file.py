@@ -35,7 +35,7 @@ def _latest(folder: Path) -> Manifest:
     manifest = read_stored(folder / MANIFEST, _parse, advice)
     with suppress(InputError):
         if spare and (other := read_stored(spare, _parse)).serial >= manifest.serial:
-            guarded = ("serial", "ledger", "trainings", "current", "hashes")
+            guarded = ("serial", "ledger", "trainings", "current", "hashes", "purges")
             if any(getattr(other, name) != getattr(manifest, name) for name in guarded):
                 return other.model_copy(update={"superseded": spare})
     return manifest

@@ -1,16 +1,48 @@
 """What a federation's folder still holds of forgotten data, and how it goes."""
 
+import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
 from clients.protocol.inventory import Inventory
-from fugas_app.store.files import DRAFT
-from fugas_app.store.manifest import Manifest
-from fugas_app.store.phase import INITIAL, PhaseFolder
-from fugas_app.store.site_sums import outdated_files
-from fugas_app.store.sum_files import drop_sums
+from fugas_app.store.files import DRAFT, write_whole
+from fugas_app.store.integrity import draft_receipt_path
+from fugas_app.store.manifest import FORMAT_VERSION, Manifest
+from fugas_app.store.manifest_entries import PurgeRecord, now
+from fugas_app.store.phase import INITIAL, SERVER_STATE, SITE_SUMS, PhaseFolder
+from fugas_app.store.recovery import commit
+from fugas_app.store.signing import signed, signing_key
+from fugas_app.store.site_sums import SITES, outdated_files
+from fugas_app.store.sum_files import SUMS, drop_sums
 from fugas_app.store.sum_retention import carrying_sums, stale_server_states
 from fugas_app.store.tensors import read_arrays, write_arrays
+
+PURGE = "fugas purge"
+"""The `kind` of a purge's receipt."""
+KINDS = {
+    "models": "earlier models",
+    "starting-weights": "the run's copy of its starting weights",
+    "scores": "the audits' outputs",
+    "sums": "clients' sums",
+    "optimizer-states": "the server optimizer's earlier states",
+    "drafts": "half-written files",
+    "update-norms": "the forgotten clients' update norms",
+    "class-counts": "the forgotten clients' class counts",
+}
+"""What a purge can delete, by the keys of its receipt."""
+OUT_OF_REACH = (
+    "files written by fugas export, backups, and snapshots or free space of this disk",
+    "Flower's own state: the SuperLink's --database file, its logs, and ~/.flwr on every machine",
+    "models that clients received in earlier rounds, and the forgotten data on its client",
+    "the file that the weights setting names, the model's frozen layers from it, and what follows "
+    "of those weights from the model and the clients' sums",
+    "anything sent to W&B",
+)
+KEPT = (
+    "It keeps the current model, the model that the last request adopted, the receipts, the log, "
+    "the rounds' totals, and the ledger with its ids, labels, marks and sketches, which is what "
+    "keeps the data out of later rounds."
+)
 
 
 class Purgeable(NamedTuple):
@@ -63,15 +95,57 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     )
 
 
-def erase(out: Path, manifest: Manifest, found: Purgeable) -> None:
-    """Delete what `purgeable_in` found, and note the purge in the manifest."""
+def _kind_of(file: Path) -> str:
+    if file.name.endswith(DRAFT):
+        return "drafts"
+    if file.parent.name == SITE_SUMS or file.name == SITES:
+        return "sums"
+    kinds = {"scores.safetensors": "scores", SERVER_STATE: "optimizer-states"}
+    return (kinds | {INITIAL: "starting-weights"}).get(file.name, "models")
+
+
+def _enter(out: Path, manifest: Manifest, found: Purgeable) -> PurgeRecord:
+    """Note what is about to go. A purge that was cut short goes on under its own number."""
+    if (purge := manifest.unfinished_purge()) is None:
+        manifest.purges.append(purge := PurgeRecord(number=len(manifest.purges) + 1))
+    purge.last_request = manifest.purged = _last_honoured(manifest)
+    places = [(_kind_of(file), file) for file in found.files]
+    places += [("sums", phase / SUMS) for phase in found.recorded]
+    places += [("update-norms", file) for file in found.histories]
+    named = [(kind, path.relative_to(out).as_posix()) for kind, path in places]
+    for kind, name in [*named, *(("class-counts", client) for client in found.counted)]:
+        purge.deleted[kind] = sorted({*purge.deleted.get(kind, ()), name})
+    return purge
+
+
+def _close(out: Path, manifest: Manifest, purge: PurgeRecord) -> None:
+    """Write the signed receipt, which vouches for the chain of all receipts before it."""
+    key, closed = signing_key(out), [request for request in manifest.ledger if request.closed]
+    purge.finished_at = now()
+    receipt = {
+        "kind": PURGE,
+        "format-version": FORMAT_VERSION,
+        **purge.model_dump(exclude={"receipt_sha256"}),
+        "out-of-reach": OUT_OF_REACH,
+        "kept": KEPT,
+        "last-receipt-sha256": closed[-1].receipt_sha256 if closed else None,
+        "previous-purge-sha256": manifest.purges[-2].receipt_sha256 if purge.number > 1 else None,
+    }
+    write_whole(draft_receipt_path(out, purge), content := signed(receipt, key))
+    purge.receipt_sha256 = hashlib.sha256(content).hexdigest()
+    commit(out, manifest)
+
+
+def erase(out: Path, manifest: Manifest, found: Purgeable) -> PurgeRecord:
+    """Delete what `purgeable_in` found, and put the purge on record with a signed receipt."""
+    signing_key(out)  # Nothing is deleted that could not be signed for.
     left = manifest.forgotten().clients
     for client in found.counted:
         record = manifest.clients[client]
         record.classes, record.former_classes, record.trace = {}, [], None
         record.holding = record.holding and Inventory(sketch=record.holding.sketch)
     # First, so that a purge which is cut short does not look like lost files.
-    manifest.purged = _last_honoured(manifest)
+    purge = _enter(out, manifest, found)
     manifest.save(out)
     for file in found.files:
         file.unlink()
@@ -79,3 +153,5 @@ def erase(out: Path, manifest: Manifest, found: Purgeable) -> None:
         write_arrays(file, {c: rows for c, rows in read_arrays(file)[0].items() if c not in left})
     for phase in found.recorded:
         drop_sums(phase)
+    _close(out, manifest, purge)
+    return purge

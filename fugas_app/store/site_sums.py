@@ -78,7 +78,6 @@ class SiteSums(MutableMapping[str, Sums]):
         content = file_content(arrays, sums.facts.model_dump(mode="json"))
         digest = hashlib.sha256(content).hexdigest()
         file = f"{file_name(client)}-{digest[:16]}.safetensors"
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
         write_whole(self.folder / file, content)
         self.entries[client] = SiteEntry(file=file, sha256=digest, sent_at=now(), facts=sums.facts)
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from clients.common.errors import InputError
-from fugas_app.store.files import file_name, write_whole
+from fugas_app.store.files import file_name, make_folder, write_whole
 from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
 from strategies.core.contributions import START, Sum
 
@@ -53,7 +53,7 @@ class SumFiles(MutableMapping[str, Sum]):
         """Start a phase's record, from the sums of the model that the phase goes on from."""
         drop_sums(phase)
         sums = cls(phase, 0, cached)
-        sums.path.mkdir(parents=True)
+        make_folder(sums.path)
         if inherited is not None:
             sums.from_format_2 = inherited.from_format_2
             for client in sorted(inherited.keys() - set(without)):

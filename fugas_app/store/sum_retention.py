@@ -18,7 +18,8 @@ def note_request(manifest: Manifest, request: LedgerRequest, undone: Collection[
             record.sum_carries = False
 
 
-def _stale(out: Path, manifest: Manifest) -> list[Path]:
+def stale_sums(out: Path, manifest: Manifest) -> list[Path]:
+    """The phases whose sums belong neither to the current model nor to unfinished work."""
     busy = [out / training.folder for training in manifest.trainings if not training.done]
     busy += [out / request.folder for request in manifest.ledger if request.status == "pending"]
     current = out / (manifest.current or "")
@@ -29,7 +30,7 @@ def _stale(out: Path, manifest: Manifest) -> list[Path]:
 
 def drop_stale_sums(out: Path, manifest: Manifest) -> None:
     """Delete the sums, and the server optimizer's state, of every model but the current one."""
-    for phase in _stale(out, manifest):
+    for phase in stale_sums(out, manifest):
         drop_sums(phase)
     for file in stale_server_states(out, manifest):
         file.unlink()
@@ -47,4 +48,4 @@ def carrying_sums(out: Path, manifest: Manifest) -> list[Path]:
     One sum follows from the model and the others, so a phase's sums can only go together.
     """
     carries = any(record.sum_carries for record in manifest.clients.values())
-    return phases_with_sums(out) if carries else _stale(out, manifest)
+    return phases_with_sums(out) if carries else stale_sums(out, manifest)

@@ -20,17 +20,13 @@ from fugas_app.settings.job import Job
 from fugas_app.settings.methods import EXACT_METHOD
 from fugas_app.store.attempts import verdict_of
 from fugas_app.store.inbox import InboxRequest
-from fugas_app.store.integrity import (
-    current_phase,
-    finish_interrupted,
-    issue_receipts,
-    receipt_path,
-)
+from fugas_app.store.integrity import current_phase, receipt_path
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import STAGES, Row
+from fugas_app.store.recovery import commit, finish_interrupted
 from fugas_app.store.site_sums import SiteSums
 from fugas_app.store.tensors import read_arrays
 from strategies import EXACT
@@ -161,8 +157,7 @@ def _honour(
     )
     for record in manifest.clients.values():
         record.sum_carries = False
-    manifest.save(out)
-    issue_receipts(out, manifest)
+    commit(out, manifest)
     return describe(receipt, out / request.receipt_file)
 
 

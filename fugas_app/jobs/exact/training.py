@@ -21,12 +21,12 @@ from fugas_app.report.publishing import publish_and_close
 from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.settings.job import Job
 from fugas_app.settings.name_checks import require_known_ids
-from fugas_app.store.integrity import finish_interrupted
 from fugas_app.store.ledger import check_training
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import TrainingRecord
 from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.recovery import finish_interrupted
 from fugas_app.store.site_sums import SiteSums
 from fugas_app.store.tensors import read_facts
 

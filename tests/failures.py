@@ -1,0 +1,54 @@
+"""Stop a command at one of its writes, as a full disk or a killed process would."""
+
+import errno
+import os
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+
+class Killed(BaseException):
+    pass
+
+
+class Failure:
+    """`count` changes to files succeed. Then the disk is full, or the process is dead.
+
+    On a full disk, renaming and deleting still work. A dead process changes nothing more, so no
+    `finally` tidies up after it.
+    """
+
+    def __init__(self, kind, count):
+        self.kind, self.left, self.struck = kind, count, False
+
+    def _guarded(self, change):
+        def guarded(*arguments, **keywords):
+            if self.left == 0:
+                self.struck = True
+                if self.kind == "kill":
+                    raise Killed
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self.left -= 1
+            return change(*arguments, **keywords)
+
+        return guarded
+
+    def _unlink(self, unlink):
+        guarded = self._guarded(unlink)
+        return lambda path, **how: (guarded if path.exists() else unlink)(path, **how)
+
+    @contextmanager
+    def armed(self):
+        """Swallows the failure that it caused, and no other."""
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(Path, "replace", self._guarded(Path.replace)))
+            if self.kind == "kill":
+                stack.enter_context(mock.patch.object(Path, "rename", self._guarded(Path.rename)))
+                stack.enter_context(mock.patch.object(Path, "unlink", self._unlink(Path.unlink)))
+            try:
+                yield self
+            except Killed:
+                pass
+            except OSError as error:
+                if not (self.struck and error.errno == errno.ENOSPC):
+                    raise
