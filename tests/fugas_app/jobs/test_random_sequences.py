@@ -285,7 +285,7 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def every_receipt_is_true_and_stays(self):
-        files = {file.name: file.read_text() for file in self.out.glob("receipts/*")}
+        files = {file.name: file.read_text() for file in self.out.glob("receipts/request-*")}
         assert self.issued.items() <= files.items()
         for name in files.keys() - self.issued.keys():
             receipt = json.loads(files[name])
