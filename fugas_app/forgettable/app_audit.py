@@ -119,7 +119,7 @@ class AppAudit:
         for name in (name for name in now if math.isfinite(then.get(name, math.nan))):
             if not math.isfinite(now[name]):
                 return f"Its {quoted(name)} is {now[name]}."
-        old, new = accuracy_in(then), accuracy_in(now)
+        old, new = accuracy_in(then, now), accuracy_in(now, then)
         if old is not None and new is not None:
             fell = new < old - most_drop
             return f"Accuracy is {new:.2f} where {old:.2f} is expected." if fell else None
@@ -158,7 +158,7 @@ class AppAudit:
         later = relapsed.evidence if relapsed else None
         row: Row = dict(probes.figures(reading.evidence, self.before.evidence, later))
         means = reading.means(other)
-        if (accuracy := accuracy_in(means)) is not None:
+        if (accuracy := accuracy_in(means, other.means(reading))) is not None:
             row["accuracy"] = accuracy
         audits = reading.audits.values()
         losses = [(a.loss, a.trace.samples) for a in audits if a.trace and a.loss is not None]

@@ -24,10 +24,15 @@ def reported(reply: Message, weight_key: str) -> tuple[dict[str, float], float]:
     return numbers, weight if 0 < weight < math.inf else 1
 
 
-def accuracy_in(metrics: Mapping[str, float]) -> float | None:
-    """The first metric with a name such as "eval_acc", as a fraction even if given in percent."""
-    value = next((value for name, value in metrics.items() if _ACCURACY.search(name)), None)
-    return value / 100 if value is not None and value > 1 + 1e-6 else value
+def accuracy_in(metrics: Mapping[str, float], *others: Mapping[str, float]) -> float | None:
+    """The first metric with a name such as "eval_acc", as a fraction even if given in percent.
+
+    The metrics of `others` are in the same unit, and show whether 0.9 means 0.9%.
+    """
+    if (name := next(filter(_ACCURACY.search, metrics), None)) is None:
+        return None
+    in_percent = any(each.get(name, 0) > 1 + 1e-6 for each in (metrics, *others))
+    return metrics[name] / 100 if in_percent else metrics[name]
 
 
 def loss_name(metrics: Mapping[str, float]) -> str | None:

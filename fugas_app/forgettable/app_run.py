@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from clients.common.errors import InputError, quoted_list
+from clients.protocol.own_app import SiteReply
 from fugas_app.events import Reporter
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
 from fugas_app.forgettable.packing import packed, unpacked
@@ -18,6 +21,7 @@ from fugas_app.forgettable.strategy_state import (
     lowered_minimums,
     set_attributes,
     setting_of,
+    unstorable,
 )
 from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
@@ -30,6 +34,8 @@ FIRST_STATE = "strategy.safetensors"
 """The strategy's attributes before all training."""
 ALL_SAMPLES = "all"
 """The one key under which a site's samples are counted, since its task may have no classes."""
+_TRAINED_WITH: WeakValueDictionary[tuple[int, str], Strategy] = WeakValueDictionary()
+"""Holds a strategy under its `id` and a site, once it has seen that site's update."""
 
 
 def write_packed(path: Path, value: Any) -> None:
@@ -90,17 +96,44 @@ class AppRun:
             first = read_packed(self.out / FIRST_STATE)
             set_attributes(self.strategy, {n: first[n] for n in names if n in first}, cleared=names)
 
-    def note_samples(self, site: str, samples: float) -> None:
-        """Note how many samples a site has trained on."""
-        record = self.manifest.clients.setdefault(site, ClientRecord())
-        record.classes = {ALL_SAMPLES: round(samples)}
-
-    def _sites_and_state(self) -> tuple[int, int]:
+    def uncleared(self) -> list[str]:
+        """The strategy's attributes that may hold updates, and that `reset_strategy` must leave."""
         assert self.manifest.app is not None
-        return len(self.manifest.clients), len(self.manifest.app.state)
+        return [name for name in unstorable(self.strategy) if name not in self.manifest.app.state]
+
+    def require_strategy_free_of(self, sites: Collection[str]) -> None:
+        """Refuse a strategy object that could put these sites' updates back into the model."""
+        seen = [site for site in sites if (id(self.strategy), site) in _TRAINED_WITH]
+        if seen and (names := self.uncleared()):
+            raise InputError(
+                f"this {type(self.strategy).__name__} object has trained with site "
+                f"{quoted_list(seen)}, and its {quoted_list(names)} cannot be cleared of that. "
+                "Wrap a new object of the strategy."
+            )
+
+    def note_update(self, site: SiteReply, samples: float) -> None:
+        """Note that a site has trained, and on how many samples."""
+        assert self.manifest.app is not None
+        record = self.manifest.clients.setdefault(site.site, ClientRecord())
+        record.classes = {ALL_SAMPLES: round(samples)}
+        _TRAINED_WITH[id(self.strategy), site.site] = self.strategy
+        if not site.has_audit_hook and site.site not in self.manifest.app.trained_without_hook:
+            self.manifest.app.trained_without_hook.append(site.site)
+
+    def note_retraining(self) -> None:
+        """Note that no round is left in the model from before the sites had their hooks."""
+        app = self.manifest.app
+        assert app is not None
+        hooked = {found.site for found in self.grid.sites.values() if found.has_audit_hook}
+        app.trained_without_hook = [site for site in app.trained_without_hook if site not in hooked]
+
+    def _sites_and_state(self) -> tuple[int, int, int]:
+        app = self.manifest.app
+        assert app is not None
+        return len(self.manifest.clients), len(app.state), len(app.trained_without_hook)
 
     def save_if_grown(self, state: Collection[str] = ()) -> None:
-        """Save the manifest if a new site has come, or more attributes have proved to be state."""
+        """Save the manifest if it has more sites, or more facts about the app, than was saved."""
         assert self.manifest.app is not None
         self.manifest.app.state = sorted({*self.manifest.app.state, *state})
         for site in {found.site for found in self.grid.sites.values()} - set(self.manifest.clients):

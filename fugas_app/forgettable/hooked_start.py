@@ -27,7 +27,7 @@ from fugas_app.store.phase import Row
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 State = dict[str, Any]
 """What training has changed: in the "strategy", and in the "train" and "evaluate" configs."""
-_HOOKED = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+HOOKED = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
 @dataclass(frozen=True)
@@ -105,13 +105,13 @@ class HookedStart:
     def _hooks(self) -> Iterator[None]:
         # On the object itself, since an overridden `start` calls these on `self`.
         own = vars(self._strategy)
-        before = {name: own[name] for name in _HOOKED if name in own}
-        for name in _HOOKED:
+        before = {name: own[name] for name in HOOKED if name in own}
+        for name in HOOKED:
             own[name] = partial(getattr(self, f"_{name}"), getattr(self._strategy, name))
         try:
             yield
         finally:
-            for name in _HOOKED:
+            for name in HOOKED:
                 del own[name]
             own.update(before)
             self._note_state_names(self.state())

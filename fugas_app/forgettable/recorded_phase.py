@@ -50,7 +50,7 @@ class RoundReplies:
                     raise InputError(two_nodes_claim(site))
                 self.arrays[site] = as_numpy(records[0])
                 self.counts[site] = reported(reply, run.weight_key)[1]
-                run.note_samples(site, self.counts[site])
+                run.note_update(run.grid.sites[reply.metadata.src_node_id], self.counts[site])
         self.missing = {site: why for site, why in self.missing.items() if site not in self.arrays}
 
 

@@ -81,7 +81,7 @@ class AppRequest:
             options.evaluate_fn,
             options.more,
         )
-        self._absent = self._await_sites()
+        self._absent, self._has_repaired = self._await_sites(), False
         self._undoing = Undoing(run, self._arguments, asked.removal.clients, last_round)
         run.reset_strategy()
         self._audit = AppAudit(run, self._arguments, asked.removal.clients, last_round)
@@ -155,6 +155,7 @@ class AppRequest:
         def is_harmed(arrays: Arrays) -> bool:
             return bool(audit.harm(Reading(audit.evaluated(arrays)), most_drop))
 
+        self._has_repaired = True
         phase = self._undoing.run(self._folder(request), is_harmed)
         if not self._is_finite(phase):
             return Attempt(phase, Reading({}), Verdict("damaged", "It diverged."))
@@ -164,7 +165,21 @@ class AppRequest:
         relapsed = None
         if audit.verdict(reading).word == "forgotten":
             relapsed = audit.read(self._undoing.trained_on(phase.arrays), evaluate=False)
-        return Attempt(phase, reading, audit.verdict(reading, relapsed), relapsed)
+        verdict = self._unless_traced_late(audit.verdict(reading, relapsed))
+        return Attempt(phase, reading, verdict, relapsed)
+
+    def _unless_traced_late(self, verdict: Verdict) -> Verdict:
+        """A trace vouches only for the rounds that had it."""
+        app = self._run.manifest.app
+        assert app is not None
+        late = [site for site in self._asked.removal.clients if site in app.trained_without_hook]
+        if verdict.word != "forgotten" or not late:
+            return verdict
+        return Verdict(
+            "inconclusive",
+            f"The trace is gone. But site {quoted_list(late)} had trained before it had an audit "
+            "hook, and the trace may not speak for those rounds.",
+        )
 
     def _retrain(self, request: LedgerRequest) -> Attempt:
         folder = self._folder(request)
@@ -210,6 +225,11 @@ class AppRequest:
         if request.started_over:
             if harm := self._audit.harm(attempt.reading, self._options.max_accuracy_drop):
                 yield f"The retrained model serves the remaining sites less well. {harm}"
+            if self._has_repaired and (names := run.uncleared()):
+                yield (
+                    f"The strategy's {quoted_list(names)} could not be cleared before the "
+                    "retraining, and may have kept something of the repair that was tried first."
+                )
         elif others := run.current().keys() - run.summed.shapes.keys():
             yield (
                 f"The arrays {quoted_list(others, 3)} have no sums, being statistics or whole "
@@ -241,6 +261,8 @@ class AppRequest:
             limits=list(self._limits(request, attempt)),
             samples=sum(sum(record.classes.values()) for record in records),
         )
+        if request.started_over and attempt.verdict.word != "damaged":
+            run.note_retraining()
         run.manifest.inbox = read_inbox(run.out)
         receipt = write_receipt(run.out, run.manifest, request, outcome)
         commit(run.out, run.manifest)

@@ -38,6 +38,17 @@ def attributes(strategy: Strategy) -> dict[str, Any]:
     }
 
 
+def unstorable(strategy: Strategy) -> list[str]:
+    """The paths of the attributes that no checkpoint can hold, such as a torch optimizer."""
+    modules = [
+        prefix + name
+        for prefix, part in nested(strategy)
+        for name, value in vars(part).items()
+        if callable(value) and hasattr(value, "state_dict")
+    ]
+    return [*modules, *(n for n, value in attributes(strategy).items() if checksum(value) is None)]
+
+
 def set_attributes(
     strategy: Strategy, values: Mapping[str, Any], cleared: Collection[str] = ()
 ) -> None:

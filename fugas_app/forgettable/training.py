@@ -9,7 +9,7 @@ from clients.common.errors import InputError, quoted
 from clients.protocol.run_setup import Schema
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.forgettable.app_run import FIRST_STATE, AppRun, read_packed, write_packed
-from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, require_storable
+from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, as_numpy, require_storable
 from fugas_app.forgettable.hooked_start import HookedStart, StartArguments, State
 from fugas_app.forgettable.packing import checksum
 from fugas_app.forgettable.recorded_phase import RecordedPhase
@@ -110,6 +110,23 @@ def _finish(phase: RecordedPhase, record: TrainingRecord, state: State) -> None:
     _adopt(phase.run, record)
 
 
+def _check_result(phase: RecordedPhase, result: Result) -> None:
+    """Say so if the strategy's own `start` has returned a model that the folder does not hold."""
+    arrays = getattr(result, "arrays", None)
+    if not arrays or are_equal(as_numpy(arrays), phase.arrays):
+        return
+    name = type(phase.run.strategy).__name__
+    if not phase.rows:
+        raise InputError(
+            f"{name}.start never called self.aggregate_train, so nothing was recorded and no site "
+            "could be forgotten. Let it call self.configure_train and self.aggregate_train."
+        )
+    phase.run.reporter.warn(
+        f"{name}.start returned another model than its last aggregate_train did. The folder holds "
+        "the latter, and requests, receipts and exports are about that model alone."
+    )
+
+
 def _rounds_to_reach(run: AppRun, given: Arrays, rounds: int) -> tuple[int, bool]:
     """The folder's total of rounds after this call, and whether `rounds` was that total."""
     manifest, trained = run.manifest, rounds_trained(run.out, run.manifest)
@@ -138,6 +155,7 @@ def train(run: AppRun, given: Arrays, rounds: int, arguments: StartArguments) ->
     if manifest.current is None and not rounds_trained(out, manifest):
         _store_beginning(run, given)
     _require_same_model(run, given)
+    run.require_strategy_free_of(manifest.forgotten().clients)
     total, is_total = _rounds_to_reach(run, given, rounds)
     if not last.done and PhaseFolder(out / last.folder).done:  # It was killed at its very end.
         _adopt(run, last)
@@ -163,6 +181,7 @@ def train(run: AppRun, given: Arrays, rounds: int, arguments: StartArguments) ->
     earlier = finished_rows(run) if record.goes_on else []
     start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
     result = start.run(len(earlier) + total - record.rounds_before)
+    _check_result(phase, result)
     _finish(phase, record, start.state())
     for sentence in still_open(manifest):
         run.reporter.warn(sentence)

@@ -19,7 +19,7 @@ from fugas_app.errors import RunError
 from fugas_app.events import Relay, printable
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import as_numpy, as_record, read_named
-from fugas_app.forgettable.hooked_start import StartArguments
+from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
 from fugas_app.forgettable.request import AppRequest, RequestOptions, has_work
 from fugas_app.forgettable.strategy_state import nested
 from fugas_app.forgettable.training import new_manifest, train
@@ -63,6 +63,20 @@ class Forgettable:
         if any(is_central_dp(part) for _, part in nested(strategy)):
             raise InputError(_CENTRAL_DP)
         self.strategy, self.out = strategy, Path(out).expanduser().absolute()
+
+    def __getattr__(self, name: str) -> Any:
+        """Give the strategy's other attributes, so that code which uses them can stay as it is."""
+        if name in HOOKED:
+            raise AttributeError(
+                f"Forgettable has no {name}, since it records only the rounds that start runs."
+            )
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("strategy", "out") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.strategy, name, value)
 
     def summary(self) -> NoReturn:
         """Refuse to be wrapped in turn. A wrapper's `start` calls this before its first round."""
@@ -162,6 +176,10 @@ class Forgettable:
         """
         if method not in (None, DEFAULT_METHOD, RETRAIN):
             raise InputError(f'method is "{DEFAULT_METHOD}" or "{RETRAIN}", not {quoted(method)}.')
+        if not 0 <= max_accuracy_drop <= 1:
+            raise InputError(
+                f"max_accuracy_drop is a share from 0 to 1, such as 0.05, not {max_accuracy_drop}."
+            )
         asked, is_new = self._record(sites, None if reference is None else str(reference))
         options = RequestOptions(method, max_accuracy_drop, wait, timeout, evaluate_fn, more)
         try:
@@ -185,6 +203,7 @@ class Forgettable:
                 f"the training in {self.out} is unfinished. Call start again, with num_rounds="
                 f"{rounds_trained(self.out, run.manifest)} to end it where it stands."
             )
+        run.require_strategy_free_of(run.barred())
         receipt = AppRequest(run, asked, options).honour()
         if receipt["status"] != "done":
             raise RunError(f"the new model was not adopted. {receipt['audit'][-1]['reason']}")

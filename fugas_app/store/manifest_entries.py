@@ -97,6 +97,8 @@ class AppRecord(Entry):
     """The name of its strategy's class."""
     state: list[str] = []
     """The strategy's attributes that training has changed."""
+    trained_without_hook: list[str] = []
+    """The sites that added to the model while they had no audit hook, and so perhaps no trace."""
 
 
 class LedgerRequest(Entry):

@@ -1,6 +1,7 @@
 """Tests canaries in a user's own data set."""
 
 from collections import namedtuple
+from weakref import WeakSet
 
 import numpy as np
 import pytest
@@ -114,3 +115,22 @@ def test_canaries_give_a_verdict_with_no_tracer_or_a_blind_one(strength, tmp_pat
     assert (before["verdict"], after["verdict"]) == ("not-forgotten", "forgotten")
     assert before["canary_z"] > 6 > 2.5 > abs(after["relapse_canary_z"])
     assert ("tracer_z" in after, found["forgotten"]["training-samples"]) == (bool(strength), 40)
+
+
+def test_a_trace_does_not_vouch_for_rounds_from_before_the_hook(tmp_path, monkeypatch):
+    def wrapped():
+        return Forgettable(FedAvg(fraction_evaluate=0), tmp_path)
+
+    app = classifier(0)
+    start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})
+    with monkeypatch.context() as patch:
+        patch.setattr("clients.own_app.audit_hook.APPS", WeakSet())
+        wrapped().start(WatchedGrid(app), start, 1)
+    wrapped().start(WatchedGrid(app), start, 8)
+    wrapped().forget(WatchedGrid(app), 1)
+    after = last_receipt(tmp_path)["audit"][-1]
+    assert after["verdict"] == "inconclusive"
+    assert 'site "1" had trained before it had an audit hook' in after["reason"]
+    wrapped().forget(WatchedGrid(app), 1, method="retrain")
+    wrapped().forget(WatchedGrid(app), 2)
+    assert last_receipt(tmp_path)["audit"][-1]["verdict"] == "forgotten"

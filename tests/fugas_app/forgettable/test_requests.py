@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from safetensors.numpy import load_file
 
@@ -147,6 +147,39 @@ def test_a_repair_that_does_harm_gives_way_to_retraining(tmp_path):
     assert status_of(tmp_path)["problems"] == []
 
 
+def test_a_collapse_to_under_one_percent_is_not_read_as_a_fraction(tmp_path):
+    def in_percent(site, message):
+        if message.metadata.message_type == "evaluate" and "arrays" in message.content:
+            metrics = MetricRecord({"accuracy": 0.9 if grid.trained else 80.0})
+            return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    train(flower.FedAvg, tmp_path, 5)
+    grid = WatchedGrid(meddle=in_percent)
+    with pytest.raises(RunError, match=r"Accuracy is 0\.01 where 0\.80"):
+        Forgettable(flower.FedAvg(), tmp_path).forget(grid, 0, method="fugas-undo")
+    assert [row["accuracy"] for row in last_receipt(tmp_path)["audit"]] == pytest.approx(
+        [0.8, 0.009]
+    )
+
+
+@pytest.mark.parametrize("held", [torch.zeros(3), torch.nn.Linear(1, 1)])
+def test_a_strategy_object_that_may_still_hold_the_leavers_updates_is_refused(held, tmp_path):
+    def make():
+        strategy = flower.FedAvg()
+        strategy.momentum = held
+        return strategy
+
+    used, cause = make(), r'trained with site "0", and its "momentum" cannot be cleared'
+    train(lambda: used, tmp_path, 2)
+    with pytest.raises(InputError, match=f"{cause}.*on record"):
+        Forgettable(used, tmp_path).forget(WatchedGrid(), 0)
+    arrays = Forgettable(new := make(), tmp_path).forget(WatchedGrid(), 0)
+    with pytest.raises(InputError, match=cause):
+        Forgettable(used, tmp_path).start(WatchedGrid(), arrays, 1)
+    Forgettable(new, tmp_path).start(WatchedGrid(), arrays, 1)
+    assert status_of(tmp_path)["current"] == "training-2"
+
+
 def test_a_request_that_fails_stays_on_record_and_keeps_its_site_out(tmp_path):
     def fail(site, message):
         if "lr" in message.content.config_records.get("config", {}):
@@ -178,6 +211,7 @@ def test_a_request_that_fails_stays_on_record_and_keeps_its_site_out(tmp_path):
         (range(4), {}, "forget every client"),
         ([], {}, "name the site"),
         (0, {"method": "fugas"}, 'not "fugas"'),
+        (0, {"max_accuracy_drop": 5}, "a share from 0 to 1"),
     ],
 )
 def test_a_mistaken_request_is_refused_and_not_recorded(sites, how, cause, tmp_path):

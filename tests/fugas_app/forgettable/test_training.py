@@ -174,6 +174,31 @@ def test_nodes_that_cannot_be_told_apart_are_refused_before_they_train(grid, cau
     assert run(Forgettable(flower.FedAvg(), tmp_path), WatchedGrid(), 1).arrays
 
 
+def test_the_strategys_own_attributes_are_reached_through_the_wrapper(tmp_path):
+    wrapped = Forgettable(strategy := flower.FedAvg(fraction_train=0.5), tmp_path)
+    wrapped.fraction_evaluate = 0.25
+    assert (wrapped.fraction_train, strategy.fraction_evaluate) == (0.5, 0.25)
+    with pytest.raises(AttributeError, match="only the rounds that start runs"):
+        wrapped.aggregate_train(1, [])
+
+
+def test_a_loop_whose_result_was_not_recorded_is_not_passed_over(tmp_path, caplog):
+    class ReturnsAnother(flower.FedAvg):
+        def start(self, **keywords):
+            result = super().start(**keywords)
+            result.arrays = initial(1)
+            return result
+
+    class OwnRounds(flower.FedAvg):
+        def start(self, **keywords):
+            return flower.FedAvg().start(**keywords)
+
+    run(Forgettable(ReturnsAnother(), tmp_path / "another"), WatchedGrid(), 1)
+    assert "returned another model than its last aggregate_train" in caplog.text
+    with pytest.raises(InputError, match=r"never called self\.aggregate_train"):
+        run(Forgettable(OwnRounds(), tmp_path / "own"), WatchedGrid(), 1)
+
+
 def test_another_model_or_strategy_is_refused(tmp_path):
     run(Forgettable(flower.FedAvg(), tmp_path), WatchedGrid(), 2)
     other = record(values(initial()) | {"head": np.zeros(3, "f4")})
