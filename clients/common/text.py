@@ -10,6 +10,8 @@ from bs4 import UnicodeDammit
 from clients.common.errors import InputError, quoted
 
 MOST_LIST_BYTES = 64 << 20
+READ_AS_WINDOWS = "was read as Windows-1252"
+"""Part of the caution about a file whose encoding was guessed."""
 _UNICODE = ("utf-8", "utf-16le", "utf-16be")
 
 
@@ -73,7 +75,7 @@ def _decode(content: bytes, path: Path) -> tuple[str, str]:
             "or name a table's encoding in data.encoding."
         )
     return text, (
-        f"{path.name} was read as Windows-1252, because line {line} is not UTF-8. If that garbles "
+        f"{path.name} {READ_AS_WINDOWS}, because line {line} is not UTF-8. If that garbles "
         'its text, mend the line, or set data.encoding, as in "gbk". To accept it, set "cp1252".'
     )
 

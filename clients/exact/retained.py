@@ -7,6 +7,7 @@ import numpy as np
 from clients.common.errors import InputError
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
+from clients.exact.file_doubts import file_doubt
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import DataSettings, Kind
 
@@ -95,7 +96,9 @@ def retained_samples(site: Site, scope: Scope, data: DataSettings) -> Retained:
         return replace(as_read, doubt=_array_doubt(site, train) if len(train) else None)
     if not (len(train) or site.holds_out):
         return as_read
-    return _retained_rows(site, as_read, data)
+    retained = _retained_rows(site, as_read, data)
+    rows = np.r_[train.rows, test.rows] if site.holds_out else train.rows
+    return replace(retained, doubt=retained.doubt or file_doubt(site, rows, retained.kinds))
 
 
 def require_samples(site: Site) -> None:

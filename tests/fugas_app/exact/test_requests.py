@@ -170,6 +170,26 @@ def test_dates_that_only_a_forgotten_row_explains_are_not_called_exact(tmp_path)
     assert "could not be read as they were" in reason
 
 
+@pytest.mark.parametrize(("others", "word"), [("utf-8", "inconclusive"), ("cp1252", "exact")])
+def test_a_forgotten_row_that_decided_the_encoding_is_not_called_exact(tmp_path, others, word):
+    sites = ExactSites(tmp_path, {"only": cells("Bern", "Zürich")})
+    file = sites.sources["only"]
+    file.write_bytes(file.read_text("utf-8").encode(others) + "99,Liège,c\n".encode("cp1252"))
+    sites.train()
+    assert verdict(sites.forget(classes=["c"]))[0] == word
+
+
+def test_a_json_key_that_only_forgotten_rows_had_is_not_called_exact(tmp_path):
+    rows = [*cells(1, 2), *[{"n": n, "x": 1, "size": n, "label": "c"} for n in range(9)]]
+    sites = ExactSites(tmp_path)
+    sites.sources["only"] = tmp_path / "data.jsonl"
+    sites.sources["only"].write_text("\n".join(map(json.dumps, rows)))
+    sites.train()
+    word, reason = verdict(sites.forget(classes=["c"]))
+    assert word == "inconclusive"
+    assert "may lack a column" in reason
+
+
 def test_clients_in_one_file_do_not_shape_each_other(tmp_path):
     rows = [row | {"site": "a"} for row in cells("0,5")]
     others = [row | {"site": "b"} for row in cells("2.125", "1.250")]
