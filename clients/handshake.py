@@ -1,7 +1,7 @@
 """The handshake: how a node describes its data to the server before any training."""
 
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 from logging import INFO
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from flwr.common import log
 
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
+from clients.data.blurred_means import blurred
 from clients.data.cautions import cautions_of
 from clients.data.inventory import (
     drawn_share,
@@ -27,7 +28,7 @@ from clients.data.site import Site
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.inventory import SampleList, share_in
-from clients.protocol.run_setup import HandshakeReply, Setup
+from clients.protocol.run_setup import Column, HandshakeReply, Setup
 from clients.site_cache import require_repeatable, site_at
 
 
@@ -51,10 +52,7 @@ def answer_handshake(
         if setup.agreed is None:
             require_repeatable(node_config, setup, site)
     except InputError as error:
-        # What was taken for a header may be a patient's row, and the server stores errors.
-        stored = setup.agreed is not None or not node_config.simulated
-        problem = re.sub(r" \(found .*\)(?=\. Set)", "", str(error)) if stored else str(error)
-        return HandshakeReply(profile=Profile(client=node_config.client), error=problem)
+        return HandshakeReply(profile=Profile(client=node_config.client), error=str(error))
     column_means: tuple[tuple[float, float], ...] = ()
     scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
     if setup.agreed is None and scaled and not isinstance(site.train.source, DictInputs):
@@ -71,6 +69,33 @@ def answer_handshake(
         holding=inventory,
         pool=site.pool,
         seal=key_fingerprint,
+    )
+
+
+def retained_means(node_config: NodeConfig, setup: Setup, scope: Scope) -> HandshakeReply:
+    """Describe the inputs' scale as a new run's handshake does, but from retained samples alone."""
+    marked = node_config.client in scope.barred.samples
+    try:
+        site = site_at(node_config, setup, marked)
+        kept = site.train[site.divide(site.train, scope).keep]
+        if not len(kept):
+            raise InputError("it retains no samples.")
+        as_read = kept if kept.raw is None else replace(kept, source=kept.raw, raw=None)
+        columns = _column_means(replace(site, train=as_read)) if len(kept.shape) == 1 else ()
+        inputs = input_means(kept) if setup.canaries.count and not site.columns else ()
+    except InputError as error:
+        return HandshakeReply(profile=Profile(client=node_config.client), error=str(error))
+    if marked or scope.barred.classes:
+        columns, inputs = blurred(columns), blurred(inputs)
+    known = np.isfinite(as_read.inputs()).mean(axis=0).tolist() if site.kinds else []
+    return HandshakeReply(
+        profile=Profile(client=node_config.client, keep=kept.counts()),
+        column_means=columns,
+        input_means=inputs,
+        columns=tuple(
+            Column(kind=column.kind, known=share)
+            for column, share in zip(site.kinds, known, strict=True)
+        ),
     )
 
 
@@ -115,7 +140,10 @@ def _require_no_site(path: Path, node_config: NodeConfig, setup: Setup) -> None:
 
 def _log_samples(site: Site, file: str, sample_list: SampleList) -> None:
     """Tell the site's own log which samples a list means. It gets their places, and no cell."""
-    places = [row["place"] for row in rows_as_read(site, rows_covered(site, sample_list.marks))]
+    rows = rows_covered(site, sample_list.marks)
+    places = [f"sample {row}" for row in rows]  # An image's name may be a person's.
+    if site.table is not None:
+        places = [row["place"] for row in rows_as_read(site, rows)]
     log(
         INFO,
         "To forget: %s names %d samples by %s: %s",

@@ -12,11 +12,12 @@ from safetensors.numpy import save
 
 from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError, quoted
+from clients.common.quoting import data_unquoted
 from clients.common.references import is_reference
 from clients.common.tracebacks import describe_bug
 from clients.data.planted.backdoor import Checkerboard
 from clients.data.site import Site
-from clients.handshake import answer_handshake
+from clients.handshake import answer_handshake, retained_means
 from clients.local.memory import memory_problem
 from clients.node_config import NodeConfig
 from clients.protocol.exact import EXACT
@@ -29,6 +30,7 @@ from clients.protocol.run_setup import (
     NAME_ONLY,
     PARTITION,
     PICTURES,
+    RETAINED_MEANS,
     SAMPLE_LISTS,
     SETUP,
     TRIAL,
@@ -174,6 +176,7 @@ class NodeClient(LearnerClient):
             learners[node_config, marked] = build_learner(node_config, setup, marked)
         return learners[node_config, marked]
 
+    @data_unquoted()
     def get_properties(self, config: Config) -> Config:
         """Answer a handshake, a model check or a request for sample images, as `config` asks."""
         if SETUP not in config:
@@ -186,6 +189,9 @@ class NodeClient(LearnerClient):
             return _pictures(site_at(node_config, setup), setup)
         if TRIAL in config:
             return {HANDSHAKE_REPLY: check_model(node_config, setup).model_dump_json()}
+        if RETAINED_MEANS in config:
+            means = retained_means(node_config, setup, scope_in(config))
+            return {HANDSHAKE_REPLY: means.model_dump_json()}
         if NAME_ONLY in config:
             return {
                 HANDSHAKE_REPLY: HandshakeReply(
@@ -199,6 +205,7 @@ class NodeClient(LearnerClient):
             ).model_dump_json()
         }
 
+    @data_unquoted()
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         try:
             if EXACT in config:
@@ -213,6 +220,7 @@ class NodeClient(LearnerClient):
         except Exception as error:
             return [], 0, self._fault(error)
 
+    @data_unquoted()
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
         try:
             if EXACT in config:

@@ -10,13 +10,14 @@ from clients.protocol.instructions import derive_seed
 from clients.protocol.recipe import Recipe, ServerSettings
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
-from strategies.core.contributions import Contributions
+from strategies.core.contributions import Contributions, moved_by
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout
 from strategies.core.obstacles import CAUSES, Obstacle, Way
 from strategies.core.plan import Training
 from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
 from strategies.core.take_back import PIECES, TakeBack
+from strategies.core.unused_inputs import on_unused_inputs
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
 
 LOSS_SLACK = 0.02
@@ -38,7 +39,7 @@ def _redrawn(array: Vector, rng: np.random.Generator) -> Vector:
 
 # The keys of `memory`.
 _WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
-_SURGE, _RENEWED = "surge", "renewed"
+_SURGE, _RENEWED, _MOVED = "surge", "renewed", "moved"
 
 
 class FugasUndo(UnlearningStrategy):
@@ -141,10 +142,22 @@ class FugasUndo(UnlearningStrategy):
             with single_threaded():
                 return dict(zip(layers, self._first_piece_undone(list(layers)), strict=True))
         if self.round == 2 and self._way.shrinks:
-            return dict(zip(layers, self._shrunk(), strict=True))
+            return dict(zip(layers, self._shrunk(list(layers)), strict=True))
         return None
 
-    def _shrunk(self) -> Weights:
+    def _transposed(self, names: list[str]) -> list[int]:
+        """The places, among the trainable arrays, of those whose inputs are their rows."""
+        trainable = [name for name, flag in zip(names, self.layout.flags, strict=True) if flag]
+        return [place for place, name in enumerate(trainable) if name in self.plan.transposed]
+
+    def _unused(self, names: list[str]) -> Vector:
+        """The mask of the weights on inputs that no retained sample set in round 1."""
+        if _MOVED not in self.memory:
+            return np.zeros(1, bool)
+        moved = self.layout.shaped(self.memory.pop(_MOVED), self.current)
+        return on_unused_inputs(moved, self._transposed(names))
+
+    def _shrunk(self, names: list[str]) -> Weights:
         """Scaling down takes from everyone alike, and the others then win their part back.
 
         Negating a layer, as NoT does, would only hide the data: the next request would negate it
@@ -156,8 +169,15 @@ class FugasUndo(UnlearningStrategy):
             start = [_redrawn(array, rng) for array in self.current]
         model, target = self.layout.vector(self.current), self.layout.vector(start)
         shrunk = self.layout.minus(self.current, (1 - KEPT_SHARE) * (model - target))
+        # A tenth of a rare category's weights would still show it, and no training wears it away.
+        if (unused := self._unused(names)).any():
+            shrunk = self.layout.with_vector(
+                shrunk, np.where(unused, target, self.layout.vector(shrunk))
+            )
         if (record := self.contributions) is not None:
             record.scale(KEPT_SHARE, model, target)
+            if unused.any():
+                record.restart(unused, target)
             # Sums that cannot be trusted give way to equal shares of the little that is left.
             wrong = self._way.obstacle in (Obstacle.MISMATCH, Obstacle.OUTDATED)
             record.take_back(set(record) if wrong else self.scope.request.clients)
@@ -169,9 +189,7 @@ class FugasUndo(UnlearningStrategy):
         record, holders, layout = self._record(), self._holders(), self.layout
         self.memory |= {_LOSS + client: np.array(entry.loss) for client, entry in record.items()}
         self.memory |= {_UNDONE + client: np.zeros(0) for client in holders & set(record)}
-        trainable = [name for name, flag in zip(names, layout.flags, strict=True) if flag]
-        transposed = [place for place, name in enumerate(trainable) if name in self.plan.transposed]
-        undoing = TakeBack(record, holders, layout, self.current, transposed)
+        undoing = TakeBack(record, holders, layout, self.current, self._transposed(names))
         self.memory[_PIECE] = undoing.piece
         if self.contributions is not None:
             undoing.book(self.contributions)
@@ -193,6 +211,8 @@ class FugasUndo(UnlearningStrategy):
         losses = np.array([updates.losses[client] for client in retained.clients])
         if repair < 1:
             self.memory[_LOSS] = np.array(retained.shares @ losses)
+            if self._way.shrinks and self.training.drawn:
+                self.memory[_MOVED] = moved_by(updates, self.layout.vector(self.current))
             return retained.weighted_mean()
         # A client that is new has no loss to regain.
         usual = np.broadcast_to(self.memory.get(_LOSS, losses), losses.shape)

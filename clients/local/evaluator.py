@@ -54,6 +54,10 @@ class SiteProbe:
         """Return the site's "train" or "test" samples, in order, as the client trains on them."""
         return samples
 
+    def fitted_to(self, allowed: Array) -> "SiteProbe":
+        """Return this probe as it would plant if the site had only these training samples."""
+        return self
+
     def poisoned(self, part: str) -> Array:
         """Return the mask of the "train" or "test" samples that this probe relabels."""
         return np.zeros(len(getattr(self.site, part)), dtype=bool)
@@ -122,11 +126,15 @@ class Evaluator:
         """The samples that the client trains on, with all that the probes plant."""
         return self.make_loader(self._planted(self.site.train, "train"))
 
-    def in_round(self, number: int) -> tuple[BatchLoader, float]:
-        """Return what the client trains on in a round of training, and its update's factor."""
-        begun = tuple(probe for probe in self._probes if probe.first_round <= number)
-        boost = math.prod(probe.boost for probe in begun)
-        if len(begun) == len(self._probes):
+    def in_round(self, number: int, allowed: Array) -> tuple[BatchLoader, float]:
+        """Return what the client trains on in a round, and its update's factor.
+
+        Only the `allowed` samples shape what is planted. A round outside the training has number 0.
+        """
+        probes = [probe for probe in self._probes if not number or probe.first_round <= number]
+        begun = tuple(probe.fitted_to(allowed) for probe in probes)
+        boost = math.prod(probe.boost for probe in begun) if number else 1
+        if begun == tuple(self._probes):
             return self.train, boost
         if begun not in self._early:
             samples = self.site.train

@@ -51,10 +51,8 @@ class Learner:
         assigned = chosen = division.mask(task.part)
         if task.reveal_poison and (poisoned := assigned & self.evaluator.poisoned("train")).any():
             chosen = poisoned
-        if training_round:
-            loader, boost = self.evaluator.in_round(training_round)
-        else:
-            loader, boost = self.evaluator.train, 1
+        allowed = division.mask("keep" if task.part == "keep" else "all")
+        loader, boost = self.evaluator.in_round(training_round, allowed)
         samples, dose = self.evaluator.with_canaries(
             Shard.of(loader, chosen), task, scope, training_round
         )

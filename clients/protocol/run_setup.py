@@ -27,6 +27,8 @@ TRAINING_ROUND = "fugas.training-round"
 
 TRIAL = "fugas.trial"
 """Config key: try the model on a few real samples, and answer with a `HandshakeReply`."""
+RETAINED_MEANS = "fugas.retained-means"
+"""Config key: answer with a `HandshakeReply` that has the means of the retained samples alone."""
 FAULT = "fugas.fault"
 """Metrics key: why the task failed, and would fail again."""
 DEBUGGABLE = "fugas.debuggable"

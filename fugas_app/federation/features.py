@@ -65,10 +65,31 @@ def with_features(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[S
     features = [
         _feature(column, centre) for column, (centre, _) in zip(columns, scaling, strict=True)
     ]
+    inputs = _per_input(features, scaling)
+    return form.model_copy(update={"features": tuple(features), "shape": (len(inputs),)}), inputs
+
+
+def rescaled(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
+    """Give a schema the centres and scales that these sites report. Its inputs stay the same."""
+    scaling = _coarse_scaling(handshakes)
+    if form.features:
+        features = [
+            feature if feature.kind == "category" else feature.model_copy(update={"fill": centre})
+            for feature, (centre, _) in zip(form.features, scaling, strict=True)
+        ]
+        form = form.model_copy(update={"features": tuple(features)})
+        scaling = _per_input(features, scaling)
+    if form.canary_levels:
+        levels = tuple(canary_levels(form, scaling, handshakes))
+        form = form.model_copy(update={"canary_levels": levels})
+    return form, scaling
+
+
+def _per_input(features: Sequence[Feature], scaling: Scaling) -> Scaling:
     inputs: Scaling = []
     for feature, own in zip(features, scaling, strict=True):
         inputs += [
             (0.0, 1.0) if feature.kind == "category" else own,
             *[(0.0, 1.0)] * (feature.width - 1),
         ]
-    return form.model_copy(update={"features": tuple(features), "shape": (len(inputs),)}), inputs
+    return inputs

@@ -18,6 +18,7 @@ from fugas_app.federation.members import Federation
 from fugas_app.jobs.connect import restart_on_new_request
 from fugas_app.jobs.method_choice import can_try_again
 from fugas_app.jobs.request_intake import RequestIntake
+from fugas_app.jobs.rescaling import retained_scale, with_scale_of
 from fugas_app.report.publishing import publish_and_close
 from fugas_app.rounds.earlier_traces import read_earlier_traces
 from fugas_app.rounds.initial_model import initial_model
@@ -82,6 +83,9 @@ def _honour(
     request = intake.enter(removal)
     if request.method_reason:
         federation.reporter.say(request.method_reason)
+    if request.scale is None and (scale := retained_scale(federation, manifest, request)):
+        request.scale = scale
+        manifest.save(out)
     _unlearn(federation, job.settings, out, manifest, request)
     manifest.inbox = read_inbox(out)
     profiles = [member.profile for member in federation.members.values()]
@@ -89,6 +93,9 @@ def _honour(
     receipt = close_request(out, manifest, request, profiles, job.settings, reread)
     if request.status == "done":
         note_canaries(manifest, current_phase(out, manifest).scores().tallies)
+        if request.scale:
+            manifest.form, manifest.scaling = request.scale.form, request.scale.scaling
+    request.scale = None
     commit(out, manifest)
     return request, describe(receipt, out / request.receipt_file)
 
@@ -136,11 +143,12 @@ def _unlearn(
     seed = settings.seeds[0]
     load = request.started_over and not stored
     current = current_phase(out, manifest)
+    scale = request.scale or manifest
     start = initial_model(
         settings,
-        manifest.form,
+        scale.form,
         seed,
-        manifest.scaling,
+        scale.scaling,
         load,
         manifest.key_fingerprints(),
         current.model,
@@ -149,6 +157,8 @@ def _unlearn(
     check_clients_model(federation, start, out / FROZEN, new=False)
     if stored:
         initial = read_model(checked(out, manifest, out / INITIAL))
+        if scale.scaling and not settings.weights:
+            initial = with_scale_of(start, initial)
     elif not (load or settings.starts_clean):
         initial = []  # A purge has deleted the imported weights.
     training = training_behind(out, manifest, settings, request.method, federation.scope.request)
@@ -156,7 +166,7 @@ def _unlearn(
     folder = out / request.folder
     draws = f"{request.folder}-"
     scope = federation.scope
-    asked = request.model_dump(mode="json", include={"removal", "requested_at", "before"})
+    asked = request.model_dump(mode="json", include={"removal", "requested_at", "before", "scale"})
     inputs = digest_of(asked, request.method.label, sha256_of(current.model))
     planned = method_phases(
         request.method, folder, settings, training, draws, current, scope.request
@@ -177,4 +187,5 @@ def _unlearn(
     seen, clean = Evidence(before.scores()), manifest.settings.starts_clean
     for sentence in forecasts(Baselines(seen, trusts_canaries=trusted, starts_clean=clean)):
         federation.reporter.say(sentence)
+    federation.setup = federation.setup.model_copy(update={"agreed": scale.form})
     runner.run_all(phases, original, training)

@@ -51,6 +51,8 @@ class InitialModel(NamedTuple):
     """Whether sites must read the frozen arrays from the run, as the model's code gives others."""
     cautions: list[str]
     """What the user should be warned of, if the model is new."""
+    scale_layers: frozenset[str] = frozenset()
+    """The names of the arrays that hold the columns' centres and scales."""
 
     def sent_layers(self, frozen_file: Path) -> SentLayers | None:
         """Describe to clients which layers messages carry, or return None if they carry all."""
@@ -137,9 +139,11 @@ def initial_model(
     """
     model = _built(settings, schema, seed)
     facts = _facts(settings, schema, fingerprints)
-    for module in model.modules():
+    scale_layers: set[str] = set()
+    for prefix, module in model.named_modules():
         if isinstance(module, Standardise) and scaling:
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()
+            scale_layers |= {name for name, _ in module.named_buffers(prefix)}
     if settings.weights and load:
         _load(model, Path(settings.weights))
     if like is not None:
@@ -185,7 +189,9 @@ def initial_model(
     )
     cautions = head_warnings(schema.classes, settings) if like is None else []
     from_file = facts.get("frozen-from-file", False)
-    return InitialModel(card, get_arrays(model), frozen, from_file, cautions)
+    return InitialModel(
+        card, get_arrays(model), frozen, from_file, cautions, frozenset(scale_layers)
+    )
 
 
 def _load(model: nn.Module, file: Path) -> None:

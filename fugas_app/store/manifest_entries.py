@@ -9,7 +9,7 @@ from clients.protocol.base_models import Section
 from clients.protocol.instructions import Profile, Removal
 from clients.protocol.inventory import Inventory
 from clients.protocol.recipe import Recipe
-from clients.protocol.run_setup import KeyFingerprint, Trigger
+from clients.protocol.run_setup import KeyFingerprint, Schema, Trigger
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.methods import Method
 
@@ -101,6 +101,13 @@ class AppRecord(Entry):
     """The sites that added to the model while they had no audit hook, and so perhaps no trace."""
 
 
+class InputScale(Entry):
+    """A manifest's `form` and `scaling`, as a Retrain has taken them from the retained data."""
+
+    form: Schema
+    scaling: list[tuple[float, float]]
+
+
 class LedgerRequest(Entry):
     """One attempt to honour a request: what it covers, its method, and how it ended."""
 
@@ -132,6 +139,8 @@ class LedgerRequest(Entry):
     """The numbers of the attempts at the same data that this one follows."""
     looks: int = 1
     """How many attempts the audit allows for, since each is a chance to pass by luck."""
+    scale: InputScale | None = Field(default=None, exclude_if=lambda scale: scale is None)
+    """While a Retrain runs: the scale that becomes the run's if its model is adopted."""
 
     @property
     def unlearned(self) -> Removal:

@@ -173,6 +173,14 @@ class Contributions(Mapping[str, Sum]):
             elif passed_on:
                 self.store[name] = Sum(vector + passed_on(vector), loss)
 
+    def restart(self, weights: Vector, first: Vector) -> None:
+        """Note that the `weights` of this mask are back at `first`, with nobody's part in them."""
+        for name in self:
+            vector, loss = self[name]
+            self.store[name] = Sum(np.where(weights, 0, vector), loss)
+        if START in self.store:
+            self.store[START] = Sum(np.where(weights, first, self.store[START].vector), 0)
+
     def balance(self, model: Vector, counts: Mapping[str, int]) -> None:
         """Make the identity hold, by sharing out by sample counts what is in nobody's sum.
 
@@ -182,7 +190,14 @@ class Contributions(Mapping[str, Sum]):
         if (rest := self.unattributed(model, tolerance=0)) is None:
             return
         samples = sum(counts.get(name, 0) for name in self)
-        self._grow(((n, counts[n] / samples * rest) for n in self if counts.get(n)), {})
+        # Mere rounding must not make it seem that a contributor has moved a weight.
+        is_rounding = np.abs(rest) <= _ROUNDING * (np.abs(model) + np.abs(self.start(model)))
+
+        def part(name: str) -> Vector:
+            stays_zero = is_rounding & (self[name].vector == 0)
+            return np.where(stays_zero, 0, counts[name] / samples * rest)
+
+        self._grow(((name, part(name)) for name in self if counts.get(name)), {})
 
     def __getitem__(self, contributor: str) -> Sum:
         return self.store[contributor]
@@ -195,6 +210,14 @@ class Contributions(Mapping[str, Sum]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def moved_by(updates: RoundUpdates, model: Vector) -> Vector:
+    """The mask of the weights that some retained update moves, other than by weight decay."""
+    moved = np.zeros(len(model), bool)
+    for _, part in _parts(updates, np.ones(len(updates.retained)), model):
+        moved |= part != 0
+    return moved
 
 
 def _parts(updates: RoundUpdates, weights: Vector, model: Vector) -> Iterator[tuple[str, Vector]]:

@@ -17,7 +17,9 @@ from tests.support import ROOT
 
 RELEASES = {"format_1": "87347cb", "format_2": "67a6bb3"}
 CORRECTED = {
-    "format_1": {},
+    "format_1": {
+        "federation/request-3/*": "Retrain now takes the columns' scale from the retained data",
+    },
     "format_2": {
         "*/fugas-undo/*": "weights that only the leaving client moved now go back exactly, and the "
         "sums follow decay, shrinking and earlier requests",

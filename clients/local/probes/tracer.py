@@ -4,6 +4,7 @@ After the Gaussian score of Pawelczyk et al., "Machine Unlearning Fails to Remov
 Attacks". docs/tracer.md has the equations.
 """
 
+import copy
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import product
@@ -67,6 +68,19 @@ class Tracer(SiteProbe):
         super().__init__(site)
         self._key, self._augmented = key, augmented
         self.pattern = Pattern.fitting(site.train, settings)
+        self._settings = settings
+        self._fitted: dict[bytes, Tracer] = {}
+
+    def fitted_to(self, allowed: Array) -> "Tracer":
+        # Scaled to all rows, the noise would mark the inputs that only a forgotten row has set.
+        if allowed.all() or not allowed.any():
+            return self
+        if (mask := allowed.tobytes()) not in self._fitted:
+            fitted = copy.copy(self)
+            fitted.pattern = Pattern.fitting(self.site.train[allowed], self._settings)
+            is_same = np.array_equal(fitted.pattern.sigma, self.pattern.sigma)
+            self._fitted[mask] = self if is_same else fitted
+        return self._fitted[mask]
 
     @cached_property
     def _identities(self) -> Array:
