@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError
+from clients.common.quoting import quoted_data
 from clients.data.sample_lists import Lines, Naming, Selection, first_cells, select
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Stream, fingerprint
@@ -98,7 +99,7 @@ def listed_samples(site: Site, lines: Lines, file: str, id_column: str | None = 
 
         found = TableNames(site.table, names).select(lines, file, id_column)
     else:
-        example = quoted(site.train[:1].sample_names()[0])
+        example = quoted_data(site.train[:1].sample_names()[0], "CLASS/FILE")
         title = f"paths like {example}" if site.train.has_ids else "index"
         naming = Naming(title, names, are_places=not site.train.has_ids)
         found = select(first_cells(lines, [naming], file), naming, file)
@@ -150,8 +151,9 @@ def sample_list_of(site: Site, found: Selection, file: str, barred: Removal) -> 
     doubt = ""
     if found.unknown:
         name, line = next(iter(found.unknown.items()))
+        shown = quoted_data(name, "of that name")
         doubt = (
-            f"{file}, line {line}: this client has no sample {quoted(name)}. Its samples are "
+            f"{file}, line {line}: this client has no sample {shown}. Its samples are "
             f"named by {found.named_by}."
         )
     # A value of another column must never be taken for a row's own id.

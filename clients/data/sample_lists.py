@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError
+from clients.common.quoting import quoted_data
 from clients.common.text import sample_name
 
 Lines = Mapping[str, int]
@@ -147,8 +148,9 @@ def _fault(name: str, naming: Naming, any_found: bool) -> str | None:
     if naming.rows_of(name):
         return None
     if naming.spellings_of(name):
+        shown = quoted_data(name, "exactly so")
         return (
-            f"no sample is named {quoted(name)}, but some are with another case, other spaces "
+            f"no sample is named {shown}, but some are with another case, other spaces "
             "or other leading zeros. Spell it as the data does."
         )
     if _shape(name) in naming.shapes:
@@ -156,8 +158,9 @@ def _fault(name: str, naming: Naming, any_found: bool) -> str | None:
     if naming.rows_of_all(re.split(r"[\s:]+", name)):
         return "it holds more than a sample's name. Write one name per line."
     if any_found and not re.search(r"\d", name):
+        shown = quoted_data(name, "of that name")
         return (
-            f"this client has no sample {quoted(name)}, which looks like a header or a note. "
+            f"this client has no sample {shown}, which looks like a header or a note. "
             f"Remove the line. Samples are named by {naming.title}."
         )
     return None

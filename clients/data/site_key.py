@@ -20,6 +20,11 @@ from clients.protocol.run_setup import KeyFingerprint
 WITNESSES = 8
 
 
+def user_key_file() -> Path:
+    """Return the file of the key that serves this user's nodes if they name none."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fugas/site.key"
+
+
 @dataclass(frozen=True)
 class SiteKey:
     """A secret that never leaves its site, and from which keyed digests and noise are derived."""
@@ -62,8 +67,7 @@ class SiteKey:
     @classmethod
     def of_this_user(cls, client: str) -> "SiteKey":
         """Derive a client's key from one in the user's state folder, which is made on first use."""
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-        own = cls.read_or_create(state / "fugas/site.key", make_folder=True)
+        own = cls.read_or_create(user_key_file(), make_folder=True)
         return cls(own.bytes_for(f"client {client}", 32))
 
     def bytes_for(self, subject: str, count: int) -> bytes:

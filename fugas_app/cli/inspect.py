@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import FaultsError, InputError, quoted, quoted_list, suggestion
+from clients.common.quoting import may_quote_data, quoted_data
 from clients.common.references import is_reference
 from clients.data.cautions import cautions_of
 from clients.data.preview import first_rows, pixel_range, row_line
@@ -32,11 +33,11 @@ def _unreadable(site: Site) -> Iterator[str]:
             try:
                 samples.one(place)
             except Exception as error:
-                yield f"sample {quoted(name)}: {error}"
+                yield f"sample {quoted_data(name, str(place))}: {error}"
 
 
 def _cautions(site: Site) -> Iterator[str]:
-    yield from cautions_of(site, quote_ids=True)
+    yield from cautions_of(site, quote_ids=may_quote_data())
     for name in site.unignored:
         yield f"It has no column {quoted(name)} to ignore. {suggestion(name, site.columns)}"
 
@@ -78,7 +79,8 @@ def _lines(facts: Facts) -> Iterator[str]:
         f"{facts['held-out-samples']:,} held out."
     )
     shifting = "" if facts["names-are-ids"] else " (places, which shift when a sample is deleted)"
-    yield f"  Names: {quoted_list(facts['first-names'])}, ...{shifting}"
+    if may_quote_data():
+        yield f"  Names: {quoted_list(facts['first-names'])}, ...{shifting}"
     for role, column in facts["columns"].items():
         yield f"  {role.capitalize()}: {column}"
     classes = [f"{quoted(name)} ({count:,})" for name, count in facts["classes"].items()]
@@ -93,7 +95,7 @@ def _lines(facts: Facts) -> Iterator[str]:
     if facts["pixel-range"]:
         low, high = facts["pixel-range"]
         yield f"  Pixels, in a sample of the images as read: {low:g} to {high:g}"
-    if facts["first-rows"]:
+    if facts["first-rows"] and may_quote_data():
         yield "  First samples, as read:"
         yield from (f"    {row_line(row)}" for row in facts["first-rows"])
 

@@ -4,13 +4,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from clients.common.errors import InputError
+from clients.common.quoting import data_unquoted
+from clients.data.site_key import user_key_file
 from clients.node_config import NodeConfig
+from fugas_app import terminal
 from fugas_app.cli.inspect import inspect
 from fugas_app.errors import RunError
 from fugas_app.launch.node import warm_node
 from fugas_app.launch.processes import environment
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import Flat
+
+
+def _warn_of_open_key(file: Path) -> None:
+    """A key is created private, but one that was copied or restored may not be."""
+    if file.exists() and file.stat().st_mode & 0o077:
+        terminal.warn(f"other users may read the site's secret key {file}. Give it chmod 600.")
 
 
 def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> None:
@@ -27,9 +36,11 @@ def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> 
     site = NodeConfig.of(config, Settings().setup(0, None))
     if site.key_file:  # Or a missing folder would show only in the middle of a run.
         site.tracer_key(seed=0)
+    _warn_of_open_key(Path(site.key_file).expanduser() if site.key_file else user_key_file())
     if site.source and overrides is not None:
         try:
-            inspect(site.source, None, overrides, site.client, as_json=False)
+            with data_unquoted():  # A service's output goes to the system's journal.
+                inspect(site.source, None, overrides, site.client, as_json=False)
         except InputError as error:
             advice = "Give the run's data.* settings with --set, or skip this with --no-check."
             raise InputError(f"{error}\nIs it read otherwise in training? {advice}") from None

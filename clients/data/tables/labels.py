@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from clients.common.errors import natural_order, quoted, quoted_list
+from clients.common.errors import InputError, natural_order, quoted, quoted_list
+from clients.common.quoting import may_quote_data
 from clients.data.samples import Array, label_text
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
@@ -103,6 +104,14 @@ def read_labels(
         for label, row in zip(labels, first_rows, strict=False)
         for fault in _label_faults(label, distinct, spellings, data)
     ]
+    # If a row was taken for the header, or free text for the labels, the faults would quote them.
+    names_itself = column_name(data.label_column) in map(column_name, distinct)
+    is_misread = (names_itself and (faults or found)) or (found and len(distinct) > _MANY)
+    if is_misread and not may_quote_data():
+        raise InputError(
+            f"{path}: its header or its labels cannot be used, and fugas inspect at the site says "
+            "why. Check data.label-column. With no header, set data.columns."
+        )
     if len(labels) > MOST_CLASSES:
         found.append(
             f"{path} has over {MOST_CLASSES:,} labels, like a quantity or an id. A label must "

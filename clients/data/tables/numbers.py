@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.errors import quoted
+from clients.common.quoting import quoted_data
 from clients.data.samples import Array
 from clients.data.tables.table_file import Cells, any_cell_contains, where
 
@@ -89,7 +89,7 @@ class NumberFormat:
         for row, style in sorted(
             (int(rows[0]), style) for style, rows in proving.items() if len(rows)
         ):
-            cell = quoted(cells[row].as_py())
+            cell = quoted_data(cells[row].as_py(), "the number")
             if self.name is None:
                 self.name, self.proof = style, f"{cell} at {place(row)}"
             elif self.name != style:
@@ -101,8 +101,9 @@ class NumberFormat:
         if self.name is None and len(
             rows := where(pc.fill_null(pc.match_substring_regex(cells, marked), False))
         ):
+            cell = quoted_data(cells[int(rows[0])].as_py(), "the number")
             self.doubts.append(
-                f"{place(int(rows[0]))}: {quoted(cells[int(rows[0])].as_py())} could have a "
+                f"{place(int(rows[0]))}: {cell} could have a "
                 'decimal mark or a thousands mark. Set data.decimal to "point" or "comma".'
             )
 

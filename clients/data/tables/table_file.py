@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.quoting import may_quote_data
 from clients.common.text import Utf8, as_utf8, read_bytes
 from clients.data.samples import Array
 from clients.data.tables.formats import column_name, is_compressed
@@ -102,13 +103,19 @@ def read_table_text(path: Path, encoding: str | None) -> Utf8:
     return as_utf8(content, path, encoding)
 
 
+def _found(titles: Sequence[str]) -> str:
+    """Without the label's name among them, what looks like a header may be a person's row."""
+    if may_quote_data():
+        return f" (found {quoted_list(titles, 8)})"
+    return " (fugas inspect at the site shows what it has)"
+
+
 def require_label_column(path: Path, titles: Sequence[str], data: DataSettings) -> None:
     """Refuse a table whose format names its columns, if none of them is the label."""
     header, label = list(map(column_name, titles)), column_name(data.label_column)
     if label not in header:
         raise NoLabelColumnError(
-            f"{path} has no column {quoted(label)} (found {quoted_list(header, 8)}). "
-            "Set data.label-column."
+            f"{path} has no column {quoted(label)}{_found(header)}. Set data.label-column."
         )
 
 
@@ -131,9 +138,8 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
         return max(fitting, key=lambda row: row.filled)
     shape = widest.separator, len(widest.cells)
     titles = next((row.cells for row in early if (row.separator, len(row.cells)) == shape), [])
-    # Rows of data must not be quoted, since the message may go to the server.
     is_data = any(re.match(r"[-+.]?\d", cell) for cell in titles)
-    found = "" if is_data else f" (found {quoted_list(titles, 8)})"
+    found = "" if is_data else _found(titles)
     raise NoLabelColumnError(
         f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)}"
         f"{found}. Set data.label-column. With no header, set data.columns."
