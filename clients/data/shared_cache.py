@@ -1,10 +1,11 @@
 """Where data is cached, and how a simulation's workers map a single decoded copy of it."""
 
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from clients.data.samples import Array
 CACHE = "FUGAS_CACHE"
 SCRATCH = "FUGAS_SCRATCH"
 """Names a folder that lives as long as the run. Without it, each process keeps its own copy."""
+_SOURCES = "sources.json"
 
 
 def cache_folder() -> Path:
@@ -38,6 +40,28 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
+def _states(paths: Iterable[Path]) -> list[list[str | int]]:
+    # Unlike the time of modification, that of the last change cannot be set back.
+    return [[str(path), (s := path.stat()).st_ino, s.st_size, s.st_ctime_ns] for path in paths]
+
+
+def _is_outdated(folder: Path) -> bool:
+    try:
+        then = json.loads((folder / _SOURCES).read_text())
+        return bool(then != _states(Path(path) for path, *_ in then))
+    except (OSError, ValueError):
+        return True
+
+
+def drop_outdated(root: Path) -> None:
+    """Delete the decoded data whose files have changed or gone, and any that is half written."""
+    for folder in root.glob("*-*/"):
+        subject = folder.name.partition("-")[0]
+        with suppress(OSError), FileLock(root / f"{subject}.lock"):
+            if folder.suffix or _is_outdated(folder):
+                shutil.rmtree(folder)
+
+
 def shared_arrays(
     how: str, files: Iterable[Path], decode: Callable[[], dict[str, Array]]
 ) -> dict[str, Array]:
@@ -49,8 +73,7 @@ def shared_arrays(
     if not root or not os.path.isdir(root):
         return decode()
     paths = [file.absolute() for file in files]
-    # Unlike the time of modification, that of the last change cannot be set back.
-    states = [(path, (s := path.stat()).st_ino, s.st_size, s.st_ctime_ns) for path in paths]
+    states = _states(paths)
     subject = _digest(how, os.path.commonpath(paths) if paths else "")
     folder = Path(root) / f"{subject}-{_digest(states)}"
     with FileLock(Path(root) / f"{subject}.lock"):
@@ -60,10 +83,13 @@ def shared_arrays(
             arrays = decode()
             draft = folder.with_suffix(".draft")
             try:
-                draft.mkdir(exist_ok=True)
+                draft.mkdir(0o700, exist_ok=True)
+                (draft / _SOURCES).write_text(json.dumps(states))
                 for name, array in arrays.items():
                     np.save(draft / f"{name}.npy", array, allow_pickle=False)
                 draft.rename(folder)
             except OSError:
+                shutil.rmtree(draft, ignore_errors=True)
                 return arrays  # Sharing only saves memory, so a full disk need not stop the run.
-        return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.iterdir()}
+        stored = folder.glob("*.npy")
+        return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in stored}

@@ -31,6 +31,14 @@ def delete_cache(model: str, client: str) -> None:
         path.unlink(missing_ok=True)
 
 
+def delete_all_caches() -> list[Path]:
+    """Delete the caches of all of this user's clients and models, and list their files."""
+    files = sorted((cache_folder() / "features").glob("*.sqlite*"))
+    for file in files:
+        file.unlink(missing_ok=True)
+    return files
+
+
 class VectorCache:
     """Vectors by the digests of their model and their sample, in a private file."""
 

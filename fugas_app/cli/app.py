@@ -322,6 +322,18 @@ def purge(
 
 
 @app.command()
+def clean(
+    database: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Clean a stopped SuperLink's instead.")
+    ] = None,
+) -> None:
+    """Delete this user's cached features, and the temporary folders of killed commands."""
+    from fugas_app.cli.clean import clean
+
+    clean(database)
+
+
+@app.command()
 def sandbox(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where keys and logs are kept.")],
     sites: Annotated[

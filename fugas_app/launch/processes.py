@@ -5,10 +5,8 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from clients.common.references import IMPORT_PATH
@@ -45,17 +43,6 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-@contextmanager
-def private_folder() -> Iterator[Path]:
-    """Yield a temporary folder with a short path, and delete it afterwards."""
-    # Ray keeps Unix sockets below it, and their paths are limited to about 100 bytes.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
-    with tempfile.TemporaryDirectory(
-        prefix="fugas-", dir=parent, ignore_cleanup_errors=True
-    ) as name:
-        yield Path(name)
-
-
 class Supervised:
     """A program that ends, with all its descendants, on `stop` or when this process dies."""
 
@@ -67,10 +54,12 @@ class Supervised:
         cwd: Path,
         remove: Path | None = None,
         signs_off: bool = True,
+        private: bool = False,
     ) -> None:
         """Without a `log` file, the program's output can be read from `process.stdout`.
 
         The folder `remove` goes with it. One that `signs_off` is asked to end before it is killed.
+        Only this user can read the files that a `private` one creates.
         """
         self.log = log
         script = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
@@ -85,6 +74,7 @@ class Supervised:
             env=env,
             cwd=cwd,
             start_new_session=True,
+            umask=0o077 if private else -1,
             encoding="utf-8",
             errors="replace",
         )

@@ -61,6 +61,7 @@ class Sandbox(ExitStack):
         write_whole(
             self.home / "config.toml", tomli_w.dumps({"superlink": {"default": NAME, NAME: entry}})
         )
+        (self.folder / "state.db").touch(0o600)  # SQLite's other files get the same mode.
         command = [
             *("flower-superlink", "--host", self.host, "--port", str(self.port)),
             *(
@@ -107,7 +108,7 @@ class Sandbox(ExitStack):
         log = self.folder / f"{key.name}.log"
         if stock:
             return self.enter_context(
-                Supervised(["flower-supernode", *command], env, log, self.folder)
+                Supervised(["flower-supernode", *command], env, log, self.folder, private=True)
             )
         return self.enter_context(warm_node(command, env, log, self.folder))
 
