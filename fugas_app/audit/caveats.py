@@ -15,6 +15,14 @@ ON_CANARIES = (
     "Canaries are made-up samples. They show whether what a client taught is still in the model, "
     "and do not test any one of its real samples."
 )
+ON_COPIES = (
+    "Copies of its samples at another client would stay in the model. The server notices them only "
+    "if the two clients hold much the same data."
+)
+ON_SUBTRACTION = (
+    "Whoever kept an earlier model, as any site can, learns much of what this data added by "
+    "subtracting it from a later one."
+)
 
 
 def unscored(manifest: Manifest, request: LedgerRequest) -> Iterator[str]:
@@ -83,7 +91,9 @@ def _rebuild(
         )
     elif request.method.name == RETRAIN:
         yield "The model was trained anew without this data" + (
-            ", so it never saw it." if pure else ", as far as the sites can tell it from theirs."
+            ", so no round used what the request names."
+            if pure
+            else ", as far as the sites can tell it from theirs."
         )
 
 
@@ -135,11 +145,20 @@ def limits(
     yield from copies
     if request.started_over:
         yield from _rebuild(manifest, request, settings, pure=not copies)
+    else:
+        yield ON_SUBTRACTION
+    if request.removal.clients:
+        yield ON_COPIES
     if request.removal.samples:
         yield "The request covers the listed clients' samples, and no copy at another client."
     form = manifest.form
-    if manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
-        yield "Each column's coarse centre and scale come from all data at the start, and stay."
+    if request.scale:
+        yield (
+            "Each column's centre and scale were taken anew from the retained data. The columns' "
+            "encoding and any list of classes were agreed at the start, and stay."
+        )
+    elif manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
+        yield "Each column's coarse centre and scale were taken before this request, and stay."
     is_table = len(manifest.form.shape) == 1 and 0 not in manifest.form.shape
     if rows[-1]["verdict"] == "inconclusive" and (is_table or settings.is_pretrained):
         features = "the pretrained model's output" if settings.is_pretrained else "these columns"

@@ -7,6 +7,7 @@ from time import monotonic, sleep
 import numpy as np
 
 from clients.common.errors import quoted_list
+from fugas_app.audit.caveats import ON_SUBTRACTION
 from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.receipt_file import Outcome, write_receipt
 from fugas_app.audit.receipt_text import Receipt
@@ -235,6 +236,8 @@ class AppRequest:
                 f"The arrays {quoted_list(others, 3)} have no sums, being statistics or whole "
                 "numbers. Only the rounds of repair have changed them."
             )
+        if not request.started_over:
+            yield ON_SUBTRACTION
         yield (
             "Whatever the arrays first given to start had learnt of the data remains, and so does "
             "anything that the app keeps outside those arrays, such as the sites' own state."

@@ -7,16 +7,22 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from flwr.compat.common.recorddict_compat import recorddict_to_fitins
 
+from clients.common.errors import InputError
+from clients.protocol.packing import parted
 from fugas_app.cli.upload import upload
 from fugas_app.errors import RunError
 from fugas_app.launch import submit
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import PhaseFolder
+from strategies.core.replies import views
 from tests.flower.commands import user_environment
 from tests.sites import Sites, write_pictures
-from tests.support import ROOT
+from tests.support import ROOT, command
 
 
 def test_no_byte_that_a_node_receives_concerns_another_and_no_mark_can_be_tested(tmp_path):
@@ -37,6 +43,63 @@ def test_no_byte_that_a_node_receives_concerns_another_and_no_mark_can_be_tested
         for secret in secrets:
             assert [client for client in heard if secret in heard[client]] == [owner]
     assert hashlib.blake2b(b"00201", digest_size=8).hexdigest() not in stored
+
+
+def test_a_remaining_site_can_subtract_the_models_that_it_is_sent_and_the_receipt_says_so(tmp_path):
+    sites, sent = Sites.of_tables(tmp_path, settings={"train.rate": 0.2}), []
+    sites.train(2)
+    trained = PhaseFolder(sites.out / "training-1")
+    bias = trained.weights()[-1]
+    leavers = trained.sums()["north"].vector[-len(bias) :]
+
+    def listen(config, message):
+        if config["client-id"] == "west" and message.metadata.message_type == "train":
+            sent.append(views(parted(recorddict_to_fitins(message.content, True).parameters))[-1])
+
+    sites.on_message = listen
+    assert "by subtracting it" in sites.forget("fugas-undo", clients=["north"])
+    np.testing.assert_allclose(3 * (sent[0] - bias), leavers, atol=1e-6)
+    assert np.abs(leavers).max() > 1e-4
+
+
+HEADERLESS = {
+    "no header": ("she has gout,spam\nhe is well,ham\n", {}),
+    "a label as the label's name": ("she has gout,1\nhe is well,1\n", {"data.label-column": "1"}),
+    "texts as labels": (
+        "".join(f"spam,she has gout {n // 2}{'.' * (n % 2)}\n" for n in range(30)),
+        {"data.columns": "text,label"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("content", "settings"), HEADERLESS.values(), ids=HEADERLESS)
+def test_a_misread_tables_sentences_are_quoted_only_at_its_site(
+    tmp_path, capsys, content, settings
+):
+    (file := tmp_path / "site.csv").write_text(content)
+    settings |= {"data.text-column": "text"}
+    sites = Sites(tmp_path, {"north": file, "south": file}, settings)
+    with pytest.raises(InputError, match="fugas inspect at the site") as refusal:
+        sites.train()
+    assert "gout" not in str(refusal.value) + (sites.out / "fugas.log").read_text()
+    sets = [f"--set={key}={value}" for key, value in settings.items()]
+    assert "she has gout" in command(capsys, "inspect", file, *sets)[2]
+    config = f"client-id='north' data='{file}'"
+    status, _, errors = command(capsys, "node", "--node-config", config, *sets)
+    assert (status, "gout" in errors) == (2, False)
+
+
+def test_a_table_that_loses_its_header_between_two_rounds_is_not_quoted_either(tmp_path):
+    sites = Sites.of_tables(tmp_path)
+
+    def spoil(config, message):
+        if message.metadata.message_type == "train":
+            sites.sources["west"].write_text("she has gout,spam\n")
+
+    sites.on_message = spoil
+    sites.train(2)
+    log = (sites.out / "fugas.log").read_text()
+    assert ("names a column" in log, "gout" in log) == (True, False)
 
 
 WATCHED = """

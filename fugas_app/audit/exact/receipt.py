@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from clients.common.errors import quoted, quoted_list
+from fugas_app.audit.caveats import ON_COPIES
 from fugas_app.audit.exact.verdict import Sites, doubts, verdict
 from fugas_app.audit.receipt_file import Outcome
 from fugas_app.settings.job import Job
@@ -60,13 +61,13 @@ def _limits(manifest: Manifest, request: InboxRequest, change: Change) -> Iterat
     if manifest.settings.model != "auto":
         yield "That the pretrained model never saw this data is the operator's word."
         if request.removal.clients and manifest.superlink:
-            yield "A site that has left must delete its cache of features itself, with its data."
+            yield "A site that has left must delete its cache of features itself, with fugas clean."
     if any(record.pool for record in manifest.clients.values()):
         yield "The clients are shares of one data set. The others' shares are taken as given."
     if request.removal.samples:
         yield "The request covers the listed clients' samples, and no copy at another client."
-    elif request.removal.clients:
-        yield "A few copies of its samples at another client would go unnoticed, and stay."
+    if request.removal.clients:
+        yield ON_COPIES
     for client, count in (+Counter(request.unmatched)).items():
         yield (
             f"At client {quoted(client)}, {count:,} listed names matched no sample, and were taken "

@@ -42,7 +42,7 @@ def after_request(folder, ids=True, before=None):
 
 
 def assert_rebuilt_without_them(sites):
-    assert "never saw it" in sites.forget()
+    assert "no round used" in sites.forget()
     assert not sites.trained & GONE
     assert len(sites.trained & set(range(100))) > 15
 
@@ -95,7 +95,7 @@ def test_it_stops_when_rows_are_lost_from_sight_until_the_operator_confirms(tmp_
     sites.train(confirmed=["north"])
     closing = sites.forget()
     assert "operator's word" in closing
-    assert "never saw" not in closing
+    assert "no round used" not in closing
 
 
 def test_a_plain_deletion_needs_no_word_and_a_restored_file_no_new_request(tmp_path):
@@ -164,13 +164,25 @@ def test_a_forgotten_site_is_noticed_under_another_id(tmp_path, name):
     assert not sites.trained
 
 
+def test_a_receipt_does_not_rule_out_copies_that_the_sketches_miss(tmp_path):
+    sites = Sites.of_tables(tmp_path, count=40)
+    small = read_rows(sites.sources["north"])
+    write_rows(sites.sources["west"], [*small, *rows_from(1000, 760)])
+    sites.train()
+    closing = sites.forget(clients=["north"])
+    assert sites.trained & {int(row["a"]) for row in small}
+    assert "holds some of the same samples" not in closing
+    assert "never saw it" not in closing
+    assert "Copies of its samples at another client would stay in the model" in closing
+
+
 def test_a_copy_that_was_there_before_the_request_is_named_in_the_receipt(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.sources["twin"] = shutil.copy(sites.sources["north"], tmp_path / "twin.csv")
     sites.train()
     closing = sites.forget(clients=["north"])
     assert 'Client "twin" holds some of the same samples' in closing
-    assert "never saw" not in closing
+    assert "no round used" not in closing
 
 
 def test_a_forgotten_class_is_noticed_under_another_label(tmp_path):
@@ -192,7 +204,7 @@ def test_a_sample_request_leaves_the_test_rows_with_the_same_ids(tmp_path):
         test = renumbered(rows_from(100 * place + 1, 30 if name == "north" else 0))
         write_rows(tmp_path / name / "test.csv", test or renumbered(rows_from(1, 1)))
     sites.train(3)
-    lists = sites.write_list("north", [f"{n:05}" for n in range(30)])
+    lists = sites.write_list("north", ["id", *(f"{n:05}" for n in range(30))])
     changes = {"audit.max-accuracy-drop": 0.3}
     with pytest.raises(RunError, match="not adopted"):
         sites.forget("tests.own_code:Zeroed", lists=lists, changes=changes)
@@ -211,9 +223,9 @@ def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_retu
     sites.train()
     closing = sites.forget(method, lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
     assert "20 listed names matched no sample, and were taken as deleted" in closing
-    assert "never saw" not in closing
+    assert "no round used" not in closing
     assert receipt(sites.out, 1)["audit"][-1]["verdict"] == "inconclusive"
-    with pytest.raises(InputError, match='line 1: this client has no sample "00999"'):
+    with pytest.raises(InputError, match="line 1: this client has no sample of that name"):
         sites.forget(lists=sites.write_list("north", ["00999"]))
     write_rows(sites.sources["north"], whole)
     sites.train()
@@ -234,7 +246,7 @@ def test_another_patient_with_the_same_values_stays(tmp_path):
     closing = sites.forget(lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
     assert sites.trained & GONE
     assert "20 listed rows have the same values as rows with other ids" in closing
-    assert "never saw" not in closing
+    assert "no round used" not in closing
 
 
 def test_a_site_whose_data_grows_in_every_round_goes_on_taking_part(tmp_path):
