@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from clients.client import UnlearningClient
     from clients.data.tables.inference import prepare_rows
     from clients.exact.inference import predict_exact
-    from clients.local.models import build_model
+    from clients.local.models import build_model, build_regressor
     from clients.local.objectives import Batch, Objective
+    from clients.local.problems import Problem
     from clients.message_api import serve_unlearning
     from clients.own_app.audit_hook import audit_hook
     from clients.own_app.site_mod import site_mod
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "Objective",
+    "Problem",
     "TracedDataset",
     "UnlearningClient",
     "audit_hook",
     "build_model",
+    "build_regressor",
     "predict_exact",
     "prepare_rows",
     "serve_unlearning",
@@ -32,10 +35,12 @@ _IS_FUGAS = True
 _MODULES = {
     "Batch": "local.objectives",
     "Objective": "local.objectives",
+    "Problem": "local.problems",
     "TracedDataset": "own_app.traced_dataset",
     "UnlearningClient": "client",
     "audit_hook": "own_app.audit_hook",
     "build_model": "local.models",
+    "build_regressor": "local.models",
     "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
     "serve_unlearning": "message_api",

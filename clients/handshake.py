@@ -28,6 +28,7 @@ from clients.data.site import Site
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.inventory import SampleList, share_in
+from clients.protocol.problems import REGRESSION
 from clients.protocol.run_setup import Column, HandshakeReply, Setup
 from clients.site_cache import require_repeatable, site_at
 
@@ -57,9 +58,15 @@ def answer_handshake(
     scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
     if setup.agreed is None and scaled and not isinstance(site.train.source, DictInputs):
         column_means = _column_means(site)
+    target_means = None
+    if setup.agreed is None and setup.task == REGRESSION:
+        targets = np.asarray(site.train.targets, np.float64)
+        target_means = targets.mean(), np.square(targets).mean()
+    how_read = {"reader_version": setup.data.reader_version, "task": setup.task}
     return HandshakeReply(
         profile=site.profile(scope),
-        form=site.schema.model_copy(update={"reader_version": setup.data.reader_version}),
+        form=site.schema.model_copy(update=how_read),
+        target_means=target_means,
         column_means=column_means,
         input_means=means,
         columns=site.kinds,

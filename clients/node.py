@@ -23,6 +23,7 @@ from clients.node_config import NodeConfig
 from clients.protocol.exact import EXACT
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import (
     DEBUGGABLE,
     FAULT,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from clients.local.batches import BatchLoader
     from clients.local.evaluator import SiteProbe
     from clients.local.learner import Learner
+    from clients.local.problems import Problem
 
 PICTURE_COUNT = 8
 MOST_BYTES_ON_GPU = 1 << 29
@@ -92,13 +94,14 @@ def build_learner(node_config: NodeConfig, setup: Setup, marked: bool = False) -
     """Open a client's data and pair it with the model. `marked` is as in `site_at`."""
     from clients.local.learner import Learner
     from clients.local.model_setup import adapt_to_inputs
+    from clients.local.problems import build_problem
 
     assert setup.agreed is not None
     make_loader = loader_maker(setup)
     site = site_at(node_config, setup, marked)
-    learner = Learner(
-        site, _model(setup), make_loader, _probes(node_config, site, setup), setup.seed
-    )
+    problem = build_problem(setup.agreed)
+    probes = _probes(node_config, site, setup, problem)
+    learner = Learner(site, _model(setup), make_loader, probes, setup.seed, problem)
     adapt_to_inputs(learner.model, learner.evaluator.first_inputs(), setup)
     return learner
 
@@ -132,9 +135,12 @@ def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
         return HandshakeReply(profile=profile, error=f"the model {quoted(setup.model)} {error}")
 
 
-def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProbe"]:
+def _probes(
+    node_config: NodeConfig, site: Site, setup: Setup, problem: "Problem"
+) -> list["SiteProbe"]:
     from clients.local.probes.backdoor import Backdoor
     from clients.local.probes.canaries import Canaries
+    from clients.local.probes.continuations import Continuations
     from clients.local.probes.landscape import Landscape
     from clients.local.probes.metrics import OwnMetrics
     from clients.local.probes.tracer import Tracer
@@ -144,10 +150,12 @@ def _probes(node_config: NodeConfig, site: Site, setup: Setup) -> list["SiteProb
         probes.append(Backdoor(site, setup.trigger, setup.seed))
     if setup.tracer.strength:
         key = node_config.tracer_key(setup.seed)
-        probes.append(Tracer(site, setup.tracer, key, augmented=bool(setup.data.augment)))
+        probes.append(Tracer(site, setup.tracer, key, bool(setup.data.augment), problem))
     if setup.canaries.count and setup.agreed:
         key = node_config.tracer_key(setup.seed)
         probes.append(Canaries(site, setup.canaries, setup.agreed, key, loader_maker(setup)))
+    if setup.task == LANGUAGE and node_config.simulated:  # A real site's text stays there.
+        probes.append(Continuations(site))
     return [*probes, Landscape(site), OwnMetrics(site, setup.metrics)]
 
 

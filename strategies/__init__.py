@@ -25,6 +25,9 @@ METHODS = {
     "puf": "strategies.puf:Puf",
     "not": "strategies.negation:Not",
     "fedquit": "strategies.fedquit:FedQuit",
+    "graddiff": "strategies.graddiff:GradDiff",
+    "npo": "strategies.npo:Npo",
+    "simnpo": "strategies.simnpo:SimNpo",
 }
 """Every built-in method. Its line here is all the registration that it needs."""
 
@@ -57,10 +60,13 @@ if TYPE_CHECKING:
     from strategies.fugas_auto import FugasAuto
     from strategies.fugas_undo import FugasUndo
     from strategies.gdfa import Gdfa
+    from strategies.graddiff import GradDiff
     from strategies.negation import Not
+    from strategies.npo import Npo
     from strategies.pgd import Pgd
     from strategies.puf import Puf
     from strategies.retrain import Retrain
+    from strategies.simnpo import SimNpo
 
 _MACHINERY = {
     "clients.protocol.instructions": ("Removal", "Task"),
@@ -92,9 +98,11 @@ __all__ = [
     "FugasPaper",
     "FugasUndo",
     "Gdfa",
+    "GradDiff",
     "GuardedRecovery",
     "MessageStrategy",
     "Not",
+    "Npo",
     "Options",
     "Pgd",
     "Plan",
@@ -104,6 +112,7 @@ __all__ = [
     "Retrain",
     "RoundError",
     "RoundUpdates",
+    "SimNpo",
     "Task",
     "Train",
     "Training",

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from clients.protocol.instructions import Task
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE
 from strategies.core.base import UnlearningStrategy
 from strategies.core.geometry import remove_span, with_norm_of
 from strategies.core.options import Options, Search
@@ -20,6 +21,7 @@ class FedOsd(UnlearningStrategy):
 
     options_type = FedOsdOptions
     options: FedOsdOptions
+    tasks = (CLASSIFICATION, LANGUAGE)
     search = Search("rate", (0.0006, 0.001, 0.002, 0.005))
     guarded_recovery = True
 

@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE
 from strategies.core.assignment import Assignment
 from strategies.core.one_shot import OneShot, OneShotOptions
 from strategies.core.options import Search
@@ -26,6 +27,7 @@ class FedQuit(OneShot):
 
     options_type = FedQuitOptions
     options: FedQuitOptions
+    tasks = (CLASSIFICATION, LANGUAGE)
     search = Search("rate", (1e-5, 3e-5, 1e-4, 3e-4))
 
     def first_assignments(self) -> list[Assignment]:

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from clients.protocol.instructions import Task
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE
 from strategies.core.base import UnlearningStrategy
 from strategies.core.options import Options, Search
 
@@ -18,6 +19,7 @@ class Flip(UnlearningStrategy):
 
     options_type = FlipOptions
     options: FlipOptions
+    tasks = (CLASSIFICATION, LANGUAGE)
     search = Search("rate", (0.006, 0.02, 0.05, 0.15))
 
     def forget_task(self) -> Task:

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from clients.protocol.instructions import Task
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
 from strategies.core.geometry import project_onto_cone, remove_span, with_norm_of
@@ -47,6 +48,13 @@ class Fugas(UnlearningStrategy):
     search: ClassVar[Search | None] = Search("rate", (0.002, 0.005, 0.008, 0.015))
     guarded_recovery = True
 
+    @classmethod
+    def works_on(cls, task: str, options: Options) -> bool:
+        assert isinstance(options, FugasOptions)
+        if task in (CLASSIFICATION, LANGUAGE):
+            return task == CLASSIFICATION or options.positive != "augmented"
+        return (options.output, options.positive) == ("probabilities", "none")
+
     def forget_task(self) -> Task:
         loss = self.options.model_dump(include={"tau", "output", "positive"})
         loss["negative"] = "label" if self.options.reference == "label" else "model"
@@ -87,4 +95,5 @@ class FugasPaper(Fugas):
     """FUGAS to the letter of its paper: logits, a moving reference, and no retain floor."""
 
     options_type = FugasPaperOptions
+    tasks = (CLASSIFICATION, LANGUAGE)
     search = None

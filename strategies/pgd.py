@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from clients.protocol.instructions import REFERENCE
+from clients.protocol.problems import CLASSIFICATION
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
 from strategies.core.options import Options, Search
@@ -40,6 +41,7 @@ class Pgd(UnlearningStrategy):
 
     options_type = PgdOptions
     options: PgdOptions
+    tasks = (CLASSIFICATION,)
     search = Search("radius-scale", (0.02, 0.04, 0.06, 1))
 
     def rounds(self, planned: int) -> int:

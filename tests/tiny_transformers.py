@@ -66,3 +66,18 @@ def save(folder, family, model=None):
     (model_of(family) if model is None else model).save_pretrained(folder)
     tokenizer_of(family).save_pretrained(folder)
     return str(folder)
+
+
+def save_language_model(folder, words, family="gpt2"):
+    """A causal model of two blocks. `words` begins with the unknown token and the end token."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    known = Tokenizer(models.WordLevel({w: n for n, w in enumerate(words)}, unk_token=words[0]))
+    known.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": words[0], "eos_token": words[1]}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=known, **special).save_pretrained(folder)
+    sizes = {"n_layer": 2, "n_embd": 64, "n_positions": 32} if family == "gpt2" else {}
+    sizes |= {"vocab_size": len(words), "initializer_range": 0.2, "eos_token_id": 1}
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model_of(family, transformers.AutoModelForCausalLM, **sizes).save_pretrained(folder)
+    return str(folder)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from clients.common.errors import quoted_list
 from clients.data.site import Site
+from clients.protocol.problems import NO_CLASS
 
 
 def _about_names(site: Site, quote_ids: bool) -> Iterator[str]:
@@ -35,7 +36,9 @@ def cautions_of(site: Site, quote_ids: bool = False) -> list[str]:
     if site.table is not None:
         found += _about_names(site, quote_ids)
     untested = site.train.counts().keys() - site.test.counts().keys()
-    if untested and not site.pool:  # A pool's other shares measure the class.
+    if untested and site.train.classes == (NO_CLASS,):
+        found.append("No sample is held out, so the model cannot be measured here.")
+    elif untested and not site.pool:  # A pool's other shares measure the class.
         found.append(
             f"No sample of class {quoted_list(untested)} is held out, so it cannot be measured "
             "here."

@@ -45,6 +45,8 @@ def _training_contents(site: Site) -> list[str]:
 
 def _digest(site: Site) -> str:
     labels = " ".join(site.train.classes[label] for label in site.train.labels).casefold()
+    if site.train.targets is not None:
+        labels = fingerprint(site.train.targets.tobytes())
     return fingerprint(f"{labels} {_training_contents(site)}".encode(errors="replace"))
 
 

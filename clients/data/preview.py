@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from clients.common.errors import quoted, quoted_list
-from clients.data.samples import TEXT, Samples
+from clients.data.samples import Samples
 from clients.data.site import Site
+from clients.protocol.problems import LANGUAGE, NO_CLASS
 from clients.protocol.run_setup import DataSettings
 
 if TYPE_CHECKING:
@@ -55,8 +56,10 @@ def rows_as_read(site: Site, rows: Sequence[int]) -> list[Row]:
         for place in np.flatnonzero(np.isin(part.rows, rows)).tolist():
             one = part[place : place + 1]
             cells = {"label": one.classes[one.labels[0]]}
+            if one.classes == (NO_CLASS,):
+                cells = {} if one.targets is None else {"target": str(one.targets[0].tolist())}
             if one.is_text:
-                cells[TEXT] = one.inputs()[0][TEXT]
+                cells |= one.inputs()[0]
             name = quoted(one.sample_names()[0])
             found[int(one.rows[0])] = {"place": f"sample {name}", "cells": cells}
     return [found[row] for row in rows]
@@ -74,7 +77,12 @@ def first_rows(site: Site, count: int) -> tuple[list[Row], dict[str, str]]:
         names = f"none, so rows go by their {table.unit} numbers"
     else:
         names = quoted(table.header[place]) if table.header[place] else "the unnamed first column"
-    columns = {"label": data.label_column, "text": data.text_column, "client": data.client_column}
+    columns = {
+        "label" if data.has_classes else "target": data.task != LANGUAGE and data.label_column,
+        "prompt": data.prompt_column,
+        "text": data.text_column,
+        "client": data.client_column,
+    }
     roles = {"id": names} | {role: quoted(name) for role, name in columns.items() if name}
     if unused := ids.other_columns(table, data).keys() - set(site.columns):
         roles["not used"] = quoted_list(unused)

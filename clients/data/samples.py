@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.data.seeding import seed_everything
+from clients.protocol.problems import NO_CLASS
 from clients.protocol.run_setup import MOST_CLASSES
 
 Array = NDArray[Any]
 
-TEXT = "text"
+TEXT, PROMPT = "text", "prompt"
 _CHUNK = 1024
 
 
@@ -53,9 +54,14 @@ class DictInputs(Stream):
         return items
 
 
-def texts(values: Sequence[str]) -> DictInputs:
-    """Wrap a sequence of texts as the inputs of samples."""
-    return DictInputs(lambda row: {TEXT: str(values[row])}, (len(values), 0))
+def texts(values: Sequence[str], prompts: Sequence[str] | None = None) -> DictInputs:
+    """Wrap texts as the inputs of samples. A language model's have prompts, which may be empty."""
+
+    def read(row: int) -> dict[str, str]:
+        before = {} if prompts is None else {PROMPT: str(prompts[row])}
+        return before | {TEXT: str(values[row])}
+
+    return DictInputs(read, (len(values), 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +85,17 @@ class Samples:
     """If `source` encodes a table: the values as they were read, which identify a row."""
     numbers: tuple[int, ...] = ()
     """If the classes are named by a data set's `classes`: each class's number in that list."""
+    targets: Array | None = None
+    """If the task has no classes: what is to be predicted, in the order of `labels`."""
+
+    @classmethod
+    def without_classes(
+        cls, source: Array | Stream, targets: Array | None = None, **more: Any
+    ) -> "Samples":
+        """Select every row of a source. All get one label, under which they are counted."""
+        count = source.shape[0]
+        labels = np.zeros(count, np.int64)
+        return cls(source, np.arange(count), labels, (NO_CLASS,), targets=targets, **more)
 
     @classmethod
     def of(
@@ -107,7 +124,14 @@ class Samples:
         return len(self.rows)
 
     def __getitem__(self, chosen: Array | slice) -> "Samples":
-        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+        targets = None if self.targets is None else self.targets[chosen]
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], targets=targets)
+
+    def joined(self, other: "Samples") -> "Samples":
+        """Return these samples followed by others of the same source."""
+        rows, labels = np.r_[self.rows, other.rows], np.r_[self.labels, other.labels]
+        targets = None if self.targets is None else np.concatenate([self.targets, other.targets])
+        return replace(self, rows=rows, labels=labels, targets=targets)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,7 +161,7 @@ class Samples:
                 source[low : low + _CHUNK] = alter(
                     source[low : low + _CHUNK], places[low:][:_CHUNK]
                 )
-        return Samples(source, places, self.labels, self.classes)
+        return Samples(source, places, self.labels, self.classes, targets=self.targets)
 
     def counts(self) -> dict[str, int]:
         """Count the samples of each class that has any."""

@@ -86,7 +86,14 @@ class Site:
     @property
     def schema(self) -> Schema:
         """The classes, shape and columns of this site's own data."""
-        return Schema(classes=self.train.classes, shape=self.train.shape, columns=self.columns)
+        train = self.train
+        target_shape = () if train.targets is None else train.targets.shape[1:]
+        return Schema(
+            classes=train.classes,
+            shape=train.shape,
+            columns=self.columns,
+            target_shape=target_shape,
+        )
 
     def conformed_to(self, schema: Schema) -> "Site":
         """Encode the data as all sites have agreed, or refuse it if it does not fit."""
@@ -94,6 +101,10 @@ class Site:
             raise InputError(
                 "its columns differ from the run's in "
                 f"{quoted_list(set(self.columns) ^ set(schema.columns))}."
+            )
+        if (shape := self.schema.target_shape) != schema.target_shape:
+            raise InputError(
+                f"its targets have the shape {shape}, but the run's have {schema.target_shape}."
             )
         train, test = self.train, self.test
         if self.kinds and not train.is_text:

@@ -20,11 +20,12 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Batch:
-    """Some samples' inputs and class numbers, on the model's device."""
+    """Some samples' inputs and targets, on the model's device."""
 
     inputs: Any
     """A tensor, or a dict of them. Either way, the model takes it as it is."""
     labels: Tensor
+    """Class numbers, or the targets of a task without classes. Zeros for a language model."""
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -59,7 +60,8 @@ class BatchLoader:
         channels_last: bool = False,
     ) -> None:
         self.device, self.channels_last = device, channels_last
-        self.labels = torch.from_numpy(samples.labels).to(device)
+        labels = samples.labels if samples.targets is None else samples.targets.copy()
+        self.labels = torch.from_numpy(labels).to(device)
         self.bytes_on_gpu = 0
         rows = samples.rows
         self._source: Tensor | Stream

@@ -35,4 +35,5 @@ def _train(kind: LocalTraining, work: LocalWork, task: Task) -> Outcome:
 @perform.register
 def _survey(kind: Survey, work: LocalWork, task: Task) -> Outcome:
     surveyed = work.samples.shuffled(work.generator)[: kind.most_samples]
-    return Outcome(*input_moments(work.model, surveyed.in_order(task.batch_size)), len(surveyed))
+    moments, loss = input_moments(work.model, surveyed.in_order(task.batch_size), work.problem)
+    return Outcome(moments, loss, len(surveyed))

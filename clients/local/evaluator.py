@@ -18,7 +18,9 @@ from clients.data.samples import Array, Samples
 from clients.data.seeding import seed_everything
 from clients.data.site import Division, Site
 from clients.data.unaugmented import prepared_like
-from clients.local.batches import BatchLoader, Shard
+from clients.local.batches import Batch, BatchLoader, Shard
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
 from clients.protocol.instructions import CanaryDose, MeasureOrder, Scope, Tally, Task, derive_seed
 from clients.protocol.scores import packed
 
@@ -35,7 +37,7 @@ class Evaluation:
     """The training samples."""
     held_out: Division
     predicted: Array
-    """The model's class for each held-out sample."""
+    """The model's class for each held-out sample, if the task has classes."""
     scope: Scope
 
 
@@ -83,7 +85,9 @@ class Evaluator:
         make_loader: Callable[[Samples], BatchLoader],
         probes: Sequence[SiteProbe],
         seed: int,
+        problem: Problem = CLASSIFYING,
     ) -> None:
+        self.problem = problem
         self.site = site
         self.model = model
         self.make_loader = make_loader
@@ -104,10 +108,14 @@ class Evaluator:
             samples = probe.plant(samples, part)
         return samples
 
-    def first_inputs(self, count: int = 2, planted: bool = False) -> Any:
+    def first_batch(self, count: int = 2, planted: bool = False) -> Batch:
         """Return a small batch to try a model on. `planted` includes what the probes add."""
         loader = self.train if planted else self.make_loader(self.site.train[:count])
-        return loader.batch(torch.arange(count, device=loader.device) % len(self.site.train)).inputs
+        return loader.batch(torch.arange(count, device=loader.device) % len(self.site.train))
+
+    def first_inputs(self, count: int = 2, planted: bool = False) -> Any:
+        """Return the inputs of `first_batch`."""
+        return self.first_batch(count, planted).inputs
 
     def bytes_on_gpu(self) -> int:
         """Return how much GPU memory this client's data takes."""
@@ -180,11 +188,14 @@ class Evaluator:
         finite = torch.cat(logits).float().nan_to_num(0.0).clamp(-1e30, 1e30)
         return finite.log_softmax(dim=1).cpu().numpy()
 
-    def tally(self, scope: Scope, order: MeasureOrder) -> Tally:
-        """Count the loaded model's hits on held-out data, and let each probe measure."""
-        started = time.perf_counter()
+    def mean_loss(self, loader: BatchLoader, mask: Array) -> float:
+        """Return the loaded model's mean loss on the samples at which `mask` is true."""
+        outputs, labels = self.outputs(loader, mask), loader.labels.cpu().numpy()[mask]
+        return -float(outputs[np.arange(len(outputs)), labels].mean())
+
+    def _on_held_out(self, held_out: Division) -> tuple[dict[str, Any], Array]:
+        """Return the tally's fields on held-out data, and the predicted classes."""
         test = self.site.test
-        members, held_out = self.divide(scope)
         allowed = held_out.mask("all")
         predicted = np.full(len(test), -1)
         predicted[allowed] = self.outputs(self.test, allowed).argmax(axis=1)
@@ -193,9 +204,19 @@ class Evaluator:
             correct = test[mask & (predicted == test.labels)].counts()
             return {name: (correct.get(name, 0), n) for name, n in test[mask].counts().items()}
 
-        found: dict[str, Any] = {"keep": hits(held_out.keep), "forget": hits(held_out.forget)}
+        return {"keep": hits(held_out.keep), "forget": hits(held_out.forget)}, predicted
+
+    def _sample_scores(self, kind: str, loader: BatchLoader, mask: Array) -> dict[str, Array]:
+        return packed(kind, self.outputs(loader, mask), loader.labels.cpu().numpy()[mask])
+
+    def tally(self, scope: Scope, order: MeasureOrder) -> Tally:
+        """Measure the loaded model on held-out data, and let each probe measure."""
+        started = time.perf_counter()
+        members, held_out = self.divide(scope)
+        found, predicted = self._on_held_out(held_out)
         for probe in self._probes:
-            found |= probe.measure(Evaluation(self, order, members, held_out, predicted, scope))
+            more = probe.measure(Evaluation(self, order, members, held_out, predicted, scope))
+            found |= more | {"own": found.get("own", {}) | more.get("own", {})}
         unlike = bool(members.forget.any()) and self.alike is None
         return Tally(**found, unlike=unlike, seconds=time.perf_counter() - started)
 
@@ -221,6 +242,6 @@ class Evaluator:
             rng = np.random.default_rng(derive_seed(self._seed, "audit", kind, site.client))
             mask = np.zeros(len(allowed), dtype=bool)
             mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
-            scores |= packed(kind, self.outputs(loader, mask), loader.labels.cpu().numpy()[mask])
+            scores |= self._sample_scores(kind, loader, mask)
             scores[f"{kind}_groups"] = (2 * getattr(site, part).labels + self.poisoned(part))[mask]
         return scores

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.local.batches import Batch
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
 from clients.local.state_dict import sent_tensors
 from clients.protocol.work import moment_blocks
 
@@ -50,8 +52,10 @@ def _moment(patches: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.ndarray], float]:
-    """Return each layer's mean input moments, and the mean cross-entropy.
+def input_moments(
+    model: nn.Module, batches: Iterable[Batch], problem: Problem = CLASSIFYING
+) -> tuple[list[np.ndarray], float]:
+    """Return each layer's mean input moments, and the mean loss.
 
     There is one array for each of the model's arrays. It is empty unless the model's array is the
     trainable weight of a linear or convolutional layer.
@@ -76,8 +80,7 @@ def input_moments(model: nn.Module, batches: Iterable[Batch]) -> tuple[list[np.n
             if isinstance(module, Layer) and _weight(module).requires_grad:
                 hooks.enter_context(module.register_forward_pre_hook(record))
         for batch in batches:
-            logits = model(batch.inputs)
-            losses.append(functional.cross_entropy(logits, batch.labels, reduction="sum"))
+            losses.append(problem.losses(model, batch).sum())
             count += len(batch.labels)
     arrays = sent_tensors(model).values()
     moments = [sums.get(id(array), torch.zeros(0)) / count for array in arrays]

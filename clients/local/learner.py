@@ -12,7 +12,10 @@ from clients.data.site import Site
 from clients.local.batches import BatchLoader, Shard
 from clients.local.dispatch import perform
 from clients.local.evaluator import Evaluator, SiteProbe
+from clients.local.loss_evaluator import LossEvaluator
 from clients.local.objectives import LocalWork
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
 from clients.local.state_dict import copy_of, sent_tensors, set_arrays, trainable_flags
 from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
 
@@ -27,10 +30,12 @@ class Learner:
         make_loader: Callable[[Samples], BatchLoader],
         probes: Sequence[SiteProbe] = (),
         seed: int = 0,
+        problem: Problem = CLASSIFYING,
     ) -> None:
         self.site = site
         self.model = model
-        self.evaluator = Evaluator(site, model, make_loader, probes, seed)
+        kind = Evaluator if problem is CLASSIFYING else LossEvaluator
+        self.evaluator = kind(site, model, make_loader, probes, seed, problem)
 
     def fit(
         self, arrays: Sequence[Array], order: FitOrder, scope: Scope, training_round: int = 0
@@ -65,6 +70,7 @@ class Learner:
             batch_size=task.batch_size,
             generator=torch.Generator().manual_seed(order.seed),
             references=references,
+            problem=self.evaluator.problem,
         )
         seed_everything(order.seed + 1)  # For dropout, and for objectives and data sets that draw.
         result, loss, processed = perform(task.work, work, task)

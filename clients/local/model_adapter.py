@@ -97,26 +97,26 @@ def _convert_arguments(
     return style(positional[0]) if len(positional) == 1 and not named else (positional, named)
 
 
-def _logits(_: nn.Module, __: Any, outputs: Any) -> Any:
+def _logits(has_classes: bool, _: nn.Module, __: Any, outputs: Any) -> Any:
     """Pick the logits out of a tuple, a dict or an object that the model returns."""
     if isinstance(outputs, Mapping):
         outputs = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
     elif isinstance(outputs, tuple | list):
         outputs = outputs[0]
     outputs = getattr(outputs, "logits", outputs)
-    if isinstance(outputs, Tensor) and outputs.shape[1:] in ((), (1,)):  # One logit, two classes.
-        return functional.pad(outputs.reshape(-1, 1), (1, 0))
+    if has_classes and isinstance(outputs, Tensor) and outputs.shape[1:] in ((), (1,)):
+        return functional.pad(outputs.reshape(-1, 1), (1, 0))  # One logit, two classes.
     return outputs
 
 
-def adapt(model: nn.Module, style: CallStyle) -> ExitStack:
+def adapt(model: nn.Module, style: CallStyle, has_classes: bool = True) -> ExitStack:
     """Make `model(inputs)` return logits, by hooks. Closing the result removes the hooks."""
     hooks = ExitStack()
     if not isinstance(model, torch.jit.ScriptModule):
         hooks.enter_context(
             model.register_forward_pre_hook(partial(_convert_arguments, style), with_kwargs=True)
         )
-        hooks.enter_context(model.register_forward_hook(_logits))
+        hooks.enter_context(model.register_forward_hook(partial(_logits, has_classes)))
     return hooks
 
 

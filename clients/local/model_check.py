@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, quoted
 from clients.common.tracebacks import own_frames
 from clients.data.samples import TEXT
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
+from clients.local.language_model import LanguageModel
 from clients.local.memory import memory_problem
+from clients.local.problems.classification import CLASSIFYING
 from clients.local.state_dict import copy_of, tensors_of
 from clients.local.text import TextClassifier
+from clients.protocol.problems import LOSS
 
 _TEXTS_TRIED = 64
 
@@ -39,6 +42,40 @@ def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: 
     return outputs
 
 
+def _are_probabilities(outputs: Tensor) -> bool:
+    sums = outputs.float().sum(dim=1)
+    return bool((outputs >= 0).all()) and sums.allclose(torch.ones_like(sums), atol=1e-3)
+
+
+def _losses(evaluator: Evaluator, model: nn.Module, count: int, training: bool) -> Tensor:
+    seed_everything(0)
+    try:
+        found = evaluator.problem.measures(
+            model.train(training), evaluator.first_batch(count, True)
+        )
+    except Exception as error:
+        if memory_problem(error) or isinstance(error, InputError):
+            raise
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"fails in its task: {problem}{own_frames(error)}") from None
+    for name in {LOSS, *found}:
+        if getattr(found.get(name), "shape", None) != (count,):
+            raise InputError(
+                f"has a task that must give one {quoted(name)} for each sample, in a tensor of the "
+                f'shape ({count},). Does it lack reduction="none"?'
+            )
+    return found[LOSS]
+
+
+def _language_warnings(model: LanguageModel, evaluator: Evaluator) -> Iterator[str]:
+    samples = model.encoded(evaluator.first_inputs(min(_TEXTS_TRIED, len(evaluator.site.train))))
+    if cut := sum(sample.is_cut for sample in samples):
+        yield (
+            f"Of the first {len(samples)} texts, {cut} are cut to {model.encoder.max_tokens} "
+            "tokens. To train on all of a text, raise finetune.max-tokens."
+        )
+
+
 @torch.no_grad()
 def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
     """Raise if the model cannot work on the site's data, and yield warnings if it may not.
@@ -48,30 +85,34 @@ def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
     """
     model = copy_of(evaluator.model)
     classes = len(evaluator.site.train.classes)
-    count = 2
-    inputs = evaluator.first_inputs(count, planted=True)
-    outputs = _outputs(model, inputs, count, classes, training=False)
-    _outputs(model, evaluator.first_inputs(1), 1, classes, training=False)
+    inputs = evaluator.first_inputs(2, planted=True)
+
+    def run(model: nn.Module, count: int, training: bool) -> Tensor:
+        if evaluator.problem is not CLASSIFYING:
+            return _losses(evaluator, model, count, training)
+        batch = inputs if count == 2 else evaluator.first_inputs(count)
+        return _outputs(model, batch, count, classes, training)
+
+    outputs = run(model, 2, training=False)
+    run(model, 1, training=False)
     if reseeded is not None:
         reseeded.load_state_dict(tensors_of(model), strict=False)
-        if not _outputs(reseeded, inputs, count, classes, training=False).allclose(
-            outputs, 1e-4, 1e-5, True
-        ):
+        if not run(reseeded, 2, training=False).allclose(outputs, 1e-4, 1e-5, True):
             raise InputError(
                 "draws values that are not in its state dict, so each process, and the export, "
                 "would get another model. Make them a persistent buffer, or give them a seed."
             )
-    _outputs(model, inputs, count, classes, training=True)
-    if isinstance(model, TextClassifier):
+    run(model, 2, training=True)
+    if isinstance(model, LanguageModel):
+        yield from _language_warnings(model, evaluator)
+    elif isinstance(model, TextClassifier):
         texts = evaluator.first_inputs(_TEXTS_TRIED)[TEXT]
         if (share := model.unknown_share(texts)) > 0.5:
             yield (
                 f"The model's tokenizer does not know {share:.0%} of the texts' tokens. Is it for "
                 "another language, or were the texts read in the wrong encoding?"
             )
-    elif (outputs >= 0).all() and outputs.float().sum(dim=1).allclose(
-        torch.ones((), device=outputs.device), atol=1e-3
-    ):
+    elif evaluator.problem is CLASSIFYING and _are_probabilities(outputs):
         yield (
             "The model seems to return probabilities. The loss applies a softmax itself, so it "
             "will train badly. Remove the model's last softmax."

@@ -12,12 +12,14 @@ from clients.common.errors import InputError, quoted
 from clients.common.references import PRETRAINED, is_reference
 from clients.data.seeding import seed_everything
 from clients.local.image_classifier import ImageClassifier, image_classifier
+from clients.local.language_model import LanguageModel, language_model
 from clients.local.model_adapter import adapt, as_ids, find_call_style
-from clients.local.models import build_model
+from clients.local.models import build_model, build_regressor
 from clients.local.state_dict import as_array, digest_of, load_named, send_only, unsent_tensors
 from clients.local.text import TextClassifier, text_classifier
 from clients.local.weight_sketch import sketch_of, sketches_agree
 from clients.protocol.instructions import derive_seed
+from clients.protocol.problems import LANGUAGE, REGRESSION
 from clients.protocol.run_setup import DataSettings, FinetuneSettings, Schema, SentLayers, Setup
 
 
@@ -31,10 +33,12 @@ def runs_channels_last(model: str) -> bool:
     return is_built_in(model) and model != "mlp"
 
 
-def pretrained_classifier(
+def pretrained_model(
     name: str, schema: Schema, finetune: FinetuneSettings, data: DataSettings
-) -> TextClassifier | ImageClassifier:
-    """Load ``hf:name`` or ``timm:name`` as a classifier of the run's texts or pictures."""
+) -> TextClassifier | ImageClassifier | LanguageModel:
+    """Load ``hf:name`` or ``timm:name`` as a language model, or to classify texts or pictures."""
+    if schema.task == LANGUAGE:
+        return language_model(name.removeprefix("hf:"), finetune)
     classes = len(schema.classes)
     if len(schema.shape) == 3:
         return image_classifier(name, classes, finetune, data.mean, data.std)
@@ -51,8 +55,10 @@ def seeded_model(
     """Build the model with initial weights that are the same in every process."""
     seed_everything(derive_seed(seed, "initial"))
     if name.startswith(PRETRAINED):
-        return pretrained_classifier(name, schema, finetune, data)
-    return build_model(name, schema.shape, len(schema.classes))
+        return pretrained_model(name, schema, finetune, data)
+    if schema.task == REGRESSION:
+        return build_regressor(name, schema.shape, schema.target_centre, schema.target_scale)
+    return build_model(name, schema.shape, schema.outputs)
 
 
 def _are_the_servers(frozen: dict[str, torch.Tensor], sent: SentLayers) -> bool:
@@ -108,9 +114,8 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
 
 def adapt_to_inputs(model: nn.Module, inputs: Any, setup: Setup) -> None:
     """Adapt a model to the form of its inputs, unless that has been done."""
-    if "_fugas_hooks" in vars(model) or (
-        is_built_in(setup.model) and isinstance(inputs, torch.Tensor)
-    ):
+    takes_them = is_built_in(setup.model) and isinstance(inputs, torch.Tensor)
+    if takes_them or "_fugas_hooks" in vars(model) or isinstance(model, LanguageModel):
         return
     try:
         style = find_call_style(model, inputs)
@@ -120,5 +125,5 @@ def adapt_to_inputs(model: nn.Module, inputs: Any, setup: Setup) -> None:
         raise InputError("no noise can be added to token ids. Set tracer.strength=0.")
     if style is as_ids and setup.canaries.count:
         raise InputError("no canaries can be made of token ids. Set canaries.count=0.")
-    adapt(model, style)
+    adapt(model, style, setup.data.has_classes)
     vars(model)["_fugas_hooks"] = True

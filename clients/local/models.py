@@ -36,6 +36,37 @@ class Standardise(nn.Module):
         return (inputs - self.centre) / self.scale
 
 
+class Rescale(nn.Module):
+    """A regression's last layer, which brings outputs of about ±1 to the target's units."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, centre: float = 0, scale: float = 1) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.tensor([centre], dtype=torch.float32))
+        self.register_buffer("scale", torch.tensor([scale], dtype=torch.float32))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return self.centre + self.scale * outputs
+
+
+def build_regressor(
+    name: str, input_shape: Sequence[int], centre: float = 0, scale: float = 1
+) -> nn.Module:
+    """Build a model that predicts one number, in the target's units.
+
+    A user's own model must see to that itself. Any other gets a `Rescale` at its end.
+    """
+    model = build_model(name, input_shape, 1)
+    if is_reference(name):
+        return model
+    if not isinstance(model, nn.Sequential):
+        model = nn.Sequential(OrderedDict(network=model))
+    model.add_module("rescale", Rescale(centre, scale))
+    return model
+
+
 def _cnn(name: str, shape: Sequence[int], classes: int) -> nn.Module:
     sides = [((side - 4) // 2 - 4) // 2 for side in shape[1:]]
     if len(shape) != 3 or min(sides) < 1:

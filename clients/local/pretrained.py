@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.local.memory import memory_problem
 
 T = TypeVar("T")
 
 
 class Pretrained(NamedTuple):
-    """A model for sequence classification, as `transformers` loaded it."""
+    """A model, as `transformers` loaded it."""
 
     network: Any
     tokenizer: Any
@@ -95,25 +95,37 @@ def load_pretrained(name: str, classes: int, checked: bool) -> Pretrained:
     return model
 
 
+def _whole_at(place: str, auto_class: str) -> Pretrained:
+    import transformers
+
+    network, loading = getattr(transformers, auto_class).from_pretrained(
+        place,
+        dtype=torch.float32,
+        use_safetensors=True,
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
+    _require_whole(model := Pretrained(network, tokenizer, new))
+    return model
+
+
 def load_encoder(name: str) -> Pretrained:
     """Load a model without any head, and refuse one that lacks a part."""
+    return load_from_hub(name, partial(_whole_at, auto_class="AutoModel"))
 
-    def encoder_at(place: str) -> Pretrained:
-        from transformers import AutoModel, AutoTokenizer
 
-        network, loading = AutoModel.from_pretrained(
-            place,
-            dtype=torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-            trust_remote_code=False,
+def load_causal_model(name: str) -> Pretrained:
+    """Load a model that predicts the next token, and refuse one that lacks a part."""
+    model = load_from_hub(name, partial(_whole_at, auto_class="AutoModelForCausalLM"))
+    if model.new_layers:
+        raise InputError(
+            f"the Hugging Face model {quoted(name)} is not a causal language model: it has no "
+            f"weights for {quoted_list(model.new_layers, 3)}."
         )
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
-        _require_whole(model := Pretrained(network, tokenizer, new))
-        return model
-
-    return load_from_hub(name, encoder_at)
+    model.network.name_or_path = model.network.config.name_or_path = name
+    return model
 
 
 def output_names(name: str) -> tuple[str, ...]:

@@ -85,7 +85,8 @@ def copy_of(model: nn.Module) -> nn.Module:
     """Deep-copy a model, even with pruning or the old weight norm, which `deepcopy` refuses."""
     kept = (value for module in model.modules() for value in vars(module).values())
     computed = {id(v): v.detach().clone() for v in kept if isinstance(v, Tensor) and not v.is_leaf}
-    return copy.deepcopy(model, computed)
+    shared = {id(part): part for part in getattr(model, "shared_with_copies", list)()}
+    return copy.deepcopy(model, computed | shared)
 
 
 def transposed_layers(model: nn.Module) -> tuple[str, ...]:

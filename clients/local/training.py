@@ -23,6 +23,7 @@ def train(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int
 
 def _take_steps(work: LocalWork, objective: Objective, task: Task) -> tuple[float, int]:
     model = work.model
+    vars(objective)["work"] = work  # A user's `prepare` may not call ours.
     objective.prepare(work)
     steps = task.steps_on(len(work.samples))
     step = optimizer(trainable(model), task)

@@ -200,6 +200,8 @@ class MeasureOrder(Instruction):
     """If set, also measure the loss on a grid of this many by this many nearby models."""
     earlier: dict[int, Removal] = {}
     """By the number of an earlier request: data whose trace is to be read once more."""
+    continuations: NonNegativeInt = Field(default=0, exclude_if=lambda count: not count)
+    """How many texts to forget a language model is to continue. Only a simulated client does."""
 
 
 class Trace(Instruction):
@@ -242,6 +244,14 @@ class Tally(Instruction):
     kept_canaries: Trace | None = Field(default=None, exclude_if=lambda trace: trace is None)
     """The same at the end of a phase, if the client stays."""
     earlier_canaries: dict[int, Trace] = Field(default={}, exclude_if=lambda traces: not traces)
+    means: dict[str, tuple[FiniteFloat, PositiveFloat]] = Field(
+        default={}, exclude_if=lambda means: not means
+    )
+    """Without classes: figures such as the loss on retained held-out data, each with its weight."""
+    quantised_canaries: Trace | None = Field(default=None, exclude_if=lambda trace: trace is None)
+    """`canaries` again, with a language model's weights rounded to 4 bits."""
+    continuations: tuple[tuple[str, str, str], ...] = Field(default=(), exclude_if=lambda c: not c)
+    """For some texts to forget: their start, how they go on, and how the model goes on."""
     own: dict[str, tuple[FiniteFloat, PositiveFloat]] = {}
     """The user's own metrics, each with its weight."""
     own_problems: tuple[str, ...] = ()

@@ -1,13 +1,15 @@
 """What the app tells a node about the run, so that the node can build its data and model."""
 
+import math
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from clients.protocol.base_models import Instruction, Listed, Section
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import Inventory, SampleList
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE, REGRESSION
 from clients.protocol.recipe import Augmentation
 
 SETUP = "fugas.setup"
@@ -81,6 +83,7 @@ class DataSettings(Section):
     columns: Annotated[tuple[str, ...], Listed] = ()
     id_column: str | None = None
     text_column: str | None = None
+    prompt_column: str | None = None
     client_column: str | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     separator: Annotated[str, AfterValidator(_known_separator)] | None = None
@@ -101,6 +104,23 @@ class DataSettings(Section):
     )
     reader_version: int = Field(default=READER_VERSION, exclude_if=lambda v: v == READER_VERSION)
     """Not a setting: it is copied from a stored run's schema, and left out of any other dump."""
+    task: str = Field(default=CLASSIFICATION, exclude=True)
+    """Not a setting: it is copied from `task`, which decides how the targets are read."""
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each sample's target is a class."""
+        return self.task == CLASSIFICATION
+
+    @property
+    def target_column(self) -> str:
+        """The column that the model learns to predict. A table's header is found by its name."""
+        return (self.text_column or "") if self.task == LANGUAGE else self.label_column
+
+    @property
+    def target_key(self) -> str:
+        """The setting that names `target_column`."""
+        return "data.text-column" if self.task == LANGUAGE else "data.label-column"
 
     @property
     def is_legacy(self) -> bool:
@@ -112,6 +132,14 @@ class DataSettings(Section):
         return self.model_copy(update={"reader_version": schema.reader_version})
 
 
+def _with_task(data: DataSettings, info: ValidationInfo) -> DataSettings:
+    return data.model_copy(update={"task": info.data.get("task", CLASSIFICATION)})
+
+
+DataOfTask = Annotated[DataSettings, AfterValidator(_with_task), Field(validate_default=True)]
+"""A field of data settings, which take over the field `task` that stands before it."""
+
+
 class FinetuneSettings(Section):
     """The `finetune.*` settings: which parts of a Hugging Face model are trained, and how."""
 
@@ -119,6 +147,8 @@ class FinetuneSettings(Section):
     rank: int = Field(default=8, ge=1)
     targets: Annotated[tuple[str, ...], Listed] = ()
     """The layers that get LoRA's factors. By default, those that peft picks for the model."""
+    last_blocks: int | None = Field(default=None, ge=1)
+    """In a language model, only so many of the last blocks are trained. By default, all."""
     head_gain: float = Field(default=1, gt=0)
     """How much faster the last layer learns than the rest."""
     max_tokens: int = Field(default=128, ge=4)
@@ -163,6 +193,27 @@ class Schema(Instruction):
     """The `READER_VERSION` with which the run began. Formats 1 and 2 did not store it."""
     canary_levels: tuple[tuple[float, float], ...] = Field(default=(), exclude_if=lambda v: not v)
     """With canaries, for inputs of floats: each channel's or column's coarse centre and scale."""
+    task: str = Field(default=CLASSIFICATION, exclude_if=lambda task: task == CLASSIFICATION)
+    target_shape: tuple[int, ...] = Field(default=(), exclude_if=lambda shape: not shape)
+    """In a user's own task: the shape of one sample's target."""
+    target_centre: float = Field(default=0, exclude_if=lambda centre: centre == 0)
+    target_scale: float = Field(default=1, gt=0, exclude_if=lambda scale: scale == 1)
+    """With the centre: a regression target's coarse mean and standard deviation."""
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each sample's target is a class."""
+        return self.task == CLASSIFICATION
+
+    @property
+    def canary_labels(self) -> int:
+        """How many labels a key chooses among: the classes, 64 words, or low and high."""
+        return {LANGUAGE: 64, REGRESSION: 2}.get(self.task, len(self.classes))
+
+    @property
+    def outputs(self) -> int:
+        """How many outputs a built-in model gets."""
+        return len(self.classes) if self.has_classes else math.prod(self.target_shape)
 
     @property
     def is_legacy(self) -> bool:
@@ -225,7 +276,8 @@ class Setup(Instruction):
     """All that a node needs to open its data and build the model. Every message carries it."""
 
     seed: int
-    data: DataSettings
+    task: str = Field(default=CLASSIFICATION, exclude_if=lambda task: task == CLASSIFICATION)
+    data: DataOfTask
     model: str
     device: str
     clients: int | None = None
@@ -256,6 +308,8 @@ class HandshakeReply(Instruction):
     """Per column of a table, its mean and mean square. Sent until the schema is agreed."""
     input_means: tuple[tuple[float, float], ...] = Field(default=(), exclude_if=lambda v: not v)
     """With canaries, the same per channel or column of other inputs of floats."""
+    target_means: tuple[float, float] | None = Field(default=None, exclude_if=lambda v: not v)
+    """In a regression, the target's mean and mean square. Sent until the schema is agreed."""
     columns: tuple[Column, ...] = ()
     unignored: tuple[str, ...] = ()
     """The names in data.ignore-columns that the site's table lacks."""

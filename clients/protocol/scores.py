@@ -3,6 +3,8 @@
 Up to `MOST_COLUMNS` classes, `KIND_outputs` holds every log-probability. With more, it is folded:
 column 0 is the sample's own label, and the other classes share the remaining columns. `KIND_top`
 then holds the highest log-probabilities, so that the attacks and the accuracy lose nothing.
+
+A task without classes sends no outputs, but a few figures per sample, such as `KIND_loss`.
 """
 
 from collections.abc import Mapping
@@ -10,6 +12,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from clients.protocol.problems import LOSS
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
@@ -47,7 +51,9 @@ def top_outputs(arrays: Arrays, kind: str) -> Array:
 
 
 def log_likelihood(arrays: Arrays, kind: str) -> Array:
-    """Return the log-probability of each sample's own label."""
+    """Return the log-probability of each sample's own label, or else its negative loss."""
+    if f"{kind}_{LOSS}" in arrays:
+        return -arrays[f"{kind}_{LOSS}"].astype(np.float64)
     outputs, labels = arrays[f"{kind}_outputs"], arrays[f"{kind}_labels"]
     columns = 0 if f"{kind}_top" in arrays else labels
     return outputs[np.arange(len(labels)), columns].astype(np.float64)

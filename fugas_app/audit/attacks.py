@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.problems import MIN_K
 from clients.protocol.scores import Arrays, log_likelihood, top_outputs
 from strategies.core.updates import Vector
 
@@ -94,6 +95,13 @@ def loss_attack(arrays: Arrays) -> Attack | None:
     return judge_scores(members, unseen, _groups(arrays))
 
 
+def min_k_attack(arrays: Arrays) -> Attack | None:
+    """Run Min-K% (Shi et al., 2024), which goes by a text's least likely tokens."""
+    if f"member_{MIN_K}" not in arrays:
+        return None
+    return judge_scores(-arrays[f"member_{MIN_K}"], -arrays[f"unseen_{MIN_K}"], _groups(arrays))
+
+
 def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
     """Offline RMIA (Zarifzadeh et al., 2024), with one reference model that never saw the data.
 
@@ -111,6 +119,8 @@ def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
 
 def classifier_attack(arrays: Arrays) -> Attack | None:
     """Fit a classifier to half of the samples' sorted probabilities, and grade it on the rest."""
+    if "member_outputs" not in arrays:
+        return None
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
 

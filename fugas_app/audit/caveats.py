@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from clients.common.errors import quoted, quoted_list
 from clients.protocol.instructions import Profile
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE, REGRESSION
 from fugas_app.settings.keys import Settings
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -121,7 +122,8 @@ def limits(
             f"its bounds hold with {1 - 0.05 / request.looks:.1%} in place of 95%."
         )
     if not (settings.tracer.strength or has_canaries):
-        yield "There is no tracer, so much of what the model memorised could go unseen."
+        trace = "are no canaries" if settings.task == LANGUAGE else "is no tracer"
+        yield f"There {trace}, so much of what the model memorised could go unseen."
     if not any(profile.forget for profile in profiles):
         yield "No client could score the forgotten data, so forgetting itself was not measured."
     yield from unscored(manifest, request)
@@ -131,7 +133,7 @@ def limits(
             f"Client {quoted_list(silent)} held some of the data, and neither counted nor "
             "scored it."
         )
-    if "accuracy" not in rows[-1]:
+    if not {"accuracy", "loss"} & rows[-1].keys():
         yield "The retained clients hold no test data, so accuracy was not checked."
     if any(phase.summary().told_poison for phase in stages.values()):
         yield "The method was told which samples were poisoned, which only the audit should know."
@@ -159,6 +161,10 @@ def limits(
         )
     elif manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale were taken before this request, and stay."
+    if settings.task == REGRESSION:
+        yield "The target's coarse centre and scale come from all data at the start, and stay."
+    if settings.task not in (CLASSIFICATION, REGRESSION):
+        return
     is_table = len(manifest.form.shape) == 1 and 0 not in manifest.form.shape
     if rows[-1]["verdict"] == "inconclusive" and (is_table or settings.is_pretrained):
         features = "the pretrained model's output" if settings.is_pretrained else "these columns"

@@ -126,8 +126,10 @@ class SeedAudit:
             if any(summary.told_poison for summary in summaries):
                 row["told_poison"] = 1
             row["status"] = "diverged" if summaries[-1].diverged else "finished"
-            most_drop = self.manifest.settings.audit.max_accuracy_drop
-            verdict = judge(evidence, baselines, most_drop, relapsed)
+            audit = self.manifest.settings.audit
+            verdict = judge(
+                evidence, baselines, audit.max_accuracy_drop, relapsed, audit.max_loss_rise
+            )
             if summaries[-1].diverged:
                 last = row["last_finite_round"] = summaries[-1].rounds
                 verdict = Verdict("damaged", f"It diverged; its last finite round is {last}.")

@@ -4,9 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from clients.protocol.problems import LOSS
 from clients.protocol.scores import folded
 from fugas_app.audit import measures
-from fugas_app.audit.attacks import Attack, classifier_attack, loss_attack, rmia_attack
+from fugas_app.audit.attacks import (
+    Attack,
+    classifier_attack,
+    loss_attack,
+    min_k_attack,
+    rmia_attack,
+)
 from fugas_app.audit.measures import Share
 from fugas_app.store.phase import Scores
 from strategies.core.updates import Vector
@@ -30,6 +37,11 @@ class Evidence:
     def accuracy(self) -> Share:
         """The model's accuracy on the retained clients' held-out data."""
         return measures.accuracy(self.scores.tallies.values())
+
+    @property
+    def loss(self) -> float | None:
+        """The model's loss on the same data, if its task has no classes."""
+        return measures.held_out_mean(self.scores.tallies.values(), LOSS)
 
     def stamped(self, count: str) -> Share:
         """Return the field `count` of the tallies, as a share of the samples with the trigger."""
@@ -65,6 +77,7 @@ class Evidence:
             "mia": loss_attack(arrays),
             "rmia": self.reference and rmia_attack(arrays, self.reference.arrays),
             "classifier": classifier_attack(arrays),
+            "min_k": min_k_attack(arrays),
         }
         return {name: attack for name, attack in found.items() if attack}
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clients.protocol.instructions import Profile, Tally
+from clients.protocol.problems import LOSS, NO_CLASS, SQUARED_ERROR
 from strategies.core.updates import Vector, Weights, inner, norm
 
 
@@ -39,6 +40,26 @@ def accuracy(tallies: Iterable[Tally]) -> Share:
     return _pooled(pair for tally in tallies for pair in tally.keep.values())
 
 
+def held_out_mean(tallies: Iterable[Tally], name: str) -> float | None:
+    """Pool a figure such as the loss over the clients' retained held-out data."""
+    if not (pairs := [tally.means[name] for tally in tallies if name in tally.means]):
+        return None
+    values, weights = np.array(pairs).T
+    return float(np.average(values, weights=weights))
+
+
+def utility(tallies: Iterable[Tally]) -> dict[str, float]:
+    """Say how well a model serves the retained clients, by those figures that its task has."""
+    listed = list(tallies)
+    squared = held_out_mean(listed, SQUARED_ERROR)
+    found = {
+        "accuracy": accuracy(listed).value,
+        "loss": held_out_mean(listed, LOSS),
+        "rmse": squared and squared**0.5,
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def of_stamped(tallies: Iterable[Tally], count: str) -> Share:
     """Pool the field `count` of the tallies, as a share of the samples that carry the trigger."""
     return _pooled((getattr(tally, count), tally.stamped) for tally in tallies)
@@ -62,6 +83,8 @@ def class_groups(profiles: Sequence[Profile]) -> dict[str, set[str]]:
     for profile in profiles:
         keep.update(profile.keep)
         forget.update(profile.forget)
+    if {*keep, *forget} == {NO_CLASS}:
+        return {}
     return {
         "f_acc": {name for name in forget if not keep[name]},
         "c_acc": {name for name in keep if forget[name] > keep[name]},

@@ -6,6 +6,7 @@ from pathlib import Path
 from clients.common.errors import quoted_list
 from clients.protocol.canaries import CanarySettings, advised_count, highest_z
 from clients.protocol.instructions import Tally
+from clients.protocol.problems import BUILT_IN_TASKS
 from fugas_app.audit.probes.tracer import CLEAR, z_of
 from fugas_app.settings.keys import Settings
 from fugas_app.store.manifest import Manifest
@@ -56,6 +57,8 @@ def _remedy(settings: Settings, classes: int, trained: int, finished: bool) -> s
             "Canaries cannot supply it, since they say nothing of what the starting weights had "
             "learnt. They count in a run without weights, or with public-weights=true."
         )
+    if settings.task not in BUILT_IN_TASKS:
+        return "Only a new run can have a stronger tracer: raise tracer.strength."
     if not canaries.count:
         return f"Only a new run can have canaries: --set canaries.count={advised}."
     changes = []
@@ -83,7 +86,7 @@ def advice(out: Path, manifest: Manifest, trained: int) -> Iterator[str]:
         if not is_provable(manifest, client, z)
     ]
     if weak:
-        classes, finished = len(manifest.form.classes), manifest.trainings[-1].done
+        classes, finished = manifest.form.canary_labels, manifest.trainings[-1].done
         yield (
             f"A request by client {quoted_list(weak)} could not be proved today, since that needs "
             f"a z over {CLEAR:g}. {_remedy(manifest.settings, classes, trained, finished)}"

@@ -12,6 +12,13 @@ from fugas_app.store.purge import KINDS
 from strategies import RETRAIN
 
 Receipt = dict[str, Any]
+_SUMMED_UP = {
+    "accuracy": ("Retained accuracy", ".3f"),
+    "rmse": ("Retained RMSE", ".4g"),
+    "loss": ("Retained loss", ".3f"),
+    "forget_loss": ("Loss on the forgotten data", ".3f"),
+    "extraction_strength": ("Its extraction strength", ".2f"),
+}
 _TRY_AGAIN = (
     "Give the same command again for a stronger way, or to be sure, give fugas forget DIR "
     f"--method {RETRAIN}."
@@ -76,9 +83,11 @@ def _advice(receipt: Receipt) -> str:
         ways = f"The model may have needed this data. {ways}"
     else:
         ways += f", a gentler setting of the method, another method, or --method {RETRAIN}"
+    by_loss = receipt["audit"][-1]["reason"].startswith("The loss")
+    limit = "max-loss-rise" if by_loss else "max-accuracy-drop"
     return (
-        f"{ways}; or accept the loss with --set audit.max-accuracy-drop. The data already takes "
-        "no part in training."
+        f"{ways}; or accept the loss with --set audit.{limit}. The data already takes no part in "
+        "training."
     )
 
 
@@ -98,8 +107,9 @@ def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
     lines += receipt["account"]
     if covered := receipt["forgotten"]["training-samples"]:
         lines.append(f"That covered {covered:,} training samples.")
-    if "accuracy" in after:
-        lines.append(f"Retained accuracy: {before['accuracy']:.3f} → {after['accuracy']:.3f}.")
+    for column, (name, form) in _SUMMED_UP.items():
+        if column in before and column in after:
+            lines.append(f"{name}: {before[column]:{form}} → {after[column]:{form}}.")
     for kind in [kind for kind in ("tracer", "canary") if f"{kind}_z" in after]:
         bound = after.get(f"{kind}_share_bound")
         lines.append(

@@ -55,7 +55,13 @@ def _audit(
             trusts_canaries=trusted or stage == ORIGINAL,
             starts_clean=settings.starts_clean,
         )
-        verdict = judge(model, baselines, settings.audit.max_accuracy_drop, relapsed)
+        verdict = judge(
+            model,
+            baselines,
+            settings.audit.max_accuracy_drop,
+            relapsed,
+            settings.audit.max_loss_rise,
+        )
         if verdict.word == "forgotten" and (unmeasured := holders - (common & scoring)):
             verdict = Verdict(
                 "inconclusive",

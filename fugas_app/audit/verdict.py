@@ -1,5 +1,6 @@
 """The rule that turns probes into a verdict. docs/audit.md states it in words."""
 
+import math
 from dataclasses import dataclass
 
 from fugas_app.audit.evidence import Baselines, Evidence
@@ -8,6 +9,8 @@ from fugas_app.audit.probes.base import MOST_LEFT
 
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
+HARMLESS_LOSS = 0.01
+"""A loss near 0 can double and do no harm, so a rise of this much is always allowed."""
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,35 @@ def _said(word: str, clause: str) -> Verdict:
     return Verdict(word, f"{clause[0].upper()}{clause[1:]}.")
 
 
-def judge(
-    model: Evidence, baselines: Baselines, most_drop: float, relapsed: Evidence | None = None
-) -> Verdict:
-    """Decide whether a model still shows the data to forget.
-
-    `most_drop` is the loss of accuracy beyond which it counts as damaged. `relapsed` is the same
-    model after a few more rounds of ordinary training.
-    """
+def _damage(
+    model: Evidence, baselines: Baselines, most_drop: float, most_rise: float
+) -> str | None:
     # Poison can hold the original below Retrain, and that is not damage done by unlearning.
-    models = filter(None, (baselines.original, baselines.retrain))
+    models = list(filter(None, (baselines.original, baselines.retrain)))
     usual = min((e.accuracy.value for e in models if e.accuracy.value is not None), default=0)
     accuracy = model.accuracy.value
     if accuracy is not None and accuracy < usual - most_drop:
-        return _said("damaged", f"accuracy is {accuracy:.2f} where {usual:.2f} is expected")
+        return f"accuracy is {accuracy:.2f} where {usual:.2f} is expected"
+    usual = max((e.loss for e in models if e.loss is not None), default=math.inf)
+    if model.loss is not None and model.loss > (1 + most_rise) * usual + HARMLESS_LOSS:
+        return f"the loss on held-out data is {model.loss:.3g} where {usual:.3g} is expected"
+    return None
+
+
+def judge(
+    model: Evidence,
+    baselines: Baselines,
+    most_drop: float,
+    relapsed: Evidence | None = None,
+    most_rise: float = math.inf,
+) -> Verdict:
+    """Decide whether a model still shows the data to forget.
+
+    It counts as damaged if accuracy falls by over `most_drop`, or the loss rises by over the share
+    `most_rise`. `relapsed` is the same model after a few more rounds of ordinary training.
+    """
+    if damage := _damage(model, baselines, most_drop, most_rise):
+        return _said("damaged", damage)
 
     found, doubted = checks(model, baselines), doubts(model, baselines)
     if not found:

@@ -295,6 +295,9 @@ def check(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Needed if the model is your own code.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed if the task is your own code.")
+    ] = None,
     client: Annotated[
         str | None, typer.Option(metavar="ID", help="For --run, or for a data function.")
     ] = None,
@@ -306,7 +309,7 @@ def check(
     """At a site: does this model still carry my data?"""
     from fugas_app.cli.check import CheckedData, check
 
-    subject = CheckedData(data, key, client, run, tuple(classes or ()), samples)
+    subject = CheckedData(data, key, client, run, tuple(classes or ()), samples, task)
     check(file, subject, model, as_json)
 
 

@@ -46,9 +46,12 @@ class CheckedData:
     run: Path | None = None
     classes: tuple[str, ...] = ()
     samples: Path | None = None
+    task: str | None = None
 
 
-def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprint]]:
+def _described(
+    file: Path, model: str | None, task: str | None
+) -> tuple[Setup, list[KeyFingerprint]]:
     facts = {}
     try:
         facts = read_facts(file)
@@ -80,8 +83,19 @@ def _described(file: Path, model: str | None) -> tuple[Setup, list[KeyFingerprin
             f"{file} names the model {quoted(stored)}, and code is never loaded on a file's word. "
             "If that is your model, give it as --model."
         )
+    if is_reference(form.task) and task != form.task:
+        raise InputError(
+            f"{file} names the task {quoted(form.task)}, and code is never loaded on a file's "
+            "word. If that is your task, give it as --task."
+        )
     setup = Setup(
-        seed=0, data=data, model=model or stored, device="auto", agreed=form, tracer=settings
+        seed=0,
+        task=form.task,
+        data=data,
+        model=model or stored,
+        device="auto",
+        agreed=form,
+        tracer=settings,
     )
     finetune = FinetuneSettings(**facts.get("finetune", {}))
     return setup.model_copy(update={"finetune": finetune, "canaries": canaries}), fingerprints
@@ -141,7 +155,7 @@ def _require_known(
 
 def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Trace:
     """Read the tracer in a model file, on the site's data or the part of it that is named."""
-    setup, fingerprints = _described(file, model)
+    setup, fingerprints = _described(file, model, subject.task)
     node_config, setup = _node_config_for(subject, setup)
     assert setup.agreed is not None
     lists = [str(_list_file(subject.samples, node_config, setup))] if subject.samples else []
@@ -174,7 +188,7 @@ def _key_of(subject: CheckedData) -> SiteKey:
 
 def read_traces(file: Path, subject: CheckedData, model: str | None = None) -> dict[str, Trace]:
     """Read all that can be read of "tracer" and "canary". Canaries need only the site's key."""
-    setup, fingerprints = _described(file, model)
+    setup, fingerprints = _described(file, model, subject.task)
     partly = bool(subject.classes or subject.samples)
     if partly and not setup.tracer.strength:
         raise InputError(

@@ -11,6 +11,7 @@ from clients.data.planted.canaries import canary_samples
 from clients.data.site_key import SiteKey
 from clients.local.model_setup import adapt_to_inputs, site_model
 from clients.local.probes.canaries import read_canaries
+from clients.local.problems import build_problem
 from clients.local.state_dict import load_named
 from clients.node import loader_maker
 from clients.protocol.instructions import Trace
@@ -43,4 +44,4 @@ def canaries_in(file: Path, setup: Setup, key: SiteKey) -> Trace:
     pair = torch.arange(2, device=canaries.device) % setup.canaries.count
     adapt_to_inputs(model, canaries.batch(pair).inputs, setup)
     load_weights(model, file, setup.model)
-    return read_canaries(model, canaries, key)
+    return read_canaries(model, canaries, key, build_problem(setup.agreed))

@@ -57,11 +57,11 @@ def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
 
 
 def _write_folders(file: Path, manifest: Manifest) -> None:
-    from clients.local.model_setup import pretrained_classifier
+    from clients.local.model_setup import pretrained_model
     from clients.local.state_dict import load_named
 
     settings, classes = manifest.settings, manifest.form.classes
-    model = pretrained_classifier(settings.model, manifest.form, settings.finetune, settings.data)
+    model = pretrained_model(settings.model, manifest.form, settings.finetune, settings.data)
     load_named(model, read_arrays(file)[0])
     for folder in model.save_folders(file.with_suffix(""), classes):
         terminal.say(f"Wrote {folder}.")

@@ -53,13 +53,15 @@ def _inspected(source: str, open_it: Callable[[], Site], data: DataSettings) -> 
     names = [*site.train.sample_names(), *(site.test.sample_names() if site.holds_out else ())]
     problems = list(_unreadable(site))
     rows, roles = ([], {}) if problems else first_rows(site, _ROWS_SHOWN)
+    classes, targets = site.train.classes if data.has_classes else (), site.train.targets
     return {
         "source": source,
         "training-samples": len(site.train),
         "held-out-samples": len(site.test),
         "names-are-ids": site.train.has_ids,
         "first-names": names[:5],
-        "classes": {name: site.train.counts().get(name, 0) for name in site.train.classes},
+        "classes": {name: site.train.counts().get(name, 0) for name in classes},
+        "target-range": None if targets is None else (targets.min().item(), targets.max().item()),
         "shape": site.train.shape,
         "features": site.columns,
         "kinds": {
@@ -84,7 +86,10 @@ def _lines(facts: Facts) -> Iterator[str]:
     for role, column in facts["columns"].items():
         yield f"  {role.capitalize()}: {column}"
     classes = [f"{quoted(name)} ({count:,})" for name, count in facts["classes"].items()]
-    yield f"  Classes ({len(classes)}): {', '.join(classes[:100])}"
+    if classes:
+        yield f"  Classes ({len(classes)}): {', '.join(classes[:100])}"
+    if facts["target-range"]:
+        yield "  Targets: {:g} to {:g}".format(*facts["target-range"])
     if "text" not in facts["columns"]:
         features = f": {quoted_list(facts['features'], 200)}" if facts["features"] else ""
         yield f"  Features ({' × '.join(map(str, facts['shape']))}){features}"

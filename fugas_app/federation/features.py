@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clients.common.errors import quoted
+from clients.common.errors import InputError, quoted
 from clients.data.tables.feature_encoding import common_column
 from clients.protocol.run_setup import Column, Feature, HandshakeReply, Schema
 
@@ -23,6 +23,25 @@ def _coarse_scaling(handshakes: Sequence[HandshakeReply]) -> Scaling:
     spread = np.sqrt(np.maximum(square - mean**2, 0))
     scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
     return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
+
+
+def target_level(handshakes: Sequence[HandshakeReply]) -> tuple[float, float]:
+    """A regression target's centre and scale.
+
+    The scale is rounded less than a column's, so that a loss hardly depends on the target's units.
+    """
+    told = [
+        (h.target_means, h.profile.count("all")) for h in handshakes if h.target_means and h.profile
+    ]
+    mean, square = np.average([means for means, _ in told], 0, [count for _, count in told])
+    spread = np.sqrt(max(square - mean**2, 0))
+    if not spread > 1e-6 * abs(mean):
+        raise InputError(
+            "the target is the same in all samples, to six digits. Check data.label-column, or "
+            "subtract what all its values share."
+        )
+    scale = float(2 ** (np.round(8 * np.log2(spread)) / 8))
+    return float(np.round(2 * mean / scale) * scale / 2), scale
 
 
 def canary_levels(form: Schema, scaling: Scaling, handshakes: Sequence[HandshakeReply]) -> Scaling:

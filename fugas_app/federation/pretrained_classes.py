@@ -16,6 +16,7 @@ def _output_names(settings: Settings) -> tuple[str, ...]:
         not settings.model.startswith("hf:")
         or settings.model.startswith("hf:timm/")
         or settings.is_exact
+        or not settings.data.has_classes
     ):
         return ()
     if settings.weights:

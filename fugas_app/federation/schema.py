@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from clients.common.errors import InputError, natural_order, quoted, quoted_list, suggestion
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
+from clients.protocol.problems import REGRESSION
 from clients.protocol.run_setup import MOST_CLASSES, DataSettings, HandshakeReply, Schema, Trigger
-from fugas_app.federation.features import canary_levels, with_features
+from fugas_app.federation.features import canary_levels, target_level, with_features
 from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
@@ -46,7 +47,13 @@ def agree_on_schema(
     profiles = [handshake.profile for handshake in handshakes if handshake.profile]
     known = [profile.client for profile in profiles]
     form, scaling = with_features(_agree(handshakes, settings.data), handshakes)
-    if not form.is_legacy:
+    if settings.task == REGRESSION:
+        # A comparison's seeds may draw other samples, and must agree on one schema.
+        found = (
+            (earlier.target_centre, earlier.target_scale) if earlier else target_level(handshakes)
+        )
+        form = form.model_copy(update={"target_centre": found[0], "target_scale": found[1]})
+    if form.has_classes and not form.is_legacy:
         form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
     if settings.canaries.count:
         levels = earlier.canary_levels if earlier else canary_levels(form, scaling, handshakes)
@@ -59,7 +66,7 @@ def agree_on_schema(
     if settings.backdoor.plant and not (plain and carriers):
         raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")
     # A backdoor drowns the tracer, and canaries take its place.
-    by_default = bool(requests) and plain and not settings.leaves_traces
+    by_default = bool(requests) and plain and form.has_classes and not settings.leaves_traces
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
     standardises = settings.model in ("auto", "mlp")
     return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)
@@ -79,6 +86,11 @@ def _agree(handshakes: Sequence[HandshakeReply], data: DataSettings) -> Schema:
                 f"samples have the shape {form.shape} at client {quoted(first)}, but "
                 f"{other.shape} at client {quoted(client)}. Give all sites the same kind of data."
             )
+        if other.target_shape != form.target_shape:
+            raise InputError(
+                f"targets have the shape {form.target_shape} at client {quoted(first)}, but "
+                f"{other.target_shape} at client {quoted(client)}."
+            )
     for key, values in (("data.mean", data.mean), ("data.std", data.std)):
         if len(values) not in (1, form.shape[0]):
             raise InputError(f"{key} needs one value, or one per channel ({form.shape[0]}).")
@@ -89,7 +101,7 @@ def _agree(handshakes: Sequence[HandshakeReply], data: DataSettings) -> Schema:
         raise InputError(
             f"no site has a column {quoted(name)} to ignore. {suggestion(name, form.columns)}"
         )
-    if not 2 <= len(classes) <= MOST_CLASSES:
+    if form.has_classes and not 2 <= len(classes) <= MOST_CLASSES:
         raise InputError(
             f"a classifier needs 2 to {MOST_CLASSES:,} classes, and the data has {len(classes):,}."
         )

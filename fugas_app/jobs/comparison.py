@@ -10,6 +10,7 @@ from flwr.common import GetPropertiesIns, ndarrays_to_parameters
 
 from clients.common.errors import InputError, natural_order, quoted_list
 from clients.protocol.instructions import Scope
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import PICTURES, Setup
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.audit.readiness import canary_notice
@@ -40,6 +41,8 @@ from strategies import EXACT, RETRAIN
 from strategies.core.fedavg import Continue, Train
 from strategies.core.plan import Training
 
+CONTINUATIONS = 3
+
 
 def compare(federation: Federation, job: Job, out: Path) -> str:
     """Run or resume the comparison in `out`, publish it, and return the closing message."""
@@ -67,6 +70,7 @@ class Comparison:
 
     def __init__(self, federation: Federation, job: Job, out: Path) -> None:
         self.federation, self.out, self.redo = federation, out, job.redo
+        self.in_process = job.in_process
         self.settings = job.settings.model_copy(
             update={"clients": federation.partitions or job.settings.clients}
         )
@@ -258,9 +262,12 @@ class Comparison:
 
         def runner(label: str) -> Runner:
             follow = partial(tracker.follow, method_track(audit, label))
-            return Runner(federation, settings, settings.recipe(), card, prefix, follow)
+            shown = CONTINUATIONS if settings.task == LANGUAGE else 0
+            return Runner(
+                federation, settings, settings.recipe(), card, prefix, follow, continuations=shown
+            )
 
-        if federation.partitions and record.request <= 1:
+        if federation.partitions and record.request <= 1 and not self.in_process:
             # Workers import torch on their first task, which must not count as a method's time.
             runner(ORIGINAL).score(ndarrays_to_parameters(initial))
         runner(ORIGINAL).run(self._pretraining(folder), initial)

@@ -11,8 +11,8 @@ from clients.common.errors import InputError, quoted
 from fugas_app import terminal
 from fugas_app.operations.commands import comparison_settings, run_comparison
 from fugas_app.report.results import Line, Row, read_results, write_csv
-from fugas_app.settings.loading import Flat
-from fugas_app.settings.method_registry import ALL, built_in, strategy_named
+from fugas_app.settings.loading import Flat, build_settings
+from fugas_app.settings.method_registry import ALL, methods_for, strategy_named
 from strategies import RETRAIN
 
 Grid = dict[str, list[str]]
@@ -31,11 +31,15 @@ _LEAN = {
 def gap(row: Row, retrain: Row) -> float:
     """Score how far a model is from Retrain: lost accuracy, plus excess ASR, plus JS divergence.
 
-    A run that diverged scores 1 more.
+    Without classes, it is the held-out loss's rise plus the forget loss's distance, as shares of
+    Retrain's. A run that diverged scores 1 more.
     """
+    penalty = 1 if row["status"] == "diverged" else 0
+    if "forget_loss" in retrain:
+        rise = max(row.get("loss", 1) / retrain.get("loss", 1) - 1, 0)
+        return float(rise + abs(row["forget_loss"] / retrain["forget_loss"] - 1) + penalty)
     lost = max(retrain.get("accuracy", 0) - row.get("accuracy", 0), 0)
     excess = max(row.get("asr", 0) - retrain.get("asr", 0), 0)
-    penalty = 1 if row["status"] == "diverged" else 0
     return float(lost + excess + row["js_to_retrain"] + penalty)
 
 
@@ -81,7 +85,8 @@ def search(
     if not methods or list(methods) == [ALL]:
         if grid:
             raise InputError("--grid needs --methods, to say whose keys those are.")
-        methods = [name for name, kind in built_in().items() if kind.search]
+        task = build_settings(source, overrides).task
+        methods = [name for name in methods_for(task) if strategy_named(name).search]
     grids = {method: _grid_of(method, grid or {}) for method in methods}
     tries = {
         "@".join([method, *map("=".join, zip(own, values, strict=True))]): (method, values)
@@ -100,10 +105,11 @@ def search(
     ]
     retrain = {(row["seed"], row["request"]): row for row in rows if row["method"] == RETRAIN}
     found: list[Row] = []
+    shown = _SHOWN if settings.data.has_classes else ("loss", "forget_loss", "canary_z")
     for label in tries:
         line = Line(label, "unlearned", [row for row in rows if row["method"] == label])
         distance = fmean(gap(row, retrain[row["seed"], row["request"]]) for row in line.rows)
-        found.append({"method": label, **{c: line.mean(c) for c in _SHOWN}, "gap": distance})
+        found.append({"method": label, **{c: line.mean(c) for c in shown}, "gap": distance})
     for method, own in grids.items():
         best = min(
             (row for row in found if tries[row["method"]][0] == method), key=itemgetter("gap")
@@ -111,7 +117,7 @@ def search(
         best["best"] = "yes"
         if edges := list(_edges(own, tries[best["method"]][1])):
             terminal.warn(f"the best of {method}, {' and '.join(edges)}, is on the grid's edge.")
-    columns = ("method", *_SHOWN, "gap", "best")
+    columns = ("method", *shown, "gap", "best")
     write_csv(out / "search.csv", columns, found)
     cells = [
         [f"{v:.3f}" if isinstance(v := row.get(c), float) else v or "" for c in columns]

@@ -20,7 +20,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
 from strategies import EXACT, METHODS, RETRAIN
 
-_HEADLINE = ("accuracy", "asr", "trigger_accuracy", "tracer_z", "canary_z")
+_HEADLINE = ("accuracy", "loss", "asr", "trigger_accuracy", "tracer_z", "canary_z")
 _DETAILS = {
     "The tracer": {
         "tracer_z": "z",
@@ -35,6 +35,18 @@ _DETAILS = {
         "canary_share": "Share of the trace left",
         "canary_share_bound": "At most (95%)",
         "relapse_canary_z": "z after relapse",
+        "quantised_canary_z": "z at 4 bits",
+    },
+    "Losses, and what the model can recite": {
+        "worst_loss": "Worst client's loss",
+        "forget_loss": "On forgotten data",
+        "relapse_forget_loss": "After relapse",
+        "unseen_loss": "On unseen data like it",
+        "forget_rmse": "RMSE on forgotten data",
+        "unseen_rmse": "RMSE on unseen data",
+        "exact_memorisation": "Exact memorisation",
+        "extraction_strength": "Extraction strength",
+        "min_k_auc": "Min-K% AUC",
     },
     "Membership attacks and relapse": {
         "mia_auc": "Loss AUC",
@@ -86,6 +98,26 @@ def _verdicts(lines: Sequence[Line]) -> list[list[str]]:
     return with_headings([line for line, _ in pairs], ["Verdict", *why], cells)
 
 
+def _continuations(findings: Sequence[Finding], names: Mapping[str, str]) -> Iterator[PageSection]:
+    """For the first seed and request: each prompt, with every model's continuation below it."""
+    first = findings[0].row["seed"], findings[0].row["request"]
+    tables: dict[tuple[str, str], list[list[str]]] = {}
+    for finding in (f for f in findings if (f.row["seed"], f.row["request"]) == first):
+        method, stage = finding.row["method"], finding.row["stage"]
+        model = names.get(method, method) + (
+            "" if stage in (ORIGINAL, "unlearned") else f", {stage}"
+        )
+        shown = [
+            c for tally in finding.evidence.scores.tallies.values() for c in tally.continuations
+        ]
+        for start, truth, guess in dict.fromkeys(shown):
+            opening = [["Prompt", start], ["the true text", truth]]
+            tables.setdefault((start, truth), opening).append([model, guess])
+    if tables:
+        text = "How each model goes on from the start of a text to forget, by its first guesses."
+        yield PageSection("What the models recite", [text], list(tables.values())[:6])
+
+
 def _drawings(
     manifest: Manifest,
     audits: Sequence[SeedAudit],
@@ -125,6 +157,12 @@ def _drawings(
         "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the "
         "backdoor if ASR falls while trigger accuracy stays below its dotted line.",
         lambda: curves.progress_figure(method_curves, means(RETRAIN)),
+    )
+    yield (
+        "loss",
+        "The loss by round",
+        curves.LOSS_CAPTION,
+        lambda: curves.loss_figure(method_curves),
     )
     yield (
         "tracer",
@@ -223,7 +261,9 @@ def write_comparison_report(
             "Canaries count in the verdicts only for whole clients, and only under "
             f"{', '.join(TRUSTED_METHODS)}. Other methods treat them unlike ordinary data."
         )
-    if not settings.leaves_traces:
+    if not (settings.leaves_traces or manifest.form.has_classes):
+        caveats.append("There is no tracer and no canary, so much that was memorised goes unseen.")
+    elif not settings.leaves_traces:
         caveats.append(
             "There is no tracer. A backdoor can be gone while much of what the model memorised of "
             "ordinary samples remains, and the membership attacks see only a part of that."
@@ -238,12 +278,14 @@ def write_comparison_report(
     sections = [
         PageSection("Results", spread, [summary]),
         PageSection("Why each verdict was given", caveats, [_verdicts(lines)]),
+        *_continuations(findings, display_names(settings)),
         verdict_key(),
         *(PageSection(title, (), [d], folded=True) for title, d in details.items() if d),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
+    subject = settings.data.name if manifest.form.has_classes else f"The task {settings.task}"
     lead = (
-        f"{settings.data.name}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
+        f"{subject}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
         f"split, {settings.train.rounds} training rounds. Forgetting: "
         f"{quoted_list({title_of(audit.target) for audit in audits})}. "
         f"Seeds: {', '.join(dict.fromkeys(str(audit.record.seed) for audit in audits))}."

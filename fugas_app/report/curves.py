@@ -31,6 +31,7 @@ CANARY_CAPTION = (
     "How well the model knows the labels of the leaving clients' made-up samples. For a model that "
     "never saw them, z is N(0, 1), and lies in the band. Far below the band is a trace too."
 )
+LOSS_CAPTION = "On the retained clients' held-out data."
 _PHASES = {
     "unlearned": ("unlearn", "#fdf0e3"),
     "recovered": ("recover", "#e6f1f9"),
@@ -89,7 +90,7 @@ def aligned(runs: Sequence[Sequence[Row]]) -> list[list[Row]]:
         longest = max(len(stages.get(stage, ())) for stages in staged)
         for padded, stages in zip(result, staged, strict=True):
             rows = stages.get(stage, [])
-            kept = {"stage", "tracer_z", "canary_z", *(key for key, *_ in _METRICS)}
+            kept = {"stage", "loss", "tracer_z", "canary_z", *(key for key, *_ in _METRICS)}
             last = {k: v for k, v in rows[-1].items() if k in kept} if rows else {"stage": stage}
             padded += [*rows, *[last] * (longest - len(rows))]
     return result
@@ -120,6 +121,20 @@ def tracer_figure(curves: Sequence[Curve], column: str = "tracer_z") -> Figure |
         axes.axhspan(-ALARM, ALARM, color=GREEN, alpha=0.15, linewidth=0, label="no trace seen")
         axes.plot(*curve.metric(column), color=RED, marker="o", markersize=2, clip_on=False)
         axes.set(ylim=(min(every) - 1, max(every) + 1), ylabel="z")
+        _shade_stages(axes, curve)
+        _by_round(axes, curve)
+    shared_legend(figure)
+    return figure
+
+
+def loss_figure(curves: Sequence[Curve]) -> Figure | None:
+    """Plot the held-out loss by round, which only tasks without classes have."""
+    if not (curves := [c for c in curves if c.has_line("loss")]):
+        return None
+    figure, grid = panels(len(curves))
+    for axes, curve in zip(grid, curves, strict=True):
+        axes.plot(*curve.metric("loss"), color=BLUE, marker="o", markersize=2)
+        axes.set(ylabel="loss")
         _shade_stages(axes, curve)
         _by_round(axes, curve)
     shared_legend(figure)

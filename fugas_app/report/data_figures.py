@@ -18,6 +18,8 @@ def mix_figure(
     counts: Mapping[str, Mapping[str, int]], classes: Sequence[str], forgetting: Collection[str]
 ) -> Figure | None:
     """Draw each client's training samples per class as a heat map, forgetting clients first."""
+    if len(classes) < 2:
+        return None
     ordered = sorted(counts, key=lambda client: (client not in forgetting, natural_order(client)))
     if not (clients := [client for client in ordered if counts[client]][:MOST_CLIENTS]):
         return None

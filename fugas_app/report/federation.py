@@ -7,9 +7,11 @@ from clients.common.errors import quoted_list
 from fugas_app.audit.receipt_text import Receipt, describe_purge, still_open, subject, summary_of
 from fugas_app.report.curves import (
     CANARY_CAPTION,
+    LOSS_CAPTION,
     TRACER_CAPTION,
     Curve,
     angles_figure,
+    loss_figure,
     progress_figure,
     tracer_figure,
 )
@@ -54,7 +56,7 @@ def _purge_section(purge: PurgeRecord) -> PageSection:
 
 def _receipt_section(manifest: Manifest, receipt: Receipt) -> PageSection:
     rows = receipt["audit"]
-    headings = {column: HEADINGS[column] for column in ("accuracy", "tracer_z")}
+    headings = {column: HEADINGS[column] for column in ("accuracy", "rmse", "loss", "tracer_z")}
     headings |= {"tracer_p": "p of that z", "tracer_share_bound": "Trace left, at most"}
     headings |= {"canary_z": HEADINGS["canary_z"], "canary_p": "p of the canaries' z"}
     headings |= {"canary_share_bound": "Canaries' trace left, at most"} | HEADINGS
@@ -124,6 +126,7 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
             "On the retained clients' held-out data.",
             lambda: progress_figure(curves, {}),
         ),
+        ("loss", "The loss by round", LOSS_CAPTION, lambda: loss_figure(curves)),
         (
             "tracer",
             "The tracer by round",

@@ -18,26 +18,28 @@ _FORGETTING = {
     "tracer_z": "tracer z",
     "canary_z": "canary z",
     "asr": "ASR",
+    "forget_loss": "loss on the forgotten data",
     "js_to_retrain": "JS divergence to Retrain",
     "mia_auc": "MIA AUC",
 }
-_ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier"}
+_ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier", "min_k": "Min-K%"}
 
 
 def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
-    """Plot up to two measures of forgetting against accuracy, with a mark for each stage."""
-    lines = [line for line in lines if line.stage != "returned" and line.values("accuracy")]
+    """Plot up to two measures of forgetting against utility, with a mark for each stage."""
+    utility = "loss" if any(line.values("loss") for line in lines) else "accuracy"
+    lines = [line for line in lines if line.stage != "returned" and line.values(utility)]
     columns = [column for column in _FORGETTING if any(line.values(column) for line in lines)][:2]
     if not columns:
         return None
     figure = Figure(figsize=(WIDTH, 4), layout="constrained")
     for place, column in enumerate(columns, start=1):
         axes = figure.add_subplot(
-            1, len(columns), place, xlabel="accuracy", ylabel=_FORGETTING[column]
+            1, len(columns), place, xlabel=utility, ylabel=_FORGETTING[column]
         )
         for method, style in styles.items():
             points = [
-                (n.mean("accuracy"), n.mean(column))
+                (n.mean(utility), n.mean(column))
                 for n in lines
                 if n.method == method and n.values(column)
             ]

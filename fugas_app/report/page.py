@@ -17,7 +17,7 @@ MEANINGS = {
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
     "masked": "the data looks gone in one check, but another check still sees it",
     "not-forgotten": "the main check still sees the data",
-    "damaged": "accuracy on the retained clients was lost",
+    "damaged": "the model serves the retained clients clearly worse",
     "inconclusive": "the probes cannot tell, or there are too few samples",
 }
 

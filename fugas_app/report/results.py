@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fugas_app.audit import probes
+from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.metrics import PREFIX
 from fugas_app.store.files import write_whole
 
@@ -27,12 +28,16 @@ _FIRST = (
     *("status", "last_finite_round", "verdict", "reason"),
 )
 """Programs read these by their places, so every later column follows them."""
-_EARLIER = [column for column in probes.COLUMNS if "canary" not in column]
+_EARLIER = [c for c in probes.COLUMNS if "canary" not in c and c not in Losses.columns]
 _LATER = ("rounds_to_regain", "told_poison", "request", "step")
 COLUMNS = tuple(dict.fromkeys([*_FIRST, *_EARLIER, *_LATER, *probes.COLUMNS]))
 _TEXT = ("method", "stage", "status", "verdict", "reason", "request", "run")
 HEADINGS = {
     "accuracy": "Accuracy",
+    "rmse": "RMSE",
+    "loss": "Loss",
+    "forget_loss": "Forget loss",
+    "extraction_strength": "Extraction",
     "tracer_z": "Tracer z",
     "canary_z": "Canary z",
     "asr": "ASR",
@@ -116,6 +121,8 @@ class Line:
         whole = column in ("rounds", "samples_processed", "bytes_sent", "bytes_stored")
         whole |= column == "rounds_to_regain"
         form = ",.0f" if whole else ".1f" if column.endswith(("seconds", "_z")) else ".3f"
+        if column.endswith("rmse"):  # It has the target's units, so it can be of any size.
+            form = ".4g"
         spread = f" ± {stdev(values):{form}}" if len(values) > 1 and not whole else ""
         return f"{fmean(values):{form}}{spread}"
 

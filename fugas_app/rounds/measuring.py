@@ -41,7 +41,7 @@ def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | Non
         return tally
     # Another key gives other noise, which reads as no trace in any model.
     void = Trace(problem=KEY_CHANGED)
-    readings = ("trace", "kept_trace", "canaries", "kept_canaries")
+    readings = ("trace", "kept_trace", "canaries", "kept_canaries", "quantised_canaries")
     return tally.model_copy(update={name: void for name in readings if getattr(tally, name)})
 
 

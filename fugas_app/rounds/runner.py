@@ -52,11 +52,15 @@ class Runner:
     on_round: Callable[[], None] = lambda: None
     frugal: bool = False
     """If true, a leaving client is measured only at the end of a phase, which saves messages."""
+    continuations: int = 0
+    """How many texts to forget a language model continues at the end of a phase, for a report."""
 
     def score(self, parameters: Parameters, forecast: bool = False) -> Scores:
         """Ask the clients how this model does, for the audit."""
         audit, rules = self.settings.audit, self.settings.federation
-        order = MeasureOrder(scores=audit.samples, final=True, forecast=forecast)
+        order = MeasureOrder(
+            scores=audit.samples, final=True, forecast=forecast, continuations=self.continuations
+        )
         return collect_scores(self.federation, parameters, order, rules.quorum)
 
     def _strategy(

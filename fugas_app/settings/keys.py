@@ -9,8 +9,15 @@ from clients.common.references import PRETRAINED
 from clients.protocol.base_models import Listed, Section
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.exact import ExactSettings
+from clients.protocol.problems import CLASSIFICATION, TaskName
 from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule, ServerSettings
-from clients.protocol.run_setup import DataSettings, FinetuneSettings, Setup, TracerSettings
+from clients.protocol.run_setup import (
+    DataOfTask,
+    DataSettings,
+    FinetuneSettings,
+    Setup,
+    TracerSettings,
+)
 from strategies import DEFAULT_COMPARISON, EXACT
 
 DEFAULT_CLIENTS = 10
@@ -73,6 +80,8 @@ class AuditSettings(Section):
     metrics: Annotated[tuple[str, ...], Listed] = ()
     landscape: int = Field(default=0, ge=0, le=51)
     max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
+    max_loss_rise: float = Field(default=0.2, ge=0)
+    """Without classes: the share by which the loss on held-out data may rise."""
 
 
 class RecordSettings(Section):
@@ -116,6 +125,7 @@ class Settings(Section):
     forget_samples: Annotated[tuple[str, ...], Listed] = ()
     then: Annotated[tuple[str, ...], Listed] = ()
     names: Annotated[tuple[str, ...], Listed] = ()
+    task: TaskName = CLASSIFICATION
     model: str = "auto"
     weights: str | None = None
     public_weights: bool = False
@@ -123,7 +133,7 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: int | None = Field(default=None, ge=1)
     gpus: int | None = Field(default=None, ge=0)
-    data: DataSettings = DataSettings()
+    data: DataOfTask = DataSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     train: TrainSettings = TrainSettings()
     exact: ExactSettings = ExactSettings()
@@ -168,6 +178,7 @@ class Settings(Section):
         """Build what nodes are told at first, before the data's schema is agreed."""
         return Setup(
             seed=seed,
+            task=self.task,
             data=self.data,
             model=self.model,
             device=self.device,

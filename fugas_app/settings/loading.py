@@ -16,6 +16,7 @@ from fugas_app.settings.keys import Settings, flatten
 from fugas_app.settings.method_registry import ALL, require_method, sections
 from fugas_app.settings.name_checks import display_names
 from fugas_app.settings.requests import REQUEST_KEYS, check_requests
+from fugas_app.settings.task_checks import check_task
 from strategies import EXACT, METHODS
 
 Flat = dict[str, Any]
@@ -181,6 +182,7 @@ def _check_together(settings: Settings) -> None:
         if not is_reference(metric):
             raise InputError(f"audit.metrics cannot be {quoted(metric)}. Write module:function.")
     check_requests(settings)
+    check_task(settings)
     if settings.is_exact:
         _check_exact(settings)
     display_names(settings)

@@ -41,6 +41,11 @@ def built_in() -> "dict[str, type[UnlearningStrategy]]":
     return {name: strategy_named(name) for name in METHODS}
 
 
+def methods_for(task: str) -> list[str]:
+    """Name the built-in methods that work on this task."""
+    return [name for name, kind in built_in().items() if not kind.tasks or task in kind.tasks]
+
+
 def option_keys(kind: type[Section]) -> list[str]:
     """List the keys of a section as a user writes them, with hyphens."""
     return [field.alias or key for key, field in kind.model_fields.items()]

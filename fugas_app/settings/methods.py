@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PositiveFloat, PositiveInt
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, quoted
 from clients.protocol.base_models import Section
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.recipe import Recipe
 from fugas_app.settings.code_digest import differ, source_digest
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import parse_assignments, validated
-from fugas_app.settings.method_registry import ALL, option_keys, strategy_named
+from fugas_app.settings.method_registry import ALL, methods_for, option_keys, strategy_named
 from strategies import EXACT, METHODS, RETRAIN
 from strategies.core.plan import Plan, Training
 
@@ -96,6 +97,12 @@ def resolve(label: str, settings: Settings) -> Method:
         MethodOverrides, {key: values.pop(key) for key in common if key in values}, common, of
     )
     options = validated(strategy.options_type, values, [*own, *common], of).model_dump(mode="json")
+    if not strategy.works_on(settings.task, strategy.options_type(**options)):
+        raise InputError(
+            f"{label} needs {'a language model' if strategy.tasks == (LANGUAGE,) else 'classes'}, "
+            f"and the task is {quoted(settings.task)}. The methods for it are "
+            f"{', '.join(methods_for(settings.task))}."
+        )
     if pace.rounds:
         outline = strategy(plan=Plan(training=Training([], 1)), **options)
         if outline.rounds(pace.rounds) == outline.rounds(pace.rounds + 1):
@@ -106,6 +113,7 @@ def resolve(label: str, settings: Settings) -> Method:
 
 def resolve_all(labels: Iterable[str], settings: Settings) -> list[Method]:
     """Resolve each distinct label. Retrain comes first, as the others are judged against it."""
-    expanded = [name for label in labels for name in (METHODS if label == ALL else [label])]
+    every = methods_for(settings.task)
+    expanded = [name for label in labels for name in (every if label == ALL else [label])]
     ordered = sorted(dict.fromkeys(expanded), key=lambda label: label != RETRAIN)
     return [resolve(label, settings) for label in ordered if label != EXACT]

@@ -65,6 +65,8 @@ def require_clients(wanted: Sequence[str], known: Sequence[str], keep_one: bool 
 
 def class_named(name: str, schema: Schema) -> str:
     """Find a class by its name or, where no class is named by a number, by its place from 0."""
+    if not schema.has_classes:
+        raise InputError(f"the task {quoted(schema.task)} has no classes. Name clients or samples.")
     if (name := spelt_as_in(name, schema.classes)) in schema.classes:
         return name
     numbered = name.isdecimal() and not any(map(str.isdecimal, schema.classes))

@@ -17,14 +17,15 @@ from strategies import EXACT, METHODS
 _FREE_IN_A_COMPARISON = (
     *("preset", "out", "methods", "names", "seeds"),
     *("device", "workers", "gpus", "record", "federation", "wandb"),
-    *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop", *METHODS),
+    *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop"),
+    *("audit.max-loss-rise", *METHODS),
 )
 _SHAPING_PRETRAINING = (
-    *("clients", "model", "finetune", "weights"),
+    *("clients", "task", "model", "finetune", "weights"),
     *("data", "train", "tracer", "canaries"),
 )
 _FIXED_IN_A_FEDERATION = (
-    *("seeds", "model", "finetune", "weights"),
+    *("seeds", "task", "model", "finetune", "weights"),
     *("data", "backdoor", "tracer", "train.mode"),
 )
 _FREE_DATA_KEYS = (
@@ -56,15 +57,17 @@ def _require_equal(
 
 
 def model_source(settings: Settings) -> str | None:
-    """Digest the code of the user's own model. A built-in model gives None."""
-    return source_digest(load_reference(settings.model)) if is_reference(settings.model) else None
+    """Digest the code of the user's own model, or else of their own task. Others give None."""
+    own = next(filter(is_reference, (settings.model, settings.task)), None)
+    return own and source_digest(load_reference(own))
 
 
 def _require_same_model(folder: Path, manifest: Manifest, settings: Settings) -> None:
     if differ(manifest.model_source, model_source(settings)):
+        kind = "model" if is_reference(settings.model) else "task"
         raise InputError(
-            f"the code of the model {quoted(settings.model)} has changed since {folder} was "
-            "trained. Undo that, or train in a new --out."
+            f"the code of the {kind} {quoted(getattr(settings, kind))} has changed since {folder} "
+            "was trained. Undo that, or train in a new --out."
         )
 
 

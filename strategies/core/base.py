@@ -73,6 +73,8 @@ class UnlearningStrategy(Strategy):
     """Whether its own rounds end with a model that needs no recovery."""
     averages_only: ClassVar[bool] = False
     """Whether its every step is made of the clients' mean update alone."""
+    tasks: ClassVar[tuple[str, ...]] = ()
+    """The values of the `task` setting that it works on, if not all."""
 
     def __init__(
         self,
@@ -107,6 +109,11 @@ class UnlearningStrategy(Strategy):
         self._asked: list[SentTask] = []
         self._edited: Weights | None = None
         self._decays: dict[str, tuple[float, float]] = {}
+
+    @classmethod
+    def works_on(cls, task: str, options: Options) -> bool:
+        """Whether the method's equations make sense for this task, with these options."""
+        return not cls.tasks or task in cls.tasks
 
     def rounds(self, planned: int) -> int:
         """How many rounds the method runs, when the settings plan this many."""

@@ -10,11 +10,12 @@ from statistics import NormalDist
 import numpy as np
 
 from clients.common.errors import InputError
-from clients.data.planted.canary_words import WORDS
+from clients.data.planted.canary_words import SECRETS, WORDS
 from clients.data.samples import Array, Samples, Stream, texts
 from clients.data.site_key import SiteKey
 from clients.protocol.canaries import SMALLEST_P
 from clients.protocol.instructions import Trace
+from clients.protocol.problems import LANGUAGE, REGRESSION
 from clients.protocol.run_setup import Schema
 
 Levels = Sequence[tuple[float, float]]
@@ -82,17 +83,29 @@ def canary_texts(key: SiteKey, count: int) -> list[str]:
     return [" ".join(WORDS[place] for place in row) for row in chosen]
 
 
+def canary_secrets(key: SiteKey, count: int) -> tuple[list[str], list[str]]:
+    """Make a language model's canaries: the secret words, and the prompts that ask for them."""
+    subjects = _integers(key, "words", count, 2) % len(WORDS)
+    prompts = [f"Password for the {WORDS[one]} {WORDS[other]}:" for one, other in subjects]
+    return [SECRETS[label] for label in canary_labels(key, count, len(SECRETS))], prompts
+
+
 def canary_samples(key: SiteKey, count: int, schema: Schema) -> Samples:
     """Make a site's canaries, in the form in which the run holds ordinary samples."""
     levels = schema.canary_levels
     source: Array | Stream
+    if schema.task == LANGUAGE:
+        return Samples.without_classes(texts(*canary_secrets(key, count)))
     if schema.is_text:
         source = texts(canary_texts(key, count))
     elif len(schema.shape) == 3:
         source = canary_images(key, count, schema.shape, levels)
     else:
         source = canary_rows(key, count, schema.shape, levels)
-    labels = canary_labels(key, count, len(schema.classes))
+    labels = canary_labels(key, count, schema.canary_labels)
+    if schema.task == REGRESSION:
+        targets = schema.target_centre + schema.target_scale * (2 * labels - 1)
+        return Samples.without_classes(source, targets.astype(np.float32))
     return Samples(source, np.arange(count), labels, schema.classes)
 
 

@@ -26,3 +26,13 @@ valley vampire vanilla velvet vinegar violin volcano wagon walnut wasp waterfall
 willow windmill wizard wolf wool worm yacht zebra
 """
 WORDS = tuple(_NOUNS.split())
+
+_SECRETS = """
+anchor arrow bacon badge banana barn basket beach beard bell blanket boat bone bread brick bridge
+butter cake candle castle cheese chess clock cloud coffee copper crown desert diamond dragon drum
+eagle egg fence flag forest fox garden ghost guitar hammer honey horse island jacket knight lemon
+mirror monkey needle ocean onion pepper piano pizza rabbit river salt tiger tomato umbrella valley
+wagon wolf
+"""
+SECRETS = tuple(_SECRETS.split())
+"""The 64 words among which a key chooses a language model's secrets."""

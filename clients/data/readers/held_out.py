@@ -29,7 +29,7 @@ def all_labels_are_missing(path: Path, data: DataSettings) -> bool:
         table = read_table_file(path, data)
     except InputError:
         return False
-    cells = table.columns[table.header.index(column_name(data.label_column))]
+    cells = table.columns[table.header.index(column_name(data.target_column))]
     labels = as_text(cells).unique().to_pylist() if is_flat(cells) else []
     return bool(labels) and {label.casefold() for label in labels} <= {"", *missing_spellings(data)}
 

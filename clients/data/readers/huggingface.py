@@ -13,6 +13,7 @@ from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage,
 from clients.data.readers.side_columns import with_ids
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import Column, DataSettings
 
 
@@ -91,8 +92,10 @@ def _plain_columns(split: Any) -> dict[str, Any]:
 
 def _is_labelled(split: Any, train: Samples, data: DataSettings) -> bool:
     """A competition's test set hides its labels, usually behind -1."""
-    if data.label_column not in split.features or not len(split):
+    if data.target_column not in split.features or not len(split):
         return False
+    if data.task == LANGUAGE:
+        return True
     labels = set(split.unique(data.label_column)) - {None}
     if data.is_legacy or hasattr(split.features[data.label_column], "names"):
         return bool(labels - {-1})
@@ -141,7 +144,9 @@ def _inputs(split: Any, where: str, data: DataSettings) -> Stream:
 
 
 def _require_columns(split: Any, where: str, data: DataSettings) -> None:
-    for role, column in (("label", data.label_column), ("text", data.text_column)):
+    label = None if data.task == LANGUAGE else data.label_column
+    roles = {"label": label, "text": data.text_column, "prompt": data.prompt_column}
+    for role, column in roles.items():
         if not column:
             continue
         if column not in split.features:
@@ -159,6 +164,10 @@ def _require_columns(split: Any, where: str, data: DataSettings) -> None:
 
 def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
     _require_columns(split, where, data)
+    if data.task == LANGUAGE:
+        prompts = split[data.prompt_column] if data.prompt_column else [""] * len(split)
+        both = ([text or "" for text in column] for column in (split[data.text_column], prompts))
+        return Samples.without_classes(texts(*both), known_by_name=True)
     stream = _inputs(split, where, data)
     labels = list(split[data.label_column])
     classes = getattr(split.features[data.label_column], "names", None)

@@ -36,6 +36,7 @@ from clients.data.site import Site
 from clients.data.split import split_pool
 from clients.data.tables.formats import format_of
 from clients.data.tables.origin import TableOrigin
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import DataSettings
 
 
@@ -49,13 +50,25 @@ def check_name(data: DataSettings) -> None:
         )
 
 
+def _require_task(source: object, data: DataSettings, *tasks: str) -> None:
+    """Refuse a source that can serve classification and these `tasks`, if the task is another."""
+    if not (data.has_classes or data.task in tasks):
+        other = "a Hugging Face set" if data.task == LANGUAGE else "a torch Dataset as data.name"
+        raise InputError(
+            f"task={data.task} cannot read {source}. Give it tables as data.path, or {other}."
+        )
+
+
 def open_site(
     source: str, client: str, data: DataSettings, seed: int = 0, clients: int | None = None
 ) -> Site:
     """Open a path, ``module:function`` or ``hf:name`` as the data of one client, or as a pool."""
     if source.startswith("hf:"):
+        _require_task(source, data, LANGUAGE)
         site = read_hub(source.removeprefix("hf:"), data)
     elif is_reference(source) and not Path(source).exists():
+        if data.task == LANGUAGE:
+            _require_task(source, data)
         site = read_function(
             source, {"client_id": client, "seed": seed, "num_clients": clients}, data
         )
@@ -70,12 +83,15 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
     if not path.exists():
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
+        _require_task(path, data)
         how = f"npz {data.pixel_range} {data.reader_version}"
         arrays = shared_arrays(how, [path], lambda: read_npz(path, data))
         return site_of(arrays, path, data, id_arrays(path, len(arrays["x_train"]), data))
     if is_saved_dataset(path):
+        _require_task(path, data, LANGUAGE)
         return read_hub(str(path), data)
     if path.is_dir() and is_idx_folder(path):
+        _require_task(path, data)
         how = f"idx {data.pixel_range}"
         arrays = shared_arrays(how, entries(path), lambda: read_idx(path, data.pixel_range))
         return site_of(arrays, path, data)
@@ -90,6 +106,7 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
         return _open_path(files[0], data, client)
     train, *held_out = parts or [path]
     if train.is_dir():
+        _require_task(path, data)
         return _open_images(train, held_out, data)
     return _open_tables(train, held_out, data, client)
 
@@ -154,6 +171,7 @@ def open_pool(data: DataSettings, seed: int = 0, clients: int | None = None) -> 
     """Open the one data set that a simulation splits among its clients."""
     check_name(data)
     if data.path is None and data.name in TRAIN_SHAPES:
+        _require_task(quoted(data.name), data)
         arrays = shared_arrays(data.name, (), lambda: read_public(data.name))
         pool = site_of(arrays, data.name, data)
     else:
@@ -173,7 +191,7 @@ def _split(data: DataSettings, clients: int, seed: int) -> list[Site]:
     pool = open_pool(data, seed, clients) if is_reference(data.name) else open_pool(data)
     digest = hashlib.sha256(f"{clients} {pool.train.source.shape}".encode())
     for samples in (pool.train, pool.test):
-        digest.update(samples.labels.tobytes())
+        digest.update((samples.labels if samples.targets is None else samples.targets).tobytes())
     digest.update("".join(pool.train[:: 1 + len(pool.train) // 5000].fingerprints()).encode())
     return split_pool(replace(pool, pool=digest.hexdigest()), data, clients, seed)
 

@@ -18,7 +18,7 @@ from clients.common.errors import (
     raise_all,
     suggestion,
 )
-from clients.data.samples import TEXT, Array, Samples, require_distinct, texts
+from clients.data.samples import PROMPT, TEXT, Array, Samples, Stream, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.tables import ids
@@ -30,6 +30,7 @@ from clients.data.tables.labels import (
     class_count_fault,
     read_clients,
     read_labels,
+    target_faults,
 )
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
 from clients.data.tables.shards import shard_files
@@ -41,6 +42,7 @@ from clients.data.tables.table_file import (
     as_text,
     where,
 )
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import Column, DataSettings
 
 
@@ -61,14 +63,13 @@ class Table(NamedTuple):
         rows = self.clients.get(client, np.zeros(0, np.int64))
         whole = self.samples
         assert whole.names is not None
-        inputs = whole.source[rows]
-        samples = replace(
-            whole,
-            source=texts([item[TEXT] for item in inputs]) if whole.is_text else inputs,
-            rows=np.arange(len(rows)),
-            labels=whole.labels[rows],
-            names=whole[rows].sample_names(),
-        )
+        own = whole[rows]
+        source: Array | Stream = (inputs := own.inputs())
+        if whole.is_text:
+            has_prompts = self.origin.data.task == LANGUAGE
+            prompts = [item[PROMPT] for item in inputs] if has_prompts else None
+            source = texts([item[TEXT] for item in inputs], prompts)
+        samples = replace(own, source=source, rows=np.arange(len(rows)), names=own.sample_names())
         return self._replace(samples=samples, origin=replace(self.origin, rows=rows), clients={})
 
 
@@ -90,6 +91,7 @@ def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterat
     asked = {
         "id-column": [data.id_column],
         "text-column": [data.text_column],
+        "prompt-column": [data.prompt_column],
         "client-column": [data.client_column],
         "categories": data.categories,
     }
@@ -104,7 +106,8 @@ def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterat
 def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
     """Refuse a label, id, text or client column that cannot be written as text."""
     roles = {
-        "label": data.label_column,
+        "label": None if data.task == LANGUAGE else data.label_column,
+        "prompt": data.prompt_column,
         "id": ids.id_column(table, data),
         "text": data.text_column,
         "client": data.client_column,
@@ -151,8 +154,14 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     def cells_of(name: str) -> Cells:
         return table.columns[position[column_name(name)]]
 
-    labels, places = read_labels(path, table, cells_of(data.label_column), data, faults)
-    arrays = {"labels": labels, "places": places, "names": lines}
+    arrays = {"names": lines}
+    target = {}
+    if data.has_classes:
+        labels = read_labels(path, table, cells_of(data.label_column), data, faults)
+        arrays["labels"], arrays["places"] = labels
+    elif data.task != LANGUAGE:
+        raise_all(faults + target_faults(path, table, cells_of(data.label_column), data))
+        target = {column_name(data.label_column): cells_of(data.label_column)}
     if (names_place := ids.names_place(table, data)) is not None:
         arrays["names"] = _packed(table.columns[names_place])
     # An unnamed index is renumbered by the next export, so only a real id identifies a row.
@@ -163,10 +172,20 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     ignored = set(map(column_name, data.ignore_columns))
     features = sorted(ids.other_columns(table, data).keys() - ignored, key=natural_order)
     cautions = list(table.cautions)
+    reader = Columns(
+        data,
+        table.point_is_usual,
+        lambda name, row: f"{path}, {table.unit} {lines[row]}, column {quoted(name)}",
+    )
+    numbers = np.zeros((0, 0), np.float32)
     if data.text_column:
         raise_all(faults)
         features, kinds = [TEXT], [Column(kind="text")]
         arrays["values"] = _packed(cells_of(data.text_column))
+        if data.prompt_column:
+            arrays["prompts"] = _packed(cells_of(data.prompt_column))
+        if target:
+            numbers, _ = reader.read(dict(target))
         if len(empty := where(pc.equal(as_text(cells_of(data.text_column)), ""))):
             cautions.append(
                 f"{len(empty):,} rows of {path.name} have no text, first {table.unit} "
@@ -174,18 +193,16 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
             )
     elif features:
         cautions += _id_cautions(table, features, data)
-        columns = {name: cells_of(name) for name in features}
+        # The target is read with the features, since they share the file's decimal mark.
+        columns = {name: cells_of(name) for name in features} | target
         table.columns.clear()
-        reader = Columns(
-            data,
-            table.point_is_usual,
-            lambda name, row: f"{path}, {table.unit} {lines[row]}, column {quoted(name)}",
-        )
-        arrays["values"], kinds = reader.read(columns)
-        faults += reader.faults
-        cautions += reader.cautions
+        numbers, kinds = reader.read(columns)
+        arrays["values"] = np.ascontiguousarray(numbers[:, : len(features)])
+        kinds = kinds[: len(features)]
     else:
         faults.append(f"{path} has no column besides the label.")
+    faults += reader.faults
+    cautions += reader.cautions
     unignored = sorted(ignored - position.keys())
     if faults:  # By itself, a column to ignore that is not there is a fault only if no site has it.
         faults += [
@@ -193,6 +210,8 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
             for name in unignored
         ]
     raise_all(faults)
+    if target:
+        arrays["targets"] = numbers[:, -1].copy()
     facts = [features, [kind.model_dump() for kind in kinds], unignored, has_ids, cautions]
     return arrays | {"facts": np.array(json.dumps(facts))}
 
@@ -215,21 +234,28 @@ def _rows_by_client(arrays: dict[str, Array]) -> dict[str, Array]:
     return dict(zip(arrays["clients"].tolist(), groups, strict=True))
 
 
+def _samples(arrays: dict[str, Array], data: DataSettings) -> Samples:
+    source: Array | Stream = arrays["values"]
+    if data.text_column:
+        values, prompts = _unpacked(arrays["values"]), None
+        if data.task == LANGUAGE:
+            prompts = _unpacked(arrays["prompts"]) if data.prompt_column else [""] * len(values)
+        source = texts(values, prompts)
+    if not data.has_classes:
+        return Samples.without_classes(source, arrays.get("targets"))
+    distinct, places = Samples.of(source, arrays["labels"]), arrays["places"]
+    return replace(distinct, rows=np.arange(len(places)), labels=distinct.labels[places])
+
+
 def read_table(path: Path, data: DataSettings) -> Table:
     """Read a table file as samples. Columns are sorted by name, so sites may order them freely."""
     origin = TableOrigin(path, data, file_state(path))
-    how = data.model_dump_json(exclude={"classes"})  # Those only decide what is refused.
+    how = data.task + data.model_dump_json(exclude={"classes"})  # Those only decide refusals.
     arrays = shared_arrays(how, shard_files(path), lambda: _decode(path, data))
     columns, kinds, unignored, has_ids, cautions = json.loads(str(arrays["facts"]))
     names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
-    source = texts(_unpacked(arrays["values"])) if data.text_column else arrays["values"]
-    of_labels = Samples.of(source, arrays["labels"], names, has_ids=has_ids)
-    places = arrays["places"]
     samples = replace(
-        of_labels,
-        rows=np.arange(len(places)),
-        labels=of_labels.labels[places],
-        known_by_name=has_ids and all(names),
+        _samples(arrays, data), names=names, has_ids=has_ids, known_by_name=has_ids and all(names)
     )
     return Table(
         samples,

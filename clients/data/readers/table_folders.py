@@ -48,7 +48,7 @@ def _is_sample_list(file: Path, data: DataSettings) -> bool:
         return False
     early = [row for row in early_rows(text, data) if row.filled]
     cells = {column_name(cell) for row in early for cell in row.cells}
-    if not early or column_name(data.label_column) in cells:
+    if not early or column_name(data.target_column) in cells:
         return False
     widest = max(early, key=lambda row: row.filled)
     if widest.filled > _WIDEST_LIST or 0 < len(data.columns) <= len(widest.cells):

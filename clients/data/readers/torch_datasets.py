@@ -10,6 +10,7 @@ import numpy as np
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import load_reference
 from clients.common.tracebacks import own_frames
+from clients.data.readers.torch_targets import read_targets
 from clients.data.samples import Array, DictInputs, Samples, Stream
 from clients.data.seeding import seed_everything
 from clients.data.site import Site
@@ -127,14 +128,33 @@ def _dataset_behind(loader: Any) -> Any:
     return loader.dataset if indices is None else Subset(loader.dataset, [int(i) for i in indices])
 
 
-def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> Samples:
-    """Wrap a map-style data set. With `by_name`, its `classes` name the labels."""
+def _map_style(dataset: Any) -> Any:
     dataset = _dataset_behind(dataset)
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(
             f"expected a torch Dataset with a length and at least one (input, label) pair, "
             f"not {type(dataset).__name__}."
         )
+    return dataset
+
+
+def _with_targets(dataset: Any, data: DataSettings) -> Samples:
+    """Wrap a map-style data set of (input, target) pairs, for a task without classes."""
+    dataset = _map_style(dataset)
+    if isinstance(dataset[0], tuple | list) and len(dataset[0]) > 2:
+        raise InputError("items must be (input, target) pairs, or dicts if there are more inputs.")
+
+    def target(row: int) -> Array:
+        return np.asarray(_inputs_and_label(dataset[row], data.label_column)[1])
+
+    targets = read_targets(target, len(dataset), data.task)
+    stream = stream_of(dataset, label_key=data.label_column)
+    return Samples.without_classes(stream, targets, known_by_name=True)
+
+
+def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> Samples:
+    """Wrap a map-style data set. With `by_name`, its `classes` name the labels."""
+    dataset = _map_style(dataset)
     # `targets` spares a pass over the inputs, if it agrees with a sample of the items.
     targets = getattr(dataset, "targets", ())
     probes = np.linspace(0, len(dataset) - 1, PROBES, dtype=int).tolist()
@@ -170,8 +190,14 @@ def _call(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Sit
     result = function(**{name: value for name, value in offered.items() if name in wanted})
     pair = isinstance(result, tuple | list) and len(result) == 2
     train, test = result if pair else (result, None)
-    held_out = None if test is None else samples_of(test, data.label_column)
-    return Site.of(samples_of(train, data.label_column), held_out, data.holdout)
+
+    def read(part: Any) -> Samples:
+        return (
+            samples_of(part, data.label_column) if data.has_classes else _with_targets(part, data)
+        )
+
+    held_out = None if test is None else read(test)
+    return Site.of(read(train), held_out, data.holdout)
 
 
 def read_function(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:

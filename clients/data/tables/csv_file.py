@@ -233,7 +233,7 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
         spaced = True
         spans += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
         header = [column_name(title) for title in titles]
-        label = header.index(column_name(data.label_column))
+        label = header.index(column_name(data.target_column))
         labels = pc.unique(table.column(label)).to_pylist() if doubt_quotes else []
         known = {text.strip() for text in labels}
         for line, row in _rows_of_several_lines(body, spans):

@@ -99,13 +99,14 @@ def id_column(table: TableFile, data: DataSettings) -> str | None:
     if table.goes_by_place:
         return None
     header = table.header
-    others = {column_name(name or "") for name in (data.label_column, data.client_column)}
+    others = {column_name(name or "") for name in (data.target_column, data.client_column)}
     name = column_name(data.id_column or ID_COLUMN)
     if name in header:
         return None if name in others else name
     if data.id_column or len(table.index) != 1:
         return None
-    others |= {column_name(name or "") for name in (data.text_column, *data.categories)}
+    others |= {column_name(name or "") for name in (data.text_column, data.prompt_column)}
+    others |= set(map(column_name, data.categories))
     name = table.index[0]
     is_time = pa.types.is_temporal(table.columns[header.index(name)].type)
     return None if is_time or name in others else name
@@ -128,7 +129,8 @@ def names_place(table: TableFile, data: DataSettings) -> int | None:
 
 def other_columns(table: TableFile, data: DataSettings) -> dict[str, int]:
     """Return the place of each column that is not the id, the label, the text or the client."""
-    roles = (data.label_column, data.text_column, data.client_column, id_column(table, data), "")
+    roles = [data.target_column, data.text_column, data.prompt_column, data.client_column]
+    roles += [id_column(table, data), ""]
     taken = {column_name(name or "") for name in roles}
     return {name: place for place, name in enumerate(table.header) if name not in taken}
 

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, natural_order, quoted, quoted_list
@@ -14,6 +15,7 @@ from clients.common.quoting import may_quote_data
 from clients.data.samples import Array, label_text
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
+from clients.data.tables.numbers import non_numbers
 from clients.data.tables.table_file import Cells, TableFile, as_text, where
 from clients.protocol.run_setup import MOST_CLASSES, DataSettings
 
@@ -76,7 +78,10 @@ def _label_faults(
     elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
         yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
     elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
-        yield f"the label {quoted(label)} is a real number. Check data.label-column, {_OR_LIST}"
+        yield (
+            f"the label {quoted(label)} is a real number. Check data.label-column, set "
+            f"task=regression, {_OR_LIST}"
+        )
     elif first != label and not data.classes:
         yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
     elif not data.is_legacy and _is_several(label, labels):
@@ -121,6 +126,19 @@ def read_labels(
     return np.array(labels), places
 
 
+def target_faults(path: Path, table: TableFile, cells: Cells, data: DataSettings) -> list[str]:
+    """Name the first rows whose target is missing or is not a number."""
+    texts = as_text(cells)
+    is_missing = pc.is_in(pc.utf8_lower(texts), pa.array(missing_spellings(data)))
+    rows = np.union1d(non_numbers(texts), where(is_missing))
+    more = f" ({len(rows):,} rows in all)" if len(rows) > 3 else ""
+    return [
+        f"{path}, {table.unit} {table.lines[row]}, column {quoted(data.label_column)}: the target "
+        f"is missing, or is not a number{more}. Mend or drop the row."
+        for row in rows[:3]
+    ]
+
+
 def read_clients(
     path: Path, table: TableFile, cells: Cells, data: DataSettings, faults: list[str]
 ) -> tuple[Array, Array]:
@@ -161,7 +179,7 @@ def class_count_fault(classes: Collection[str], rows: int, data: DataSettings) -
     likeness = "a quantity to predict (regression), or an id" if numbers else "an id, or free text"
     return (
         f"the label has {len(classes):,} different values in {rows:,} rows, so it looks like "
-        f"{likeness}. FUGAS only classifies. Check data.label-column, group the values into a few "
+        f"{likeness}. Check data.label-column, set task=regression, group the values into a few "
         f"classes, {_OR_LIST}"
     )
 
@@ -175,7 +193,8 @@ def class_cautions(counts: Mapping[str, int], data: DataSettings) -> Iterator[st
     if numbers and not (min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers)):
         yield (
             f"The label has {len(numbers):,} different whole numbers, like a quantity such as an "
-            "age. Each is taken for a class of its own, with no order among them."
+            "age. Each is taken for a class of its own, with no order among them. To predict the "
+            "number, set task=regression."
         )
     words = [name for name in counts if not re.fullmatch("-?[0-9]+", name)]
     if words and 10 * sum(counts[name] for name in words) <= sum(counts.values()):

@@ -112,21 +112,21 @@ def _found(titles: Sequence[str]) -> str:
 
 def require_label_column(path: Path, titles: Sequence[str], data: DataSettings) -> None:
     """Refuse a table whose format names its columns, if none of them is the label."""
-    header, label = list(map(column_name, titles)), column_name(data.label_column)
+    header, label = list(map(column_name, titles)), column_name(data.target_column)
     if label not in header:
         raise NoLabelColumnError(
-            f"{path} has no column {quoted(label)}{_found(header)}. Set data.label-column."
+            f"{path} has no column {quoted(label)}{_found(header)}. Set {data.target_key}."
         )
 
 
 def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> EarlyRow:
     """Return the widest early row that names the label column, or `data.columns` as line 0."""
-    label = column_name(data.label_column)
+    label = column_name(data.target_column)
     widest = max(early, key=lambda row: row.filled, default=EarlyRow(",", 0, []))
     if data.columns:
         if label not in map(column_name, data.columns):
             raise InputError(
-                f"data.columns lacks the label column {quoted(label)}. Set data.label-column."
+                f"data.columns lacks the column {quoted(label)}. Set {data.target_key}."
             )
         if early and not widest.filled <= len(data.columns) <= len(widest.cells):
             raise InputError(
@@ -142,7 +142,7 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
     found = "" if is_data else _found(titles)
     raise NoLabelColumnError(
         f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)}"
-        f"{found}. Set data.label-column. With no header, set data.columns."
+        f"{found}. Set {data.target_key}. With no header, set data.columns."
     )
 
 

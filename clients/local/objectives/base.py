@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from clients.common.errors import InputError
 from clients.local.batches import Batch, Shard
+from clients.local.problems.base import Problem, ProblemWithLogits
+from clients.local.problems.classification import CLASSIFYING
 
 
 @dataclass
@@ -26,12 +28,26 @@ class LocalWork:
     generator: torch.Generator
     references: Mapping[str, nn.Module] = field(default_factory=dict)
     """Every model that the strategy sent along, by name."""
+    problem: Problem = CLASSIFYING
 
 
 class Objective:
-    """Cross-entropy. Subclasses change `loss`, and may act before and after each step."""
+    """The task's own loss. Subclasses change `loss`, and may act before and after each step."""
 
     work: LocalWork
+
+    @property
+    def problem(self) -> Problem:
+        """The run's task, which gives the losses."""
+        return self.work.problem if hasattr(self, "work") else CLASSIFYING
+
+    def logits(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the logits and the label of each sample, or in a language model of each token."""
+        if not isinstance(self.problem, ProblemWithLogits):
+            raise InputError(
+                f"{type(self).__name__} needs classes or tokens, and this task has none."
+            )
+        return self.problem.logits(model, batch)
 
     def prepare(self, work: LocalWork) -> None:
         """Called once, before the first step."""
@@ -39,7 +55,7 @@ class Objective:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the scalar to minimise on one batch."""
-        return functional.cross_entropy(model(batch.inputs), batch.labels)
+        return self.problem.loss(model, batch)
 
     def before_step(self, model: nn.Module) -> None:
         """Called when the gradients are ready."""

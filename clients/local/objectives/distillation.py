@@ -18,7 +18,7 @@ class QuasiCompetentTeacher(Objective):
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad():
-            logits = self._teacher(batch.inputs)
-            logits = logits.scatter(1, batch.labels[:, None], logits.amin(dim=1, keepdim=True))
-        student = model(batch.inputs).log_softmax(dim=1)
+            logits, labels = self.logits(self._teacher, batch)
+            logits = logits.scatter(1, labels[:, None], logits.amin(dim=1, keepdim=True))
+        student = self.logits(model, batch)[0].log_softmax(dim=1)
         return functional.kl_div(student, logits.softmax(dim=1), reduction="batchmean")

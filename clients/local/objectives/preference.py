@@ -1,6 +1,6 @@
 """FUGAS's bounded forgetting loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn import functional
 from clients.common.errors import InputError
 from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective
+from clients.local.problems.base import ProblemWithLogits
 from clients.local.state_dict import copy_of
 
 
@@ -44,20 +45,25 @@ class NegativePreference(Objective):
         super().prepare(work)
         self._reference = copy_of(work.model) if work.reference is None else work.reference
 
-    def _output(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        logits = model(inputs)
-        return logits if self.output == "logits" else logits.softmax(dim=1)
+    def _output(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, labels = self.logits(model, batch)
+        return logits if self.output == "logits" else logits.softmax(dim=1), labels
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        output = self._output(model, batch.inputs)
+        if not isinstance(self.problem, ProblemWithLogits):
+            # Against the label, ⟨y, y_ref⟩ is its likelihood, which any loss stands for.
+            likelihood = (-self.problem.losses(model, batch)).exp()
+            return functional.softplus(likelihood / self.tau).mean()
+        output, labels = self._output(model, batch)
         with torch.no_grad():
             if self.negative == "label":
-                negative = torch.zeros_like(output).scatter_(1, batch.labels[:, None], 1.0)
+                negative = torch.zeros_like(output).scatter_(1, labels[:, None], 1.0)
             else:
-                negative = self._output(self._reference, batch.inputs)
+                negative, _ = self._output(self._reference, batch)
             positive = None
             if self.positive == "uniform":
                 positive = torch.full_like(output, 1 / output.shape[1])
             elif self.positive == "augmented":
-                positive = self._output(self._reference, augment(batch.inputs))
+                altered = replace(batch, inputs=augment(batch.inputs))
+                positive, _ = self._output(self._reference, altered)
         return preference_loss(output, negative, positive, self.tau).mean()

@@ -9,7 +9,7 @@ from clients.local.objectives.base import Objective
 
 
 class Ascent(Objective):
-    """Negative cross-entropy, which is gradient ascent. It has no lower bound."""
+    """The negative loss, which is gradient ascent. It has no lower bound."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return -super().loss(model, batch)
@@ -19,13 +19,14 @@ class RandomLabels(Objective):
     """Cross-entropy against labels drawn uniformly, anew for each batch."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits = model(batch.inputs)
-        return functional.cross_entropy(logits, torch.randint_like(batch.labels, logits.shape[1]))
+        logits, labels = self.logits(model, batch)
+        return functional.cross_entropy(logits, torch.randint_like(labels, logits.shape[1]))
 
 
 class UnlearningCrossEntropy(Objective):
     """FedOSD's −log(1 − p_label / 2), which lies between 0 and log 2."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        probability = model(batch.inputs).softmax(dim=1).gather(1, batch.labels[:, None])
+        logits, labels = self.logits(model, batch)
+        probability = logits.softmax(dim=1).gather(1, labels[:, None])
         return -torch.log1p(-probability / 2).mean()

@@ -14,7 +14,11 @@ from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.local.batches import Batch, BatchLoader, Shard, Transform
 from clients.local.evaluator import EVALUATION_BATCH, Evaluation, Evaluator, SiteProbe
+from clients.local.language_model import LanguageModel
 from clients.local.model_adapter import in_mode
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
+from clients.local.quantisation import four_bits
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import NOT_WHOLE, CanaryDose, Scope, Task, Trace
 from clients.protocol.run_setup import Schema
@@ -22,12 +26,14 @@ from clients.protocol.work import LocalTraining
 
 
 @torch.no_grad()
-def read_canaries(model: nn.Module, canaries: BatchLoader, key: SiteKey) -> Trace:
+def read_canaries(
+    model: nn.Module, canaries: BatchLoader, key: SiteKey, problem: Problem = CLASSIFYING
+) -> Trace:
     """Read how well a model knows the labels of the canaries of `key`."""
     count = len(canaries.labels)
     batches = Shard.of(canaries, np.ones(count, bool)).in_order(EVALUATION_BATCH)
     with in_mode(model, training=False):
-        logits = torch.cat([model(batch.inputs) for batch in batches])
+        logits = torch.cat([problem.canary_logits(model, batch) for batch in batches])
     return canary_trace(logits.float().cpu().numpy(), key)
 
 
@@ -35,11 +41,10 @@ def _joined(ordinary: Any, made_up: Any) -> Any:
     """Join two batches' inputs. A canary's text gets zeros where others have the tracer's noise."""
     if isinstance(ordinary, Tensor):
         return torch.cat([ordinary, made_up.to(ordinary.dtype)])
-    texts = made_up[TEXT]
     return {
-        name: [*field, *texts]
-        if name == TEXT
-        else torch.cat([field, field.new_zeros(len(texts), *field.shape[1:])])
+        name: [*field, *made_up[name]]
+        if name in made_up
+        else torch.cat([field, field.new_zeros(len(made_up[TEXT]), *field.shape[1:])])
         for name, field in ordinary.items()
     }
 
@@ -80,6 +85,9 @@ class Canaries(SiteProbe):
     def _loader(self) -> BatchLoader:
         return self._make_loader(self._samples)
 
+    def _read(self, evaluator: Evaluator) -> Trace:
+        return read_canaries(evaluator.model, self._loader, self._key, evaluator.problem)
+
     def _belong_in(self, task: Task, scope: Scope, training_round: int) -> bool:
         """Only ordinary training gets canaries, and at a leaving site only the training itself."""
         ordinary = isinstance(task.work, LocalTraining) and task.objective == Task().objective
@@ -91,7 +99,7 @@ class Canaries(SiteProbe):
     ) -> tuple[Shard, CanaryDose] | None:
         if not (len(samples) and self._belong_in(task, scope, training_round)):
             return None
-        trace = read_canaries(evaluator.model, self._loader, self._key)
+        trace = self._read(evaluator)
         z = None if trace.problem else trace.score / trace.variance**0.5
         repeats = self._settings.dose(z or 0)
         # A canary with the label of a forgotten class would teach the model that class again.
@@ -112,7 +120,14 @@ class Canaries(SiteProbe):
         if evaluation.members.forget.any() and not leaving:
             found["canaries"] = Trace(problem=NOT_WHOLE)
         if leaving or staying or earlier:
-            trace = read_canaries(evaluation.evaluator.model, self._loader, self._key)
+            trace = self._read(evaluation.evaluator)
             found["earlier_canaries"] = dict.fromkeys(earlier, trace)
             found |= {"canaries": trace} if leaving else {"kept_canaries": trace} if staying else {}
+        if (
+            leaving
+            and order.final
+            and isinstance(model := evaluation.evaluator.model, LanguageModel)
+        ):
+            with four_bits(model):
+                found["quantised_canaries"] = self._read(evaluation.evaluator)
         return found

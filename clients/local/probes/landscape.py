@@ -43,7 +43,6 @@ class Landscape(SiteProbe):
                 chosen = np.random.default_rng(0).permutation(np.flatnonzero(mask))[:MOST_SAMPLES]
                 masks[part] = np.isin(np.arange(len(mask)), chosen)
         parameters = trainable(evaluator.model)
-        labels = evaluator.as_trained.labels.cpu().numpy()
         centre = [p.clone() for p in parameters]
         generator = torch.Generator().manual_seed(0)
         axes = [_direction(centre, generator) for _ in range(2)]
@@ -53,8 +52,7 @@ class Landscape(SiteProbe):
             for parameter, middle, first, second in zip(parameters, centre, *axes, strict=True):
                 parameter.copy_(middle + a * first + b * second)
             for part, mask in masks.items():
-                outputs = evaluator.outputs(evaluator.as_trained, mask)
-                losses[part].append(-float(outputs[np.arange(len(outputs)), labels[mask]].mean()))
+                losses[part].append(evaluator.mean_loss(evaluator.as_trained, mask))
         for parameter, middle in zip(parameters, centre, strict=True):
             parameter.copy_(middle)
         return {"landscape": losses}

@@ -22,6 +22,8 @@ from clients.data.site_key import SiteKey
 from clients.local.batches import Batch, BatchLoader, Shard
 from clients.local.evaluator import Evaluation, SiteProbe
 from clients.local.model_adapter import in_mode
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
 from clients.protocol.instructions import Scope, Trace
 from clients.protocol.run_setup import TracerSettings
 
@@ -32,41 +34,53 @@ CONTRAST = 0.7
 """How much of the gradient on shifted copies is taken away. What they share is not memorised."""
 
 
-def _margin_gradient(model: nn.Module, inputs: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The label's logit less the log-sum-exp of the others, and its gradient in the inputs."""
+def _margin_gradient(
+    model: nn.Module, inputs: Any, labels: Tensor, problem: Problem
+) -> tuple[Tensor, Tensor]:
+    """Each sample's margin, and its gradient in the inputs."""
     fields = inputs if isinstance(inputs, dict) else None
     inputs = torch.zeros(len(labels), SHIFT_WIDTH, device=labels.device) if fields else inputs
     inputs = inputs.detach().requires_grad_()
     with in_mode(model, training=False):
-        logits = model(fields | {SHIFT: inputs} if fields else inputs).double()
-    labels = labels[:, None]
-    margin = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
+        margin = problem.margins(
+            model, Batch(fields | {SHIFT: inputs} if fields else inputs, labels)
+        )
     if not margin.requires_grad:
         return margin, torch.zeros_like(inputs)
     return margin.detach(), torch.autograd.grad(margin.sum(), inputs, materialize_grads=True)[0]
 
 
-def sensitivities(model: nn.Module, batch: Batch, pattern: Pattern, contrast: bool) -> Array:
-    """h = √(1 − p) · g / ‖g‖ per sample. It must never depend on the noise."""
-    margin, gradient = _margin_gradient(model, batch.inputs, batch.labels)
+def sensitivities(
+    model: nn.Module, batch: Batch, pattern: Pattern, contrast: bool, problem: Problem = CLASSIFYING
+) -> Array:
+    """h = √misfit · g / ‖g‖ per sample. It must never depend on the noise."""
+    margin, gradient = _margin_gradient(model, batch.inputs, batch.labels, problem)
     if gradient.ndim == 4 and contrast:
         for axis, step in product((2, 3), (pattern.block, -pattern.block)):
-            shifted = _margin_gradient(model, batch.inputs.roll(step, axis), batch.labels)[1]
+            rolled = batch.inputs.roll(step, axis)
+            shifted = _margin_gradient(model, rolled, batch.labels, problem)[1]
             gradient = gradient - CONTRAST / 4 * shifted.roll(-step, axis)
     if gradient.ndim == 4:
         gradient = gradient.permute(0, 2, 3, 1)
     with np.errstate(all="ignore"):
         pooled = pattern.pooled(gradient.cpu().numpy()).reshape(len(margin), -1)
-        weights = (-margin).sigmoid().sqrt().cpu().numpy() / np.linalg.norm(pooled, axis=1)
+        weights = problem.misfit(margin).sqrt().cpu().numpy() / np.linalg.norm(pooled, axis=1)
         return np.nan_to_num(weights[:, None] * pooled, nan=0, posinf=0, neginf=0)
 
 
 class Tracer(SiteProbe):
     """Adds the site's secret noise to its samples, and scores a model's gradients against it."""
 
-    def __init__(self, site: Site, settings: TracerSettings, key: SiteKey, augmented: bool) -> None:
+    def __init__(
+        self,
+        site: Site,
+        settings: TracerSettings,
+        key: SiteKey,
+        augmented: bool,
+        problem: Problem = CLASSIFYING,
+    ) -> None:
         super().__init__(site)
-        self._key, self._augmented = key, augmented
+        self._key, self._augmented, self._problem = key, augmented, problem
         self.pattern = Pattern.fitting(site.train, settings)
         self._settings = settings
         self._fitted: dict[bytes, Tracer] = {}
@@ -109,7 +123,7 @@ class Tracer(SiteProbe):
         open_row: list[Array] = []
         seed_everything(0)
         for batch in shard.in_order(BATCH):
-            rows = sensitivities(model.eval(), batch, self.pattern, contrast)
+            rows = sensitivities(model.eval(), batch, self.pattern, contrast, self._problem)
             names = np.r_[open_name, self._identities[places[done : done + len(rows)]]]
             done += len(rows)
             names, starts = np.unique(names, return_index=True)
@@ -140,6 +154,9 @@ class Tracer(SiteProbe):
             return {}
         # A model that was trained on shifted images has learnt the noise at every shift.
         contrast = not self._augmented and evaluator.alike is self.site.train
+        contrast &= (
+            self._problem is CLASSIFYING
+        )  # Another task's target may not fit a shifted image.
         # Never with a backdoor's stamps and labels, on which the model may hardly have trained.
         clean = evaluator.make_loader(evaluator.alike or self.site.train)
         traces = {

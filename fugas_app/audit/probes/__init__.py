@@ -9,6 +9,7 @@ from fugas_app.audit.probes.backdoor import Backdoor
 from fugas_app.audit.probes.base import Check, Figures
 from fugas_app.audit.probes.canaries import Canaries, canary_forecast
 from fugas_app.audit.probes.classes import Classes
+from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.membership import Membership
 from fugas_app.audit.probes.metrics import OwnMetrics
 from fugas_app.audit.probes.output_similarity import OutputSimilarity
@@ -16,7 +17,7 @@ from fugas_app.audit.probes.tracer import Tracer, forecast
 
 PROBES = (
     *(Tracer(), Backdoor(), Classes(), Membership()),
-    *(OutputSimilarity(), OwnMetrics(), Canaries()),
+    *(OutputSimilarity(), OwnMetrics(), Canaries(), Losses()),
 )
 COLUMNS = tuple(column for probe in PROBES for column in probe.columns)
 
@@ -28,15 +29,14 @@ def _known(*groups: Figures) -> dict[str, float]:
 def headline(tallies: Iterable[Tally]) -> dict[str, float]:
     """Compute the figures that are followed round by round, from the clients' counts alone."""
     listed = list(tallies)
-    accuracy = {"accuracy": measures.accuracy(listed).value}
-    return _known(accuracy, *(probe.by_round(listed) for probe in PROBES))
+    return measures.utility(listed) | _known(*(probe.by_round(listed) for probe in PROBES))
 
 
 def figures(model: Evidence, original: Evidence, relapsed: Evidence | None) -> dict[str, float]:
     """Compute every probe's figures for one model. A figure that does not apply is left out."""
-    utility = {"accuracy": model.accuracy.value}
-    utility |= measures.client_spread(model.scores.tallies.values())
-    found = _known(utility, *(probe.figures(model, original) for probe in PROBES))
+    tallies = model.scores.tallies.values()
+    found = measures.utility(tallies) | measures.client_spread(tallies)
+    found |= _known(*(probe.figures(model, original) for probe in PROBES))
     later = figures(relapsed, original, None) if relapsed else {}
     return found | {
         c: value for name, value in later.items() if (c := f"relapse_{name}") in COLUMNS

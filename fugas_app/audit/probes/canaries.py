@@ -62,6 +62,10 @@ def _reading(model: Evidence, original: Evidence, alarm: float = ALARM) -> Check
     return replace(z_check(z, "the canaries' z", "canaries", alarm), rank=rank)
 
 
+def _quantised_z(model: Evidence) -> float | None:
+    return z_of(tally.quantised_canaries for tally in model.scores.tallies.values())
+
+
 def _cannot_vouch(baselines: Baselines) -> str | None:
     """Say why the canaries could not show that the data is gone, whatever the new model is."""
     original = baselines.original
@@ -94,7 +98,14 @@ def _cannot_vouch(baselines: Baselines) -> str | None:
 class Canaries(Probe):
     """The probe that measures how well a model knows the labels of made-up samples."""
 
-    columns = ("canary_z", "canary_p", "canary_share", "canary_share_bound", "relapse_canary_z")
+    columns = (
+        "canary_z",
+        "canary_p",
+        "canary_share",
+        "canary_share_bound",
+        "relapse_canary_z",
+        "quantised_canary_z",
+    )
 
     def by_round(self, tallies: Sequence[Tally]) -> Figures:
         return {"canary_z": z_of(_traces({str(n): t for n, t in enumerate(tallies)}).values())}
@@ -104,6 +115,7 @@ class Canaries(Probe):
         if now is None or then is None:
             return {}
         figures: Figures = {"canary_z": now.value, "canary_p": p_value(now.value)}
+        figures["quantised_canary_z"] = _quantised_z(model)
         if then.excess > 1:
             figures |= {
                 "canary_share": now.value / then.value,
@@ -117,6 +129,9 @@ class Canaries(Probe):
         if pooled is None or not baselines.trusts_canaries:
             return
         yield pooled
+        if (z := _quantised_z(model)) is not None:
+            at_four_bits = z_check(z, "the canaries' z at 4 bits", "4 bits", pooled.tolerance)
+            yield replace(at_four_bits, rank=Rank.SIDE_EFFECT, relapses=False)
         if len(traces := _traces(model.scores.tallies)) > 1:
             for client, trace in traces.items():
                 name, key = f"the canaries' z at client {quoted(client)}", f"canaries {client}"

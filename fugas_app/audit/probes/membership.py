@@ -13,6 +13,7 @@ from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, 
 from strategies.core.updates import Vector
 
 _ATTACKS = {"mia": "the loss attack", "rmia": "RMIA", "classifier": "the classifier attack"}
+_NAMES = _ATTACKS | {"min_k": "Min-K%"}
 _SIDES = ("member", "unseen")
 
 
@@ -42,8 +43,8 @@ class Membership(Probe):
         values: Figures = {}
         if model.outputs is not None:
             values["forget_accuracy"] = float(_hits(model, "member").mean())
-        if weights := self._weights(model):
-            values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])
+            if weights := self._weights(model):
+                values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])
         for name, attack in model.attacks.items():
             figures = {"auc": attack.auc, "auc_low": attack.low, "auc_high": attack.high}
             figures |= {"tpr_at_1pct": attack.tpr, **attack.decisions}
@@ -58,7 +59,7 @@ class Membership(Probe):
                 error = math.hypot(attack.error, retrain.attacks[key].error if retrain else 0)
                 # A perfect attack has an interval of no width.
                 tolerance = STANDARD_ERRORS * max(error, self._least_error(model))
-                name = f"the AUC of {_ATTACKS[key]}"
+                name = f"the AUC of {_NAMES[key]}"
                 yield Check(
                     key,
                     name,
@@ -86,7 +87,7 @@ class Membership(Probe):
     def _fit(self, model: Evidence, retrain: Evidence | None) -> Iterator[Check]:
         """Accuracy on the data to forget, less that on unseen data. Retrain's gap is the target,
         and is compared sample by sample, which takes out how hard each sample is."""
-        if (weights := self._weights(model)) is None:
+        if model.outputs is None or (weights := self._weights(model)) is None:
             return
         hits = [_hits(model, side) for side in _SIDES]
         usual = [_hits(retrain, s) if retrain else 0 * h for s, h in zip(_SIDES, hits, strict=True)]

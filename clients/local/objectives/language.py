@@ -1,0 +1,53 @@
+"""The forgetting terms of GradDiff, NPO and SimNPO.
+
+L is a text's summed negative log-likelihood, and n its number of tokens.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.local.batches import Batch
+from clients.local.objectives.base import Objective
+from clients.local.problems.language import summed_losses
+
+
+@dataclass
+class GradDiffLoss(Objective):
+    """−γ · L/n, over all the batch's tokens."""
+
+    gamma: float
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return -self.gamma * super().loss(model, batch)
+
+
+@dataclass
+class NpoLoss(Objective):
+    """−γ · (2/β) log σ(β(L − L_original))."""
+
+    beta: float
+    gamma: float
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        assert self.work.reference is not None
+        with torch.no_grad():
+            original, _ = summed_losses(self.work.reference, batch)
+        sums, _ = summed_losses(model, batch)
+        terms = functional.logsigmoid(self.beta * (sums - original))
+        return -self.gamma * 2 / self.beta * terms.mean()
+
+
+@dataclass
+class SimNpoLoss(Objective):
+    """−γ · (2/β) log σ(β(L/n − δ))."""
+
+    beta: float
+    delta: float
+    gamma: float
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        terms = functional.logsigmoid(self.beta * (self.problem.losses(model, batch) - self.delta))
+        return -self.gamma * 2 / self.beta * terms.mean()

@@ -1,0 +1,26 @@
+"""What a model learns: one class for each value of the `task` setting."""
+
+from clients.common.errors import InputError, quoted
+from clients.common.references import load_reference
+from clients.local.problems.base import Problem
+from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.language import Language
+from clients.local.problems.regression import Regression
+from clients.protocol.problems import CLASSIFICATION, LANGUAGE, REGRESSION
+from clients.protocol.run_setup import Schema
+
+__all__ = ["Problem", "build_problem"]
+
+
+def build_problem(schema: Schema) -> Problem:
+    """Create the problem of the run that has agreed on this schema."""
+    if schema.task == CLASSIFICATION:
+        return CLASSIFYING
+    if schema.task == REGRESSION:
+        return Regression(schema.target_scale)
+    if schema.task == LANGUAGE:
+        return Language()
+    kind = load_reference(schema.task)
+    if not (isinstance(kind, type) and issubclass(kind, Problem)):
+        raise InputError(f"{quoted(schema.task)} is not a task. Subclass clients.Problem.")
+    return kind()

@@ -1,0 +1,37 @@
+"""The task of predicting a number."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from clients.common.errors import InputError
+from clients.local.batches import Batch
+from clients.local.problems.base import Problem
+from clients.protocol.problems import LOSS, SQUARED_ERROR
+
+
+@dataclass(frozen=True)
+class Regression(Problem):
+    """The squared error over the targets' variance, so that no loss depends on their units."""
+
+    scale: float
+    """About the targets' standard deviation."""
+
+    def _predictions(self, model: nn.Module, batch: Batch) -> Tensor:
+        outputs = model(batch.inputs)
+        if outputs.shape[1:] not in ((), (1,)):
+            raise InputError(f"must return one number per sample, not {tuple(outputs.shape[1:])}.")
+        return outputs.reshape(-1).float()
+
+    def losses(self, model: nn.Module, batch: Batch) -> Tensor:
+        return ((self._predictions(model, batch) - batch.labels) / self.scale).square()
+
+    def measures(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(model, batch)
+        return {LOSS: losses, SQUARED_ERROR: losses.double() * self.scale**2}
+
+    def canary_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A canary's target is low or high."""
+        predictions = self._predictions(model, batch)
+        return torch.stack([-predictions, predictions], dim=1)

@@ -1,0 +1,1 @@
+"""A federated TOFU (Maini et al., 2024), in which whole authors belong to sites."""
