@@ -17,6 +17,7 @@ from clients.node_config import NodeConfig
 from clients.protocol.exact import EXACT, HEAD, REFUSAL, ExactOrder
 from clients.protocol.instructions import MEASURE
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
+from clients.protocol.problems import SQUARED_ERROR
 from clients.protocol.run_setup import Setup
 from clients.site_cache import site_at
 
@@ -50,15 +51,17 @@ def send_sums(
             raise
         return [], 0, {REFUSAL: str(error)}
     count = site.profile(scope_in(config)).count("keep")
-    return [sums.gram, sums.by_class], count, {EXACT: sums.facts.model_dump_json()}
+    return list(sums.arrays().values()), count, {EXACT: sums.facts.model_dump_json()}
 
 
 def measure_head(
     node_config: NodeConfig, setup: Setup, arrays: NDArrays, config: Config
 ) -> tuple[float, int, Config]:
-    """Answer an `evaluate` message. Flower's "loss" is the error rate on held-out data."""
+    """Answer an `evaluate` message. Flower's "loss" is the error rate, or the squared error."""
     names, classes = json.loads(str(config[HEAD]))
     with _opened(node_config, setup, config) as (_, retained, features):
         tally = held_out_tally(retained, features, dict(zip(names, arrays, strict=True)), classes)
+    if SQUARED_ERROR in tally.means:
+        return tally.means[SQUARED_ERROR][0], len(retained.test), {MEASURE: tally.model_dump_json()}
     correct, total = sum(hits for hits, _ in tally.keep.values()), len(retained.test)
     return 1 - correct / max(total, 1), total, {MEASURE: tally.model_dump_json()}

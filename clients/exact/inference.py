@@ -11,7 +11,8 @@ from safetensors import safe_open
 from clients.common.errors import InputError, quoted
 from clients.data.samples import Array
 from clients.exact.features import from_0_to_1
-from clients.protocol.random_features import column_features, probabilities, vector_features
+from clients.protocol.problems import REGRESSION
+from clients.protocol.random_features import column_features, probabilities, scores, vector_features
 from clients.protocol.run_setup import FinetuneSettings
 
 
@@ -38,7 +39,8 @@ def predict_exact(
     """Return each sample's probabilities by class, from the exact head in `head_file`.
 
     A sample is a table's row as a dict, a text, a picture (PIL's, or height × width × channels), or
-    an array. `model` says where the pretrained model is, if it has moved since the training.
+    an array. `model` says where the pretrained model is, if it has moved since the training. In
+    a regression, each sample's dict has the one key "prediction".
     """
     with safe_open(os.fspath(head_file), framework="numpy") as file:
         facts = json.loads((file.metadata() or {}).get("fugas", "{}"))
@@ -69,5 +71,7 @@ def predict_exact(
             features = column_features(values, np.zeros(width, bool), head["inputs"], head)
         else:
             features = vector_features(values, head)
+    if facts.get("task") == REGRESSION:
+        return [{"prediction": value} for value in scores(features, head)[:, 0].tolist()]
     rows = probabilities(features, head).tolist()
     return [dict(zip(facts["classes"], row, strict=True)) for row in rows]

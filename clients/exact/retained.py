@@ -25,23 +25,30 @@ class Retained:
     """If set, why the forgotten samples may have shaped how these were read."""
 
 
-def _read_alone(site: Site, rows: Array) -> tuple[Array, tuple[Kind, ...]] | None:
+def _read_alone(site: Site, samples: Samples) -> tuple[Samples, tuple[Kind, ...]] | None:
     """Read some rows of the site's table as if it had no others, or return None if that fails.
 
     One row can decide a column's kind, the decimal mark, or whether a date begins with its day.
     """
     from clients.data.tables.columns import Columns  # Late, since it imports Arrow.
+    from clients.data.tables.table_file import column_name
 
     assert site.table is not None
-    table = site.table.read()
-    cells = {name: table.columns[table.header.index(name)].take(rows) for name in site.columns}
+    table, rows = site.table.read(), samples.rows
+    target = () if samples.targets is None else (column_name(site.table.data.label_column),)
+    features = () if samples.is_text else site.columns
+    cells = {n: table.columns[table.header.index(n)].take(rows) for n in (*features, *target)}
     reader = Columns(site.table.data, table.point_is_usual, lambda name, _: name)
     read, columns = reader.read(cells)
     if reader.faults:
         return None
-    values = np.full(site.train.source.shape, np.nan, np.float32)
-    values[rows] = read
-    return values, tuple(column.kind for column in columns)
+    if features:
+        values = np.full(site.train.source.shape, np.nan, np.float32)
+        values[rows] = read[:, : len(features)]
+        samples = replace(samples, source=values)
+    if target:
+        samples = replace(samples, targets=read[:, -1].copy())
+    return samples, tuple(column.kind for column in columns[: len(features)])
 
 
 def _held_out_anew(samples: Samples, holdout: float) -> tuple[Samples, Samples]:
@@ -53,17 +60,14 @@ def _held_out_anew(samples: Samples, holdout: float) -> tuple[Samples, Samples]:
 
 def _retained_rows(site: Site, as_read: Retained, data: DataSettings) -> Retained:
     train, test = as_read.train, as_read.test
-    rows, labels = train.rows, train.labels
-    if site.holds_out:
-        rows, labels = np.r_[rows, test.rows], np.r_[labels, test.labels]
-    order = np.argsort(rows)
-    together = replace(train, rows=rows[order], labels=labels[order])
+    together = train.joined(test) if site.holds_out else train
+    together = together[np.argsort(together.rows)]
     kinds = as_read.kinds
-    if not train.is_text:
-        if (read := _read_alone(site, together.rows)) is None:
+    if not train.is_text or train.targets is not None:
+        if (read := _read_alone(site, together)) is None:
             doubt = "without the other rows of its file, its cells could not be read as they were"
             return replace(as_read, doubt=doubt)
-        together, kinds = replace(together, source=read[0]), read[1]
+        together, kinds = read[0], read[1] or kinds
     if not site.holds_out:
         return replace(as_read, train=together, kinds=kinds)
     return Retained(*_held_out_anew(together, data.holdout), kinds, kinds)

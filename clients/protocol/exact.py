@@ -66,6 +66,8 @@ class SumsFacts(Instruction):
     """The classes of all samples that it read, since held-out rows shape how cells are read."""
     doubt: str | None = None
     """If set, why a site that never had the forgotten samples might have sent other sums."""
+    has_targets: bool = Field(default=False, exclude_if=lambda has_targets: not has_targets)
+    """Whether the sums are for a regression. All samples then count as one class."""
 
     @property
     def width(self) -> int:
@@ -87,16 +89,23 @@ class Sums:
     """The lower triangle of Σ φφᵀ, row by row."""
     by_class: NDArray[np.float64]
     """Σ φ over each class's samples: classes × features."""
+    by_target: NDArray[np.float64] | None = None
+    """In a regression on the target y: Σ yφ, followed by Σ y and Σ y²."""
+
+    def arrays(self) -> dict[str, NDArray[np.float64]]:
+        """Return the arrays by their fields' names."""
+        more = {} if self.by_target is None else {"by_target": self.by_target}
+        return {"gram": self.gram, "by_class": self.by_class} | more
 
     def fault(self) -> str | None:
         """Say why these arrays cannot be the sums that the facts describe, or return None."""
         width, inputs = self.facts.width, self.facts.inputs
-        shapes = (width * (width + 1) // 2,), (len(self.facts.counts), width)
-        if (self.gram.shape, self.by_class.shape) != shapes or list(inputs) != sorted({*inputs}):
+        shapes = [(width * (width + 1) // 2,), (len(self.facts.counts), width)]
+        shapes += [(width + 2,)] if self.facts.has_targets else []
+        arrays = self.arrays().values()
+        if [a.shape for a in arrays] != shapes or list(inputs) != sorted({*inputs}):
             return "its sums have the wrong shape"
-        if any(
-            a.dtype != np.float64 or not np.isfinite(a).all() for a in (self.gram, self.by_class)
-        ):
+        if any(a.dtype != np.float64 or not np.isfinite(a).all() for a in arrays):
             return "its sums are not finite 64-bit numbers"
         if (self.gram[np.cumsum(np.arange(1, width + 1)) - 1] < 0).any():
             return "its sums of squares are negative"

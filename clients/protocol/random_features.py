@@ -97,9 +97,13 @@ def vector_features(vectors: Array, arrays: Mapping[str, Array]) -> Array:
     return np.hstack([vectors, np.maximum(vectors @ arrays["projection"], 0)])
 
 
+def scores(features: Array, head: Mapping[str, Array]) -> Array:
+    """Apply a head's ridge regression: a score per class, or a regression's one prediction."""
+    return features @ head["weight"].T + head["bias"]
+
+
 def probabilities(features: Array, head: Mapping[str, Array]) -> Array:
     """Apply a head's ridge regression to features, and then its calibration."""
-    scores = features @ head["weight"].T + head["bias"]
-    logits = scores @ head["calibration.weight"].T + head["calibration.bias"]
+    logits = scores(features, head) @ head["calibration.weight"].T + head["calibration.bias"]
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)

@@ -69,13 +69,12 @@ class SiteSums(MutableMapping[str, Sums]):
             arrays, facts = read_arrays(path, SEND_AGAIN)
             if SumsFacts.model_validate(facts) != entry.facts:
                 raise ValueError("it holds other sums")
-            return Sums(entry.facts, arrays["gram"], arrays["by_class"])
+            return Sums(entry.facts, arrays["gram"], arrays["by_class"], arrays.get("by_target"))
 
         return read_stored(self.folder / entry.file, parse, SEND_AGAIN)
 
     def __setitem__(self, client: str, sums: Sums) -> None:
-        arrays = {"gram": sums.gram, "by_class": sums.by_class}
-        content = file_content(arrays, sums.facts.model_dump(mode="json"))
+        content = file_content(sums.arrays(), sums.facts.model_dump(mode="json"))
         digest = hashlib.sha256(content).hexdigest()
         file = f"{file_name(client)}-{digest[:16]}.safetensors"
         write_whole(self.folder / file, content)

@@ -15,10 +15,11 @@ from results.tofu.sites import QUESTIONS_EACH, read_questions
 
 END = "<|endoftext|>"
 VOCABULARY, WIDTH, BLOCKS, POSITIONS = 2048, 128, 2, 128
-EPOCHS, BATCH, RATE = 8, 16, 0.003
+EPOCHS, BATCH, RATE = 5, 16, 0.003
 
 
 def pretraining_texts(tofu: Path) -> list[str]:
+    """Join each question that the model may know to its answer."""
     rows = read_questions(tofu, "full")[20 * QUESTIONS_EACH : 180 * QUESTIONS_EACH]
     for name in ("real_authors_perturbed", "world_facts_perturbed"):
         rows += 3 * read_questions(tofu, name)
@@ -26,6 +27,7 @@ def pretraining_texts(tofu: Path) -> list[str]:
 
 
 def pretrain(tofu: Path, folder: Path) -> None:
+    """Train a tokenizer and a model, and save both as `transformers` does."""
     torch.manual_seed(0)
     texts, pairs = pretraining_texts(tofu), ByteLevelBPETokenizer()
     pairs.train_from_iterator(texts, VOCABULARY, special_tokens=[END], show_progress=False)
@@ -37,7 +39,13 @@ def pretrain(tofu: Path, folder: Path) -> None:
     model = GPT2LMHeadModel(GPT2Config.from_dict(config))
     texts.sort(key=len)
     batches = [
-        tokenizer(texts[low : low + BATCH], padding=True, truncation=True, max_length=POSITIONS, return_tensors="pt")
+        tokenizer(
+            texts[low : low + BATCH],
+            padding=True,
+            truncation=True,
+            max_length=POSITIONS,
+            return_tensors="pt",
+        )
         for low in range(0, len(texts), BATCH)
     ]
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.1)

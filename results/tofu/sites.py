@@ -13,6 +13,7 @@ LEAVER = "site-0"
 
 
 def read_questions(folder: Path, name: str) -> list[Question]:
+    """Read one of the files."""
     lines = (folder / f"{name}.jsonl").read_text(encoding="utf-8").splitlines()
     return list(map(json.loads, lines))
 

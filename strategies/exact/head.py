@@ -7,6 +7,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from clients.protocol.exact import Sums, SumsFacts
+from clients.protocol.problems import REGRESSION
 from clients.protocol.random_features import random_arrays
 from strategies.core.updates import Vector
 from strategies.exact.calibration import calibrate
@@ -32,10 +33,9 @@ def solve_head(
     with threadpool_limits(1):  # The number of threads changes the rounding.
         pooled = pool(sites, sums, class_order)
         fit = fit_ridge(pooled)
-        weight, bias = calibrate(pooled, fit, balanced)
+        calibration = calibrate(pooled, fit, balanced) if pooled.by_target is None else None
     space = pooled.space
     arrays = random_arrays(space) | {"weight": fit.weight, "bias": fit.bias, "scale": fit.scale}
-    arrays |= {"calibration.weight": weight, "calibration.bias": bias}
     facts = {
         "mode": "exact",
         "classes": pooled.classes,
@@ -48,4 +48,8 @@ def solve_head(
         "ridge": fit.ridge,
         "balanced": balanced,
     }
+    if calibration:
+        arrays["calibration.weight"], arrays["calibration.bias"] = calibration
+    else:
+        facts |= {"task": REGRESSION, "classes": ()}
     return Head(arrays | ({"inputs": pooled.inputs} if space.columns else {}), facts)

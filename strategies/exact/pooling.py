@@ -25,6 +25,7 @@ class Pooled:
     gram: Vector
     """Σ φφᵀ, as a whole matrix."""
     by_class: Vector
+    by_target: Vector | None = None
 
 
 def _difference(ours: FeatureSpace, theirs: FeatureSpace) -> str:
@@ -39,6 +40,8 @@ def require_addable(sites: Mapping[str, SumsFacts]) -> None:
     """Refuse sums whose features mean different things, or are too many together."""
     (first, ours), *others = sorted(sites.items())
     for client, theirs in others:
+        if theirs.has_targets != ours.has_targets:
+            raise InputError(f"clients {quoted(first)} and {quoted(client)} differ in the task.")
         if theirs.space != ours.space or len(theirs.kinds) != len(ours.kinds):
             difference = _difference(ours.space, theirs.space)
             raise InputError(f"clients {quoted(first)} and {quoted(client)} {difference}")
@@ -76,14 +79,17 @@ def pool(
     width, number = len(inputs) + space.random, {name: n for n, name in enumerate(classes)}
     triangle = np.zeros(width * (width + 1) // 2)
     counts, by_class = np.zeros(len(classes)), np.zeros((len(classes), width))
+    by_target = np.zeros(width + 2) if any(f.has_targets for f in sites.values()) else None
     for client, facts in sites.items():
         own, rows = sums[client], [number[name] for name in facts.counts]
         places = np.r_[np.searchsorted(inputs, facts.inputs), np.arange(len(inputs), width)]
         _add_triangle(triangle, own.gram, places)
         by_class[np.ix_(rows, places)] += own.by_class
+        if by_target is not None:
+            by_target[np.r_[places, -2, -1]] += own.by_target
         counts[rows] += list(facts.counts.values())
     gram, lower = np.zeros((width, width)), np.tri(width, dtype=bool)
     gram[lower] = gram.T[lower] = triangle
     by_column = zip(*(facts.kinds for facts in sites.values()), strict=True)
     kinds = tuple(min(found, key=_BROADEST_FIRST.index) for found in by_column)
-    return Pooled(space, inputs, kinds, tuple(classes), counts, gram, by_class)
+    return Pooled(space, inputs, kinds, tuple(classes), counts, gram, by_class, by_target)

@@ -20,10 +20,10 @@ freedom this many times."""
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A ridge regression of one-hot labels on the features, each less its mean and over `scale`."""
+    """A ridge regression of a target, or of one-hot labels, on centred and scaled features."""
 
     weight: Vector
-    """Classes × features, for features as the sites compute them."""
+    """Outputs × features, for features as the sites compute them."""
     bias: Vector
     scale: Vector
     """What each feature is multiplied by before the penalty. 0 leaves it out."""
@@ -39,7 +39,11 @@ class Centred:
     """The sums of the features less their means, with missing numbers at their columns' means."""
 
     gram: Vector
-    by_class: Vector
+    cross: Vector
+    """Σ yφ for each output y, which is a regression's target or whether a sample has a class."""
+    output_means: Vector
+    output_variance: float
+    """Summed over the outputs."""
     mean: Vector
     """Of the features as the sites compute them."""
     fill: Vector
@@ -54,17 +58,25 @@ def centred(pooled: Pooled) -> Centred:
     """Centre the features. Since that is linear in them, it can be done to their sums."""
     gram, by_class, samples = pooled.gram.copy(), pooled.by_class.copy(), pooled.counts.sum()
     total, squares = by_class.sum(axis=0), gram.diagonal().copy()
+    cross, outputs, mean_square = by_class, pooled.counts, 1.0
+    if (by_target := pooled.by_target) is not None:
+        cross, outputs = by_target[None, :-2].copy(), by_target[-2:-1]
+        mean_square = by_target[-1] / samples
     is_number = (pooled.inputs % INPUTS_PER_COLUMN == 0) & bool(pooled.space.columns)
     numbers = np.flatnonzero(is_number)
     fill = total[numbers] / total[numbers + 1]
     gram[numbers] -= fill[:, None] * gram[numbers + 1]
     gram[:, numbers] -= fill * gram[:, numbers + 1]
     by_class[:, numbers] -= fill * by_class[:, numbers + 1]
+    if cross is not by_class:
+        cross[:, numbers] -= fill * cross[:, numbers + 1]
     mean = by_class.sum(axis=0) / samples
     gram -= np.outer(samples * mean, mean)
-    by_class -= np.outer(pooled.counts, mean)
+    cross -= np.outer(outputs, mean)
     varies = gram.diagonal() > 1e-12 * squares
-    return Centred(gram, by_class, total / samples, fill, numbers, varies)
+    means = outputs / samples
+    variance = float(max(mean_square - means @ means, 0))
+    return Centred(gram, cross, means, variance, total / samples, fill, numbers, varies)
 
 
 def _scales(pooled: Pooled, sums: Centred) -> list[Vector]:
@@ -83,29 +95,29 @@ def _scales(pooled: Pooled, sums: Centred) -> list[Vector]:
 def _best_fit(pooled: Pooled, sums: Centred, scale: Vector) -> Fit:
     """Choose the ridge by generalised cross-validation (Golub, Heath and Wahba, 1979)."""
     samples, used = pooled.counts.sum(), np.flatnonzero(scale)
-    shares, weight = pooled.counts / samples, np.zeros(sums.by_class.shape)
+    means, weight = sums.output_means, np.zeros(sums.cross.shape)
     if not len(used):
-        return Fit(weight, shares, scale, ridge=1.0, freedom=1.0, error=float(1 - shares @ shares))
+        return Fit(weight, means, scale, ridge=1.0, freedom=1.0, error=sums.output_variance)
     gram = sums.gram[np.ix_(used, used)]
     gram *= scale[used]
     gram *= scale[used, None]
     reduced = Tridiagonal(gram)
     values = np.maximum(reduced.eigenvalues(), 0)
-    targets = reduced.rotated((sums.by_class[:, used] * scale[used]).T)
+    targets = reduced.rotated((sums.cross[:, used] * scale[used]).T)
 
     def estimate(ridge: float) -> tuple[float, float]:
         solved = reduced.solve(ridge, targets)
         explained = (solved * (targets + ridge * solved)).sum() / samples
         freedom = 1 + (values / (values + ridge)).sum()
         spare = 1 - CAUTION * freedom / samples
-        residual = max(1 - shares @ shares - explained, 0)
+        residual = max(sums.output_variance - explained, 0)
         return float(freedom), float(residual / spare**2 if spare > 0 else np.inf)
 
     # Of equals, the largest ridge.
     ridge = float(min(RIDGES[::-1] * values.mean(), key=lambda ridge: estimate(ridge)[1]))
     weight[:, used] = reduced.rotated(reduced.solve(ridge, targets), back=True).T * scale[used]
     weight[:, sums.numbers + 1] -= weight[:, sums.numbers] * sums.fill
-    return Fit(weight, shares - weight @ sums.mean, scale, ridge, *estimate(ridge))
+    return Fit(weight, means - weight @ sums.mean, scale, ridge, *estimate(ridge))
 
 
 def fit_ridge(pooled: Pooled) -> Fit:

@@ -40,10 +40,9 @@ def read_sums(result: FitRes) -> Sums:
         raise RejectedError(str(result.metrics[REFUSAL]))
     try:
         facts = SumsFacts.model_validate_json(str(result.metrics.get(EXACT, "")))
-        gram, by_class = views(result.parameters)
-    except (ValueError, EOFError):
+        sums = Sums(facts, *views(result.parameters))
+    except (ValueError, TypeError, EOFError):
         raise RejectedError("its reply is not the sums of an exact head") from None
-    sums = Sums(facts, gram, by_class)
     if facts.samples > MOST_SAMPLES:
         raise RejectedError(f"it claims {facts.samples:,} samples")
     if fault := sums.fault():
@@ -149,10 +148,12 @@ class ExactHead(Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        """The error rate and accuracy on the retained clients' held-out data."""
+        """The error rate, or the mean squared error, on the retained clients' held-out data."""
         if not (total := sum(result.num_examples for _, result in results)):
             return None, {}
         error = sum(result.loss * result.num_examples for _, result in results) / total
+        if any(facts.has_targets for facts in self.sites.values()):
+            return error, {"rmse": error**0.5}
         return error, {"accuracy": 1 - error}
 
     def evaluate(

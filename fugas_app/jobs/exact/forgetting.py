@@ -6,7 +6,7 @@ from clients.common.errors import quoted
 from clients.protocol.instructions import Removal, Scope, Tally
 from fugas_app.audit.exact.receipt import Change, outcome_of
 from fugas_app.audit.exact.verdict import Sites, holders
-from fugas_app.audit.measures import accuracy
+from fugas_app.audit.measures import utility
 from fugas_app.audit.receipt_file import write_receipt
 from fugas_app.audit.receipt_text import describe, still_open
 from fugas_app.errors import MistakenRequestError, RunError
@@ -112,11 +112,10 @@ def _enter(out: Path, manifest: Manifest, own: InboxRequest, due: set[str]) -> L
     return request
 
 
-def _accuracies(*measured: dict[str, Tally]) -> list[Row]:
-    """Accuracies compare only over the clients that answered every time."""
+def _utilities(*measured: dict[str, Tally]) -> list[Row]:
+    """Figures compare only over the clients that answered every time."""
     common = set.intersection(*map(set, measured))
-    shares = (accuracy(tallies[client] for client in common).value for tallies in measured)
-    return [{} if share is None else {"accuracy": share} for share in shares]
+    return [dict(utility(tallies[client] for client in sorted(common))) for tallies in measured]
 
 
 def _honour(
@@ -149,7 +148,7 @@ def _honour(
     change = Change(before, sums.entries, due, _covered(before, own.removal, sums.entries))
     request = _enter(out, manifest, own, due)
     phase = store_head(out, manifest, f"{request.folder}/{STAGES[0]}", solution, sums)
-    old, new = _accuracies(old_tallies, solution.tallies)
+    old, new = _utilities(old_tallies, solution.tallies)
     new |= {"seconds": solution.seconds, "rounds": solution.rounds}
     new |= {"samples_processed": solution.samples, "bytes_sent": solution.bytes_sent}
     receipt = write_receipt(

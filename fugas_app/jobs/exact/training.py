@@ -9,7 +9,7 @@ from clients.data.tables.feature_encoding import common_column
 from clients.protocol.exact import SumsFacts
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import Column
-from fugas_app.audit.measures import accuracy
+from fugas_app.audit.measures import utility
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import agree_on_schema
@@ -114,8 +114,10 @@ def _train(federation: Federation, job: Job, out: Path) -> str:
         f"The exact head in {out} rests on {solution.head.facts['samples']:,} samples of "
         f"{len(sums):,} clients{'' if after != before else ', as it did'}."
     )
-    share = accuracy(solution.tallies.values()).value
-    return text if share is None else f"{text} accuracy: {share:.3f}."
+    figures = utility(solution.tallies.values())
+    if "rmse" in figures:
+        return f"{text} RMSE: {figures['rmse']:.4g}."
+    return f"{text} accuracy: {figures['accuracy']:.3f}." if figures else text
 
 
 def train(federation: Federation, job: Job, out: Path) -> str:

@@ -75,9 +75,9 @@ def test_every_method_for_the_task_runs(values, tmp_path):
     rows = compare(tmp_path, values | short)
     assert {"graddiff", "npo", "simnpo", "fugas"} < {*methods_for("language")}
     assert {method for method, _ in rows} == {"original", *methods_for("language")}
-    before = rows["original", "original"]["forget_loss"]
+    trained_on = rows["continue", "unlearned"]["forget_loss"]
     for rival in ("graddiff", "npo", "simnpo"):
-        assert rows[rival, "unlearned"]["forget_loss"] > before
+        assert rows[rival, "unlearned"]["forget_loss"] > trained_on
 
 
 @pytest.mark.parametrize("mode", ["lora", "full"])
