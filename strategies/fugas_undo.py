@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from pydantic import Field
 
 from clients.common.errors import quoted_list
 from clients.protocol.instructions import derive_seed
@@ -14,9 +15,11 @@ from strategies.core.contributions import Contributions, moved_by
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout
 from strategies.core.obstacles import CAUSES, Obstacle, Way
+from strategies.core.options import Options
 from strategies.core.plan import Training
 from strategies.core.rewinding import input_surveys, rewinding_step, skipped_layers
 from strategies.core.take_back import PIECES, TakeBack
+from strategies.core.unopposed import RIDGE
 from strategies.core.unused_inputs import on_unused_inputs
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, single_threaded
 
@@ -42,12 +45,21 @@ _WAY, _PIECE, _END, _LOSS, _UNDONE = "way", "piece", "end", "loss:", "undone:"
 _SURGE, _RENEWED, _MOVED = "surge", "renewed", "moved"
 
 
+class FugasUndoOptions(Options):
+    """The one setting of `fugas-undo`, which few trainings need."""
+
+    ridge: float | None = Field(default=None, gt=0, exclude_if=lambda ridge: ridge is None)
+    """In place of the usual 6. Lower it if the sites' sums are far longer than their total."""
+
+
 class FugasUndo(UnlearningStrategy):
     """Round 1 begins the undoing. The rest are FedAvg on R, until R's loss is what it was.
 
     With an obstacle, round 1 finds that loss, and round 2 does what can be done instead.
     """
 
+    options_type = FugasUndoOptions
+    options: FugasUndoOptions
     needs_forgetting_clients = False
     needs_records = ("sums",)
     repairs_itself = True
@@ -189,7 +201,10 @@ class FugasUndo(UnlearningStrategy):
         record, holders, layout = self._record(), self._holders(), self.layout
         self.memory |= {_LOSS + client: np.array(entry.loss) for client, entry in record.items()}
         self.memory |= {_UNDONE + client: np.zeros(0) for client in holders & set(record)}
-        undoing = TakeBack(record, holders, layout, self.current, self._transposed(names))
+        ridge, transposed = self.options.ridge, self._transposed(names)
+        undoing = TakeBack(
+            record, holders, layout, self.current, transposed, ridge or RIDGE, bool(ridge)
+        )
         self.memory[_PIECE] = undoing.piece
         if self.contributions is not None:
             undoing.book(self.contributions)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from results.tofu.sites import QUESTIONS_EACH, read_questions
@@ -31,7 +31,7 @@ def pretrain(tofu: Path, folder: Path) -> None:
     torch.manual_seed(0)
     texts, pairs = pretraining_texts(tofu), ByteLevelBPETokenizer()
     pairs.train_from_iterator(texts, VOCABULARY, special_tokens=[END], show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pairs, eos_token=END, pad_token=END)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(pairs.to_str()), eos_token=END, pad_token=END)
     sizes = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": 4, "n_positions": POSITIONS}
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     ends = {"bos_token_id": 0, "eos_token_id": 0}

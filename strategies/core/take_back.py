@@ -27,6 +27,7 @@ class TakeBack:
         weights: Weights,
         transposed: Collection[int] = (),
         ridge: float = RIDGE,
+        filter_vectors: bool = False,
     ) -> None:
         self._holders, self._layout, self._weights = holders, layout, weights
         model = layout.vector(weights)
@@ -37,6 +38,7 @@ class TakeBack:
             len(others),
             transposed,
             ridge,
+            filter_vectors,
         )
         # No other client needs these weights, so they return to their first values at once.
         untouched = flattened(part.untouched)

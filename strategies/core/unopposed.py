@@ -84,6 +84,7 @@ class Unopposed:
     """The part of the leavers' sum `own` that `count` other clients have not pushed back against.
 
     `transposed` holds the places of the arrays whose inputs are their rows, such as embeddings.
+    With `filter_vectors`, a bias counts as a matrix with one input, and does not go back whole.
     """
 
     def __init__(
@@ -93,11 +94,12 @@ class Unopposed:
         count: int,
         transposed: Collection[int] = (),
         ridge: float = RIDGE,
+        filter_vectors: bool = False,
     ) -> None:
         self._matrices = {
             place: _Matrix(array, count, place in transposed, ridge)
             for place, array in enumerate(own)
-            if array.ndim > 1 and array.size
+            if array.ndim > (0 if filter_vectors else 1) and array.size
         }
         self.untouched = [np.ones(array.shape, bool) for array in own]
         """Per array, the weights that none of the others ever moved."""
@@ -107,7 +109,7 @@ class Unopposed:
                 if place in self._matrices:
                     self._matrices[place].take_in(array)
         self.taken = list(own)
-        """D. Biases, other vectors and untouched weights go back whole."""
+        """D. Untouched weights go back whole, as does any array that is not filtered."""
         for place, matrix in self._matrices.items():
             self.taken[place] = np.where(self.untouched[place], own[place], matrix.solve())
 
