@@ -20,12 +20,14 @@ from fugas_app.jobs.run_job import run_job
 from fugas_app.report.results import read_results
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.loading import build_settings
+from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from strategies import DEFAULT_METHOD
 from tests.grids import SimulatedGrid
 
 ROOT = Path(__file__).parents[1]
+CLASSIFIER_METHODS = methods_for("classification")
 TINY = {
     "model": "mlp",
     "clients": 3,

@@ -57,7 +57,9 @@ def measure(tofu: Path, work: Path, seed: int, methods: list[str]) -> list[Row]:
     for row in compared:
         name = row["method"]
         phase = PhaseFolder(stored.method(name) / STAGES[0])
-        load_named(model, read_arrays((stored.pretraining if name == "original" else phase).model)[0])
+        load_named(
+            model, read_arrays((stored.pretraining if name == "original" else phase).model)[0]
+        )
         ratios[name] = metrics.truth_ratios(model, forgotten)
         row["truth_ratio"] = sorted(ratios[name])[len(forgotten) // 2]
         row["forget_rouge"] = metrics.mean_rouge(model, forgotten)

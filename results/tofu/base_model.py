@@ -31,7 +31,9 @@ def pretrain(tofu: Path, folder: Path) -> None:
     torch.manual_seed(0)
     texts, pairs = pretraining_texts(tofu), ByteLevelBPETokenizer()
     pairs.train_from_iterator(texts, VOCABULARY, special_tokens=[END], show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(pairs.to_str()), eos_token=END, pad_token=END)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(pairs.to_str()), eos_token=END, pad_token=END
+    )
     sizes = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": 4, "n_positions": POSITIONS}
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     ends = {"bos_token_id": 0, "eos_token_id": 0}

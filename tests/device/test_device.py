@@ -13,8 +13,7 @@ from clients.local.evaluator import Evaluator
 from fugas_app.launch.submit import federation_config
 from fugas_app.operations.preflight import count_gpus
 from fugas_app.settings.loading import build_settings
-from strategies import METHODS
-from tests.support import ROOT, TINY, Recorder, run
+from tests.support import CLASSIFIER_METHODS, ROOT, TINY, Recorder, run
 
 
 @pytest.mark.slow
@@ -23,7 +22,7 @@ def test_every_method_keeps_to_its_device_and_no_step_waits_for_the_host(tmp_pat
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     strict, finished, *counts = subprocess.check_output(command, env=env, text=True).splitlines()
     assert "mixes devices" in strict
-    assert int(finished) == len(METHODS) + 1
+    assert int(finished) == len(CLASSIFIER_METHODS) + 1
     (waits, operations), (more_waits, more_operations) = (map(int, c.split()) for c in counts)
     assert more_operations > operations
     assert more_waits == waits > 0

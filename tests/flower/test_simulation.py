@@ -20,9 +20,8 @@ from threadpoolctl import threadpool_limits
 import fugas_app
 from fugas_app.report.results import read_results
 from fugas_app.store.phase import SeedFolder
-from strategies import METHODS
 from tests.flower.commands import Command, fugas, user_environment
-from tests.support import ROOT, models_in
+from tests.support import CLASSIFIER_METHODS, ROOT, models_in
 
 pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("blank_figures")]
 
@@ -78,8 +77,12 @@ def test_the_wheel_holds_the_three_packages_and_finds_its_own_presets(installed)
 def test_every_method_gets_its_rows_and_the_report_is_written(calm):
     out, output = calm
     rows = read_results(out)
-    assert [row["method"] for row in rows if row["stage"] == "unlearned"] == list(METHODS)
-    assert all(re.search(rf"^ {name} +returned", output, re.MULTILINE) for name in METHODS)
+    assert [row["method"] for row in rows if row["stage"] == "unlearned"] == list(
+        CLASSIFIER_METHODS
+    )
+    assert all(
+        re.search(rf"^ {name} +returned", output, re.MULTILINE) for name in CLASSIFIER_METHODS
+    )
     assert "fugas" in (out / "report.html").read_text()
 
 

@@ -13,7 +13,7 @@ from fugas_app.settings.method_registry import built_in
 from strategies import Plan, Training
 from strategies.gdfa import merge_aligned
 from tests.strategies.scripted_clients import Bench
-from tests.support import TINY, compare
+from tests.support import CLASSIFIER_METHODS, TINY, compare
 
 COUNTS = {"f": 50, "g": 10, "r": 30, "s": 10}
 UPDATES = {"f": [-4, 2, 1], "g": [-2, 0, 1], "r": [2, 0, 0], "s": [0, 4, 0]}
@@ -35,6 +35,8 @@ def bench(name, size=3, plan=None, **options):
         ("FugasPaper", {}, [0, 1, 1]),
         ("FedOsd", {}, [0, 0, 11**0.5]),
         ("Continue", {}, [1.5, 1, 0]),
+        # F's mean by samples is (−11/3, 5/3, 1).
+        *((name, {}, [-13 / 6, 8 / 3, 1]) for name in ("GradDiff", "Npo", "SimNpo")),
         *((name, {}, [-1.6, 1.4, 0.6]) for name in ("Train", "Ascent", "Flip", "FedBu")),
     ],
 )
@@ -180,7 +182,7 @@ def test_only_fedbu_is_told_which_samples_are_poisoned(tmp_path, monkeypatch):
     monkeypatch.setattr(strategies.UnlearningStrategy, "configure_fit", watch)
     lean = {"recover.rounds": 0, "audit.relapse-rounds": 0, "audit.samples": 0}
     compare(tmp_path, TINY | lean | {"methods": "all", "data.test-size": 30})
-    assert asked >= set(built_in().values())
+    assert asked >= {built_in()[name] for name in CLASSIFIER_METHODS}
     assert told == {strategies.FedBu}
 
 

@@ -18,10 +18,10 @@ from fugas_app.report.wandb_logging import Track
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_model
-from strategies import METHODS
 from strategies.core.fedavg import Train
 from tests.grids import DeployedGrid
 from tests.support import (
+    CLASSIFIER_METHODS,
     TINY,
     Recorder,
     blobs,
@@ -224,7 +224,7 @@ def test_no_method_is_given_the_canaries_of_a_leaving_client(tmp_path, monkeypat
         return found
 
     monkeypatch.setattr(Canaries, "extend", noting)
-    methods = [*METHODS, f"{__name__}:TrainsOnAll"]
+    methods = [*CLASSIFIER_METHODS, f"{__name__}:TrainsOnAll"]
     rows = compare(tmp_path, IMAGES | {"methods": methods, "unlearn.rounds": 2})
     leavers = [entry[1:] for entry in given if entry[0] == "0"]
     assert set(leavers) == {("all", True, True), ("all", False, False), ("forget", False, False)}

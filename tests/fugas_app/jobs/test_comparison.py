@@ -12,9 +12,19 @@ from clients.data.readers.public import read_public
 from fugas_app.audit.comparison_audit import rounds_to_regain
 from fugas_app.report.results import COLUMNS
 from fugas_app.store.phase import PhaseFolder, SeedFolder
-from strategies import METHODS, DivergedError
+from strategies import DivergedError
 from tests.grids import SimulatedGrid
-from tests.support import NARROW, NO_CURVES, ROOT, TINY, Recorder, compare, models_in, run
+from tests.support import (
+    CLASSIFIER_METHODS,
+    NARROW,
+    NO_CURVES,
+    ROOT,
+    TINY,
+    Recorder,
+    compare,
+    models_in,
+    run,
+)
 
 QUICK = TINY | NARROW | NO_CURVES
 EVERYTHING = TINY | NARROW | {"methods": "all", "forget": "0,2", "clients": 4, "return.rounds": 2}
@@ -30,10 +40,10 @@ def everything(tmp_path_factory):
 def test_every_method_forgets_two_clients_through_all_stages(everything):
     out, rows = everything
     stages = ("unlearned", "recovered", "returned")
-    assert set(rows) == {("original", "original"), *itertools.product(METHODS, stages)}
+    assert set(rows) == {("original", "original"), *itertools.product(CLASSIFIER_METHODS, stages)}
     assert (out / "results.csv").read_text().splitlines()[0].split(",") == list(COLUMNS)
     unlearned = [model for name, model in models_in(out).items() if "unlearned" in name]
-    assert len(set(unlearned)) == len(METHODS) + 1
+    assert len(set(unlearned)) == len(CLASSIFIER_METHODS) + 1
     assert rows["retrain", "unlearned"]["js_to_retrain"] == pytest.approx(0, abs=1e-12)
     assert rows["fugas", "recovered"]["rounds"] == 4
     assert rows["continue", "unlearned"]["samples_processed"] == 2 * 120

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from clients.local import dispatch
-from strategies import METHODS
 from tests.grids import DeployedGrid
 from tests.support import (
+    CLASSIFIER_METHODS,
     NARROW,
     NO_CURVES,
     ROOT,
@@ -92,7 +92,7 @@ def test_every_method_runs_in_bfloat16_and_its_own_rates_stay_in_float32(tmp_pat
     values = QUICK | {"methods": "all", "train.precision": "bfloat16", "recover.rounds": 0}
     values |= {"audit.second-retrain": False, "audit.relapse-rounds": 0, "unlearn.rounds": 1}
     rows = compare(tmp_path, values)
-    assert all(rows[method, "unlearned"]["accuracy"] is not None for method in METHODS)
+    assert all(rows[method, "unlearned"]["accuracy"] is not None for method in CLASSIFIER_METHODS)
     assert {t.precision for t in tasks if t.part == "keep"} == {"bfloat16"}
     assert {t.precision for t in tasks if t.objective == "negative-preference"} == {"float32"}
 

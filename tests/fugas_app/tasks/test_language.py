@@ -19,7 +19,7 @@ from tests.grids import DeployedGrid
 from tests.support import command, compare, current_model, load_manifest, run
 
 transformers = tiny.transformers
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_figures")]
 SITES = ("a", "b", "c")
 MARKUP = "<b>"
 
@@ -115,7 +115,7 @@ def test_requests_a_purge_and_an_export_that_gives_the_runs_own_loss(
 
 
 def test_a_real_site_sends_no_text_even_in_a_comparison(values, tmp_path):
-    sources = {site: f"{values['data.path']}/{site}" for site in SITES}
+    sources = [{"client-id": site, "data": f"{values['data.path']}/{site}"} for site in SITES]
     short = {"methods": "continue", "train.rounds": 1, "unlearn.rounds": 1, "canaries.count": 0}
     run("compare", tmp_path, values | short | {"data.path": ""}, DeployedGrid(sources))
     scores = [PhaseFolder(file.parent).scores() for file in tmp_path.rglob("scores.safetensors")]
