@@ -67,7 +67,7 @@ def training(folder: Path, sites: int, features: int) -> Row:
 def request(folder: Path) -> Row:
     """Measure a client's request, in a process that has done nothing else."""
     started = time.process_time()
-    receipt = fugas_app.forget(folder / "run", clients=0) or {}
+    receipt = fugas_app.forget(folder / "run", clients="0") or {}
     return {
         "cpu_seconds": time.process_time() - started,
         "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,

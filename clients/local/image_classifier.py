@@ -66,7 +66,7 @@ class ImageClassifier(nn.Module):
                 "input_size": size,
                 "num_classes": len(classes),
             }
-            save_for_hf(network, place, {"label_names": list(classes)}, arguments, True)
+            save_for_hf(network, str(place), {"label_names": list(classes)}, arguments, True)
             return [place]
         network.config.id2label = dict(enumerate(classes))
         network.config.label2id = {name: number for number, name in enumerate(classes)}

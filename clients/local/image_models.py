@@ -80,7 +80,7 @@ def _from_timm(name: str, classes: int, side: int | None) -> ImageNetwork:
         if not (Path(place) / "model.safetensors").exists():
             raise ValueError("it has no model.safetensors, and pickled weights are never opened.")
         source = f"local-dir:{place}"
-        network = timm.create_model(source, pretrained=True, num_classes=classes)
+        network: Any = timm.create_model(source, pretrained=True, num_classes=classes)
         if side and network.pretrained_cfg.get("fixed_input_size"):
             network = timm.create_model(source, pretrained=True, num_classes=classes, img_size=side)
         own = timm.data.resolve_model_data_config(network)

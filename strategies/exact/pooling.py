@@ -85,7 +85,7 @@ def pool(
         places = np.r_[np.searchsorted(inputs, facts.inputs), np.arange(len(inputs), width)]
         _add_triangle(triangle, own.gram, places)
         by_class[np.ix_(rows, places)] += own.by_class
-        if by_target is not None:
+        if by_target is not None and own.by_target is not None:
             by_target[np.r_[places, -2, -1]] += own.by_target
         counts[rows] += list(facts.counts.values())
     gram, lower = np.zeros((width, width)), np.tri(width, dtype=bool)

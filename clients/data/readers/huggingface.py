@@ -78,8 +78,8 @@ def _plain_columns(split: Any) -> dict[str, Any]:
     """Return the columns of numbers, text or objects, with each class under its name."""
     import pyarrow as pa  # Late, so that a client of other data is spared its import.
 
-    plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-    plain += (pa.types.is_string, pa.types.is_large_string)
+    plain = [pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal]
+    plain += [pa.types.is_string, pa.types.is_large_string]
     columns = {}
     for name, feature in split.features.items():
         cells = split.data.column(name)

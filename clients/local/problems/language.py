@@ -77,7 +77,7 @@ class Language(ProblemWithLogits):
         return sums.sum() / lengths.sum().clamp(min=1)
 
     def measures(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        found = {}
+        found: dict[int, dict[str, float]] = {}
         for group in cast(LanguageModel, model).predict(batch.inputs):
             texts = zip(
                 *(t.split(group.lengths) for t in (group.logits, group.tokens)), strict=True
