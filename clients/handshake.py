@@ -10,7 +10,7 @@ from flwr.common import log
 
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
-from clients.data.blurred_means import blurred
+from clients.data.blurred_means import Means, blurred
 from clients.data.cautions import cautions_of
 from clients.data.inventory import (
     drawn_share,
@@ -23,7 +23,7 @@ from clients.data.planted.canaries import input_means
 from clients.data.planted.tracer import Pattern
 from clients.data.preview import rows_as_read
 from clients.data.readers.folders import site_entries
-from clients.data.samples import DictInputs
+from clients.data.samples import DictInputs, Samples
 from clients.data.site import Site
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
@@ -58,15 +58,12 @@ def answer_handshake(
     scaled = site.columns or (setup.model in ("auto", "mlp") and len(site.train.shape) == 1)
     if setup.agreed is None and scaled and not isinstance(site.train.source, DictInputs):
         column_means = _column_means(site)
-    target_means = None
-    if setup.agreed is None and setup.task == REGRESSION:
-        targets = np.asarray(site.train.targets, np.float64)
-        target_means = targets.mean(), np.square(targets).mean()
+    targets = _target_means(site.train, setup) if setup.agreed is None else ()
     how_read = {"reader_version": setup.data.reader_version, "task": setup.task}
     return HandshakeReply(
         profile=site.profile(scope),
         form=site.schema.model_copy(update=how_read),
-        target_means=target_means,
+        target_means=targets[0] if targets else None,
         column_means=column_means,
         input_means=means,
         columns=site.kinds,
@@ -77,6 +74,13 @@ def answer_handshake(
         pool=site.pool,
         seal=key_fingerprint,
     )
+
+
+def _target_means(samples: Samples, setup: Setup) -> Means:
+    if setup.task != REGRESSION:
+        return ()
+    targets = np.asarray(samples.targets, np.float64)
+    return ((targets.mean(), np.square(targets).mean()),)
 
 
 def retained_means(node_config: NodeConfig, setup: Setup, scope: Scope) -> HandshakeReply:
@@ -92,13 +96,15 @@ def retained_means(node_config: NodeConfig, setup: Setup, scope: Scope) -> Hands
         inputs = input_means(kept) if setup.canaries.count and not site.columns else ()
     except InputError as error:
         return HandshakeReply(profile=Profile(client=node_config.client), error=str(error))
+    targets = _target_means(kept, setup)
     if marked or scope.barred.classes:
-        columns, inputs = blurred(columns), blurred(inputs)
+        columns, inputs, targets = blurred(columns), blurred(inputs), blurred(targets)
     known = np.isfinite(as_read.inputs()).mean(axis=0).tolist() if site.kinds else []
     return HandshakeReply(
         profile=Profile(client=node_config.client, keep=kept.counts()),
         column_means=columns,
         input_means=inputs,
+        target_means=targets[0] if targets else None,
         columns=tuple(
             Column(kind=column.kind, known=share)
             for column, share in zip(site.kinds, known, strict=True)

@@ -5,11 +5,11 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from fugas_app.audit.probes.canaries import TRUSTED_METHODS
 from fugas_app.audit.probes.tracer import ALARM
 from fugas_app.report.figure_style import BLUE, GREY, RED
 from fugas_app.report.results import Line, lines_of, read_csv
 from fugas_app.report.tables import markdown
+from strategies import TRUSTED_METHODS
 
 FILE = Path(__file__).with_name("canaries.csv")
 TASKS = {

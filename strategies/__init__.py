@@ -38,6 +38,9 @@ EXACT = "exact"
 DEFAULT_METHOD = "fugas-undo"
 DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
 
+TRUSTED_METHODS = (RETRAIN, "continue", "fugas-undo", "federaser")
+"""The methods that treat a site's canaries as they treat its data. docs/canaries.md shows how."""
+
 if TYPE_CHECKING:
     from clients.protocol.instructions import Removal, Task
     from clients.protocol.recipe import Recipe

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from pydantic import Field
+from pydantic import PositiveFloat
 
 from clients.common.errors import quoted_list
 from clients.protocol.instructions import derive_seed
@@ -48,7 +48,7 @@ _SURGE, _RENEWED, _MOVED = "surge", "renewed", "moved"
 class FugasUndoOptions(Options):
     """The one setting of `fugas-undo`, which few trainings need."""
 
-    ridge: float | None = Field(default=None, gt=0, exclude_if=lambda ridge: ridge is None)
+    ridge: PositiveFloat | None = None
     """In place of the usual 6. Lower it if the sites' sums are far longer than their total."""
 
 

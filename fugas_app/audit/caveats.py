@@ -162,7 +162,8 @@ def limits(
     elif manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale were taken before this request, and stay."
     if settings.task == REGRESSION:
-        yield "The target's coarse centre and scale come from all data at the start, and stay."
+        when = "anew from the retained data" if request.scale else "before this request, and stay"
+        yield f"The target's coarse centre and scale were taken {when}."
     if settings.task not in (CLASSIFICATION, REGRESSION):
         return
     is_table = len(manifest.form.shape) == 1 and 0 not in manifest.form.shape

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from clients.protocol.problems import LOSS
+from clients.protocol.problems import LOSS, SQUARED_ERROR
 from clients.protocol.scores import folded
 from fugas_app.audit import measures
 from fugas_app.audit.attacks import (
@@ -42,6 +42,14 @@ class Evidence:
     def loss(self) -> float | None:
         """The model's loss on the same data, if its task has no classes."""
         return measures.held_out_mean(self.scores.tallies.values(), LOSS)
+
+    def loss_of(self, other: "Evidence") -> float | None:
+        """Return another model's loss in this one's unit. Retrain can rescale a target."""
+        own, theirs = (
+            measures.held_out_mean(model.scores.tallies.values(), SQUARED_ERROR)
+            for model in (self, other)
+        )
+        return self.loss * theirs / own if self.loss and own and theirs else other.loss
 
     def stamped(self, count: str) -> Share:
         """Return the field `count` of the tallies, as a share of the samples with the trigger."""

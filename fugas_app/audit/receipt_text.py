@@ -108,7 +108,8 @@ def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
     if covered := receipt["forgotten"]["training-samples"]:
         lines.append(f"That covered {covered:,} training samples.")
     for column, (name, form) in _SUMMED_UP.items():
-        if column in before and column in after:
+        # A regression's losses have a unit that Retrain can change.
+        if column in before and column in after and not ("loss" in column and "rmse" in after):
             lines.append(f"{name}: {before[column]:{form}} → {after[column]:{form}}.")
     for kind in [kind for kind in ("tracer", "canary") if f"{kind}_z" in after]:
         bound = after.get(f"{kind}_share_bound")

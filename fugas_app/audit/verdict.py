@@ -34,7 +34,7 @@ def _damage(
     accuracy = model.accuracy.value
     if accuracy is not None and accuracy < usual - most_drop:
         return f"accuracy is {accuracy:.2f} where {usual:.2f} is expected"
-    usual = max((e.loss for e in models if e.loss is not None), default=math.inf)
+    usual = max((loss for e in models if (loss := model.loss_of(e)) is not None), default=math.inf)
     if model.loss is not None and model.loss > (1 + most_rise) * usual + HARMLESS_LOSS:
         return f"the loss on held-out data is {model.loss:.3g} where {usual:.3g} is expected"
     return None

@@ -6,6 +6,7 @@ import numpy as np
 
 from clients.common.errors import InputError, quoted
 from clients.data.tables.feature_encoding import common_column
+from clients.protocol.problems import REGRESSION
 from clients.protocol.run_setup import Column, Feature, HandshakeReply, Schema
 
 Scaling = list[tuple[float, float]]
@@ -101,6 +102,9 @@ def rescaled(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema
     if form.canary_levels:
         levels = tuple(canary_levels(form, scaling, handshakes))
         form = form.model_copy(update={"canary_levels": levels})
+    if form.task == REGRESSION:
+        centre, scale = target_level(handshakes)
+        form = form.model_copy(update={"target_centre": centre, "target_scale": scale})
     return form, scaling
 
 

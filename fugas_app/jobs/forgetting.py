@@ -157,7 +157,7 @@ def _unlearn(
     check_clients_model(federation, start, out / FROZEN, new=False)
     if stored:
         initial = read_model(checked(out, manifest, out / INITIAL))
-        if scale.scaling and not settings.weights:
+        if start.scale_layers and not settings.weights:
             initial = with_scale_of(start, initial)
     elif not (load or settings.starts_clean):
         initial = []  # A purge has deleted the imported weights.

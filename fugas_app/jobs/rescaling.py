@@ -2,6 +2,7 @@
 
 from flwr.common import GetPropertiesIns
 
+from clients.protocol.problems import REGRESSION
 from clients.protocol.run_setup import RETAINED_MEANS, HandshakeReply
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.features import rescaled
@@ -19,7 +20,7 @@ def _can_rescale(manifest: Manifest, request: LedgerRequest) -> bool:
     has_numbers = any(feature.kind in ("number", "date") for feature in form.features)
     is_own = not (manifest.settings.weights or form.is_legacy)
     has_scale = bool(manifest.scaling or form.canary_levels or has_numbers)
-    return request.method.name == RETRAIN and is_own and has_scale
+    return request.method.name == RETRAIN and is_own and (has_scale or form.task == REGRESSION)
 
 
 def retained_scale(

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from clients.protocol.canaries import advised_count
 from clients.protocol.instructions import Scope
+from clients.protocol.problems import BUILT_IN_TASKS, LANGUAGE
+from clients.protocol.run_setup import Schema
 from fugas_app.audit.probes import headline
 from fugas_app.audit.probes.tracer import outlook, z_of
 from fugas_app.audit.readiness import advice, canary_notice, canary_readings, note_canaries
@@ -52,6 +54,15 @@ def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manif
     return manifest
 
 
+def _flags_for_traces(form: Schema) -> str:
+    flags = []
+    if form.task in BUILT_IN_TASKS:
+        flags.append(f"--set canaries.count={advised_count(form.canary_labels)}")
+    if form.task != LANGUAGE:
+        flags.append("--set tracer.strength=0.25")
+    return ", or ".join(flags)
+
+
 def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Manifest:
     settings = job.settings
     manifest = find_manifest(out, "federation")
@@ -63,8 +74,8 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         if not settings.leaves_traces:
             federation.reporter.say(
                 "No tracer and no canaries: a later request will usually end inconclusive, and "
-                "sites cannot check the model. Only a new run can have them: --set canaries.count="
-                f"{advised_count(len(manifest.form.classes))}, or --set tracer.strength=0.25."
+                "sites cannot check the model. Only a new run can have them: "
+                f"{_flags_for_traces(manifest.form)}."
             )
     elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
         return manifest

@@ -6,7 +6,6 @@ from pathlib import Path
 from clients.common.errors import quoted, quoted_list
 from clients.protocol.run_setup import Trigger
 from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
-from fugas_app.audit.probes.canaries import TRUSTED_METHODS
 from fugas_app.report import curves, outcome_figures, tables
 from fugas_app.report.data_figures import mix_figure, samples_figure
 from fugas_app.report.figure_style import Drawing, draw_all, method_styles
@@ -18,7 +17,7 @@ from fugas_app.settings.requests import title_of
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import staged_rows
-from strategies import EXACT, METHODS, RETRAIN
+from strategies import EXACT, METHODS, RETRAIN, TRUSTED_METHODS
 
 _HEADLINE = ("accuracy", "loss", "asr", "trigger_accuracy", "tracer_z", "canary_z")
 _DETAILS = {

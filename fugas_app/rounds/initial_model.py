@@ -16,7 +16,7 @@ from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import is_reference
 from clients.local.model_adapter import find_call_style
 from clients.local.model_setup import seeded_model
-from clients.local.models import Standardise
+from clients.local.models import Rescale, Standardise
 from clients.local.state_dict import (
     as_array,
     changing_layers,
@@ -52,7 +52,7 @@ class InitialModel(NamedTuple):
     cautions: list[str]
     """What the user should be warned of, if the model is new."""
     scale_layers: frozenset[str] = frozenset()
-    """The names of the arrays that hold the columns' centres and scales."""
+    """The names of the arrays that hold the centres and scales of the columns and the target."""
 
     def sent_layers(self, frozen_file: Path) -> SentLayers | None:
         """Describe to clients which layers messages carry, or return None if they carry all."""
@@ -143,6 +143,8 @@ def initial_model(
     for prefix, module in model.named_modules():
         if isinstance(module, Standardise) and scaling:
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()
+            scale_layers |= {name for name, _ in module.named_buffers(prefix)}
+        if isinstance(module, Rescale):
             scale_layers |= {name for name, _ in module.named_buffers(prefix)}
     if settings.weights and load:
         _load(model, Path(settings.weights))

@@ -17,10 +17,7 @@ from fugas_app.audit.probes.tracer import (
     z_check,
     z_of,
 )
-from strategies import RETRAIN
-
-TRUSTED_METHODS = (RETRAIN, "continue", "fugas-undo", "federaser")
-"""The methods that treat a site's canaries as they treat its data. docs/canaries.md shows how."""
+from strategies import RETRAIN, TRUSTED_METHODS
 
 
 def trusts_canaries(methods: Sequence[str]) -> bool:

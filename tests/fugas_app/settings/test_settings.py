@@ -121,7 +121,8 @@ def test_each_method_gets_as_many_tries_and_its_default_is_one_of_them():
     grids = {name: kind.search for name, kind in built_in().items() if kind.search}
     assert len({len(values) for _, values in grids.values()}) == 1
     for name, (key, values) in grids.items():
-        assert resolve(name, Settings()).options[key] in values
+        task = (*built_in()[name].tasks, "classification")[0]
+        assert resolve(name, Settings(task=task)).options[key] in values
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from fugas_app.settings.loading import build_settings
 from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.tensors import read_facts
 from tests.exact_sites import ExactSites, fresh_export, verdict
-from tests.support import NO_CURVES, compare
+from tests.support import NO_CURVES, compare, current_model, forget, run
 
 LEAN = NO_CURVES | {"recover.rounds": 0, "audit.second-retrain": False, "audit.relapse-rounds": 0}
 REGRESSION = {"task": "regression", "data.label-column": "y"}
@@ -76,6 +76,22 @@ def test_a_target_that_is_no_number_is_refused_by_its_line(tmp_path, cell):
     (file := tmp_path / "site.csv").write_text(f"x,y\n1,2.5\n2,{cell}\n3,4.5\n4,1\n")
     with pytest.raises(InputError, match="line 3"):
         open_site(str(file), "a", build_settings(None, REGRESSION).data)
+
+
+@pytest.mark.slow
+def test_retrain_keeps_nothing_of_a_leavers_targets_and_is_not_called_damaged(tmp_path):
+    found = []
+    for unit in (1, 1000):
+        (sites := tmp_path / f"sites-{unit}").mkdir()
+        for site, own in enumerate((unit, 1, 1)):
+            table(site, 40, 3, own).to_csv(sites / f"{site}.csv", index=False)
+        out = tmp_path / f"run-{unit}"
+        run("train", out, REGRESSION | LEAN | {"data.path": str(sites), "train.rounds": 3})
+        assert "target's coarse centre and scale were taken anew" in forget(
+            out, clients=["0"], method="retrain"
+        )
+        found.append(current_model(out).read_bytes())
+    assert found[0] == found[1]
 
 
 def rows_of(seed):
