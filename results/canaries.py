@@ -92,7 +92,7 @@ def _over_other_keys(out: Path) -> Row:
         make_loader(canary_samples(key, setup.canaries.count, manifest.form)) for key in keys
     ]
     model = site_model(setup, loaders[0].device)
-    load_weights(model, SeedFolder(out, setup.seed).pretraining.model, setup.model)
+    load_weights(model, SeedFolder(out, setup.seed).pretraining.model, setup)
     for key, loader in zip(keys, loaders, strict=True):
         found.append(z_of([read_canaries(model, loader, key)]) or 0)
     alarms = sum(abs(z) > ALARM for z in found)

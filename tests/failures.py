@@ -15,7 +15,7 @@ class Failure:
     """`count` changes to files succeed. Then the disk is full, or the process is dead.
 
     On a full disk, renaming and deleting still work. A dead process changes nothing more, so no
-    `finally` tidies up after it.
+    `finally` tidies up after it. The kind "interrupt" is a Ctrl-C, after which all works again.
     """
 
     def __init__(self, kind, count):
@@ -23,12 +23,14 @@ class Failure:
 
     def _guarded(self, change):
         def guarded(*arguments, **keywords):
-            if self.left == 0:
+            if self.left == 0 and not (self.struck and self.kind == "interrupt"):
                 self.struck = True
+                if self.kind == "interrupt":
+                    raise KeyboardInterrupt
                 if self.kind == "kill":
                     raise Killed
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self.left -= 1
+            self.left = max(self.left - 1, 0)
             return change(*arguments, **keywords)
 
         return guarded
@@ -47,8 +49,9 @@ class Failure:
                 stack.enter_context(mock.patch.object(Path, "unlink", self._unlink(Path.unlink)))
             try:
                 yield self
-            except Killed:
-                pass
+            except (Killed, KeyboardInterrupt):
+                if not self.struck:
+                    raise
             except OSError as error:
                 if not (self.struck and error.errno == errno.ENOSPC):
                     raise

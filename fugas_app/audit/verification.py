@@ -58,7 +58,10 @@ def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt)
     pairs = {
         "its number": (receipt["request"], request.number),
         "its outcome": (receipt["status"], request.status),
-        "its method": (receipt["method"]["label"], request.method.label),
+        "its method": (
+            (receipt["method"]["label"], receipt["method"]["name"]),
+            (request.method.label, request.method.name),
+        ),
         "its reference": (receipt.get("reference"), request.reference),
         "its time": (receipt["requested-at"], request.requested_at),
         "the model that it began with": (receipt["model-before"]["folder"], request.before),

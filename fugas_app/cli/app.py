@@ -29,6 +29,7 @@ from fugas_app.cli.flags import (
     SuperLink,
     overrides,
 )
+from fugas_app.cli.record_commands import certificate, purge, status, verify
 from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
@@ -197,20 +198,8 @@ def forget(
         commands.forget(job)
 
 
-@app.command()
-def status(folder: Folder, as_json: Json = False) -> None:
-    """The current model, the clients, each request, and what to do next."""
-    from fugas_app.cli.status import show_status
-
-    show_status(folder, as_json)
-
-
-@app.command()
-def verify(folder: Folder, as_json: Json = False) -> None:
-    """Check the models' hashes, the chain of receipts and the ledger."""
-    from fugas_app.cli.verify import verify_folder
-
-    verify_folder(folder, as_json)
+for _command in (status, purge, certificate, verify):
+    app.command()(_command)
 
 
 @app.command()
@@ -311,17 +300,6 @@ def check(
 
     subject = CheckedData(data, key, client, run, tuple(classes or ()), samples, task)
     check(file, subject, model, as_json)
-
-
-@app.command()
-def purge(
-    folder: Folder,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
-) -> None:
-    """List, and on confirmation delete, what still carries forgotten data."""
-    from fugas_app.cli.purge import purge_folder
-
-    purge_folder(folder, lambda: yes or (sys.stdin.isatty() and typer.confirm("Delete these?")))
 
 
 @app.command()

@@ -26,8 +26,10 @@ from clients.protocol.run_setup import (
 from fugas_app import terminal
 from fugas_app.audit.probes.tracer import alarm_among, p_value, z_of
 from fugas_app.cli.check_canaries import canaries_in, load_weights, require_key
+from fugas_app.cli.check_folder import card_of_folder
 from fugas_app.errors import RunError
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
+from fugas_app.store.export_list import find_export_list
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_facts
 
@@ -54,7 +56,8 @@ def _described(
 ) -> tuple[Setup, list[KeyFingerprint]]:
     facts = {}
     try:
-        facts = read_facts(file)
+        listing = find_export_list(file)
+        facts = card_of_folder(listing) if listing else read_facts(file)
         form = Schema(**{name: facts[name] for name in Schema.model_fields if name in facts})
         tracer, stored = facts.get("tracer"), str(facts["model"])
         made_up = facts.get("canaries", {"count": 0, "keys": []})
@@ -69,6 +72,8 @@ def _described(
             raise InputError(f"{file} is from your own app. Use that app's audit hook.") from None
         state = "is not a model that fugas export wrote" if file.exists() else "does not exist"
         raise InputError(f"{file} {state}.") from None
+    if listing and model:
+        raise InputError(f"{file} is in a folder that describes its own model. Leave out --model.")
     if "frozen" in facts:
         raise InputError(
             f"{file} lacks the frozen weights. Check the file that fugas export writes."
@@ -165,7 +170,7 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
         raise InputError(problem)
     learner = build_learner(node_config, setup, marked=bool(lists))
     _require_known(node_config.tracer_key(setup.seed), learner.site, fingerprints, file)
-    load_weights(learner.model, file, setup.model)
+    load_weights(learner.model, file, setup)
     part = Removal(
         classes=tuple(class_named(name, setup.agreed) for name in subject.classes),
         samples={node_config.client: sample_list.marks} if lists else {},

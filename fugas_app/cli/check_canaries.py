@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from clients.common.errors import InputError, quoted
@@ -16,6 +17,8 @@ from clients.local.state_dict import load_named
 from clients.node import loader_maker
 from clients.protocol.instructions import Trace
 from clients.protocol.run_setup import Setup
+from fugas_app.cli.check_folder import load_folder
+from fugas_app.store.export_list import find_export_list
 from fugas_app.store.tensors import read_arrays
 
 
@@ -28,12 +31,15 @@ def require_key(key: SiteKey, known: Sequence[str], file: Path) -> None:
         )
 
 
-def load_weights(model: nn.Module, file: Path, name: str) -> None:
-    """Put the file's weights into the model that is called `name`."""
+def load_weights(model: nn.Module, file: Path, setup: Setup) -> None:
+    """Put the weights of an exported file, or of its folder, into the model of `setup`."""
     try:
-        load_named(model, read_arrays(file)[0])
-    except (KeyError, RuntimeError, ValueError):
-        raise InputError(f"{file} does not fit the model {quoted(name)}.") from None
+        if listing := find_export_list(file):
+            load_folder(model, listing.parent, setup)
+        else:
+            load_named(model, read_arrays(file)[0])
+    except (KeyError, RuntimeError, SafetensorError, ValueError):
+        raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
 
 
 def canaries_in(file: Path, setup: Setup, key: SiteKey) -> Trace:
@@ -43,5 +49,5 @@ def canaries_in(file: Path, setup: Setup, key: SiteKey) -> Trace:
     model = site_model(setup, canaries.device)
     pair = torch.arange(2, device=canaries.device) % setup.canaries.count
     adapt_to_inputs(model, canaries.batch(pair).inputs, setup)
-    load_weights(model, file, setup.model)
+    load_weights(model, file, setup)
     return read_canaries(model, canaries, key, build_problem(setup.agreed))

@@ -1,6 +1,7 @@
 """`fugas export`: a stored model as a file of its own."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from clients.common.errors import InputError, quoted_list, suggestion
@@ -9,6 +10,7 @@ from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.settings.name_checks import display_names
 from fugas_app.store.export import whole_model
+from fugas_app.store.export_list import write_export_list
 from fugas_app.store.files import sha256_of, write_whole
 from fugas_app.store.integrity import checked, current_phase, out_of_date, require_up_to_date
 from fugas_app.store.manifest import Manifest
@@ -56,15 +58,30 @@ def _compared(out: Path, manifest: Manifest, which: ModelChoice) -> PhaseFolder:
     return finished[stage]
 
 
-def _write_folders(file: Path, manifest: Manifest) -> None:
+def _list_files(folder: Path, file: Path, out: Path, manifest: Manifest) -> None:
+    try:
+        write_export_list(folder, file, out if manifest.kind == "federation" else None)
+    except InputError as error:
+        terminal.warn(f"the list of the files in {folder.name}/ is not signed: {error}")
+        write_export_list(folder, file, None)
+
+
+def _write_folders(file: Path, out: Path, manifest: Manifest) -> None:
     from clients.local.model_setup import pretrained_model
     from clients.local.state_dict import load_named
 
     settings, classes = manifest.settings, manifest.form.classes
     model = pretrained_model(settings.model, manifest.form, settings.finetune, settings.data)
     load_named(model, read_arrays(file)[0])
-    for folder in model.save_folders(file.with_suffix(""), classes):
-        terminal.say(f"Wrote {folder}.")
+    # A new folder is listed, so that no file which was in the target before is signed for.
+    with TemporaryDirectory(prefix=f".{file.name}-", dir=file.parent) as draft:
+        for folder in model.save_folders(Path(draft), classes):
+            _list_files(folder, file, out, manifest)
+            target = file.with_suffix("") / folder.name
+            target.mkdir(parents=True, exist_ok=True)
+            for written in folder.iterdir():
+                written.replace(target / written.name)
+            terminal.say(f"Wrote {target}.")
 
 
 def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
@@ -99,4 +116,4 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
         terminal.warn(sentence)
     terminal.say(f"Wrote {file} (SHA-256 {sha256_of(file)}).")
     if has_folder:
-        _write_folders(file, manifest)
+        _write_folders(file, out, manifest)

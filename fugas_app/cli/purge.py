@@ -11,7 +11,7 @@ from fugas_app.store.files import LOG, exclusive
 from fugas_app.store.integrity import current_phase, require_up_to_date
 from fugas_app.store.manifest import MANIFEST, Manifest
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.purge import KEPT, OUT_OF_REACH, Purgeable, erase, purgeable_in
+from fugas_app.store.purge import KEPT, OUT_OF_REACH, Purgeable, erase, foreign_files, purgeable_in
 from fugas_app.store.recovery import finish_interrupted
 from fugas_app.store.sum_files import SUMS
 
@@ -55,6 +55,8 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
         found = purgeable_in(out, manifest)
         for sentence in still_open(manifest):
             terminal.warn(sentence)
+        for file in foreign_files(out, manifest):
+            terminal.warn(f"{file} is not one of the run's own files, and stays. Is it a copy?")
         if any(found):
             _show(out, manifest, found)
         else:

@@ -27,10 +27,9 @@ from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
-from fugas_app.store.phase import INITIAL
+from fugas_app.store.phase import FIRST_STATE, INITIAL
 from fugas_app.store.tensors import read_arrays, write_arrays
 
-FIRST_STATE = "strategy.safetensors"
 """The strategy's attributes before all training."""
 ALL_SAMPLES = "all"
 """The one key under which a site's samples are counted, since its task may have no classes."""

@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from clients.common.errors import InputError, quoted
 from clients.protocol.run_setup import Schema
 from fugas_app.audit.receipt_text import still_open
-from fugas_app.forgettable.app_run import FIRST_STATE, AppRun, read_packed, write_packed
+from fugas_app.forgettable.app_run import AppRun, read_packed, write_packed
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, as_numpy, require_storable
 from fugas_app.forgettable.hooked_start import HookedStart, StartArguments, State
 from fugas_app.forgettable.packing import checksum
@@ -19,7 +19,7 @@ from fugas_app.store.integrity import checked
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import AppRecord, TrainingRecord
-from fugas_app.store.phase import INITIAL, PhaseFolder, Row
+from fugas_app.store.phase import FIRST_STATE, INITIAL, PhaseFolder, Row
 from fugas_app.store.recovery import commit
 from fugas_app.store.tensors import write_arrays
 

@@ -27,6 +27,8 @@ Row = dict[str, Any]
 STAGES = ("unlearned", "recovered", "returned")
 RELAPSE = "relapse"
 INITIAL, FROZEN = "initial.safetensors", "frozen.safetensors"
+FIRST_STATE = "strategy.safetensors"
+"""In the folder of a user's own app: its strategy's attributes before all training."""
 SITE_SUMS = "site-sums"
 SERVER_STATE = "server-optimizer.safetensors"
 

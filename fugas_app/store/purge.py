@@ -1,6 +1,7 @@
 """What a federation's folder still holds of forgotten data, and how it goes."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from fugas_app.store.files import DRAFT, write_whole
 from fugas_app.store.integrity import draft_receipt_path
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.manifest_entries import PurgeRecord, now
-from fugas_app.store.phase import INITIAL, SERVER_STATE, SITE_SUMS, PhaseFolder
+from fugas_app.store.phase import FIRST_STATE, FROZEN, INITIAL, SERVER_STATE, SITE_SUMS, PhaseFolder
 from fugas_app.store.recovery import commit
 from fugas_app.store.signing import signed, signing_key
 from fugas_app.store.site_sums import SITES, outdated_files
@@ -74,6 +75,20 @@ def folders_up_to(manifest: Manifest, number: int) -> list[str]:
     return [entry.folder for entry in trainings] + [entry.folder for entry in earlier]
 
 
+def _later_scores(out: Path, manifest: Manifest) -> Iterator[Path]:
+    """An attempt that failed after the last honoured one may have scored forgotten data again."""
+    for attempt in manifest.ledger[_last_honoured(manifest) :]:
+        if attempt.status != "pending" and attempt.removal.overlaps(manifest.forgotten()):
+            yield from (out / attempt.folder).rglob("scores.safetensors")
+
+
+def foreign_files(out: Path, manifest: Manifest) -> list[Path]:
+    """List the files of arrays that no command put into the folder. A purge leaves them alone."""
+    folders = [entry.folder for entry in manifest.trainings] + [r.folder for r in manifest.ledger]
+    own = {*folders, INITIAL, FROZEN, SITE_SUMS, FIRST_STATE}
+    return sorted(f for f in out.rglob("*.safetensors") if f.relative_to(out).parts[0] not in own)
+
+
 def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     """Find what the federation's folder still holds of forgotten data. It changes no file."""
     if manifest.settings.is_exact:  # Each command deletes them, unless it is killed.
@@ -83,7 +98,7 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
     if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
         files.add(out / INITIAL)  # Trained elsewhere, perhaps on this very data.
-    files.update(stale_server_states(out, manifest))
+    files.update(stale_server_states(out, manifest), _later_scores(out, manifest))
     left = manifest.forgotten().clients
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
     clean = {PhaseFolder(out / (manifest.current or "")).model, *_last_adopted(out, manifest)}

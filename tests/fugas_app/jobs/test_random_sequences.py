@@ -1,14 +1,16 @@
 """Tests random sequences of requests, edits and failures against the batches really trained on.
 
-FUGAS_SEQUENCES=1000 plays more of them.
+They have interrupts, kills, full disks, restored backups and purges, and each ends with a
+certificate for every request. FUGAS_SEQUENCES=1000 plays more of them.
 """
 
 import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -29,13 +31,17 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.tensors import read_model
 from strategies import RoundError
 from strategies.core.replies import views
+from tests.certificates import issued
+from tests.failures import Failure
 from tests.sites import Sites, read_rows, rows_from, watching
 from tests.support import current_model
+from tests.witness import Witness
 
 REFUSALS = (InputError, RunError, RoundError)
 LEAVERS = st.sampled_from(["north", "west"])
 METHODS = st.sampled_from(["retrain", "retrain", "fugas-undo", "continue", "fugas", "wreck"])
-KILLS = st.none() | st.integers(1, 16)
+FAILURES = st.sampled_from(["interrupt", "kill", "full disk"])
+KILLS = st.none() | st.tuples(FAILURES, st.integers(1, 16))
 FIRST = {"north": 0, "south": 100, "west": 200}
 EDITS = {
     "respell": lambda row, _: row | ({"id": str(int(row["id"]))} if row.get("id") else {}),
@@ -73,6 +79,7 @@ class Life(RuleBasedStateMachine):
         with self.stack:  # A start that fails gets no teardown.
             self.sites.train(1)
             self.back_up()
+            self.witness = Witness(self.out, self.requests, self._learnt_by)
             self.stack = self.stack.pop_all()
 
     @initialize(site=st.none() | LEAVERS, start=st.integers(0, 9))
@@ -82,7 +89,12 @@ class Life(RuleBasedStateMachine):
             self.forget_samples(site, start, 4, "continue", None)
 
     def teardown(self):
-        self.stack.close()
+        with self.stack:
+            if not sys.exception():
+                self.certify()
+
+    def _learnt_by(self, file):
+        return self.learnt.get(name_of(read_model(file)))
 
     def _barred(self):
         return {serial for _, serials in self.requests.values() for serial in serials}
@@ -104,16 +116,8 @@ class Life(RuleBasedStateMachine):
         return traced
 
     def _attempt(self, job, kill):
-        """`kill` is the number of files that the job gets to write."""
-        replace, left = Path.replace, [kill]
-
-        def dying(path, target):
-            if left[0] == 0:
-                raise KeyboardInterrupt
-            left[0] = left[0] and left[0] - 1
-            return replace(path, target)
-
-        with mock.patch.object(Path, "replace", dying), suppress(KeyboardInterrupt):
+        """`kill` is a kind of failure, and the number of files that the job gets to change."""
+        with Failure(*kill).armed() if kill else nullcontext():
             try:
                 job()
             except REFUSALS as error:
@@ -168,9 +172,27 @@ class Life(RuleBasedStateMachine):
     def rebuild(self, kill):
         self._attempt(self.sites.forget, kill)
 
-    @rule(kill=st.none() | st.integers(0, 3))
+    @rule(kill=st.none() | st.tuples(FAILURES, st.integers(0, 9)))
     def purge(self, kill):
-        self._attempt(lambda: purge_folder(self.out, lambda: True), kill)
+        refusal = self._attempt(lambda: purge_folder(self.out, lambda: True), kill)
+        self.certify(purged=not (kill or refusal))
+
+    @rule(kill=st.tuples(FAILURES, st.integers(0, 1)))
+    def fail_to_certify(self, kill):
+        if load_manifest(self.out).ledger:
+            self._attempt(lambda: issued(self.out, 1), kill)
+
+    @rule()
+    def certify(self, purged=False):
+        self.witness.look()
+        for request in status_of(self.out)["requests"]:
+            try:
+                certificate = issued(self.out, request["number"] or request["id"])
+            except InputError:
+                assert self.restored
+                return
+            self.witness.examine(certificate, request)
+            assert not (purged and "not-purged" in certificate.codes)
 
     @rule(site=st.sampled_from(list(FIRST)))
     def outage(self, site):
@@ -278,6 +300,10 @@ class Life(RuleBasedStateMachine):
         if done and manifest.current.startswith("request"):
             issued = self.out / done[-1].receipt_file
             assert not issued.exists() or sha256_of(file) in issued.read_text()
+
+    @invariant()
+    def the_witness_sees_every_step(self):
+        self.witness.look()
 
     @invariant()
     def no_forgotten_sample_is_trained_on(self):

@@ -14,6 +14,7 @@ from clients.protocol.run_setup import DataSettings, Schema
 from fugas_app.cli import check, export
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
+from tests.certificates import issued
 from tests.grids import SimulatedGrid
 from tests.sites import write_rows
 from tests.support import NO_CURVES, Recorder, compare, forget, receipt, run
@@ -228,6 +229,25 @@ def test_texts_that_the_tokenizer_does_not_know_are_warned_of(values, tmp_path):
     changes = {"data.path": str(tmp_path / "other.csv"), "train.rounds": 1}
     (warning,) = accuracy_and_warnings(tmp_path / "run", values | changes)[1]
     assert "tokenizer does not know 100%" in warning
+
+
+def test_the_exported_folders_are_tied_to_the_certificate_and_can_be_checked(values, tmp_path):
+    out, file = tmp_path / "run", tmp_path / "ours.safetensors"
+    planted = {"canaries.count": 8, "data.train-size": 60, "data.test-size": 9}
+    run("train", out, values | planted | {"train.rounds": 1})
+    forget(out, {"audit.max-accuracy-drop": 1}, clients=["0"], method="retrain")
+    export.export(out, file)
+    certificate, subject = issued(out, 1), check.CheckedData(run=out, client="1")
+    assert "pretrained" in certificate.codes or "starting-point" in certificate.codes
+    expected = check.read_traces(file, subject)["canary"].score
+    for name in ("model", "model/model.safetensors", "adapter"):
+        assert certificate.certifies(tmp_path / "ours" / name)
+        found = check.read_traces(tmp_path / "ours" / name, subject)["canary"].score
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-3)
+    (tmp_path / "ours/model/pytorch_model.bin").write_bytes(b"an earlier model")
+    export.export(out, file)
+    assert not certificate.certifies(tmp_path / "ours/model")
+    assert certificate.certifies(tmp_path / "ours/adapter")
 
 
 def test_canaries_join_texts_that_carry_the_tracer(values, tmp_path):

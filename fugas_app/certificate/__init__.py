@@ -1,0 +1,1 @@
+"""The certificate for the one who asked: one page in plain words, and its signed copy."""

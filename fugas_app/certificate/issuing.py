@@ -1,0 +1,109 @@
+"""Put a certificate together, sign it, and write its two files."""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from clients.common.errors import InputError
+from fugas_app import __version__
+from fugas_app.audit.verification import verify_record
+from fugas_app.certificate import evidence, outcome
+from fugas_app.certificate.case import Case
+from fugas_app.certificate.checking import CERTIFICATE
+from fugas_app.certificate.holdings import deleted_and_kept
+from fugas_app.certificate.page import render
+from fugas_app.certificate.reservations import not_shown
+from fugas_app.events import append_to_log, printable
+from fugas_app.store.files import LOG, write_whole
+from fugas_app.store.inbox import INBOX, InboxRequest
+from fugas_app.store.integrity import current_phase
+from fugas_app.store.manifest import FORMAT_VERSION
+from fugas_app.store.manifest_entries import now
+from fugas_app.store.signing import Document, fingerprint, signed, signing_key
+
+_RESERVED = re.compile(rf"report|(request|training|purge)-\d+(/.*)?|({INBOX}|receipts)/.*")
+
+
+def _document(case: Case) -> Document:
+    deleted, kept = deleted_and_kept(case)
+    reservations = list(not_shown(case))
+    sections = [
+        ("asked", "What was asked", outcome.asked(case)),
+        ("done", "What was done", outcome.done(case)),
+        ("model", "The model that results", outcome.resulting_model(case)),
+        ("evidence", "What the evidence shows", evidence.shown(case)),
+        ("limits", "What it does not show", reservations),
+        ("deleted", "What was deleted", deleted),
+        ("kept", "What is still kept", kept),
+    ]
+    asked, honoured = case.asked, case.honoured_by
+    purge = case.manifest.purge_of(honoured.number) if honoured else None
+    return {
+        "kind": CERTIFICATE,
+        "format-version": FORMAT_VERSION,
+        "outcome": case.outcome,
+        "headline": outcome.headline(case, reservations),
+        "request": asked.name if isinstance(asked, InboxRequest) else asked.number,
+        "reference": asked.reference,
+        "issued-at": now(),
+        "sections": [
+            {"id": name, "title": title, "statements": listed}
+            for name, title, statements in sections
+            if (listed := [{"code": code, "text": printable(text)} for code, text in statements])
+        ],
+        "model": outcome.model_hashes(case),
+        "receipt-sha256": case.attempt.receipt_sha256 if case.attempt else None,
+        "purge-sha256": purge.receipt_sha256 if purge else None,
+        "fugas": __version__,
+    }
+
+
+def _files_for(out: Path, name: Path) -> tuple[Path, Path]:
+    if name.name in ("", "..") or name.is_dir():
+        raise InputError(f"--out is {name}, which is a folder. Give a name for the two files.")
+    stem = name.stem if name.suffix in (".html", ".json") else name.name
+    within = os.path.relpath(name.parent.resolve() / stem, out.resolve())
+    if _RESERVED.fullmatch(within):
+        raise InputError(f"{name} is a name for the run's own records. Choose another --out.")
+    return name.with_name(f"{stem}.html"), name.with_name(f"{stem}.json")
+
+
+def _require_free(page: Path, original: Path, document: Document, key: str) -> None:
+    """A certificate may replace only an earlier one for the same request of the same run."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        old = json.loads(original.read_bytes())
+        if (old["kind"], old["request"], old["key-sha256"]) == (
+            CERTIFICATE,
+            document["request"],
+            key,
+        ):
+            return
+    for file in (original, page):
+        if file.exists():
+            raise InputError(
+                f"{file} exists, and is no certificate for this request. Choose another --out."
+            )
+
+
+def issue(case: Case, name: Path) -> tuple[Document, Path, Path]:
+    """Write NAME.html and NAME.json for a request. Returns the certificate and the two files."""
+    out, manifest = case.out, case.manifest
+    page, original = _files_for(out, name)
+    found = verify_record(out, manifest)
+    if manifest.current:
+        found.attempt(current_phase, out, manifest)
+    if found.problems:
+        lead = f"the record in {out} does not verify, so nothing is signed:"
+        raise InputError("\n  ".join([lead, *found.problems]))
+    document, key = _document(case), signing_key(out)
+    _require_free(page, original, document, key_name := fingerprint(key.public_key()))
+    html = render(document, key_name).encode(errors="replace")
+    document["page-sha256"] = hashlib.sha256(html).hexdigest()
+    # The JSON file goes first, since it is what lets the same command replace both.
+    write_whole(original, signed(document, key), shared=True)
+    write_whole(page, html, shared=True)
+    append_to_log(out / LOG, "done", f"Certificate for request {document['request']}: {original}")
+    return document, page, original
