@@ -40,6 +40,7 @@ def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypa
     assert found["export-sha256"] == sha256_of(tmp_path / "model.safetensors")
     assert not (out / found["model-before"]["folder"] / "model.safetensors").exists()
     assert "ticket-17" in (out / "report.html").read_text()
+    assert "as far as tests can tell" in (tmp_path / "ticket-17.html").read_text()
 
     explained = PAGE[PAGE.index("| In the receipt") : PAGE.index("| Verdict |")]
     first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", explained, re.MULTILINE))

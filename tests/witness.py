@@ -19,6 +19,7 @@ CLAIM_NOTHING = {
     *("nothing-shown", "not-shown", "nothing-deleted", "all-kept", "not-purged", "out-of-reach"),
     *("model-kept", "record-kept", "fingerprint", "copies", "subtraction", "no-planted-test"),
     *("column-scales", "column-kinds", "not-measured", "partly-measured", "unmatched", "vouched"),
+    *("earlier-part", "twins"),
 }
 """These only warn. Every other sentence needs a check below, or the test fails."""
 

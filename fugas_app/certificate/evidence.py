@@ -35,11 +35,12 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
     if kinds:
         yield Statement(
             "usual-range",
-            f"A model that never saw the data nearly always scores between -{ALARM} and {ALARM}.",
+            f"Without the data, the signal is nearly always between -{ALARM} and {ALARM}.",
         )
     if case.verdict != "forgotten":
         return
-    if kind := next((k for k in kinds if after["reason"].startswith(_RESTS_ON[k])), None):
+    if vouching := [k for k in kinds if after["reason"].startswith(_RESTS_ON[k])]:
+        kind = vouching[0]
         # With several attempts or two signals, only the verdict's own bound allows for the choice.
         alone = len(kinds) == 1 and case.attempt and case.attempt.looks == 1
         bound = after.get(f"{kind}_share_bound") if alone else None

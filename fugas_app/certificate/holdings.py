@@ -24,12 +24,12 @@ _KEPT = {
     "models": "Earlier versions of the model, which may hold what was learnt from this data.",
     "scores": "Test results, which may include the model's answers on single records.",
     "sums": "Totals of what a site added in training, which may include this data's part.",
-    "site-figures": "The stored statistics on the site's labels or on its contributions.",
+    "site-figures": "The stored statistics on the site's kinds of record, or on its contributions.",
 }
 _DELETED = {
     "models": "The earlier versions of the model",
     "scores": "The stored test results on this data",
-    "site-figures": "The stored statistics on the site's labels and on its contributions",
+    "site-figures": "The stored statistics on the site's kinds of record and on its contributions",
 }
 _OUT_OF_REACH = (
     "Beyond this software's reach, and so not covered: the records themselves at their site, "
@@ -126,7 +126,7 @@ def _kept_for_good(case: Case) -> Iterator[Statement]:
     manifest, removal = case.manifest, case.removal
     model = "The current model, with any totals by site that add up to it"
     if len(manifest.form.classes) > 1 and not (manifest.app or manifest.settings.is_exact):
-        model += ", and the list of all labels that it can give"
+        model += ", and the list of all answers that it can give"
     yield Statement("model-kept", f"{model}.")
     text = (
         "The request itself, its receipt, a log, and summary figures, which can name the site and "

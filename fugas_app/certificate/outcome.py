@@ -43,7 +43,7 @@ _HEADLINES = {
         "test of what that achieved."
     ),
 }
-_GAPS = {"copies-found", "unmatched", "partly-measured", "vouched"}
+_GAPS = {"copies-found", "unmatched", "partly-measured", "vouched", "earlier-part"}
 """Reservations by which some of the very records may still be in the model."""
 
 

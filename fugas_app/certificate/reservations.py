@@ -9,8 +9,10 @@ import re
 from collections.abc import Iterator
 
 from clients.common.errors import quoted
+from clients.protocol.instructions import Removal
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import Case, Statement
+from fugas_app.store.attempts import since_retrain, verdict_of
 from fugas_app.store.manifest import FORMAT_VERSION
 from strategies import EXACT
 
@@ -25,7 +27,7 @@ _PLAIN = {
     ),
     "no-planted-test": (
         "memorised could go unseen",
-        "No secret test signal had been planted, so much that the model memorised could go unseen.",
+        "No test signal had been planted in the data, so tests could miss much of what is left.",
     ),
     "weak-test": (
         r"(?i)^the (tracer|canaries)\b.*(too little|cannot be read|are not those)"
@@ -145,6 +147,28 @@ def _from_the_receipt(case: Case, receipt: Receipt) -> Iterator[Statement]:
         )
 
 
+def _may_cover(first: Removal, second: Removal) -> bool:
+    """A class may have records at any site."""
+    return second.overlaps(first) or bool(first.classes and (second.clients or second.samples))
+
+
+def _rests_on_unproven_work(case: Case) -> bool:
+    """An attempt passes over data that is unlearned already, even if no test vouched for that."""
+    attempt, manifest = case.attempt, case.manifest
+    if attempt is None or attempt.started_over or attempt.method.name == EXACT:
+        return False
+    before = manifest.model_copy(update={"ledger": manifest.ledger[: attempt.number - 1]})
+    if not case.removal - before.forgotten():  # A repeated request tests all of its data again.
+        return False
+    unproven = Removal()
+    for earlier in (request for request in since_retrain(before) if request.status == "done"):
+        if verdict_of(case.out, earlier) == "forgotten":
+            unproven -= earlier.unlearned
+        else:
+            unproven |= earlier.unlearned
+    return _may_cover(case.removal, unproven) or _may_cover(unproven, case.removal)
+
+
 def not_shown(case: Case) -> Iterator[Statement]:
     """Say what the evidence leaves open."""
     if not (case.receipt and case.adopted):
@@ -152,6 +176,11 @@ def not_shown(case: Case) -> Iterator[Statement]:
     if case.verdict == "forgotten":
         text = "Tests are evidence, not proof. They cannot rule out a trace of a single record."
         yield Statement("no-proof", text)
+    if _rests_on_unproven_work(case):
+        yield Statement(
+            "earlier-part",
+            "Some of this data may have been left to earlier work, which tests did not confirm.",
+        )
     yield from _from_the_receipt(case, case.receipt)
     if case.removal.clients or case.removal.samples:
         text = "Copies of the same records at another site are not covered, and could go unnoticed."

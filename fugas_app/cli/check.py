@@ -54,7 +54,7 @@ class CheckedData:
 def _described(
     file: Path, model: str | None, task: str | None
 ) -> tuple[Setup, list[KeyFingerprint]]:
-    facts = {}
+    facts: dict[str, Any] = {}
     try:
         listing = find_export_list(file)
         facts = card_of_folder(listing) if listing else read_facts(file)

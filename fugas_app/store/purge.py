@@ -77,8 +77,10 @@ def folders_up_to(manifest: Manifest, number: int) -> list[str]:
 
 def _later_scores(out: Path, manifest: Manifest) -> Iterator[Path]:
     """An attempt that failed after the last honoured one may have scored forgotten data again."""
+    gone = manifest.forgotten()
     for attempt in manifest.ledger[_last_honoured(manifest) :]:
-        if attempt.status != "pending" and attempt.removal.overlaps(manifest.forgotten()):
+        is_same = attempt.removal.overlaps(gone) or gone.overlaps(attempt.removal)
+        if is_same and attempt.status != "pending":
             yield from (out / attempt.folder).rglob("scores.safetensors")
 
 

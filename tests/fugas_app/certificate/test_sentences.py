@@ -87,6 +87,19 @@ def test_a_later_sign_of_the_data_puts_a_good_verdict_in_doubt(with_canaries, mo
     assert "seen-elsewhere" in first.codes.keys() - second.codes.keys()
 
 
+@pytest.mark.parametrize("part", ["clients", "classes", "lists"])
+def test_a_good_verdict_does_not_pass_for_a_part_that_it_never_tested(sites, monkeypatch, part):
+    rows = sites.write_list("west", ["id", "00203"])
+    sites.forget(
+        "continue", **{part: {"clients": ["north"], "classes": ["z"], "lists": rows}[part]}
+    )
+    monkeypatch.setattr(receipts, "judge", lambda *_: Verdict("forgotten", "It is gone."))
+    sites.forget("continue", clients=["north", "west"])
+    certificate = issued(sites.out, 2)
+    assert (certificate.outcome, "earlier-part" in certificate.codes) == ("forgotten", True)
+    assert "may not hold for every record" in certificate.headline
+
+
 @pytest.mark.parametrize("word", ["masked", "not-forgotten"])
 def test_a_request_whose_data_is_still_seen_says_so_first(sites, monkeypatch, word):
     monkeypatch.setattr(receipts, "judge", lambda *_: Verdict(word, 'Client "west" shows it.'))
