@@ -58,7 +58,7 @@ _PLAIN = {
     ),
     "pretrained": (
         "is the operator's word",
-        "It builds on a ready-made model. That this never saw the data is the operator's word.",
+        "The model builds on a ready-made one. Whether that ever saw this data was not checked.",
     ),
     "column-scales": (
         "centre and scale (come from all data|were taken before)",
@@ -104,6 +104,7 @@ _SAID_ELSEWHERE = (
     "^The model was trained anew without this data",
     "no copy at another client|would go unnoticed|^Copies of its samples",
     "^The old sums less the new",
+    "^The target's coarse centre and scale were taken anew",
 )
 _NO_CONCERN = (
     "accuracy was not checked|harm to the remaining sites was not checked",
@@ -134,8 +135,11 @@ def _from_the_receipt(case: Case, receipt: Receipt) -> Iterator[Statement]:
         sentences.append(receipt["audit"][-1]["reason"])
     found = [_recognised(case, sentence) for sentence in sentences]
     codes = {code for known in found for code in known or ()}
-    if not case.manifest.settings.starts_clean:  # A receipt says so only after a rebuild.
+    settings = case.manifest.settings  # A receipt names the starting point only after a rebuild.
+    if not settings.starts_clean:
         codes.add("starting-point")
+    elif settings.weights or settings.is_pretrained:
+        codes.add("pretrained")
     if receipt["format-version"] == 1:  # It had neither the tracer nor these two sentences.
         codes |= {"no-planted-test", *(["column-scales"] if case.manifest.scaling else [])}
     yield from (Statement(code, text) for code, (_, text) in _PLAIN.items() if code in codes)

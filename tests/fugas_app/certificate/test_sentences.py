@@ -90,9 +90,8 @@ def test_a_later_sign_of_the_data_puts_a_good_verdict_in_doubt(with_canaries, mo
 @pytest.mark.parametrize("part", ["clients", "classes", "lists"])
 def test_a_good_verdict_does_not_pass_for_a_part_that_it_never_tested(sites, monkeypatch, part):
     rows = sites.write_list("west", ["id", "00203"])
-    sites.forget(
-        "continue", **{part: {"clients": ["north"], "classes": ["z"], "lists": rows}[part]}
-    )
+    parts = {"clients": ["north"], "classes": ["z"], "lists": rows}
+    sites.forget("continue", **{part: parts[part]})
     monkeypatch.setattr(receipts, "judge", lambda *_: Verdict("forgotten", "It is gone."))
     sites.forget("continue", clients=["north", "west"])
     certificate = issued(sites.out, 2)

@@ -15,6 +15,7 @@ from fugas_app.settings.loading import build_settings
 from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.phase import PhaseFolder
 from tests import tiny_transformers as tiny
+from tests.certificates import issued
 from tests.grids import DeployedGrid
 from tests.support import command, compare, current_model, load_manifest, run
 
@@ -99,6 +100,14 @@ def test_requests_a_purge_and_an_export_that_gives_the_runs_own_loss(
         assert command(capsys, *words)[0] == 0
     _, checked, _ = command(capsys, "check", file, "--run", out, "--client", "a", "--json")
     assert json.loads(checked)["canary_z"] == pytest.approx(whole["audit"][-1]["canary_z"])
+    certificate = issued(out, 2)
+    assert {"canary-reading", "models-purged"} <= certificate.codes.keys()
+    assert {"pretrained", "starting-point"} & certificate.codes.keys()
+    assert "not-purged" not in {*certificate.codes, *issued(out, 1).codes}
+    for folder in (tmp_path / "export").iterdir():
+        assert certificate.certifies(folder)
+        _, said, _ = command(capsys, "check", folder, "--run", out, "--client", "a", "--json")
+        assert json.loads(said) == pytest.approx(json.loads(checked), abs=1e-3)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export/model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export/model")

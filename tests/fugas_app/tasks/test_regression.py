@@ -12,6 +12,7 @@ from clients.data.readers.sources import open_site
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.tensors import read_facts
+from tests.certificates import issued
 from tests.exact_sites import ExactSites, fresh_export, verdict
 from tests.support import NO_CURVES, compare, current_model, forget, run
 
@@ -91,6 +92,7 @@ def test_retrain_keeps_nothing_of_a_leavers_targets_and_is_not_called_damaged(tm
             out, clients=["0"], method="retrain"
         )
         found.append(current_model(out).read_bytes())
+        assert {"left-out", "column-scales"} & issued(out, 1).codes.keys() == {"left-out"}
     assert found[0] == found[1]
 
 
@@ -104,6 +106,7 @@ def test_an_exact_head_for_a_regression_keeps_nothing_of_what_was_forgotten(tmp_
     federation.train()
     assert verdict(federation.forget(clients=["c"]))[0] == "exact"
     assert verdict(federation.forget(samples={"b": [1, 2, 3]}))[0] == "exact"
+    assert issued(federation.out, 2).certifies(federation.export())
     left = {"a": sites["a"], "b": [sites["b"][0], *sites["b"][4:]]}
     assert federation.export().read_bytes() == fresh_export(tmp_path / "fresh", left, REGRESSION)
 
