@@ -7,7 +7,6 @@ from clients.common.text import READ_AS_WINDOWS
 from clients.data.samples import Array
 from clients.data.site import Site
 from clients.data.tables.formats import format_of
-from clients.protocol.run_setup import Kind
 
 
 def _are_utf8(cells: Sequence[object]) -> bool:
@@ -21,16 +20,18 @@ def _are_utf8(cells: Sequence[object]) -> bool:
     return bool(accented)
 
 
-def file_doubt(site: Site, rows: Array, kinds: Sequence[Kind]) -> str | None:
-    """Say how a file of these `rows` alone might be read otherwise. `kinds` are their columns'."""
+def file_doubt(site: Site, rows: Array) -> str | None:
+    """Say how a file of these `rows` alone might be read otherwise."""
     assert site.table is not None
     if any(READ_AS_WINDOWS in caution for caution in site.cautions):
         table = site.table.read()
         cells = [cell for column in table.columns for cell in column.take(rows).to_pylist()]
         if _are_utf8([*table.titles, *cells]):
             return "without the other rows, its file would be read as UTF-8"
-    # A JSON file has a column only as long as one of its rows has that key.
-    filled = (now for now, then in zip(kinds, site.kinds, strict=False) if then.kind != "empty")
-    if format_of(site.table.path) == "json" and "empty" in filled:
-        return "without the other rows, its file may lack a column"
+    if format_of(site.table.path) == "json" and not site.train.is_text:
+        # A JSON file has a column only as long as one of its rows has that key.
+        table = site.table.read()
+        columns = (table.columns[table.header.index(name)] for name in site.columns)
+        if any(column.take(rows).null_count == len(rows) for column in columns):
+            return "without the other rows, its file would lack a column"
     return None

@@ -7,6 +7,7 @@ import numpy as np
 from clients.common.errors import InputError
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
+from clients.data.tables.origin import TableOrigin
 from clients.exact.file_doubts import file_doubt
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import DataSettings, Kind
@@ -63,7 +64,7 @@ def _retained_rows(site: Site, as_read: Retained, data: DataSettings) -> Retaine
     together = train.joined(test) if site.holds_out else train
     together = together[np.argsort(together.rows)]
     kinds = as_read.kinds
-    if not train.is_text or train.targets is not None:
+    if isinstance(site.table, TableOrigin) and (not train.is_text or train.targets is not None):
         if (read := _read_alone(site, together)) is None:
             doubt = "without the other rows of its file, its cells could not be read as they were"
             return replace(as_read, doubt=doubt)
@@ -96,13 +97,16 @@ def retained_samples(site: Site, scope: Scope, data: DataSettings) -> Retained:
     shares_its_file = bool(site.pool or data.client_column)
     if (is_whole and site.holds_out and not shares_its_file) or not len(train) + len(test):
         return as_read
-    if site.table is None:
-        return replace(as_read, doubt=_array_doubt(site, train) if len(train) else None)
+    if not isinstance(site.table, TableOrigin):
+        # Ids beside the inputs decide the hold-out only if every sample has one.
+        held_by_ids = site.table is not None and site.holds_out and train.has_ids
+        kept = _retained_rows(site, as_read, data) if held_by_ids else as_read
+        return replace(kept, doubt=_array_doubt(site, kept.train) if len(kept.train) else None)
     if not (len(train) or site.holds_out):
         return as_read
     retained = _retained_rows(site, as_read, data)
     rows = np.r_[train.rows, test.rows] if site.holds_out else train.rows
-    return replace(retained, doubt=retained.doubt or file_doubt(site, rows, retained.kinds))
+    return replace(retained, doubt=retained.doubt or file_doubt(site, rows))
 
 
 def require_samples(site: Site) -> None:

@@ -40,7 +40,7 @@ class SiteGrid(Grid):
 
     def _ask(self, nodes: Collection[int], kind: str, patience: float) -> dict[int, str]:
         """Shake hands by this type of message. Returns why each node that answered has failed."""
-        content = {HANDSHAKE: ConfigRecord(), "fugas.arrays": placeholder_arrays(0)}
+        content: dict[str, Any] = {HANDSHAKE: ConfigRecord(), "fugas.arrays": placeholder_arrays(0)}
         questions = [Message(RecordDict(content), node, kind) for node in nodes]
         replies = list(self.whole.send_and_receive(questions, timeout=patience))
         _refuse_secure_aggregation(replies)

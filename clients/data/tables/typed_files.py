@@ -33,6 +33,8 @@ from clients.data.tables.table_file import (
 from clients.protocol.run_setup import DataSettings
 
 _UNNAMED_INDEX = "__index_level"
+_NO_KEY = object()
+"""Stands for a key that a JSON object lacks. Its cell is null, and that of a JSON null is ""."""
 
 
 def _trimmed(cells: Cells) -> Cells:
@@ -123,7 +125,8 @@ def _column(values: Iterable[Any], data: DataSettings) -> Cells:
     if not {list, dict}.isdisjoint(map(type, values)):
         keys = {key: pa.string() for value in values if isinstance(value, dict) for key in value}
         return pa.nulls(len(values), pa.struct(keys) if keys else pa.list_(pa.string()))
-    return pa.array([_cell(value, data).encode(errors="replace") for value in values], pa.string())
+    cells = [None if v is _NO_KEY else _cell(v, data).encode(errors="replace") for v in values]
+    return pa.array(cells, pa.string())
 
 
 def read_excel(path: Path, data: DataSettings) -> TableFile:
@@ -201,6 +204,6 @@ def read_json(path: Path, data: DataSettings) -> TableFile:
         )
     titles = list(dict.fromkeys(key for record in records for key in record))
     require_label_column(path, titles, data)
-    columns = [_column((record.get(title) for record in records), data) for title in titles]
+    columns = [_column((row.get(title, _NO_KEY) for row in records), data) for title in titles]
     unit = "row" if is_list else "line"
     return TableFile(titles, 0, columns, lines, unit, cautions=[caution] if caution else [])

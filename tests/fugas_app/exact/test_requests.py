@@ -179,15 +179,39 @@ def test_a_forgotten_row_that_decided_the_encoding_is_not_called_exact(tmp_path,
     assert verdict(sites.forget(classes=["c"]))[0] == word
 
 
-def test_a_json_key_that_only_forgotten_rows_had_is_not_called_exact(tmp_path):
-    rows = [*cells(1, 2), *[{"n": n, "x": 1, "size": n, "label": "c"} for n in range(9)]]
+@pytest.mark.parametrize(
+    ("kept", "forgotten", "word"),
+    [({}, 3, "inconclusive"), ({}, None, "inconclusive"), ({"size": None}, 3, "exact")],
+)
+def test_a_json_key_that_only_forgotten_rows_had_is_not_called_exact(
+    tmp_path, kept, forgotten, word
+):
+    rows = [row | kept for row in cells(1, 2)]
+    rows += [{"n": n, "x": 1, "size": forgotten, "label": "c"} for n in range(9)]
     sites = ExactSites(tmp_path)
     sites.sources["only"] = tmp_path / "data.jsonl"
     sites.sources["only"].write_text("\n".join(map(json.dumps, rows)))
     sites.train()
-    word, reason = verdict(sites.forget(classes=["c"]))
-    assert word == "inconclusive"
-    assert "may lack a column" in reason
+    found, reason = verdict(sites.forget(classes=["c"]))
+    assert (found, "would lack a column" in reason) == (word, word != "exact")
+
+
+@pytest.mark.parametrize("shape", [(5,), (4, 4, 3)])
+def test_an_archive_with_ids_forgets_exactly_even_the_one_sample_without(tmp_path, shape):
+    inputs = np.random.default_rng(0).integers(0, 256, (41, *shape))
+    labels, names = np.array([*"ab" * 20, "c"]), np.array([*map("p{}".format, range(40)), ""])
+
+    def trained(folder, count):
+        sites = ExactSites(folder)
+        folder.mkdir()
+        file = sites.sources["only"] = folder / "data.npz"
+        np.savez(file, x_train=inputs[:count], y_train=labels[:count], id=names[:count])
+        sites.train()
+        return sites
+
+    sites = trained(tmp_path / "all", 41)
+    assert verdict(sites.forget(classes=["c"]))[0] == "exact"
+    assert sites.export().read_bytes() == trained(tmp_path / "left", 40).export().read_bytes()
 
 
 def test_clients_in_one_file_do_not_shape_each_other(tmp_path):
