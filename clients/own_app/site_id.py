@@ -20,3 +20,10 @@ def site_id(context: Context) -> str:
     if not (0 < len(name) <= 200 and name.isprintable()):
         raise InputError(f"its id {quoted(name[:200])} must be 1 to 200 printable characters")
     return name
+
+
+def partition_count(context: Context) -> int | None:
+    """Read `num-partitions` at a site with no `client-id`. Its data may depend on that number."""
+    config = context.node_config
+    count = str(config.get("num-partitions"))
+    return int(count) if count.isdecimal() and "client-id" not in config else None

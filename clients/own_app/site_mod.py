@@ -6,7 +6,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from clients.common.errors import InputError
 from clients.own_app import audit_hook
 from clients.own_app.mods import SECURE_AGGREGATION, has_secure_aggregation, mods_around
-from clients.own_app.site_id import site_id
+from clients.own_app.site_id import partition_count, site_id
 from clients.protocol.own_app import HANDSHAKE, SiteReply, as_record, placeholder_arrays
 
 
@@ -17,7 +17,11 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
     try:
         if has_secure_aggregation(mods_around(call_next)):
             raise InputError(SECURE_AGGREGATION)
-        reply = SiteReply(site=site_id(context), has_audit_hook=bool(audit_hook.APPS))
+        reply = SiteReply(
+            site=site_id(context),
+            has_audit_hook=bool(audit_hook.APPS),
+            partitions=partition_count(context),
+        )
     except InputError as error:
         reply = SiteReply(error=str(error))
     content = RecordDict({HANDSHAKE: as_record(reply), "fugas.arrays": placeholder_arrays(1)})

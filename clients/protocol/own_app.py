@@ -21,6 +21,8 @@ class SiteReply(Instruction):
 
     site: str = Field(default="", max_length=200)
     has_audit_hook: bool = False
+    partitions: int | None = None
+    """Its node config's `num-partitions`, if it is known by its `partition-id` alone."""
     error: str | None = None
 
 

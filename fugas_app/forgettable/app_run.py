@@ -118,6 +118,21 @@ class AppRun:
         _TRAINED_WITH[id(self.strategy), site.site] = self.strategy
         if not site.has_audit_hook and site.site not in self.manifest.app.trained_without_hook:
             self.manifest.app.trained_without_hook.append(site.site)
+        if site.partitions and site.partitions not in self.manifest.app.partitions:
+            self.manifest.app.partitions.append(site.partitions)
+            if doubt := self.repartitioned():
+                self.reporter.warn(doubt)
+
+    def repartitioned(self) -> str | None:
+        """Say so if a partition's id may have meant different data at different times."""
+        assert self.manifest.app is not None
+        if len(counts := self.manifest.app.partitions) < 2:
+            return None
+        return (
+            f"The sites have trained with num-partitions={counts[0]}, and then with {counts[1]}. "
+            "If the app divides its data by that number, a leaving site's samples have gone to "
+            "other sites, and stay in the model."
+        )
 
     def note_retraining(self) -> None:
         """Note that no round is left in the model from before the sites had their hooks."""
@@ -126,10 +141,11 @@ class AppRun:
         hooked = {found.site for found in self.grid.sites.values() if found.has_audit_hook}
         app.trained_without_hook = [site for site in app.trained_without_hook if site not in hooked]
 
-    def _sites_and_state(self) -> tuple[int, int, int]:
+    def _sites_and_state(self) -> tuple[int, ...]:
         app = self.manifest.app
         assert app is not None
-        return len(self.manifest.clients), len(app.state), len(app.trained_without_hook)
+        facts = self.manifest.clients, app.state, app.trained_without_hook, app.partitions
+        return tuple(map(len, facts))
 
     def save_if_grown(self, state: Collection[str] = ()) -> None:
         """Save the manifest if it has more sites, or more facts about the app, than was saved."""

@@ -242,7 +242,9 @@ class AppRequest:
             "Whatever the arrays first given to start had learnt of the data remains, and so does "
             "anything that the app keeps outside those arrays, such as the sites' own state."
         )
-        yield "Sites are known by id alone. The same data under another id would go unnoticed."
+        yield run.repartitioned() or (
+            "Sites are known by id alone. The same data under another id would go unnoticed."
+        )
 
     def honour(self) -> Receipt:
         """Unlearn the sites, audit the new model, and issue the receipt."""

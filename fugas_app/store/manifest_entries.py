@@ -99,6 +99,8 @@ class AppRecord(Entry):
     """The strategy's attributes that training has changed."""
     trained_without_hook: list[str] = []
     """The sites that added to the model while they had no audit hook, and so perhaps no trace."""
+    partitions: list[int] = []
+    """Each `num-partitions` with which sites have trained, in the order of first use."""
 
 
 class InputScale(Entry):

@@ -180,6 +180,16 @@ def test_a_strategy_object_that_may_still_hold_the_leavers_updates_is_refused(he
     assert status_of(tmp_path)["current"] == "training-2"
 
 
+@pytest.mark.parametrize("later", [3, 4])
+def test_a_receipt_says_if_the_data_may_have_been_dealt_anew(later, tmp_path, caplog):
+    app = client_app()
+    Forgettable(flower.FedAvg(), tmp_path).start(LocalGrid.of(app, 4), initial(), 1)
+    Forgettable(flower.FedAvg(), tmp_path).forget(LocalGrid.of(app, later), 3)
+    warnings = [entry.getMessage() for entry in caplog.records if entry.levelname == "WARNING"]
+    for sentences in (last_receipt(tmp_path)["limits"], warnings):
+        assert ("num-partitions=4, and then with" in " ".join(sentences)) == (later == 3)
+
+
 def test_a_request_that_fails_stays_on_record_and_keeps_its_site_out(tmp_path):
     def fail(site, message):
         if "lr" in message.content.config_records.get("config", {}):
