@@ -7,6 +7,7 @@ import pytest
 
 from fugas_app.audit.verification import verify
 from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.site_sums import SiteSums
 from tests.exact_sites import ExactSites, fresh_export, messy_rows, verdict
 
 STEPS = 6
@@ -81,6 +82,9 @@ def test_a_history_ends_with_the_bits_of_a_fresh_federation(seed, tmp_path):
     out = history.sites.out
     left = {client: history.rng.sample(rows, len(rows)) for client, rows in history.left.items()}
     assert history.sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+    # In the export, the other sites would hide a column's kind that only forgotten rows explain.
+    ours, fresh = (SiteSums.of(o, load_manifest(o)).facts() for o in (out, tmp_path / "fresh/run"))
+    assert ours == fresh
     assert len(exports) >= STEPS - 1, "the steps must change the head, or this shows nothing"
     assert len(list((out / "site-sums").iterdir())) == len(left)
     assert len(list(out.rglob("model.safetensors"))) == 1
