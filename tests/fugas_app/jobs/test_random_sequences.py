@@ -1,7 +1,7 @@
 """Tests random sequences of requests, edits and failures against the batches really trained on.
 
-They have interrupts, kills, full disks, restored backups and purges, and each ends with a
-certificate for every request. FUGAS_SEQUENCES=1000 plays more of them.
+They have interrupts, kills, full disks and restored backups. Each ends with a purge, and before and
+after it a certificate for every request. FUGAS_SEQUENCES=1000 plays more of them.
 """
 
 import hashlib
@@ -92,6 +92,7 @@ class Life(RuleBasedStateMachine):
         with self.stack:
             if not sys.exception():
                 self.certify()
+                self.purge(None)
 
     def _learnt_by(self, file):
         return self.learnt.get(name_of(read_model(file)))
