@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -55,3 +56,21 @@ class Failure:
             except OSError as error:
                 if not (self.struck and error.errno == errno.ENOSPC):
                     raise
+
+
+def each_failure(out, kind, job, last=None):
+    """Run the job to its end, and then from the same start with a failure at each change in turn.
+
+    Yields after every run. With `last`, only that many of the last changes fail.
+    """
+    start = shutil.copytree(out, out.with_name("start"))
+    with Failure(kind, 10_000).armed() as counting:
+        job()
+    yield
+    for changes in range(10_000 - counting.left)[-(last or 0) :]:
+        shutil.rmtree(out)
+        shutil.copytree(start, out)
+        with Failure(kind, changes).armed() as failure:
+            job()
+        assert failure.struck
+        yield

@@ -24,17 +24,17 @@ _KEPT = {
     "models": "Earlier versions of the model, which may hold what was learnt from this data.",
     "scores": "Test results, which may include the model's answers on single records.",
     "sums": "Totals of what a site added in training, which may include this data's part.",
-    "site-figures": "The stored statistics on the site's kinds of record, or on its contributions.",
+    "site-figures": "The site's counts of records by kind, or the sizes of its contributions.",
 }
 _DELETED = {
     "models": "The earlier versions of the model",
-    "scores": "The stored test results on this data",
-    "site-figures": "The stored statistics on the site's kinds of record and on its contributions",
+    "scores": "The detailed test results on this data",
+    "site-figures": "The site's counts of records by kind, and the sizes of its contributions",
 }
 _OUT_OF_REACH = (
-    "Beyond this software's reach, and so not covered: the records themselves at their site, "
-    "backups, copies of earlier models that were exported or sent to sites, and what the software "
-    "that carries messages or charts has stored. Ask the operator and the site about those."
+    "Beyond this software's reach, and so not covered: the records and working copies at their "
+    "site, backups, copies of earlier models that were exported or sent to sites, and what the "
+    "software that carries messages or charts has stored. Ask the operator or the site about them."
 )
 
 

@@ -15,6 +15,7 @@ from fugas_app.errors import RunError
 from fugas_app.store.manifest_file import load_manifest
 from tests.certificates import issued
 from tests.exact_sites import ExactSites, messy_rows
+from tests.failures import each_failure
 from tests.grids import DeployedGrid
 from tests.own_apps import WatchedGrid, initial
 from tests.sites import Sites, read_rows, write_rows
@@ -211,6 +212,24 @@ def test_an_exact_head_needs_no_test_and_no_purge(exact):
         assert "not-purged" not in certificate.codes
     assert ("model-replaced" in first.codes, "model-current" in second.codes) == (True, True)
     assert (first.certifies(exact.export()), second.certifies(exact.export())) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["full disk", "kill"])
+def test_an_exact_request_that_is_cut_short_claims_only_what_is_gone(exact, kind):
+    out, seen = exact.out, set()
+    for _ in each_failure(out, kind, lambda: exact.forget(clients=["site-0"]), last=7):
+        if not load_manifest(out).ledger:
+            continue
+        certificate = issued(out, 1)
+        seen.add(certificate.outcome)
+        assert (certificate.outcome == "exact") == bool(load_manifest(out).forgotten())
+        assert ("sums-gone" in certificate.codes) == (not [*out.glob("site-sums/site-0*")])
+        assert ("models-gone" in certificate.codes) == (not [*out.glob("training-1/model*")])
+        if "not-purged" in certificate.codes:
+            purge(out)
+            assert "not-purged" not in issued(out, 1).codes
+    assert seen == {"exact", "unfinished"}
 
 
 def test_the_first_sentence_is_qualified_if_a_listed_name_matched_nothing(exact):

@@ -1,12 +1,14 @@
 """Tests random sequences of requests, edits and failures against the batches really trained on.
 
 They have interrupts, kills, full disks and restored backups. Each ends with a purge, and before and
-after it a certificate for every request. FUGAS_SEQUENCES=1000 plays more of them.
+after it a certificate for every request. FUGAS_SEQUENCES=1000 has Hypothesis play more of them,
+and FUGAS_HISTORIES=1000 draws more that are independent of each other.
 """
 
 import hashlib
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -42,6 +44,7 @@ LEAVERS = st.sampled_from(["north", "west"])
 METHODS = st.sampled_from(["retrain", "retrain", "fugas-undo", "continue", "fugas", "wreck"])
 FAILURES = st.sampled_from(["interrupt", "kill", "full disk"])
 KILLS = st.none() | st.tuples(FAILURES, st.integers(1, 16))
+RESTORED = ["manifest.json", "**/*", "*-*/**/*", "**/checkpoint*"]
 FIRST = {"north": 0, "south": 100, "west": 200}
 EDITS = {
     "respell": lambda row, _: row | ({"id": str(int(row["id"]))} if row.get("id") else {}),
@@ -269,7 +272,7 @@ class Life(RuleBasedStateMachine):
         shutil.rmtree(self.folder / "backup", ignore_errors=True)
         shutil.copytree(self.out, self.folder / "backup")
 
-    @rule(pattern=st.sampled_from(["manifest.json", "**/*", "*-*/**/*", "**/checkpoint*"]))
+    @rule(pattern=st.sampled_from(RESTORED))
     def restore(self, pattern):
         for file in filter(Path.is_file, (self.folder / "backup").glob(pattern)):
             target = self.out / file.relative_to(self.folder / "backup")
@@ -351,3 +354,53 @@ TestLife.settings = settings(
     stateful_step_count=12,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def drawn_steps(seed):
+    """Hypothesis varies a few sequences many times over, and so seldom purges or restores."""
+    rng = random.Random(seed)
+    pick, number = rng.choice, rng.randint
+    failures, sites, leavers = ["interrupt", "kill", "full disk"], list(FIRST), ["north", "west"]
+    methods = ["retrain", "fugas-undo", "fugas-undo", "continue", "fugas", "wreck"]
+
+    def kill(least=1, most=22):
+        return None if rng.random() < 0.6 else (pick(failures), number(least, most))
+
+    steps = {
+        "train": (2, lambda: (number(0, 2), kill())),
+        "forget_client": (3, lambda: (pick(leavers), pick(methods), kill())),
+        "forget_class": (1.5, lambda: (pick(methods), kill())),
+        "forget_samples": (
+            3,
+            lambda: (pick(leavers), number(0, 9), number(1, 4), pick(methods), kill()),
+        ),
+        "ask_again": (2, lambda: (number(0, 5), pick(methods), kill())),
+        "rebuild": (1, lambda: (kill(),)),
+        "purge": (3, lambda: (kill(0, 9),)),
+        "fail_to_certify": (0.5, lambda: ((pick(failures), number(0, 1)),)),
+        "certify": (1, tuple),
+        "outage": (0.6, lambda: (pick(sites),)),
+        "edit": (0.4, lambda: (pick(leavers), [pick(list(EDITS))], 1)),
+        "delete": (0.5, lambda: (pick(leavers), rng.random() < 0.5, rng.random() < 0.5)),
+        "undelete": (0.3, lambda: (pick(leavers),)),
+        "grow": (0.3, lambda: (pick(sites),)),
+        "back_up": (1, tuple),
+        "restore": (1, lambda: (pick(RESTORED),)),
+        "export": (0.3, tuple),
+    }
+    names = rng.choices(list(steps), [weight for weight, _ in steps.values()], k=8)
+    return [(name, steps[name][1]()) for name in names]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUGAS_HISTORIES", 3))))
+def test_no_sentence_of_a_history_is_false(seed):
+    life = Life()
+    try:
+        for name, arguments in drawn_steps(seed):
+            getattr(life, name)(*arguments)
+            life.the_witness_sees_every_step()
+            life.no_forgotten_sample_is_trained_on()
+            life.every_receipt_is_true_and_stays()
+            life.verify_and_status_tell_the_truth()
+    finally:
+        life.teardown()

@@ -14,7 +14,7 @@ from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.purge import OUT_OF_REACH
 from fugas_app.store.signing import opened, read_public_key
-from tests.failures import Failure
+from tests.failures import each_failure
 from tests.own_apps import WatchedGrid, initial
 from tests.sites import Sites
 from tests.support import ROOT, command, receipt
@@ -33,24 +33,6 @@ def files_in(out):
     """Without those whose names change from run to run."""
     found = {file.relative_to(out).as_posix() for file in out.rglob("*") if file.is_file()}
     return {name for name in found if not name.startswith("inbox") and "manifest" not in name}
-
-
-def each_failure(out, kind, job, last=None):
-    """Run the job to its end, and then from the same start with a failure at each change in turn.
-
-    Yields after every run. With `last`, only that many of the last changes fail.
-    """
-    start = shutil.copytree(out, out.with_name("start"))
-    with Failure(kind, 10_000).armed() as counting:
-        job()
-    yield
-    for changes in range(10_000 - counting.left)[-(last or 0) :]:
-        shutil.rmtree(out)
-        shutil.copytree(start, out)
-        with Failure(kind, changes).armed() as failure:
-            job()
-        assert failure.struck
-        yield
 
 
 @pytest.mark.usefixtures("blank_figures")
