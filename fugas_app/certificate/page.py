@@ -8,8 +8,8 @@ from fugas_app.certificate.case import written_out
 from fugas_app.events import printable
 from fugas_app.store.signing import Document
 
-_LONG = 2600
-"""Beyond this many characters, the page is printed in smaller type, so that it stays one page."""
+_POINTS = {0: 9.8, 2600: 8.6, 3100: 7.8}
+"""The size of type in print, from this many characters on, so that it stays one page."""
 _TEMPLATE = """\
 <!doctype html>
 <html lang="en">
@@ -37,7 +37,7 @@ footer { border-top: 2px solid #1c1c1c; padding-top: .5em; font-size: .85em; col
          break-inside: avoid; }
 @media screen and (max-width: 36em) { section { display: block; } }
 @media print {
-  html { font-size: {{ "8.6pt" if is_long else "9.8pt" }}; line-height: 1.32; }
+  html { font-size: {{ points }}pt; line-height: 1.32; }
   body { margin: 0; padding: 0; max-width: none; }
 }
 </style>
@@ -83,10 +83,11 @@ def render(document: Document, key: str) -> str:
     """Render a certificate as a self-contained page, in which all text is escaped."""
     reference = printable(document["reference"] or "")
     texts = [s["text"] for section in document["sections"] for s in section["statements"]]
+    length = sum(map(len, [reference, *texts]))
     return _template().render(
         document=document,
         reference=reference,
         key=key,
         issued=written_out(document["issued-at"]),
-        is_long=sum(map(len, [reference, *texts])) > _LONG,
+        points=min(points for least, points in _POINTS.items() if length >= least),
     )

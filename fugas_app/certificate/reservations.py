@@ -90,6 +90,11 @@ _PLAIN = {
         "trusts the sites",
         "The calculation trusts each site to have added up what it says it did.",
     ),
+    "earlier-totals": (
+        "^The old sums less the new",
+        "Anyone who kept a site's earlier totals, as in a backup, can learn much about the removed "
+        "records by comparing them with the new ones.",
+    ),
     "site-cache": (
         "must delete its cache",
         "The site must itself delete the working copy that it made of its data.",
@@ -103,7 +108,6 @@ _SAID_ELSEWHERE = (
     "^Each attempt is a chance",
     "^The model was trained anew without this data",
     "no copy at another client|would go unnoticed|^Copies of its samples",
-    "^The old sums less the new",
     "^The target's coarse centre and scale were taken anew",
 )
 _NO_CONCERN = (

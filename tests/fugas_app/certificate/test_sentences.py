@@ -210,6 +210,7 @@ def test_an_exact_head_needs_no_test_and_no_purge(exact):
         assert certificate.headline.endswith("calculated again without it.")
         assert {"same-model", "models-gone", "sums-gone"} <= certificate.codes.keys()
         assert "not-purged" not in certificate.codes
+    assert "earlier-totals" in second.codes.keys() - first.codes.keys()
     assert ("model-replaced" in first.codes, "model-current" in second.codes) == (True, True)
     assert (first.certifies(exact.export()), second.certifies(exact.export())) == (False, True)
 
@@ -218,7 +219,7 @@ def test_an_exact_head_needs_no_test_and_no_purge(exact):
 @pytest.mark.parametrize("kind", ["full disk", "kill"])
 def test_an_exact_request_that_is_cut_short_claims_only_what_is_gone(exact, kind):
     out, seen = exact.out, set()
-    for _ in each_failure(out, kind, lambda: exact.forget(clients=["site-0"]), last=7):
+    for _ in each_failure(out, kind, lambda: exact.forget(clients=["site-0"])):
         if not load_manifest(out).ledger:
             continue
         certificate = issued(out, 1)
