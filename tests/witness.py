@@ -128,7 +128,9 @@ class Facts:
     def has_site_figures(self):
         clients = load_manifest(self.out).clients
         histories = (read_arrays(f)[0] for f in self.out.glob("training-*/history.safetensors"))
-        sites = self.named if self.request["reference"] else self.receipt["forgotten"]["clients"]
+        sites = self.named
+        if not self.request["reference"]:  # A rebuild names no site, and covers all that left.
+            sites = self.witness.ledger[self.request["number"] - 1].removal.clients
         return any(clients[s].classes for s in sites) or any({*sites} & {*h} for h in histories)
 
     def holds(self, code, text):
