@@ -130,7 +130,8 @@ def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     except InputError as error:
         return HandshakeReply(profile=profile, error=str(error))
     try:
-        return HandshakeReply(profile=profile, cautions=tuple(try_out(evaluator, reseeded)))
+        cautions = tuple(try_out(evaluator, reseeded, bool(setup.canaries.count)))
+        return HandshakeReply(profile=profile, cautions=cautions)
     except InputError as error:
         return HandshakeReply(profile=profile, error=f"the model {quoted(setup.model)} {error}")
 

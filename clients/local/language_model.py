@@ -186,7 +186,8 @@ def _require_causal(network: Any) -> None:
 def language_model(name: str, finetune: FinetuneSettings) -> LanguageModel:
     """Load a causal language model, and freeze or add layers as `finetune` says."""
     network, tokenizer, _ = load_causal_model(name)
-    encoder = TextEncoder(tokenizer, most_tokens(network, tokenizer, finetune.max_tokens))
+    most = most_tokens(network, tokenizer, finetune.max_tokens)
+    encoder = TextEncoder(tokenizer, most, len(network.get_input_embeddings().weight))
     try:
         _require_causal(network)
         if finetune.mode != "full":

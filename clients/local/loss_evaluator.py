@@ -10,9 +10,9 @@ from clients.data.seeding import seed_everything
 from clients.data.site import Division
 from clients.local.batches import BatchLoader, Shard
 from clients.local.evaluator import EVALUATION_BATCH, Evaluator
+from clients.local.problems.base import finite
+from clients.protocol.instructions import Scope
 from clients.protocol.problems import ACCURACY, BUILT_IN_MEASURES, LOSS, NO_CLASS, WEIGHT
-
-_LARGEST = 1e30
 
 
 class LossEvaluator(Evaluator):
@@ -29,11 +29,7 @@ class LossEvaluator(Evaluator):
         found = found or [self.problem.measures(self.model, self.first_batch())]
         joined = {name: torch.cat([one[name] for one in found]).double() for name in found[0]}
         joined.setdefault(WEIGHT, torch.ones_like(joined[LOSS]))
-        # A diverged model overflows, and must still get a score.
-        return {
-            name: values.nan_to_num(_LARGEST).clamp(-_LARGEST, _LARGEST).cpu().numpy()[: mask.sum()]
-            for name, values in joined.items()
-        }
+        return {name: finite(values).cpu().numpy()[: mask.sum()] for name, values in joined.items()}
 
     def mean_loss(self, loader: BatchLoader, mask: Array) -> float:
         found = self.measures(loader, mask)
@@ -59,3 +55,14 @@ class LossEvaluator(Evaluator):
     def _sample_scores(self, kind: str, loader: BatchLoader, mask: Array) -> dict[str, Array]:
         found = self.measures(loader, mask)
         return {f"{kind}_{name}": found[name] for name in BUILT_IN_MEASURES if name in found}
+
+    def scores(self, scope: Scope, most: int) -> dict[str, Array]:
+        """Leave out the samples that have no weight, such as a text with nothing to predict.
+
+        Their loss of 0 would pass for that of a sample which the model knows by heart.
+        """
+        found = super().scores(scope, most)
+        return {
+            name: values[found[f"{name.partition('_')[0]}_{WEIGHT}"] > 0]
+            for name, values in found.items()
+        }

@@ -11,12 +11,13 @@ from clients.common.tracebacks import own_frames
 from clients.data.samples import TEXT
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
+from clients.local.language_cautions import canary_cautions, text_cautions
 from clients.local.language_model import LanguageModel
 from clients.local.memory import memory_problem
 from clients.local.problems.classification import CLASSIFYING
 from clients.local.state_dict import copy_of, tensors_of
 from clients.local.text import TextClassifier
-from clients.protocol.problems import LOSS
+from clients.protocol.problems import ACCURACY, LOSS, WEIGHT
 
 _TEXTS_TRIED = 64
 
@@ -64,20 +65,18 @@ def _losses(evaluator: Evaluator, model: nn.Module, count: int, training: bool) 
                 f"has a task that must give one {quoted(name)} for each sample, in a tensor of the "
                 f'shape ({count},). Does it lack reduction="none"?'
             )
+    if ACCURACY in found and not all(0 <= share <= 1 for share in found[ACCURACY]):
+        raise InputError(f"has a task whose {quoted(ACCURACY)} must lie between 0 and 1.")
+    if WEIGHT in found and not all(weight >= 0 for weight in found[WEIGHT]):
+        raise InputError(
+            f"has a task whose {quoted(WEIGHT)} is negative. That says how much a sample counts "
+            "in a mean, so give any other figure another name."
+        )
     return found[LOSS]
 
 
-def _language_warnings(model: LanguageModel, evaluator: Evaluator) -> Iterator[str]:
-    samples = model.encoded(evaluator.first_inputs(min(_TEXTS_TRIED, len(evaluator.site.train))))
-    if cut := sum(sample.is_cut for sample in samples):
-        yield (
-            f"Of the first {len(samples)} texts, {cut} are cut to {model.encoder.max_tokens} "
-            "tokens. To train on all of a text, raise finetune.max-tokens."
-        )
-
-
 @torch.no_grad()
-def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
+def try_out(evaluator: Evaluator, reseeded: nn.Module | None, has_canaries: bool) -> Iterator[str]:
     """Raise if the model cannot work on the site's data, and yield warnings if it may not.
 
     `reseeded` is the same model built from another seed. It shows random values that are missing
@@ -104,7 +103,9 @@ def try_out(evaluator: Evaluator, reseeded: nn.Module | None) -> Iterator[str]:
             )
     run(model, 2, training=True)
     if isinstance(model, LanguageModel):
-        yield from _language_warnings(model, evaluator)
+        yield from text_cautions(model.encoder, evaluator.site.train)
+        if has_canaries:
+            yield from canary_cautions(model.encoder)
     elif isinstance(model, TextClassifier):
         texts = evaluator.first_inputs(_TEXTS_TRIED)[TEXT]
         if (share := model.unknown_share(texts)) > 0.5:

@@ -122,8 +122,10 @@ def limits(
             f"its bounds hold with {1 - 0.05 / request.looks:.1%} in place of 95%."
         )
     if not (settings.tracer.strength or has_canaries):
-        trace = "are no canaries" if settings.task == LANGUAGE else "is no tracer"
-        yield f"There {trace}, so much of what the model memorised could go unseen."
+        lack = (
+            "No canaries speak for this data" if settings.task == LANGUAGE else "There is no tracer"
+        )
+        yield f"{lack}, so much of what the model memorised could go unseen."
     if not any(profile.forget for profile in profiles):
         yield "No client could score the forgotten data, so forgetting itself was not measured."
     yield from unscored(manifest, request)

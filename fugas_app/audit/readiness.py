@@ -51,14 +51,14 @@ def is_provable(manifest: Manifest, client: str, canary_z: float | None) -> bool
 
 
 def _remedy(settings: Settings, classes: int, trained: int, finished: bool) -> str:
+    if settings.task not in BUILT_IN_TASKS:  # It can have no canaries.
+        return "Only a new run can have a stronger tracer: raise tracer.strength."
     canaries, advised = settings.canaries, advised_count(classes)
     if not settings.starts_clean:
         return (
             "Canaries cannot supply it, since they say nothing of what the starting weights had "
             "learnt. They count in a run without weights, or with public-weights=true."
         )
-    if settings.task not in BUILT_IN_TASKS:
-        return "Only a new run can have a stronger tracer: raise tracer.strength."
     if not canaries.count:
         return f"Only a new run can have canaries: --set canaries.count={advised}."
     changes = []

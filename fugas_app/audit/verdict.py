@@ -35,7 +35,8 @@ def _damage(
     if accuracy is not None and accuracy < usual - most_drop:
         return f"accuracy is {accuracy:.2f} where {usual:.2f} is expected"
     usual = max((loss for e in models if (loss := model.loss_of(e)) is not None), default=math.inf)
-    if model.loss is not None and model.loss > (1 + most_rise) * usual + HARMLESS_LOSS:
+    # A loss of the user's own can be negative.
+    if model.loss is not None and model.loss > usual + most_rise * abs(usual) + HARMLESS_LOSS:
         return f"the loss on held-out data is {model.loss:.3g} where {usual:.3g} is expected"
     return None
 
@@ -57,7 +58,7 @@ def judge(
 
     found, doubted = checks(model, baselines), doubts(model, baselines)
     if not found:
-        few = "there are too few samples of the data to forget to test"
+        few = "there are too few samples to test, of the data to forget or of held-out data like it"
         return _said("inconclusive", doubted[0] if doubted else few)
     before = {check.key: check for check in checks(baselines.original, baselines)}
     seeing = [check for check in found if check.key in before and before[check.key].excess > 1]

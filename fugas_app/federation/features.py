@@ -26,7 +26,9 @@ def _coarse_scaling(handshakes: Sequence[HandshakeReply]) -> Scaling:
     return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
 
 
-def target_level(handshakes: Sequence[HandshakeReply]) -> tuple[float, float]:
+def target_level(
+    handshakes: Sequence[HandshakeReply], may_be_constant: bool = False
+) -> tuple[float, float]:
     """A regression target's centre and scale.
 
     The scale is rounded less than a column's, so that a loss hardly depends on the target's units.
@@ -37,10 +39,12 @@ def target_level(handshakes: Sequence[HandshakeReply]) -> tuple[float, float]:
     mean, square = np.average([means for means, _ in told], 0, [count for _, count in told])
     spread = np.sqrt(max(square - mean**2, 0))
     if not spread > 1e-6 * abs(mean):
-        raise InputError(
-            "the target is the same in all samples, to six digits. Check data.label-column, or "
-            "subtract what all its values share."
-        )
+        if not may_be_constant:
+            raise InputError(
+                "the target is the same in all samples, to six digits. Check data.label-column, or "
+                "subtract what all its values share."
+            )
+        spread = abs(mean) or 1
     scale = float(2 ** (np.round(8 * np.log2(spread)) / 8))
     return float(np.round(2 * mean / scale) * scale / 2), scale
 
@@ -103,7 +107,8 @@ def rescaled(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema
         levels = tuple(canary_levels(form, scaling, handshakes))
         form = form.model_copy(update={"canary_levels": levels})
     if form.task == REGRESSION:
-        centre, scale = target_level(handshakes)
+        # A request must be honoured, even if it takes all the variety out of the targets.
+        centre, scale = target_level(handshakes, may_be_constant=True)
         form = form.model_copy(update={"target_centre": centre, "target_scale": scale})
     return form, scaling
 

@@ -166,7 +166,9 @@ def train(federation: Federation, job: Job, out: Path) -> str:
     text = f"The model in {out} has been trained for {rounds_trained(out, manifest)} rounds."
     if current.scores_file.exists():
         tallies = current.scores().tallies
-        text += "".join(f" {name}: {v:.3f}." for name, v in headline(tallies.values()).items())
+        for name, value in headline(tallies.values()).items():
+            form = ".4g" if name == "rmse" else ".3f"  # The target's units can be of any size.
+            text += f" {name}: {value:{form}}."
         said = outlook(tallies, alone=not manifest.settings.canaries.count)
         text += "".join(f"\n{sentence}" for sentence in said)
     if seen := [z for z in canary_readings(out, manifest).values() if z is not None]:

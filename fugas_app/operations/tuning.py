@@ -28,6 +28,12 @@ _LEAN = {
 }
 
 
+def _excess(row: Row, retrain: Row, column: str) -> float:
+    """A loss less Retrain's, as a share of that. One of the user's own can be 0, or negative."""
+    usual = retrain.get(column, 0)
+    return float((row.get(column, 0) - usual) / (abs(usual) or 1))
+
+
 def gap(row: Row, retrain: Row) -> float:
     """Score how far a model is from Retrain: lost accuracy, plus excess ASR, plus JS divergence.
 
@@ -36,8 +42,8 @@ def gap(row: Row, retrain: Row) -> float:
     """
     penalty = 1 if row["status"] == "diverged" else 0
     if "forget_loss" in retrain:
-        rise = max(row.get("loss", 1) / retrain.get("loss", 1) - 1, 0)
-        return float(rise + abs(row["forget_loss"] / retrain["forget_loss"] - 1) + penalty)
+        rise, distance = (_excess(row, retrain, column) for column in ("loss", "forget_loss"))
+        return float(max(rise, 0) + abs(distance) + penalty)
     lost = max(retrain.get("accuracy", 0) - row.get("accuracy", 0), 0)
     excess = max(row.get("asr", 0) - retrain.get("asr", 0), 0)
     return float(lost + excess + row["js_to_retrain"] + penalty)

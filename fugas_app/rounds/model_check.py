@@ -5,10 +5,13 @@ from pathlib import Path
 from flwr.common import GetPropertiesIns
 
 from clients.common.errors import InputError, quoted
+from clients.common.references import is_reference
 from clients.local.model_setup import is_built_in
+from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import TRIAL, HandshakeReply
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.members import Federation
+from fugas_app.rounds.data_warnings import merged_cautions
 from fugas_app.rounds.initial_model import InitialModel
 from fugas_app.store.tensors import write_arrays
 
@@ -28,11 +31,12 @@ def check_clients_model(
         return
     if start.frozen:
         write_arrays(frozen_file, start.frozen, plain=True)
-    cautions: dict[str, None] = {}
-    if not is_built_in(setup.model):
-        # Simulated clients share their code, so one speaks for all.
+    cautions: dict[str, tuple[str, ...]] = {}
+    if not is_built_in(setup.model) or is_reference(setup.task):
         asked = [m for m in members if m.connected and m.profile.count("all")]
-        asked = asked[:1] if federation.partitions else asked
+        # Simulated clients share their code, so one speaks for all. But each has texts of its own.
+        if federation.partitions and setup.task != LANGUAGE:
+            asked = asked[:1]
         answers = federation.ask([(member, GetPropertiesIns({TRIAL: True})) for member in asked])
         for member, answer in zip(asked, answers, strict=True):
             handshake = read_handshake(answer, member.client)
@@ -40,6 +44,6 @@ def check_clients_model(
             if problem:
                 frozen_file.unlink(missing_ok=True)
                 raise InputError(f"client {quoted(member.client)}: {problem}")
-            cautions |= dict.fromkeys(getattr(handshake, "cautions", ()))
-    for caution in (*cautions, *start.cautions):
+            cautions[member.client] = getattr(handshake, "cautions", ())
+    for caution in (*merged_cautions(cautions), *start.cautions):
         federation.reporter.warn(caution)

@@ -57,17 +57,18 @@ def _require_equal(
 
 
 def model_source(settings: Settings) -> str | None:
-    """Digest the code of the user's own model, or else of their own task. Others give None."""
-    own = next(filter(is_reference, (settings.model, settings.task)), None)
-    return own and source_digest(load_reference(own))
+    """Digest the code of the user's own model and task. With neither, give None."""
+    own = filter(is_reference, (settings.model, settings.task))
+    return " ".join(source_digest(load_reference(reference)) for reference in own) or None
 
 
 def _require_same_model(folder: Path, manifest: Manifest, settings: Settings) -> None:
     if differ(manifest.model_source, model_source(settings)):
-        kind = "model" if is_reference(settings.model) else "task"
+        names = {"model": settings.model, "task": settings.task}
+        own = [f"the {kind} {quoted(name)}" for kind, name in names.items() if is_reference(name)]
         raise InputError(
-            f"the code of the {kind} {quoted(getattr(settings, kind))} has changed since {folder} "
-            "was trained. Undo that, or train in a new --out."
+            f"the code of {' or '.join(own)} has changed since {folder} was trained. Undo that, or "
+            "train in a new --out."
         )
 
 

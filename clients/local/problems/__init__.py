@@ -2,6 +2,7 @@
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import load_reference
+from clients.common.tracebacks import own_frames
 from clients.local.problems.base import Problem
 from clients.local.problems.classification import CLASSIFYING
 from clients.local.problems.language import Language
@@ -23,4 +24,10 @@ def build_problem(schema: Schema) -> Problem:
     kind = load_reference(schema.task)
     if not (isinstance(kind, type) and issubclass(kind, Problem)):
         raise InputError(f"{quoted(schema.task)} is not a task. Subclass clients.Problem.")
-    return kind()
+    try:
+        return kind()
+    except Exception as error:
+        raise InputError(
+            f"the task {quoted(schema.task)} is created with no arguments, which raised "
+            f"{type(error).__name__}: {error}{own_frames(error)}"
+        ) from error

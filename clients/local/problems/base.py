@@ -5,6 +5,13 @@ from torch import Tensor, nn
 from clients.local.batches import Batch
 from clients.protocol.problems import LOSS
 
+_LARGEST = 1e30
+
+
+def finite(values: Tensor) -> Tensor:
+    """Replace NaN and infinity by a large number, since a diverged model must still get a score."""
+    return values.nan_to_num(_LARGEST, _LARGEST, -_LARGEST)
+
 
 class Problem:
     """What a model is to learn. For a task of your own, subclass it and write `losses`.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError
 from clients.local.batches import Batch
-from clients.local.problems.base import Problem
+from clients.local.problems.base import Problem, finite
 from clients.protocol.problems import LOSS, SQUARED_ERROR
 
 
@@ -28,7 +28,7 @@ class Regression(Problem):
         return ((self._predictions(model, batch) - batch.labels) / self.scale).square()
 
     def measures(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(model, batch)
+        losses = finite(self.losses(model, batch))
         return {LOSS: losses, SQUARED_ERROR: losses.double() * self.scale**2}
 
     def canary_logits(self, model: nn.Module, batch: Batch) -> Tensor:

@@ -93,6 +93,7 @@ def test_requests_a_purge_and_an_export_that_gives_the_runs_own_loss(
     some = fugas_app.forget(out, samples={"b": tmp_path / "ids.txt"}, **how)
     whole = fugas_app.forget(out, "a", **how)
     assert [receipt["forgotten"]["training-samples"] for receipt in (some, whole)] == [2, 24]
+    assert any(limit.startswith("No canaries speak for this data") for limit in some["limits"])
     with pytest.raises(InputError, match="has no classes"):
         fugas_app.forget(out, classes="all")
     file = tmp_path / "export.safetensors"

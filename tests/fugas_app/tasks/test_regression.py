@@ -9,12 +9,14 @@ from sklearn.preprocessing import StandardScaler
 from clients import predict_exact
 from clients.common.errors import InputError
 from clients.data.readers.sources import open_site
+from fugas_app.cli.export import export
+from fugas_app.errors import RunError
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.tensors import read_facts
 from tests.certificates import issued
 from tests.exact_sites import ExactSites, fresh_export, verdict
-from tests.support import NO_CURVES, compare, current_model, forget, run
+from tests.support import NO_CURVES, ROOT, compare, current_model, forget, load_manifest, receipt, run
 
 LEAN = NO_CURVES | {"recover.rounds": 0, "audit.second-retrain": False, "audit.relapse-rounds": 0}
 REGRESSION = {"task": "regression", "data.label-column": "y"}
@@ -94,6 +96,47 @@ def test_retrain_keeps_nothing_of_a_leavers_targets_and_is_not_called_damaged(tm
         found.append(current_model(out).read_bytes())
         assert {"left-out", "column-scales"} & issued(out, 1).codes.keys() == {"left-out"}
     assert found[0] == found[1]
+
+
+def trained_on(folder, *tables):
+    (folder / "sites").mkdir(parents=True)
+    for site, rows in enumerate(tables):
+        rows.to_csv(folder / "sites" / f"{site}.csv", index=False)
+    values = REGRESSION | LEAN | {"data.path": str(folder / "sites"), "train.rounds": 1}
+    return folder / "run", run("train", folder / "run", values | {"clients": len(tables)})
+
+
+@pytest.mark.parametrize("unit", [2.0**-70, 2.0**70])
+def test_the_error_is_true_and_damage_is_seen_in_extreme_units(tmp_path, unit):
+    errors = []
+    for own in (1, unit):
+        out, said = trained_on(tmp_path / str(own), *(table(n, 40, 3, own) for n in range(2)))
+        errors.append(float(said.partition("rmse: ")[2].rstrip(".")) / own)
+    assert errors[1] == pytest.approx(errors[0], 0.01)
+    with pytest.raises(RunError, match="The loss on held-out data"):
+        forget(out, {"unlearn.rounds": 1}, clients=["0"], method="ascent@rate=3")
+
+
+@pytest.mark.parametrize("constant", [0, 5])
+def test_retrain_honours_a_request_that_leaves_one_target(tmp_path, constant):
+    out, _ = trained_on(tmp_path, table(0, 40, 3), table(1, 40, 3).assign(y=constant))
+    forget(out, clients=["0"], method="retrain")
+    before, after = (row["rmse"] for row in receipt(out, 1)["audit"])
+    assert after < before / 5
+
+
+@pytest.mark.slow
+def test_the_manuals_lines_predict_a_new_row_in_the_targets_units(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = pd.DataFrame({"area": np.arange(40, 160), "kind": ["flat", "house"] * 60})
+    rows["y"] = 2000 * rows["area"]
+    out, _ = trained_on(tmp_path, rows[:60], rows[60:])
+    values = load_manifest(out).settings.flat() | {"train.rounds": 8, "train.epochs": 5}
+    run("train", out, values)
+    export(out, tmp_path / "prices.safetensors")
+    lines = (ROOT / "docs/tasks.md").read_text().split("```python")[1].partition("```")[0]
+    exec(lines, found := {})
+    assert found["price"] == pytest.approx(200_000, 0.1)
 
 
 def rows_of(seed):
