@@ -1,7 +1,8 @@
 """A task of your own in one file: three yes-or-no questions about each of scikit-learn's digits.
 
 fugas compare --set task=examples.multilabel:MultiLabel --set data.name=examples.multilabel:digits \
-    --set model=mlp --set tracer.strength=0.5 --methods retrain,fugas-undo --out runs/multilabel
+    --set model=mlp --set clients=3 --set train.rate=0.3 --set tracer.strength=1 \
+    --set recover.rounds=0 --methods retrain,fugas-undo --out runs/multilabel
 """
 
 import torch

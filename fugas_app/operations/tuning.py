@@ -44,6 +44,11 @@ def gap(row: Row, retrain: Row) -> float:
     if "forget_loss" in retrain:
         rise, distance = (_excess(row, retrain, column) for column in ("loss", "forget_loss"))
         return float(max(rise, 0) + abs(distance) + penalty)
+    if "js_to_retrain" not in row:
+        raise InputError(
+            "none of the data to forget could be scored, so there is nothing to tune by. Forget "
+            "other data."
+        )
     lost = max(retrain.get("accuracy", 0) - row.get("accuracy", 0), 0)
     excess = max(row.get("asr", 0) - retrain.get("asr", 0), 0)
     return float(lost + excess + row["js_to_retrain"] + penalty)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from clients.common.errors import InputError
+from fugas_app.operations.tuning import gap
 from tests import tiny_transformers as tiny
 from tests.support import Recorder, forget, receipt, run
 
@@ -58,6 +59,12 @@ def test_each_site_is_warned_of_its_own_texts_and_all_of_the_canaries(model, tmp
         'client "d": The model\'s tokenizer does not know most',
     ]
     assert [w[: len(start)] for w, start in zip(warnings, starts, strict=True)] == starts
+
+
+def test_tuning_says_so_if_no_text_to_forget_has_anything_to_predict():
+    row = {"status": "done", "loss": 2.0, "canary_z": 0.0}
+    with pytest.raises(InputError, match="nothing to tune by"):
+        gap(row, row)
 
 
 def test_a_tokenizer_with_more_tokens_than_its_model_is_refused(model, tmp_path):

@@ -16,7 +16,16 @@ from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.tensors import read_facts
 from tests.certificates import issued
 from tests.exact_sites import ExactSites, fresh_export, verdict
-from tests.support import NO_CURVES, ROOT, compare, current_model, forget, load_manifest, receipt, run
+from tests.support import (
+    NO_CURVES,
+    ROOT,
+    compare,
+    current_model,
+    forget,
+    load_manifest,
+    receipt,
+    run,
+)
 
 LEAN = NO_CURVES | {"recover.rounds": 0, "audit.second-retrain": False, "audit.relapse-rounds": 0}
 REGRESSION = {"task": "regression", "data.label-column": "y"}
