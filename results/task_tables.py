@@ -68,6 +68,7 @@ def tofu_table() -> str:
     columns = {
         "Forget quality": ("forget_quality", ".1g"),
         "Utility": ("utility", ".3f"),
+        "On the retained authors alone": ("retained_utility", ".2f"),
         "Median truth ratio": ("truth_ratio", ".2f"),
         "ROUGE-L on the forgotten answers": ("forget_rouge", ".2f"),
     }

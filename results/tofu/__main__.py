@@ -1,6 +1,6 @@
 """Forget one site's authors. Usage: python -m results.tofu TOFU WORK [search]
 
-Each rival's rate is searched on seed 100. WORK/tofu.csv gets those rows and the reported seeds'.
+Each method's main setting is searched on seed 100. WORK/tofu.csv gets those rows and the reported seeds'.
 A run that was stopped goes on. With `search`, it ends after the search.
 """
 
@@ -20,9 +20,14 @@ from results.tofu.sites import LEAVER, read_questions, write_sites
 
 SITES, AUTHORS_EACH = 4, 3
 SEARCH_SEED, SEEDS = 100, (0, 1, 2)
-RIVALS, RATES = ("graddiff", "npo", "simnpo", "fugas"), (0.0003, 0.001, 0.003, 0.01)
-FUGAS_RATES = (0.03, 0.1, 0.3, 1.0)
-"""`fugas` forgets with plain SGD, where the others have the training's AdamW."""
+RATES = (0.0003, 0.001, 0.003, 0.01)
+SEARCHED = {
+    "fugas-undo@ridge": (0.3, 1, 3, 10),
+    "graddiff@rate": RATES,
+    "npo@rate": RATES,
+    "simnpo@rate": RATES,
+    "fugas@rate": (0.03, 0.1, 0.3, 1.0),  # With plain SGD, where the others have AdamW.
+}
 MOST_UTILITY_LOST = 0.03
 SETTINGS = {
     "data.prompt-column": "question",
@@ -36,8 +41,8 @@ SETTINGS = {
     "audit.samples": 0,
 }
 COLUMNS = (
-    *("seed", "method", "forget_quality", "utility", "truth_ratio", "forget_rouge"),
-    "samples_processed",
+    *("seed", "method", "forget_quality", "utility", "retained_utility", "truth_ratio"),
+    *("forget_rouge", "samples_processed"),
 )
 
 
@@ -63,6 +68,7 @@ def measure(tofu: Path, work: Path, seed: int, methods: list[str]) -> list[Row]:
         ratios[name] = metrics.truth_ratios(model, forgotten)
         row["truth_ratio"] = sorted(ratios[name])[len(forgotten) // 2]
         row["forget_rouge"] = metrics.mean_rouge(model, forgotten)
+        row["retained_utility"] = metrics.utility(model, sets[:1])
         rows.append(row | {"utility": metrics.utility(model, sets)})
     for row in rows:
         row["forget_quality"] = metrics.forget_quality(ratios[row["method"]], ratios["retrain"])
@@ -71,16 +77,18 @@ def measure(tofu: Path, work: Path, seed: int, methods: list[str]) -> list[Row]:
 
 
 def best_rates(rows: list[Row]) -> list[str]:
-    """Choose each rival's best forget quality among the rates that keep its utility.
+    """Choose each method's best forget quality among the values that keep the retained answers.
 
-    If no rate does, its highest utility is chosen.
+    If no value does, the one that keeps most is chosen. TOFU's whole utility is too low to judge
+    by, since so small a model loses its real-world answers in any training.
     """
-    least = next(r["utility"] for r in rows if r["method"] == "retrain") - MOST_UTILITY_LOST
+    retrained = next(row for row in rows if row["method"] == "retrain")
+    least = retrained["retained_utility"] - MOST_UTILITY_LOST
 
     def merit(row: Row) -> tuple[float, float]:
-        return min(row["utility"], least), row["forget_quality"]
+        return min(row["retained_utility"], least), row["forget_quality"]
 
-    tried = ([row for row in rows if row["method"].startswith(f"{name}@")] for name in RIVALS)
+    tried = ([row for row in rows if row["method"].startswith(key)] for key in SEARCHED)
     return [max(own, key=merit)["method"] for own in tried]
 
 
@@ -88,9 +96,9 @@ def main(tofu: Path, work: Path, seeds: tuple[int, ...]) -> None:
     """Pretrain the base model, search the rates, and run the reported seeds."""
     if not (work / "base/model.safetensors").exists():
         pretrain(tofu, work / "base")
-    tried = [f"{n}@rate={r}" for n in RIVALS for r in (FUGAS_RATES if n == "fugas" else RATES)]
+    tried = [f"{key}={value}" for key, values in SEARCHED.items() for value in values]
     rows = measure(tofu, work, SEARCH_SEED, ["fugas-undo", *tried])
-    chosen = ["continue", "fugas-undo", *best_rates(rows)]
+    chosen = ["fugas-undo", *best_rates(rows)]
     for seed in seeds:
         rows += measure(tofu, work, seed, chosen)
     write_csv(work / "tofu.csv", COLUMNS, rows)
