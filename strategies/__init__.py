@@ -36,9 +36,11 @@ RETRAIN = "retrain"
 EXACT = "exact"
 """The value of `train.mode`, the method and the verdict of a head that is solved from sums."""
 DEFAULT_METHOD = "fugas-undo"
-DEFAULT_COMPARISON = (RETRAIN, "continue", "fugas")
+CONTINUE = "continue"
+"""The control, which only trains on."""
+DEFAULT_COMPARISON = (RETRAIN, CONTINUE, "fugas")
 
-TRUSTED_METHODS = (RETRAIN, "continue", "fugas-undo", "federaser")
+TRUSTED_METHODS = (RETRAIN, CONTINUE, "fugas-undo", "federaser")
 """The methods that treat a site's canaries as they treat its data. docs/canaries.md shows how."""
 
 if TYPE_CHECKING:

@@ -137,7 +137,11 @@ def _from_transformers(name: str, classes: int, side: int | None) -> ImageNetwor
     def load(place: str) -> ImageNetwork:
         from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
 
-        processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+        try:
+            processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+        except OSError as error:
+            hint = "no image processor was found. Set data.text-column if the model is for text."
+            raise ValueError(f"{hint} {error}") from None
         if side:
             processor = _resized(processor, _steps_of(processor).at_size(side))
         steps = _steps_of(processor)

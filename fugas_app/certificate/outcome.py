@@ -10,7 +10,7 @@ from fugas_app.certificate.case import Case, Statement, written_out
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_entries import LedgerRequest
-from strategies import EXACT, METHODS, RETRAIN
+from strategies import CONTINUE, EXACT, METHODS, RETRAIN
 
 _HEADLINES = {
     "exact": "The data has been removed from the model, which was calculated again without it.",
@@ -104,7 +104,7 @@ def _way(attempt: LedgerRequest) -> Statement:
     if attempt.started_over:
         text = f"The model was built again from its starting point by {method}, without this data."
         return Statement("rebuilt", text)
-    if name == "continue":
+    if name == CONTINUE:
         text = (
             "The existing model was only trained further without this data, which removes little."
         )

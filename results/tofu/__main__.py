@@ -1,6 +1,6 @@
 """Forget one site's authors. Usage: python -m results.tofu TOFU WORK [search]
 
-Each method's main setting is searched on seed 100. WORK/tofu.csv gets those rows and the reported seeds'.
+Each method's main setting is searched on seed 100. WORK/tofu.csv gets those rows too.
 A run that was stopped goes on. With `search`, it ends after the search.
 """
 

@@ -94,7 +94,8 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     monkeypatch.chdir(folder)
     (folder / "list.txt").write_text("\n".join(map(str, range(300))))
     part, said = {key: folder / value for key, value in part.items()}, []
-    closing = request(folder, reporter=Recorder(said.append), report=True, **what)
+    curves = {"train.measure-every": 3}
+    closing = request(folder, changes=curves, reporter=Recorder(said.append), report=True, **what)
     assert "The tracer sees this data" in said[0]
     assert "of the trace remains" in closing
     export.export(folder / "run", folder / "after.safetensors")
@@ -103,7 +104,9 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
         assert found["tracer_z"] == pytest.approx(row["tracer_z"], abs=1e-6)
         assert found["seen"] == (name == "before")
         assert row["verdict"] == ("not-forgotten" if name == "before" else "forgotten")
-    assert (folder / "run/figures/tracer.png").exists()
+    assert "Tracer z" in (folder / "run/report.html").read_text()
+    # A real site that leaves is read at the end alone, and one point makes no chart.
+    assert (folder / "run/figures/tracer.png").exists() == ("lists" in what)
 
 
 def test_check_looks_for_a_list_where_a_request_does(folder, tmp_path, capsys, monkeypatch):

@@ -12,7 +12,7 @@ from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import judge
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import Scores
-from tests.support import NARROW, NO_CURVES, compare
+from tests.support import compare
 
 FAILING = ("not-forgotten", "masked", "damaged")
 
@@ -88,9 +88,9 @@ def test_over_40_runs_an_independent_retrain_passes_and_the_original_never_does(
     """Half have the tracer, and a quarter each a backdoor or neither. Each is judged twice:
     beside Retrain as in a comparison, and alone as in a receipt."""
     further = "tests.own_code:FurtherRetrain"
-    values = NARROW | {"clients": 4, "methods": ["retrain", further], "recover.rounds": 0}
-    values |= {"train.rounds": 5, "train.epochs": 5, "train.rate": 0.07, "train.batch-size": 64}
-    values |= NO_CURVES | {"audit.relapse-rounds": 1, "record.gigabytes": 0}
+    values = {"model": "mlp", "clients": 4, "methods": ["retrain", further], "recover.rounds": 0}
+    values |= {"train.rounds": 5, "train.epochs": 5, "train.rate": 0.1, "train.batch-size": 64}
+    values |= {"train.measure-every": 0, "audit.relapse-rounds": 1, "record.gigabytes": 0}
     values |= {"audit.second-retrain": False}
     tracer = {"tracer.strength": 1, "tracer.block": 1}
     kinds = [tracer, {"backdoor.size": 8}, tracer, {"backdoor.plant": False}]
