@@ -13,7 +13,7 @@ from strategies import TRUSTED_METHODS
 
 FILE = Path(__file__).with_name("canaries.csv")
 TASKS = {
-    "cifar10-augmented": "`cifar10-augmented`",
+    "cifar10-augmented": "cifar10-augmented",
     "text": "Text with LoRA",
     "resnet": "A fine-tuned ResNet-18",
     "heart": "Four hospitals' table",
@@ -39,7 +39,7 @@ def task_table() -> str:
         judged = [f"{_by_seed(lines[m])}: {lines[m].verdict()}" for m in ("fugas-undo", "continue")]
         cost = f"{fmean(costs):.3f} ({', '.join(f'{cost:.3f}' for cost in costs)})"
         body.append([name, _by_seed(lines["original"]), *judged, f"{fmean(plain):.3f}", cost])
-    heading = ["Task", "The original's z", "`fugas-undo`", "`continue`"]
+    heading = ["Task", "The original's z", "fugas-undo", "continue"]
     return markdown([[*heading, "Accuracy without canaries", "Cost in accuracy"], *body])
 
 

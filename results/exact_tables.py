@@ -18,7 +18,7 @@ def tasks() -> str:
     rows, trained = read_csv(FOLDER / "exact.csv"), Line("", "", read_csv(FOLDER / "heart.csv"))
     lines = {task: Line("", "", [row for row in rows if row["run"] == task]) for task in TITLES}
     beside = {
-        "heart": f"{trained.cell('federated')} for the `heart` preset, "
+        "heart": f"{trained.cell('federated')} for the preset heart, "
         f"{trained.mean('pooled'):.3f} for pooled logistic regression",
         "banking77": "",
         "cifar10": f"{lines['cifar10'].mean('probe_accuracy'):.3f} for a pooled linear probe",
