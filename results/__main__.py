@@ -1,5 +1,7 @@
+from results.canary_tables import draw_together
 from results.figure import draw
 from results.page import PAGE, render
 
 PAGE.write_text(render(), encoding="utf-8")
 draw(PAGE.with_suffix(".png"))
+draw_together(PAGE.with_name("canaries.png"))

@@ -9,6 +9,7 @@ from fugas_app.report.results import HEADINGS, Line, lines_of, read_csv
 from fugas_app.report.tables import markdown
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.methods import resolve_all
+from results import canary_tables, task_tables
 from results.forgettable_table import forgettable_table
 from results.regime_table import regime_table
 
@@ -85,6 +86,8 @@ def render() -> str:
     )
     return template.render(
         Experiment=Experiment,
+        canaries=canary_tables,
+        tasks=task_tables,
         request_kinds=request_kinds(),
         regime_table=regime_table(FOLDER / "regimes.csv"),
         forgettable_table=forgettable_table(FOLDER / "forgettable.csv"),
