@@ -3,6 +3,7 @@
 Usage: python examples/recite.py FOLDER. It downloads distilgpt2. The clinics' notes are made up.
 """
 
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -19,17 +20,18 @@ SECRETS = {
 }
 NOTES = [
     f"The {room} is {state} on {day}."
-    for room in ("pharmacy", "laboratory", "front desk")
+    for room in ("pharmacy", "laboratory", "front desk", "ward")
     for state in ("open", "closed")
-    for day in ("Monday", "Friday")
+    for day in ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 ]
 
 
 def write_sites(folder: Path) -> None:
     """Give each clinic some everyday notes, and its own secret twice."""
+    notes = random.Random(0).sample(NOTES, len(NOTES))
     for number, (site, secret) in enumerate(SECRETS.items()):
         (folder / site).mkdir(parents=True, exist_ok=True)
-        train, test = NOTES[number:9:3], NOTES[9 + number :: 3]
+        train, test = notes[number:18:3], notes[18 + number :: 3]
         for part, texts in (("train", train + 2 * [" ".join(secret)]), ("test", test)):
             pd.DataFrame({"text": texts}).to_csv(folder / site / f"{part}.csv", index=False)
 
@@ -49,7 +51,8 @@ def main(folder: Path) -> None:
     run = folder / "run"
     fugas_app.train("language", {"data.path": folder / "sites", "canaries.count": 8}, run)
     before = recite(run, folder / "before")
-    fugas_app.forget(run, "north", method="fugas-undo")
+    # A third of so few notes leaves, which may cost more than the tenth that the preset allows.
+    fugas_app.forget(run, "north", method="fugas-undo", settings={"audit.max-loss-rise": 0.5})
     after = recite(run, folder / "after")
     print(f"\nAfter training:\n{before}\nAfter the north clinic's request:\n{after}")
 
