@@ -33,7 +33,8 @@ KINDS = {
 """What a purge can delete, by the keys of its receipt."""
 OUT_OF_REACH = (
     "files written by fugas export, backups, and snapshots or free space of this disk",
-    "Flower's own state: the SuperLink's --database file, its logs, and ~/.flwr on every machine",
+    "Flower's own state: the SuperLink's --database file (see fugas clean), its logs, and ~/.flwr "
+    "on every machine",
     "models that clients received in earlier rounds, and the forgotten data on its client",
     "the file that the weights setting names, the model's frozen layers from it, and what follows "
     "of those weights from the model and the clients' sums",
