@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from clients.common.errors import InputError, quoted
 from clients.data.samples import PROMPT, TEXT
 from clients.local.language_tokens import Encoded, TextEncoder
-from clients.local.pretrained import load_causal_model
+from clients.local.pretrained import freeze_lora_a, load_causal_model, save_pretrained
 from clients.local.text import lora_targets
 from clients.local.tokens import most_tokens
 from clients.protocol.run_setup import FinetuneSettings
@@ -78,13 +78,9 @@ class LanguageModel(nn.Module):
             group = [samples[row] for row in rows]
             yield Predictions(rows, [len(s.ids) - s.first for s in group], *self(group))
 
-    def encoded(self, inputs: Mapping[str, Sequence[str]]) -> list[Encoded]:
-        """Tokenize a batch's prompts and texts."""
-        return list(map(self.encoder.encode, inputs[PROMPT], inputs[TEXT]))
-
     def predict(self, inputs: Mapping[str, Sequence[str]]) -> Iterator[Predictions]:
         """Yield a batch's logits a few texts at a time, so that they need not all fit in memory."""
-        return self._predict(self.encoded(inputs))
+        return self._predict(list(map(self.encoder.encode, inputs[PROMPT], inputs[TEXT])))
 
     def answer_logits(self, prompts: Sequence[str], answers: Sequence[str]) -> Tensor:
         """Prompts × answers: the logit of the first token in which the answers differ."""
@@ -119,14 +115,7 @@ class LanguageModel(nn.Module):
 
     def save_folders(self, folder: Path, classes: Sequence[str] = ()) -> list[Path]:
         """Write the model for `transformers` to load, and with LoRA the adapter for peft."""
-        network, written = self.network, [folder / "model"]
-        if hasattr(network, "merge_and_unload"):
-            written.append(folder / "adapter")
-            network.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            network = network.merge_and_unload()
-        network.save_pretrained(folder / "model")
-        self.encoder.tokenizer.save_pretrained(folder / "model")
-        return written
+        return save_pretrained(self.network, self.encoder.tokenizer, folder)
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -168,9 +157,8 @@ def _with_lora(network: Any, finetune: FinetuneSettings) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
         network = peft.get_peft_model(network, config)
-    for name, parameter in network.named_parameters():
-        if finetune.mode == "lora-b" and "lora_A" in name:
-            parameter.requires_grad_(False)
+    if finetune.mode == "lora-b":
+        freeze_lora_a(network)
     return network
 
 

@@ -140,3 +140,22 @@ def output_names(name: str) -> tuple[str, ...]:
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         return ()
     return tuple(str(label) for _, label in sorted(config.id2label.items()))
+
+
+def freeze_lora_a(network: Any) -> None:
+    """Keep each of LoRA's factors A as it was drawn."""
+    for name, parameter in network.named_parameters():
+        if "lora_A" in name:
+            parameter.requires_grad_(False)
+
+
+def save_pretrained(network: Any, tokenizer: Any, folder: Path) -> list[Path]:
+    """Write `folder/model`, with any LoRA merged in, and then also `folder/adapter` for peft."""
+    written = [folder / "model"]
+    if hasattr(network, "merge_and_unload"):
+        written.append(folder / "adapter")
+        network.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        network = network.merge_and_unload()
+    network.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    return written

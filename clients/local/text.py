@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
-from clients.local.pretrained import load_pretrained
+from clients.local.pretrained import freeze_lora_a, load_pretrained, save_pretrained
 from clients.local.tokens import TextBatcher, batcher_for, legacy_batcher_for
 from clients.protocol.run_setup import FinetuneSettings
 
@@ -107,14 +107,7 @@ class TextClassifier(nn.Module):
             network.config.problem_type = "single_label_classification"
         tokenizer.model_max_length = self.batcher.max_tokens
         tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side
-        written = [folder / "model"]
-        if hasattr(network, "merge_and_unload"):
-            written.append(folder / "adapter")
-            network.save_pretrained(folder / "adapter", save_embedding_layers=False)
-            network = network.merge_and_unload()
-        network.save_pretrained(folder / "model")
-        tokenizer.save_pretrained(folder / "model")
-        return written
+        return save_pretrained(network, tokenizer, folder)
 
 
 def _head_names(network: Any, new_layers: set[str]) -> list[str]:
@@ -150,9 +143,7 @@ def _with_lora(network: Any, heads: list[str], finetune: FinetuneSettings) -> An
     except (ValueError, re.error) as error:
         raise InputError(f"LoRA does not fit it: {error} Set finetune.targets.") from None
     if finetune.mode == "lora-b":
-        for name, parameter in network.named_parameters():
-            if "lora_A" in name:
-                parameter.requires_grad_(False)
+        freeze_lora_a(network)
     return network
 
 

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Strategy
 
 from clients.common.errors import InputError, quoted_list
 from clients.protocol.own_app import SiteReply
+from clients.protocol.problems import NO_CLASS
 from fugas_app.events import Reporter
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
 from fugas_app.forgettable.packing import packed, unpacked
@@ -30,9 +31,6 @@ from fugas_app.store.manifest_entries import ClientRecord
 from fugas_app.store.phase import FIRST_STATE, INITIAL
 from fugas_app.store.tensors import read_arrays, write_arrays
 
-"""The strategy's attributes before all training."""
-ALL_SAMPLES = "all"
-"""The one key under which a site's samples are counted, since its task may have no classes."""
 _TRAINED_WITH: WeakValueDictionary[tuple[int, str], Strategy] = WeakValueDictionary()
 """Holds a strategy under its `id` and a site, once it has seen that site's update."""
 
@@ -114,7 +112,7 @@ class AppRun:
         """Note that a site has trained, and on how many samples."""
         assert self.manifest.app is not None
         record = self.manifest.clients.setdefault(site.site, ClientRecord())
-        record.classes = {ALL_SAMPLES: round(samples)}
+        record.classes = {NO_CLASS: round(samples)}
         _TRAINED_WITH[id(self.strategy), site.site] = self.strategy
         if not site.has_audit_hook and site.site not in self.manifest.app.trained_without_hook:
             self.manifest.app.trained_without_hook.append(site.site)

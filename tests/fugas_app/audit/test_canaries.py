@@ -19,12 +19,11 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_model
 from strategies.core.fedavg import Train
-from tests.grids import DeployedGrid
+from tests.keyed_sites import nodes_in, write_keyed_sites
 from tests.support import (
     CLASSIFIER_METHODS,
     TINY,
     Recorder,
-    blobs,
     command,
     compare,
     current_model,
@@ -32,7 +31,6 @@ from tests.support import (
     receipt,
     run,
     stopping_at,
-    write_table,
 )
 
 QUICK = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
@@ -42,19 +40,10 @@ IMAGES = TINY | QUICK | {"canaries.count": 8, "train.rounds": 1, "audit.relapse-
 ANY_ACCURACY = {"audit.max-accuracy-drop": 1}
 
 
-def nodes_in(folder):
-    files = {"data": "csv", "tracer-key": "key"}
-    return DeployedGrid(
-        [{"client-id": c} | {k: str(folder / f"{c}.{e}") for k, e in files.items()} for c in "xyz"]
-    )
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("canaries")
-    for seed, client in enumerate("xyz"):
-        write_table(folder / f"{client}.csv", *blobs(list("abcd"), seed, width=60))
-        (folder / f"{client}.key").write_text(SiteKey.simulated(0, client).secret.hex())
+    write_keyed_sites(folder)
     said = []
     closing = run("train", folder / "run", TABLE, nodes_in(folder), Recorder(said.append))
     export.export(folder / "run", folder / "before.safetensors")

@@ -5,7 +5,6 @@ import shutil
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from clients.data.site_key import SiteKey
 from fugas_app import Forgettable
 from fugas_app.audit import receipts
 from fugas_app.audit.verdict import Verdict
@@ -16,10 +15,10 @@ from fugas_app.store.manifest_file import load_manifest
 from tests.certificates import issued
 from tests.exact_sites import ExactSites, messy_rows
 from tests.failures import each_failure
-from tests.grids import DeployedGrid
+from tests.keyed_sites import nodes_in, write_keyed_sites
 from tests.own_apps import WatchedGrid, initial
 from tests.sites import Sites, read_rows, write_rows
-from tests.support import ROOT, blobs, command, forget, receipt, run, write_table
+from tests.support import ROOT, command, forget, receipt, run
 
 SMALL = {"count": 15, "settings": {"model": "tests.own_code:linear", "train.rate": 1e-5}}
 WRECK = {"method": "tests.own_code:Zeroed", "changes": {"audit.max-accuracy-drop": 0}}
@@ -37,19 +36,10 @@ def purge(out):
     purge_folder(out, lambda: True)
 
 
-def nodes_in(folder):
-    files = {"data": "csv", "tracer-key": "key"}
-    return DeployedGrid(
-        [{"client-id": c} | {k: str(folder / f"{c}.{e}") for k, e in files.items()} for c in "xyz"]
-    )
-
-
 @pytest.fixture(scope="module")
 def trained_with_canaries(tmp_path_factory):
     folder = tmp_path_factory.mktemp("canaries")
-    for seed, client in enumerate("xyz"):
-        write_table(folder / f"{client}.csv", *blobs(list("abcd"), seed, width=60))
-        (folder / f"{client}.key").write_text(SiteKey.simulated(0, client).secret.hex())
+    write_keyed_sites(folder)
     values = {"canaries.count": 64, "train.rounds": 10, "train.epochs": 2, "train.rate": 0.1}
     values |= {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
     values |= {"audit.relapse-rounds": 1, "federation.wait": 0.1}
