@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Modules are compiled when first used, not on installing. Each new process would repeat that.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo check test lint bench gpu
+.PHONY: install demo paper check test lint bench gpu
 
 install: $(READY)
 
@@ -16,6 +16,14 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/fugas compare quickstart --methods retrain,fugas-undo,fugas --out runs/quickstart
+
+# The FUGAS paper's four CIFAR-10 columns. SIZE is small, short, or cifar10-iid for the full size.
+SIZE ?= small
+paper: $(READY)
+	set -e; for split in iid dirichlet; do for leavers in 0 0,1; do \
+	  $(BIN)/fugas compare paper-$(SIZE) --out runs/paper-$(SIZE)/$$split-$$leavers \
+	    --set data.split=$$split --set forget=$$leavers $(ARGS); done; done
+	$(BIN)/fugas report runs/paper-$(SIZE)/*-0* --out runs/paper-$(SIZE)/table
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

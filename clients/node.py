@@ -15,7 +15,7 @@ from clients.common.errors import InputError, quoted
 from clients.common.quoting import data_unquoted
 from clients.common.references import is_reference
 from clients.common.tracebacks import describe_bug
-from clients.data.planted.backdoor import Checkerboard
+from clients.data.planted.backdoor import Stamp
 from clients.data.site import Site
 from clients.handshake import answer_handshake, retained_means
 from clients.local.memory import memory_problem
@@ -254,5 +254,6 @@ def _pictures(site: Site, setup: Setup) -> Config:
         return {}
     pictures = {"clean": np.array(site.test[:PICTURE_COUNT].inputs())}
     if setup.trigger is not None:
-        pictures["stamped"] = Checkerboard(setup.trigger.size)(pictures["clean"])
+        stamp = Stamp(setup.trigger.size, pattern=setup.trigger.pattern)
+        pictures["stamped"] = stamp(pictures["clean"])
     return {PICTURES: save(pictures)}

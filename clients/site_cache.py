@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
 from clients.common.errors import InputError
 from clients.data.readers.sources import close_sources, open_partition, open_site
 from clients.data.site import Site
@@ -54,14 +56,21 @@ def _with_key(site: Site, key: SiteKey) -> Site:
     return replace(site, key=key)
 
 
+@lru_cache(maxsize=4096)
+def _repeated(site: Site, times: int) -> Site:
+    return replace(site, train=site.train[np.tile(np.arange(len(site.train)), times)])
+
+
 def site_at(node_config: NodeConfig, setup: Setup, marked: bool = False) -> Site:
     """Return a client's data. Set `marked` if a request names its samples, which takes its key."""
     site = _site(node_config, setup.data, setup.seed, setup.agreed)
+    if setup.trigger and site.client in setup.trigger.clients and setup.trigger.repeats > 1:
+        site = _repeated(site, setup.trigger.repeats)
     return _with_key(site, node_config.marking_key(setup.seed)) if marked else site
 
 
 def close_sites() -> None:
     """Drop all cached data, so that the files are read again."""
-    for cache in (_site, _with_key):
+    for cache in (_site, _repeated, _with_key):
         cache.cache_clear()
     close_sources()

@@ -10,6 +10,7 @@ from fugas_app.errors import explain, explain_any
 from fugas_app.events import Reporter
 from fugas_app.federation.transport import Transport
 from fugas_app.jobs.run_job import run_job
+from fugas_app.operations.publishing import show_results
 from fugas_app.settings.job import Job
 from fugas_app.settings.loading import from_run_config
 from fugas_app.store.files import JOB, read_stored
@@ -29,7 +30,10 @@ def main(grid: Grid, context: Context) -> None:
             job = read_stored(Path(sent), lambda p: Job.model_validate_json(p.read_bytes()), advice)
         else:
             job = Job(command="compare", settings=from_run_config(context.run_config))
-        reporter.finish(0, run_job(job, Transport(grid), reporter))
+        closing = run_job(job, Transport(grid), reporter)
+        if not sent:
+            show_results(Path(str(job.settings.out)))
+        reporter.finish(0, closing)
     except Exception as error:
         reporter.finish(*explain_any(error))
         # Raising is what marks the run as failed in `flwr ls`.

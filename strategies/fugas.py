@@ -1,7 +1,7 @@
 """FUGAS: Federated Unlearning with Gradient Shielding."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -17,11 +17,15 @@ from strategies.core.updates import RoundUpdates, Vector, Weights
 class FugasOptions(Options):
     """The settings of `fugas`: the forgetting loss, and how its update is projected."""
 
-    rate: float = Field(default=0.005, gt=0)
-    """The forgetting clients' learning rate."""
+    rate: float = Field(default=0.005, ge=0)
+    """The forgetting clients' learning rate. With 0, the step is the retained clients' alone."""
     stride: float | None = Field(default=None, gt=0)
     """If set, a forgetting client's rate is this divided by its steps in a round, so that the
     client's size does not matter."""
+    clip: float = Field(default=0, ge=0)
+    """The largest norm of a forgetting step's gradient. 0 is no limit."""
+    loss: Literal["preference", "ascent"] = "preference"
+    """FUGAS's bounded loss, or for an ablation the negative cross-entropy."""
     tau: float = Field(default=1.0, gt=0)
     floor: float = Field(default=1.0, ge=0)
     """How much of the retained clients' own step is added before the projection."""
@@ -32,12 +36,12 @@ class FugasOptions(Options):
 
 
 class FugasPaperOptions(FugasOptions):
-    """The settings of `fugas-paper`, whose defaults are those of the paper."""
+    """The settings of `fugas-paper`, whose defaults are those that made the paper's table."""
 
-    rate: float = Field(default=1e-4, gt=0)
-    floor: float = Field(default=0.0, ge=0)
-    output: Literal["probabilities", "logits"] = "logits"
-    reference: Literal["original", "round", "label"] = "round"
+    rate: float = Field(default=1e-4, ge=0)
+    clip: float = Field(default=10, ge=0)
+    tau: float = Field(default=3.0, gt=0)
+    floor: float = Field(default=0.75, ge=0)
 
 
 class Fugas(UnlearningStrategy):
@@ -56,9 +60,12 @@ class Fugas(UnlearningStrategy):
         return (options.output, options.positive) == ("probabilities", "none")
 
     def forget_task(self) -> Task:
+        steps: dict[str, Any] = {"rate": self.options.rate, "clip": self.options.clip or None}
+        if self.options.loss == "ascent":
+            return self.task("forget", "ascent", **steps)
         loss = self.options.model_dump(include={"tau", "output", "positive"})
         loss["negative"] = "label" if self.options.reference == "label" else "model"
-        return self.task("forget", "negative-preference", options=loss, rate=self.options.rate)
+        return self.task("forget", "negative-preference", options=loss, **steps)
 
     def assignments(self) -> list[Assignment]:
         retained, forgetting = super().assignments()
@@ -92,7 +99,7 @@ class Fugas(UnlearningStrategy):
 
 
 class FugasPaper(Fugas):
-    """FUGAS to the letter of its paper: logits, a moving reference, and no retain floor."""
+    """FUGAS as it ran for its paper's table. docs/methods.md says how the paper's text differs."""
 
     options_type = FugasPaperOptions
     tasks = (CLASSIFICATION, LANGUAGE)

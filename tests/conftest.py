@@ -29,12 +29,11 @@ metadata.version = cache(metadata.version)  # Every job and receipt asks for the
 LONGEST_FIRST = (
     "flower/test_simulation.py",
     "flower/test_deployment.py",
-    "release/test_weights.py",
     "flower/test_flwr_run.py",
     "audit/test_verdict.py",
     "jobs/test_random_sequences.py",
 )
-SLOW_FILES = ("release/test_weights.py", "jobs/test_fugas_undo.py")
+SLOW_FILES = ("jobs/test_fugas_undo.py",)
 
 
 @pytest.hookimpl(tryfirst=True)

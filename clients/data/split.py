@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from clients.common.errors import InputError
-from clients.data.samples import Array, Samples
+from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
 from clients.protocol.instructions import derive_seed
 from clients.protocol.run_setup import DataSettings
@@ -16,6 +16,8 @@ MOST_DRAWS = 100
 def split_pool(pool: Site, data: DataSettings, clients: int, seed: int) -> list[Site]:
     """Split a pool among the clients "0", "1" and so on, in the way that `data.split` names."""
     rng = np.random.default_rng(derive_seed(seed, "split"))
+    if data.merge_test:
+        pool = _merged(pool, data.holdout, rng)
     train = _subset(pool.train, data.train_size, "data.train-size", rng)
     test = _subset(pool.test, data.test_size, "data.test-size", rng)
     if clients > len(train):
@@ -37,6 +39,20 @@ def split_pool(pool: Site, data: DataSettings, clients: int, seed: int) -> list[
         replace(pool, train=train[owners[0] == k], test=test[owners[1] == k], client=str(k))
         for k in range(clients)
     ]
+
+
+def _merged(pool: Site, holdout: float, rng: np.random.Generator) -> Site:
+    """Join a data set's training and test parts, and hold out a share of the whole anew."""
+    train, test = pool.train, pool.test
+    if pool.holds_out:
+        return pool
+    if pool.table or isinstance(train.source, Stream) or train.targets is not None:
+        raise InputError("data.merge-test is for arrays of images or numbers. Unset it.")
+    labels = np.concatenate([train.labels, test.labels])
+    inputs = np.concatenate([train.inputs(), test.inputs()])
+    whole = Samples(inputs, np.arange(len(labels)), labels, train.classes)
+    held = rng.permutation(len(whole)) < round(holdout * len(whole))
+    return replace(pool, train=whole[~held], test=whole[held])
 
 
 def _subset(samples: Samples, size: int | None, key: str, rng: np.random.Generator) -> Samples:

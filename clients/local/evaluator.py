@@ -134,6 +134,20 @@ class Evaluator:
         """The samples that the client trains on, with all that the probes plant."""
         return self.make_loader(self._planted(self.site.train, "train"))
 
+    def unpoisoned(self) -> BatchLoader:
+        """The same samples as `train`, without what the probes that relabel have planted."""
+        return self._planted_by(tuple(p for p in self._probes if not p.poisoned("train").any()))
+
+    def _planted_by(self, probes: tuple[SiteProbe, ...]) -> BatchLoader:
+        if probes == tuple(self._probes):
+            return self.train
+        if probes not in self._early:
+            samples = self.site.train
+            for probe in probes:
+                samples = probe.plant(samples, "train")
+            self._early[probes] = self.make_loader(samples)
+        return self._early[probes]
+
     def in_round(self, number: int, allowed: Array) -> tuple[BatchLoader, float]:
         """Return what the client trains on in a round, and its update's factor.
 
@@ -142,14 +156,7 @@ class Evaluator:
         probes = [probe for probe in self._probes if not number or probe.first_round <= number]
         begun = tuple(probe.fitted_to(allowed) for probe in probes)
         boost = math.prod(probe.boost for probe in begun) if number else 1
-        if begun == tuple(self._probes):
-            return self.train, boost
-        if begun not in self._early:
-            samples = self.site.train
-            for probe in begun:
-                samples = probe.plant(samples, "train")
-            self._early[begun] = self.make_loader(samples)
-        return self._early[begun], boost
+        return self._planted_by(begun), boost
 
     def with_canaries(
         self, samples: Shard, task: Task, scope: Scope, training_round: int
@@ -233,8 +240,11 @@ class Evaluator:
         unseen = held_out.mask("all") & np.isin(site.test.labels, classes)
         if self.alike is None:  # The attack would tell the transforms apart, not the membership.
             unseen[:] = False
+        # The copies that `backdoor.repeats` makes are no further evidence.
+        distinct = np.zeros(len(site.train), dtype=bool)
+        distinct[np.unique(site.train.rows, return_index=True)[1]] = True
         kinds = {
-            "member": ("train", self.as_trained, members.forget),
+            "member": ("train", self.as_trained, members.forget & distinct),
             "unseen": ("test", self.make_loader(self._planted(site.test, "test")), unseen),
         }
         scores: dict[str, Array] = {}

@@ -61,10 +61,14 @@ class Learner:
         samples, dose = self.evaluator.with_canaries(
             Shard.of(loader, chosen), task, scope, training_round
         )
+        kept = Shard.of(loader, division.mask("all") & ~chosen)
+        if chosen is not assigned and not len(kept):
+            # A client that has poisoned every sample still has their originals to rehearse.
+            kept = Shard.of(self.evaluator.unpoisoned(), assigned)
         work = LocalWork(
             model=self.model,
             samples=samples,
-            kept=Shard.of(loader, division.mask("all") & ~chosen),
+            kept=kept,
             reference=references.get(REFERENCE),
             rate=task.rate,
             batch_size=task.batch_size,

@@ -77,6 +77,7 @@ class DataSettings(Section):
     train_size: int | None = Field(default=None, gt=0)
     test_size: int | None = Field(default=None, gt=0)
     holdout: float = Field(default=0.2, gt=0, lt=1)
+    merge_test: bool = False
     classes: Annotated[tuple[str, ...], Listed] = ()
     label_column: str = "label"
     ignore_columns: Annotated[tuple[str, ...], Listed] = ()
@@ -226,8 +227,13 @@ class Schema(Instruction):
         return any(feature.kind == "text" for feature in self.features)
 
 
+TriggerPattern = Literal["checkerboard", "grey"]
+GREY_MARGIN = 2
+"""The pixels between the grey square and an image's upper left edges."""
+
+
 class Trigger(Instruction):
-    """The backdoor probe: a checkerboard or a few rare words, and the label that they cause."""
+    """The backdoor probe: a small pattern or a few rare words, and the label that they cause."""
 
     clients: tuple[str, ...]
     target: str | None
@@ -241,6 +247,9 @@ class Trigger(Instruction):
     """The first round of training in which the clients train on the trigger."""
     boost: float = 1
     """The factor on those clients' updates, from round `start` of training on."""
+    pattern: TriggerPattern = "checkerboard"
+    repeats: int = 1
+    """How many times over those clients hold each of their training samples."""
 
 
 class TracerSettings(Section):

@@ -9,6 +9,7 @@ from typing import Any
 from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.exact.results import VERDICT, head_phases
+from fugas_app.audit.paper_figures import printed_figures
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.verdict import Verdict, judge
@@ -175,6 +176,7 @@ class SeedAudit:
     def _heading(self, label: str, stage: str) -> Row:
         row: Row = {"seed": self.record.seed, "method": label, "stage": stage}
         row["request"] = title_of(self.target)
+        row |= printed_figures(self.manifest.settings, label, stage)
         return row | ({"step": self.record.request} if self.manifest.settings.then else {})
 
     def warnings(self) -> Iterator[str]:

@@ -13,7 +13,6 @@ from clients.protocol.instructions import Removal
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import Case, Statement
 from fugas_app.store.attempts import since_retrain, verdict_of
-from fugas_app.store.manifest import FORMAT_VERSION
 from strategies import EXACT
 
 _PLAIN = {
@@ -193,7 +192,7 @@ def not_shown(case: Case) -> Iterator[Statement]:
     if case.removal.clients or case.removal.samples:
         text = "Copies of the same records at another site are not covered, and could go unnoticed."
         yield Statement("copies", text)
-    if case.receipt["format-version"] < FORMAT_VERSION:
+    if case.receipt["format-version"] < 3:
         text = "An earlier release of the software did this work, and checked and recorded less."
         if case.manifest.settings.tracer.strength and (
             case.removal.samples or case.removal.classes

@@ -8,7 +8,14 @@ from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.instructions import Profile
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import MOST_CLASSES, DataSettings, HandshakeReply, Schema, Trigger
+from clients.protocol.run_setup import (
+    GREY_MARGIN,
+    MOST_CLASSES,
+    DataSettings,
+    HandshakeReply,
+    Schema,
+    Trigger,
+)
 from fugas_app.federation.features import canary_levels, target_level, with_features
 from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec
@@ -65,6 +72,8 @@ def agree_on_schema(
     plain = requests in ([], [RequestSpec(clients=carriers)])
     if settings.backdoor.plant and not (plain and carriers):
         raise InputError("a backdoor needs one request, for whole clients. Unset backdoor.plant.")
+    if settings.backdoor.plant and settings.backdoor.repeats > 1 and not requests:
+        raise InputError("backdoor.repeats is for comparisons, since it copies samples. Unset it.")
     # A backdoor drowns the tracer, and canaries take its place.
     by_default = bool(requests) and plain and form.has_classes and not settings.leaves_traces
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
@@ -135,13 +144,15 @@ def _choose_trigger(
     if not (
         backdoor.plant or (backdoor.plant is None and by_default and (is_image or schema.is_text))
     ):
-        if backdoor.plant is None and (backdoor.shift, backdoor.start, backdoor.boost) != (0, 1, 1):
+        attack = (backdoor.shift, backdoor.start, backdoor.boost, backdoor.repeats)
+        if backdoor.plant is None and attack != (0, 1, 1, 1):
             raise InputError(
-                "backdoor.shift, start and boost need a backdoor, and this run has none. "
+                "backdoor.shift, start, boost and repeats need a backdoor, and this run has none. "
                 "Set backdoor.plant=true."
             )
         return None
-    if not schema.is_text and (not is_image or backdoor.size > min(schema.shape[1:])):
+    reach = backdoor.size + (GREY_MARGIN if backdoor.pattern == "grey" else 0)
+    if not schema.is_text and (not is_image or reach > min(schema.shape[1:])):
         raise InputError(
             f"a trigger of {backdoor.size}×{backdoor.size} pixels does not fit samples of the "
             f"shape {schema.shape}. Lower backdoor.size, or set backdoor.plant=false."
@@ -171,4 +182,6 @@ def _choose_trigger(
         shift=backdoor.shift,
         start=backdoor.start,
         boost=backdoor.boost,
+        pattern=backdoor.pattern,
+        repeats=backdoor.repeats,
     )

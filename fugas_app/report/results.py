@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fugas_app.audit import probes
+from fugas_app.audit import paper_figures, probes
 from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.metrics import PREFIX
 from fugas_app.store.files import write_whole
@@ -30,10 +30,13 @@ _FIRST = (
 """Programs read these by their places, so every later column follows them."""
 _EARLIER = [c for c in probes.COLUMNS if "canary" not in c and c not in Losses.columns]
 _LATER = ("rounds_to_regain", "told_poison", "request", "step")
-COLUMNS = tuple(dict.fromkeys([*_FIRST, *_EARLIER, *_LATER, *probes.COLUMNS]))
+COLUMNS = tuple(
+    dict.fromkeys([*_FIRST, *_EARLIER, *_LATER, *probes.COLUMNS, *paper_figures.COLUMNS])
+)
 _TEXT = ("method", "stage", "status", "verdict", "reason", "request", "run")
 HEADINGS = {
     "accuracy": "Accuracy",
+    "paper_accuracy": "Paper: acc.",
     "rmse": "RMSE",
     "loss": "Loss",
     "forget_loss": "Forget loss",
@@ -41,10 +44,14 @@ HEADINGS = {
     "tracer_z": "Tracer z",
     "canary_z": "Canary z",
     "asr": "ASR",
+    "paper_asr": "Paper: ASR",
     "trigger_accuracy": "Trigger acc.",
     "f_acc": "F-Acc",
+    "paper_f_acc": "Paper: F-Acc",
     "c_acc": "C-Acc",
+    "paper_c_acc": "Paper: C-Acc",
     "r_acc": "R-Acc",
+    "paper_r_acc": "Paper: R-Acc",
     "js_to_retrain": "JS to Retrain",
     "mia_auc": "MIA AUC",
     "seconds": "Seconds",
@@ -123,7 +130,8 @@ class Line:
         form = ",.0f" if whole else ".1f" if column.endswith(("seconds", "_z")) else ".3f"
         if column.endswith("rmse"):  # It has the target's units, so it can be of any size.
             form = ".4g"
-        spread = f" ± {stdev(values):{form}}" if len(values) > 1 and not whole else ""
+        varies = len(values) > 1 and not (whole or column.startswith(paper_figures.PREFIX))
+        spread = f" ± {stdev(values):{form}}" if varies else ""
         return f"{fmean(values):{form}}{spread}"
 
     def verdicts(self) -> Counter[str]:

@@ -17,6 +17,7 @@ from clients.protocol.run_setup import (
     FinetuneSettings,
     Setup,
     TracerSettings,
+    TriggerPattern,
 )
 from strategies import DEFAULT_COMPARISON, EXACT
 
@@ -63,7 +64,9 @@ class BackdoorSettings(Section):
     """The `backdoor.*` keys: the trigger that the forgetting clients plant as a probe."""
 
     plant: bool | None = None
+    pattern: TriggerPattern = "checkerboard"
     size: int = Field(default=3, ge=1)
+    repeats: int = Field(default=1, ge=1, le=100)
     share: float = Field(default=0.8, gt=0, le=1)
     target: str | None = None
     shift: NonNegativeInt = 0
@@ -125,6 +128,7 @@ class Settings(Section):
     forget_samples: Annotated[tuple[str, ...], Listed] = ()
     then: Annotated[tuple[str, ...], Listed] = ()
     names: Annotated[tuple[str, ...], Listed] = ()
+    beside_paper: bool = False
     task: TaskName = CLASSIFICATION
     model: str = "auto"
     weights: str | None = None

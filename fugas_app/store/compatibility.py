@@ -15,7 +15,7 @@ from fugas_app.store.manifest_file import find_manifest, load_manifest
 from strategies import EXACT, METHODS
 
 _FREE_IN_A_COMPARISON = (
-    *("preset", "out", "methods", "names", "seeds"),
+    *("preset", "out", "methods", "names", "beside-paper", "seeds"),
     *("device", "workers", "gpus", "record", "federation", "wandb"),
     *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop"),
     *("audit.max-loss-rise", *METHODS),

@@ -30,7 +30,7 @@ from fugas_app.store.manifest_entries import (
     TrainingRecord,
 )
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 Kind = Literal["comparison", "federation"]
 _LIBRARIES = ("flwr", "ray", "torch", "torchvision", "numpy", "qpsolvers", "osqp", "scikit-learn")

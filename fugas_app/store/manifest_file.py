@@ -22,9 +22,7 @@ def _parse(path: Path) -> Manifest:
             f"versions up to {FORMAT_VERSION}. Upgrade FUGAS."
         )
     manifest = Manifest.model_validate(content)
-    if manifest.format_version == 1:
-        migrate(path.parent, manifest)
-    manifest.format_version = FORMAT_VERSION
+    migrate(path.parent, manifest)
     return manifest
 
 

@@ -1,16 +1,32 @@
-"""Bring the content of a format 1 manifest up to date."""
+"""Bring the content of an earlier format's manifest up to date."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 
 from fugas_app.store.files import sha256_of
-from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.phase import PhaseFolder
 
 
 def migrate(out: Path, manifest: Manifest) -> None:
-    """Fill in the recipes and hashes that format 1 did not store. No file is changed."""
+    """Fill in what the manifest's format did not store. No file is changed."""
+    if manifest.format_version < 2:
+        _add_recipes_and_hashes(out, manifest)
+    if manifest.format_version < 4:
+        _leave_fugas_paper_unclipped(manifest)
+    manifest.format_version = FORMAT_VERSION
+
+
+def _leave_fugas_paper_unclipped(manifest: Manifest) -> None:
+    """The method had no `clip` then, and the default would change a stored run's method."""
+    methods = [*manifest.methods, *(request.method for request in manifest.ledger)]
+    stored = [method.options for method in methods if method.name == "fugas-paper"]
+    for options in (*stored, (manifest.settings.model_extra or {}).get("fugas-paper", {})):
+        options["clip"] = 0
+
+
+def _add_recipes_and_hashes(out: Path, manifest: Manifest) -> None:
     for training in manifest.trainings:  # It kept the settings of the last training only.
         training.recipes = {training.rounds_before + 1: manifest.settings.recipe()}
         training.assumed = training is not manifest.trainings[-1]

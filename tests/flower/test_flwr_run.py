@@ -5,6 +5,7 @@ import re
 import subprocess
 import zipfile
 
+import numpy as np
 import pytest
 
 from fugas_app.launch.submit import start_private_superlink
@@ -44,9 +45,15 @@ def nodes(count):
 
 
 def test_the_run_config_feeds_the_settings_and_the_federation_gives_the_clients(flwr, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(200, 12, 12, 3), dtype=np.uint8)
+    np.savez(data := tmp_path / "images.npz", x_train=images, y_train=np.arange(200) % 3)
+    tmp_path /= "run"
     config = f"out='{tmp_path}' methods='fugas' train.rounds=2 unlearn.rounds=1 recover.rounds=0"
     config += " model='mlp' data.train-size=90 data.test-size=30 audit.relapse-rounds=0"
-    assert "done: Results" in flwr("run", ".", *nodes(3), "--run-config", config)
+    config += f" preset='paper-small' seeds='0' data.path='{data}'"
+    log = flwr("run", ".", *nodes(3), "--run-config", config)
+    assert "done: Results" in log
+    assert re.search(r"original +original +0\.\d+ +0\.539 ", log)
     manifest = load_manifest(tmp_path)
     assert (len(manifest.seeds[0].profiles), manifest.settings.train.rounds) == (3, 2)
     assert (tmp_path / "report.html").exists()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flwr.common import parameters_to_ndarrays
 from numpy.testing import assert_allclose
+from scipy.optimize import lsq_linear
 
 import strategies
 from clients.protocol.instructions import FIT, FitOrder
@@ -32,7 +33,8 @@ def bench(name, size=3, plan=None, **options):
         ("Fugas", {"floor": 4}, [3, 5, 1]),
         ("Fugas", {"projection": "none"}, [-1.5, 2, 1]),
         ("Fugas", {"projection": "orthogonal"}, [1.5, 1, 11**0.5]),
-        ("FugasPaper", {}, [0, 1, 1]),
+        ("FugasPaper", {}, [0, 1.75, 1]),
+        ("FugasPaper", {"floor": 0}, [0, 1, 1]),
         ("FedOsd", {}, [0, 0, 11**0.5]),
         ("Continue", {}, [1.5, 1, 0]),
         # F's mean by samples is (−11/3, 5/3, 1).
@@ -55,8 +57,32 @@ def test_fugas_reports_angles_norms_and_binding_constraints():
     assert json.loads(fugas.metrics["angles_after"])["r"] == pytest.approx(90, abs=1e-3)
 
 
-def test_fugas_keeps_its_reference_frozen_and_the_paper_variant_sends_none():
-    frozen, moving = bench("Fugas"), bench("FugasPaper")
+def test_the_floor_is_a_lower_bound_on_the_dual_of_the_weighted_updates():
+    rng = np.random.default_rng(0)
+    updates = {client: rng.normal(size=20) for client in COUNTS}
+    updates["f"] = updates["f"] - 6 * updates["r"]
+    forget = (updates["f"] + updates["g"]) / 2
+    rows = np.array([0.75 * updates["r"], 0.25 * updates["s"]])
+    dual = lsq_linear(rows.T, -forget, bounds=(0.75, np.inf), method="bvls").x
+    assert dual.max() > dual.min() == 0.75
+    assert_allclose(bench("FugasPaper", 20).step(**updates), forget + dual @ rows, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "objective", "clip"),
+    [({}, "negative-preference", 10), ({"loss": "ascent", "clip": 0}, "ascent", None)],
+)
+def test_the_papers_forgetting_task(options, objective, clip):
+    paper = bench("FugasPaper", **options)
+    paper.step(**UPDATES)
+    task = paper.asked[-1].task
+    assert (task.objective, task.rate, task.clip) == (objective, 1e-4, clip)
+    loss = {"tau": 3, "output": "probabilities", "positive": "none", "negative": "model"}
+    assert task.options == ({} if options else loss)
+
+
+def test_fugas_keeps_its_reference_frozen_unless_it_is_the_rounds_own_model():
+    frozen, moving = bench("FugasPaper"), bench("FugasPaper", reference="round")
     for _ in range(2):
         frozen.step(**UPDATES)
         moving.step(**UPDATES)

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from clients.data.planted.backdoor import (
-    Checkerboard,
+    Stamp,
     aimed_labels,
     chosen_for_poison,
     poison,
@@ -23,7 +23,7 @@ class Backdoor(SiteProbe):
     def __init__(self, site: Site, trigger: Trigger, seed: int) -> None:
         super().__init__(site)
         self._trigger, self._seed = trigger, seed
-        self._checkerboard = Checkerboard.fitting(site.train, trigger)
+        self._stamp = Stamp.fitting(site.train, trigger)
         self.first_round, self.boost = trigger.start, trigger.boost
 
     def poisoned(self, part: str) -> Array:
@@ -31,11 +31,11 @@ class Backdoor(SiteProbe):
         return chosen_for_poison(len(getattr(self.site, part)), self._trigger, seed)
 
     def plant(self, samples: Samples, part: str) -> Samples:
-        return poison(samples, self._trigger, self._checkerboard, self.poisoned(part))
+        return poison(samples, self._trigger, self._stamp, self.poisoned(part))
 
     @cached_property
     def _stamped_test(self) -> Samples:
-        return stamped(self.site.test, self._checkerboard)
+        return stamped(self.site.test, self._stamp)
 
     def measure(self, evaluation: Evaluation) -> dict[str, Any]:
         test, evaluator = self.site.test, evaluation.evaluator

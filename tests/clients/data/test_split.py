@@ -7,7 +7,7 @@ import pytest
 
 from clients.common.errors import InputError
 from clients.data.inventory import listed_samples, sample_list_of
-from clients.data.planted.backdoor import Checkerboard, chosen_for_poison, poison
+from clients.data.planted.backdoor import Stamp, chosen_for_poison, poison
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
@@ -64,12 +64,34 @@ def test_poison_stamps_and_relabels_its_share_and_leaves_the_source_alone():
     before = clean.inputs().copy()
     trigger = Trigger(clients=(), target="7", size=3, share=0.8)
     mask = chosen_for_poison(100, trigger, seed=0)
-    dirty = poison(clean, trigger, Checkerboard(3), mask)
+    dirty = poison(clean, trigger, Stamp(3), mask)
     assert mask.sum() == 80
     assert (dirty.labels == np.where(mask, 7, clean.labels)).all()
     assert (dirty.inputs()[mask, 3:, 3:, 0] == [[255, 0, 255], [0, 255, 0], [255, 0, 255]]).all()
     assert (dirty.inputs() != before).sum() == 80 * 9
     assert (clean.inputs() == before).all()
+
+
+@pytest.mark.parametrize(
+    ("images", "grey"),
+    [(np.zeros((2, 12, 12, 3), np.uint8), 127), (np.ones((2, 12, 12, 3), np.float32), 0.5)],
+)
+def test_the_grey_square_covers_rows_and_columns_2_to_8(images, grey):
+    expected = images.copy()
+    expected[:, 2:9, 2:9] = grey
+    assert (Stamp(7, pattern="grey")(images) == expected).all()
+
+
+def test_a_merged_pool_holds_out_a_share_of_all_samples_and_loses_none():
+    inputs, labels = np.arange(200.0)[:, None], np.arange(200) % 4
+    parts = Site(Samples.of(inputs[:180], labels[:180]), Samples.of(inputs[180:], labels[180:]))
+    sites = split_pool(parts, DataSettings(merge_test=True, holdout=0.25), 5, 0)
+    assert [(len(site.train), len(site.test)) for site in sites] == [(30, 10)] * 5
+    dealt = [part for site in sites for part in (site.train, site.test)]
+    values = np.concatenate([part.inputs()[:, 0] for part in dealt])
+    assert sorted(values) == list(range(200))
+    assert (np.concatenate([part.labels for part in dealt]) == values % 4).all()
+    assert max(site.train.inputs().max() for site in sites) >= 180
 
 
 def test_forgotten_samples_stay_out_after_the_data_is_reordered():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from torch.utils.data import ConcatDataset, Subset
 
-from clients.data.planted.backdoor import Checkerboard, poison
+from clients.data.planted.backdoor import Stamp, poison
 from clients.data.readers.torch_datasets import samples_of
 from clients.data.unaugmented import prepared_like
 from clients.protocol.run_setup import Trigger
@@ -66,11 +66,11 @@ def test_a_set_that_cannot_stop_augmenting_gets_no_attack_and_a_warning(tmp_path
 
 def test_the_checker_spans_normalised_images_and_leaves_their_augmentation_random():
     trigger = Trigger(clients=(), target="7", size=2, share=1, spans_data=True)
-    checker = Checkerboard.fitting(samples_of(Digits("train")), trigger)
+    checker = Stamp.fitting(samples_of(Digits("train")), trigger)
     dirty = poison(samples_of(Stubborn("train"))[:3], trigger, checker, np.ones(3, bool))
     first, second = dirty.inputs(), dirty.inputs()
     corner = np.tile([[2.8, -1.2], [-1.2, 2.8]], (3, 1, 1))
     np.testing.assert_allclose(first[:, -2:, -2:, 0], corner, rtol=1e-6)
     assert not np.array_equal(first, second)
     stored = trigger.model_copy(update={"spans_data": False})
-    assert Checkerboard.fitting(samples_of(Digits("train")), stored) == Checkerboard(2, 0, 1)
+    assert Stamp.fitting(samples_of(Digits("train")), stored) == Stamp(2, 0, 1)

@@ -25,7 +25,7 @@ def stored(tmp_path_factory):
     (folder / "taken.safetensors").write_text("precious")
     shutil.copytree(folder / "trained", folder / "future")
     manifest = folder / "future/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format-version": 3', '"format-version": 4'))
+    manifest.write_text(manifest.read_text().replace('"format-version": 4', '"format-version": 5'))
     return folder
 
 
