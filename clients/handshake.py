@@ -25,11 +25,12 @@ from clients.data.preview import rows_as_read
 from clients.data.readers.folders import site_entries
 from clients.data.samples import DictInputs, Samples
 from clients.data.site import Site
+from clients.exact.retained import retained_samples
 from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.inventory import SampleList, share_in
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import Column, HandshakeReply, Setup
+from clients.protocol.run_setup import HandshakeReply, Schema, Setup
 from clients.site_cache import require_repeatable, site_at
 
 
@@ -43,6 +44,7 @@ def answer_handshake(
         site = site_at(
             node_config, setup, marked=bool(lists) or node_config.client in scope.barred.samples
         )
+        site.require_fit(scope.barred)
         key_fingerprint = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
@@ -83,32 +85,45 @@ def _target_means(samples: Samples, setup: Setup) -> Means:
     return ((targets.mean(), np.square(targets).mean()),)
 
 
-def retained_means(node_config: NodeConfig, setup: Setup, scope: Scope) -> HandshakeReply:
-    """Describe the inputs' scale as a new run's handshake does, but from retained samples alone."""
+def _reading_doubt(site: Site, kept: Samples, scope: Scope, setup: Setup) -> str | None:
+    """Say how forgotten rows shaped the reading of the others, as by the file's decimal mark."""
+    if site.pool:
+        return None
+    as_read = replace(site, train=site.train.as_read(), test=site.test.as_read())
+    alone = retained_samples(as_read, scope, setup.data)
+    is_same = alone.train.contents() == kept.contents()
+    return alone.doubt or (None if is_same else "without them, other rows would be read otherwise")
+
+
+def describe_retained(node_config: NodeConfig, setup: Setup, scope: Scope) -> HandshakeReply:
+    """Describe the data as a new run's handshake does, but from the retained samples alone."""
     marked = node_config.client in scope.barred.samples
+    is_partial = marked or bool(scope.barred.classes)
     try:
         site = site_at(node_config, setup, marked)
-        kept = site.train[site.divide(site.train, scope).keep]
+        kept, held_out = site.retained(scope.barred)
         if not len(kept):
             raise InputError("it retains no samples.")
-        as_read = kept if kept.raw is None else replace(kept, source=kept.raw, raw=None)
-        columns = _column_means(replace(site, train=as_read)) if len(kept.shape) == 1 else ()
+        is_scaled = len(kept.shape) == 1 and not isinstance(kept.source, DictInputs)
+        kinds = site.retained_kinds(scope.barred)
+        columns = (
+            _column_means(replace(site, train=kept.as_read(), kinds=kinds)) if is_scaled else ()
+        )
         inputs = input_means(kept) if setup.canaries.count and not site.columns else ()
+        doubt = _reading_doubt(site, kept, scope, setup) if is_partial and site.table else None
     except InputError as error:
         return HandshakeReply(profile=Profile(client=node_config.client), error=str(error))
     targets = _target_means(kept, setup)
-    if marked or scope.barred.classes:
+    if is_partial:
         columns, inputs, targets = blurred(columns), blurred(inputs), blurred(targets)
-    known = np.isfinite(as_read.inputs()).mean(axis=0).tolist() if site.kinds else []
     return HandshakeReply(
         profile=Profile(client=node_config.client, keep=kept.counts()),
+        form=Schema(classes=tuple(kept.counts() | held_out.counts()), shape=kept.shape),
         column_means=columns,
         input_means=inputs,
         target_means=targets[0] if targets else None,
-        columns=tuple(
-            Column(kind=column.kind, known=share)
-            for column, share in zip(site.kinds, known, strict=True)
-        ),
+        columns=kinds,
+        cautions=(doubt,) if doubt else (),
     )
 
 

@@ -17,7 +17,7 @@ from clients.common.references import is_reference
 from clients.common.tracebacks import describe_bug
 from clients.data.planted.backdoor import Stamp
 from clients.data.site import Site
-from clients.handshake import answer_handshake, retained_means
+from clients.handshake import answer_handshake, describe_retained
 from clients.local.memory import memory_problem
 from clients.node_config import NodeConfig
 from clients.protocol.exact import EXACT
@@ -31,7 +31,7 @@ from clients.protocol.run_setup import (
     NAME_ONLY,
     PARTITION,
     PICTURES,
-    RETAINED_MEANS,
+    RETAINED_FORM,
     SAMPLE_LISTS,
     SETUP,
     TRIAL,
@@ -198,9 +198,9 @@ class NodeClient(LearnerClient):
             return _pictures(site_at(node_config, setup), setup)
         if TRIAL in config:
             return {HANDSHAKE_REPLY: check_model(node_config, setup).model_dump_json()}
-        if RETAINED_MEANS in config:
-            means = retained_means(node_config, setup, scope_in(config))
-            return {HANDSHAKE_REPLY: means.model_dump_json()}
+        if RETAINED_FORM in config:
+            reply = describe_retained(node_config, setup, scope_in(config))
+            return {HANDSHAKE_REPLY: reply.model_dump_json()}
         if NAME_ONLY in config:
             return {
                 HANDSHAKE_REPLY: HandshakeReply(
@@ -222,9 +222,11 @@ class NodeClient(LearnerClient):
 
                 return send_sums(*self._read_config(config), config)
             # A deployed node opens its data anew for each message, and the files may have changed.
-            missing = self.learner(config).site.missing(scope_in(config).barred)
+            site, barred = self.learner(config).site, scope_in(config).barred
+            missing = site.missing(barred)
             if config.get(MISSING, missing_digest(missing)) != missing_digest(missing):
                 raise InputError(DATA_CHANGED)
+            site.require_fit(barred)
             return super().fit(parameters, config)
         except Exception as error:
             return [], 0, self._fault(error)

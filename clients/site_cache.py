@@ -16,7 +16,13 @@ from clients.protocol.run_setup import DataSettings, Schema, Setup
 
 # A Ray worker serves many clients in turn, so the caches are keyed by the node's config.
 @lru_cache(maxsize=4096)
-def _site(node_config: NodeConfig, data: DataSettings, seed: int, schema: Schema | None) -> Site:
+def _site(
+    node_config: NodeConfig,
+    data: DataSettings,
+    seed: int,
+    schema: Schema | None,
+    barred_classes: tuple[str, ...],
+) -> Site:
     data = data.as_read_for(schema) if schema else data
     # The run's classes and category columns hold, even if this site's cells look like numbers.
     if schema and schema.columns:
@@ -29,7 +35,7 @@ def _site(node_config: NodeConfig, data: DataSettings, seed: int, schema: Schema
     site = _open(node_config, data, seed)
     if schema is None:
         return site.with_classes(data.classes) if data.classes else site
-    return site.conformed_to(schema)
+    return site.conformed_to(schema, barred_classes)
 
 
 def _open(node_config: NodeConfig, data: DataSettings, seed: int) -> Site:
@@ -63,7 +69,7 @@ def _repeated(site: Site, times: int) -> Site:
 
 def site_at(node_config: NodeConfig, setup: Setup, marked: bool = False) -> Site:
     """Return a client's data. Set `marked` if a request names its samples, which takes its key."""
-    site = _site(node_config, setup.data, setup.seed, setup.agreed)
+    site = _site(node_config, setup.data, setup.seed, setup.agreed, setup.barred_classes)
     if setup.trigger and site.client in setup.trigger.clients and setup.trigger.repeats > 1:
         site = _repeated(site, setup.trigger.repeats)
     return _with_key(site, node_config.marking_key(setup.seed)) if marked else site

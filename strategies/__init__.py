@@ -10,6 +10,7 @@ if not hasattr(clients, "_IS_FUGAS"):
 
 METHODS = {
     "retrain": "strategies.retrain:Retrain",
+    "fast-retrain": "strategies.fast_retrain:FastRetrain",
     "continue": "strategies.core.fedavg:Continue",
     "fugas": "strategies.fugas:Fugas",
     "fugas-undo": "strategies.fugas_undo:FugasUndo",
@@ -32,7 +33,9 @@ METHODS = {
 """Every built-in method. Its line here is all the registration that it needs."""
 
 RETRAIN = "retrain"
-"""The method that the audit compares with, and the only one that removes data for certain."""
+"""The method that the audit compares with."""
+RETRAININGS = (RETRAIN, "fast-retrain")
+"""The methods whose model never saw the data, so that they remove it for certain."""
 EXACT = "exact"
 """The value of `train.mode`, the method and the verdict of a head that is solved from sums."""
 DEFAULT_METHOD = "fugas-undo"
@@ -40,7 +43,7 @@ CONTINUE = "continue"
 """The control, which only trains on."""
 DEFAULT_COMPARISON = (RETRAIN, CONTINUE, "fugas")
 
-TRUSTED_METHODS = (RETRAIN, CONTINUE, "fugas-undo", "federaser")
+TRUSTED_METHODS = (*RETRAININGS, CONTINUE, "fugas-undo", "federaser")
 """The methods that treat a site's canaries as they treat its data. docs/canaries.md shows how."""
 
 if TYPE_CHECKING:
@@ -53,9 +56,10 @@ if TYPE_CHECKING:
     from strategies.core.geometry import project_onto_cone, remove_span
     from strategies.core.message_api import MessageStrategy
     from strategies.core.options import Options
-    from strategies.core.plan import Plan, Training
+    from strategies.core.plan import Goal, Plan, Training
     from strategies.core.recovery import GuardedRecovery
     from strategies.core.updates import RoundUpdates, Updates, Vector
+    from strategies.fast_retrain import FastRetrain
     from strategies.fedbu import FedBu
     from strategies.federaser import FedEraser
     from strategies.fedosd import FedOsd
@@ -82,7 +86,7 @@ _MACHINERY = {
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
     "strategies.core.message_api": ("MessageStrategy",),
     "strategies.core.options": ("Options",),
-    "strategies.core.plan": ("Plan", "Training"),
+    "strategies.core.plan": ("Goal", "Plan", "Training"),
     "strategies.core.recovery": ("GuardedRecovery",),
     "strategies.core.updates": ("RoundUpdates", "Updates", "Vector"),
 }
@@ -93,6 +97,7 @@ __all__ = [
     "Ascent",
     "Continue",
     "DivergedError",
+    "FastRetrain",
     "FedBu",
     "FedEraser",
     "FedOsd",
@@ -103,6 +108,7 @@ __all__ = [
     "FugasPaper",
     "FugasUndo",
     "Gdfa",
+    "Goal",
     "GradDiff",
     "GuardedRecovery",
     "MessageStrategy",

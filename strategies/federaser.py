@@ -40,6 +40,9 @@ class FedEraser(Retrain):
         every = range(1, self.training.rounds + 1, self.options.interval)
         return [number for number in every if number in recorded or not history]
 
+    def replayed_training(self) -> bool:
+        return False
+
     def replayed_round(self) -> int:
         return self._replayed[self.round - 1]
 

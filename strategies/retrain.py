@@ -41,10 +41,16 @@ class Retrain(Continue):
         trained = self.training.rounds
         return 1 + (self.round - 1) * trained // (self.rounds(trained) or 1)
 
+    def trained_recipe(self, number: int) -> Recipe:
+        """The recipe that was in force in a round of the training."""
+        begun = [first for first in self.training.recipes if first <= number]
+        return self.training.recipes[max(begun)] if begun else self.plan.recipe
+
     def round_recipe(self) -> Recipe:
-        number, recipes = self.replayed_round(), self.training.recipes
-        begun = [first for first in recipes if first <= number]
-        return (recipes[max(begun)] if begun else self.plan.recipe).in_round(number)
+        return self.trained_recipe(self.replayed_round()).in_round(self.replayed_round())
+
+    def replayed_training(self) -> bool:
+        return self.rounds(0) == self.training.rounds
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return ndarrays_to_parameters(self.training.initial)

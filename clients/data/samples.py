@@ -143,6 +143,10 @@ class Samples:
         """Read the inputs of all these samples into one array."""
         return self.source[self.rows]
 
+    def as_read(self) -> "Samples":
+        """Return these samples with a table's values as they were before the encoding."""
+        return self if self.raw is None else replace(self, source=self.raw, raw=None)
+
     def altered(self, alter: Callable[[Array, Array], Array]) -> "Samples":
         """Return these samples with the inputs `alter(inputs, places among these samples)`.
 
@@ -216,13 +220,21 @@ class Samples:
         if isinstance(self.source, Stream) and self.source.dataset is not None:
             seed_everything(0)
 
+    def _named_as_in(self, classes: Sequence[str]) -> "Samples":
+        if self.numbers and set(classes).isdisjoint(self.classes):  # The run goes by numbers.
+            return replace(self, classes=tuple(map(str, self.numbers)), numbers=())
+        return self
+
+    def labels_outside(self, classes: Sequence[str]) -> list[str]:
+        """List the labels of these samples that `with_classes` would refuse."""
+        own = self._named_as_in(classes).counts()
+        return [name for name in own if name not in classes and len(spellings(name, classes)) != 1]
+
     def with_classes(self, classes: Sequence[str]) -> "Samples":
         """Renumber the labels to a list that all sites share. "Cat" matches a lone "cat"."""
+        if (named := self._named_as_in(classes)) is not self:
+            return named.with_classes(classes)
         position = {name: index for index, name in enumerate(classes)}
-        if self.numbers and position.keys().isdisjoint(self.classes):  # The run goes by numbers.
-            return replace(self, classes=tuple(map(str, self.numbers)), numbers=()).with_classes(
-                classes
-            )
         numbered = dict(zip(self.classes, self.numbers, strict=False))
         mapping = np.zeros(len(self.classes), dtype=np.int64)
         for index in np.unique(self.labels):

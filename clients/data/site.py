@@ -11,16 +11,16 @@ from clients.common.errors import InputError, natural_order, quoted_list
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Array, Samples, Stream, merged_classes
 from clients.data.site_key import SiteKey
-from clients.data.tables.feature_encoding import encoded, require_kinds
+from clients.data.tables.feature_encoding import described_anew, encoded, require_kinds
 from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.protocol.instructions import Part, Profile, Removal, Scope
-from clients.protocol.run_setup import Column, Schema
+from clients.protocol.run_setup import Column, Feature, Schema
 
 
-def _encoded(samples: Samples, schema: Schema) -> Samples:
+def _encoded(samples: Samples, features: Sequence[Feature]) -> Samples:
     assert not isinstance(samples.source, Stream)
     raw = samples.source
-    return replace(samples, source=encoded(raw, schema.features), raw=raw)
+    return replace(samples, source=encoded(raw, features), raw=raw)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,8 @@ class Site:
     """For a source with columns: where the training samples' cells can be read again."""
     key: SiteKey | None = None
     """The site's secret key. It is set once a request names any of the site's samples."""
+    agreed: Schema | None = None
+    """The schema that it was conformed to. The samples' classes begin with that schema's."""
 
     @classmethod
     def of(cls, train: Samples, test: Samples | None, holdout: float, **more: Any) -> "Site":
@@ -95,8 +97,12 @@ class Site:
             target_shape=target_shape,
         )
 
-    def conformed_to(self, schema: Schema) -> "Site":
-        """Encode the data as all sites have agreed, or refuse it if it does not fit."""
+    def conformed_to(self, schema: Schema, barred_classes: Sequence[str] = ()) -> "Site":
+        """Encode the data as all sites have agreed, or refuse data of another shape.
+
+        A retraining's schema need not serve the forgotten samples that are still in the files. So
+        labels and cells that it cannot hold are left for `require_fit` to refuse.
+        """
         if set(self.columns) != set(schema.columns):
             raise InputError(
                 "its columns differ from the run's in "
@@ -106,21 +112,54 @@ class Site:
             raise InputError(
                 f"its targets have the shape {shape}, but the run's have {schema.target_shape}."
             )
-        train, test = self.train, self.test
-        if self.kinds and not train.is_text:
-            require_kinds(self.columns, self.kinds, schema.features)
-        if schema.features and not schema.is_text:
-            train = _encoded(train, schema)
+        train, test, features = self.train, self.test, schema.features
+        if not features and any(column.known < 1 for column in self.kinds):
+            features = (Feature(kind="number"),) * len(self.columns)
+        if features and not (schema.is_text or train.is_text):
+            train = _encoded(train, features)
             test = (
                 replace(test, source=train.source, raw=train.raw)
                 if self.holds_out
-                else _encoded(test, schema)
+                else _encoded(test, features)
             )
         if train.shape != schema.shape:
             raise InputError(
                 f"its samples have the shape {train.shape}, but the run's have {schema.shape}."
             )
-        return replace(self, train=train, test=test).with_classes(schema.classes)
+        classes = list(dict.fromkeys([*schema.classes, *barred_classes]))
+        for part in (train, test):
+            classes += part.labels_outside(classes)
+        return replace(self, train=train, test=test, agreed=schema).with_classes(classes)
+
+    @property
+    def outputs(self) -> int:
+        """How many of the samples' classes the model has an output for."""
+        return len((self.agreed or self.train).classes)
+
+    def retained(self, barred: Removal) -> tuple[Samples, Samples]:
+        """Return the training samples and the held-out ones that `barred` does not cover."""
+        train, test = (part[~self._covered(part, barred)] for part in (self.train, self.test))
+        return train, test
+
+    def retained_kinds(self, barred: Removal) -> tuple[Column, ...]:
+        """Describe a table's columns as if it had only the rows that `barred` does not cover."""
+        if not self.kinds or self.train.is_text:
+            return self.kinds
+        cells = np.concatenate([part.as_read().inputs() for part in self.retained(barred)])
+        return tuple(map(described_anew, self.kinds, cells.T))
+
+    def require_fit(self, barred: Removal) -> None:
+        """Refuse the site if its schema cannot hold a label or a cell of a sample that stays."""
+        if self.agreed is None or self.client in barred.clients:
+            return
+        if len(self.train.classes) > self.outputs:
+            for part in self.retained(barred):
+                part.with_classes(self.agreed.classes)
+        if self.kinds and not self.train.is_text:
+            try:
+                require_kinds(self.columns, self.kinds, self.agreed.features)
+            except InputError:
+                require_kinds(self.columns, self.retained_kinds(barred), self.agreed.features)
 
     def with_classes(self, classes: Sequence[str]) -> "Site":
         """Renumber the training and the test labels to the given list of classes."""

@@ -6,7 +6,7 @@ Only the evaluator holds the clean data and the probes, so an objective cannot u
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -90,11 +90,20 @@ class Evaluator:
         self.problem = problem
         self.site = site
         self.model = model
-        self.make_loader = make_loader
+        self._make_loader = make_loader
         self._probes = probes
         self._seed = seed
         self._early: dict[tuple[SiteProbe, ...], BatchLoader] = {}
         self._divided: tuple[Scope, Division, Division] | None = None
+
+    def make_loader(self, samples: Samples) -> BatchLoader:
+        """Serve samples as the model takes them.
+
+        A forgotten sample whose class has left the model gets the last class. Any fixed label will
+        do to test for its trace.
+        """
+        labels = np.minimum(samples.labels, self.site.outputs - 1)
+        return self._make_loader(replace(samples, labels=labels))
 
     def divide(self, scope: Scope) -> tuple[Division, Division]:
         """Divide the training samples, and the held-out ones, into those to keep and forget."""
@@ -190,7 +199,7 @@ class Evaluator:
         batches = Shard.of(loader, mask).in_order(EVALUATION_BATCH)
         logits = [self.model(batch.inputs) for batch in batches]
         if not logits:
-            return np.zeros((0, len(self.site.train.classes)), dtype=np.float32)
+            return np.zeros((0, self.site.outputs), dtype=np.float32)
         # A diverged model overflows, and must still get a score.
         finite = torch.cat(logits).float().nan_to_num(0.0).clamp(-1e30, 1e30)
         return finite.log_softmax(dim=1).cpu().numpy()

@@ -83,7 +83,7 @@ def try_out(evaluator: Evaluator, reseeded: nn.Module | None, has_canaries: bool
     from the state dict.
     """
     model = copy_of(evaluator.model)
-    classes = len(evaluator.site.train.classes)
+    classes = evaluator.site.outputs
     inputs = evaluator.first_inputs(2, planted=True)
 
     def run(model: nn.Module, count: int, training: bool) -> Tensor:

@@ -145,6 +145,13 @@ class Task(OptimizerSettings):
             return self.steps
         return math.ceil(self.epochs * batches_per_epoch(samples, self.batch_size))
 
+    def samples_on(self, samples: int) -> int:
+        """Count the samples in those steps."""
+        epochs, steps = divmod(
+            self.steps_on(samples), max(batches_per_epoch(samples, self.batch_size), 1)
+        )
+        return epochs * samples + steps * self.batch_size
+
     @property
     def work(self) -> Work:
         """The kind of work, which decides what the client does and how its reply is checked."""

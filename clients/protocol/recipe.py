@@ -9,6 +9,10 @@ from pydantic import Field, model_validator
 from clients.protocol.base_models import Instruction
 
 Augmentation = Literal["crop", "flip"]
+SPECTRAL = "spectral"
+"""The server step of `fast-retrain`."""
+TAPER = 0.4
+"""Over this last share of its rounds, that step shrinks toward zero."""
 
 
 class OptimizerSettings(Instruction):
@@ -45,11 +49,11 @@ class OptimizerSettings(Instruction):
 class ServerSettings(Instruction):
     """How the server turns the mean of the clients' updates into its step."""
 
-    server: Literal["fedavg", "fedavgm", "fedadam"] = "fedavg"
+    server: Literal["fedavg", "fedavgm", "fedadam", "spectral"] = "fedavg"
     server_rate: float | None = Field(default=None, gt=0)
-    """By default 1 for FedAvgM, and 0.01 for FedAdam."""
+    """By default 0.01 for FedAdam, and else 1."""
     server_momentum: float = Field(default=0.9, ge=0, lt=1)
-    """FedAvgM's momentum, or FedAdam's β₁."""
+    """FedAvgM's momentum, or FedAdam's β₁. The spectral step's follows from its rounds."""
     server_tau: float = Field(default=1e-3, gt=0)
     """FedAdam's τ, which is added to the root of the second moment."""
 
@@ -69,7 +73,7 @@ class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
 
     augment: tuple[Augmentation, ...] = ()
     horizon: int | None = Field(default=None, ge=1)
-    """The rounds in which a cosine falls to zero."""
+    """The rounds in which a cosine, or the spectral step, falls to zero."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -78,7 +82,7 @@ class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"momentum is for sgd, and the optimizer is {self.optimizer}")
         if self.server_rate and self.server == "fedavg":
-            raise ValueError("server-rate is for the servers fedavgm and fedadam")
+            raise ValueError("server-rate is not for the server fedavg")
         return self
 
     def changed(self, **changes: Any) -> "Recipe":
@@ -91,7 +95,19 @@ class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
         rate = self.rate * self.rate_decay**passed
         if self.schedule == "cosine" and self.horizon:
             rate *= (1 + math.cos(math.pi * min(passed, self.horizon - 1) / self.horizon)) / 2
-        return self.changed(rate=rate, rate_decay=1, schedule="constant", horizon=None)
+        fixed = self.changed(rate=rate, rate_decay=1, schedule="constant", horizon=None)
+        if self.server != SPECTRAL or not self.horizon:
+            return fixed
+        left = max(self.horizon - passed, 1) / self.horizon
+        return fixed.changed(
+            server_rate=(self.server_rate or 1) * min(left / TAPER, 1),
+            server_momentum=max(1 - 1.6 / math.sqrt(self.horizon), 0),
+        )
+
+    def lasting(self, rounds: int) -> "Recipe":
+        """Return the recipe whose cosine or spectral step, if it has one, ends after `rounds`."""
+        ends = self.schedule == "cosine" or self.server == SPECTRAL
+        return self.changed(horizon=max(rounds, 1) if ends else None)
 
     def after(self, trained: int, rounds: int) -> "Recipe":
         """Return the recipe for `rounds` more rounds that follow `trained` rounds of training.
@@ -99,5 +115,4 @@ class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
         Decay goes on. A cosine has ended at zero, where nothing could be repaired, so the new phase
         gets a cosine of its own.
         """
-        horizon = rounds if self.schedule == "cosine" else None
-        return self.changed(rate=self.rate * self.rate_decay**trained, horizon=horizon)
+        return self.changed(rate=self.rate * self.rate_decay**trained).lasting(rounds)

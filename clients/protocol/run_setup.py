@@ -29,8 +29,8 @@ TRAINING_ROUND = "fugas.training-round"
 
 TRIAL = "fugas.trial"
 """Config key: try the model on a few real samples, and answer with a `HandshakeReply`."""
-RETAINED_MEANS = "fugas.retained-means"
-"""Config key: answer with a `HandshakeReply` that has the means of the retained samples alone."""
+RETAINED_FORM = "fugas.retained-form"
+"""Config key: answer with a `HandshakeReply` that describes the retained samples alone."""
 FAULT = "fugas.fault"
 """Metrics key: why the task failed, and would fail again."""
 DEBUGGABLE = "fugas.debuggable"
@@ -293,6 +293,8 @@ class Setup(Instruction):
     """How many clients share a pooled data set. If None, the node's own config says."""
     agreed: Schema | None = None
     """The form of the data. It is None until the first handshake has settled it."""
+    barred_classes: tuple[str, ...] = ()
+    """The classes that requests have named, as the run spelt them. `agreed` may have lost them."""
     trigger: Trigger | None = None
     tracer: TracerSettings = TracerSettings()
     canaries: CanarySettings = Field(default=CanarySettings(), exclude_if=lambda c: not c.count)

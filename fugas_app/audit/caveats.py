@@ -10,7 +10,7 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import PhaseFolder, Row
-from strategies import EXACT, RETRAIN
+from strategies import EXACT, RETRAININGS
 
 ON_CANARIES = (
     "Canaries are made-up samples. They show whether what a client taught is still in the model, "
@@ -90,7 +90,7 @@ def _rebuild(
             "The model was rebuilt without this data, from pretrained weights. That those never "
             "saw it is the operator's word."
         )
-    elif request.method.name == RETRAIN:
+    elif request.method.name in RETRAININGS:
         yield "The model was trained anew without this data" + (
             ", so no round used what the request names."
             if pure
@@ -116,7 +116,7 @@ def limits(
     )
     if has_canaries:
         yield ON_CANARIES
-    if request.looks > 1 and request.method.name != RETRAIN:
+    if request.looks > 1 and request.method.name not in RETRAININGS:
         yield (
             f"Each attempt is a chance to pass by luck, so the verdict allows for {request.looks}: "
             f"its bounds hold with {1 - 0.05 / request.looks:.1%} in place of 95%."
@@ -156,10 +156,21 @@ def limits(
     if request.removal.samples:
         yield "The request covers the listed clients' samples, and no copy at another client."
     form = manifest.form
-    if request.scale:
+    if request.scale and request.scale.is_whole:
+        yield (
+            "The first weights were drawn anew. Any list of classes, and the columns' encoding, "
+            "centres and scales, were taken anew from the retained data."
+        )
+        if request.scale.in_doubt:
+            yield (
+                f"At client {quoted_list(request.scale.in_doubt)}, the forgotten rows may have "
+                "shaped how the others are read. Delete them there, and retrain again."
+            )
+    elif request.scale:
         yield (
             "Each column's centre and scale were taken anew from the retained data. The columns' "
-            "encoding and any list of classes were agreed at the start, and stay."
+            "encoding and any list of classes were agreed before, and some of that stays, since a "
+            "site was away or the model's code fixes its size."
         )
     elif manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale were taken before this request, and stay."

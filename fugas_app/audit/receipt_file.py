@@ -98,7 +98,7 @@ def write_receipt(
             for key, name in models.items()
         },
         "export-sha256": hashlib.sha256(
-            whole_model(PhaseFolder(out / last).model, out / FROZEN)
+            whole_model(PhaseFolder(out / last).model, manifest.start_file(out, FROZEN, request))
         ).hexdigest(),
         "unshielded": [
             {"stage": stage, "round": row["round"], "client": client, "reason": reason}

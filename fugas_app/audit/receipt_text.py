@@ -9,7 +9,7 @@ from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.purge import KINDS
-from strategies import RETRAIN
+from strategies import RETRAIN, RETRAININGS
 
 Receipt = dict[str, Any]
 _SUMMED_UP = {
@@ -79,7 +79,7 @@ def summary_of(status: str, verdict: str) -> str:
 
 def _advice(receipt: Receipt) -> str:
     ways = "Try more recovery (--set recover.rounds=20)"
-    if receipt["method"]["name"] == RETRAIN:
+    if receipt["method"]["name"] in RETRAININGS:
         ways = f"The model may have needed this data. {ways}"
     else:
         ways += f", a gentler setting of the method, another method, or --method {RETRAIN}"
@@ -123,7 +123,7 @@ def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
         lines.append(
             "After a rebuild, that comes from its starting weights, from held-out data that is "
             "unlike the training data, or from chance."
-            if receipt["method"]["name"] == RETRAIN
+            if receipt["method"]["name"] in RETRAININGS
             else f"The audit still sees the data. {again}"
         )
     return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])

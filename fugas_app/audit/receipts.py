@@ -20,7 +20,7 @@ from fugas_app.store.attempts import methods_behind
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
-from strategies import RETRAIN
+from strategies import RETRAININGS
 
 BEFORE = "before"
 
@@ -94,7 +94,10 @@ def _adopted_stages(
     if request.method_reason:
         account.insert(0, request.method_reason)
     # A retrained model is complete before its recovery, which can end on a low swing.
-    if request.method.name == RETRAIN and rows[-1]["verdict"] == "damaged" != rows[1]["verdict"]:
+    if (
+        request.method.name in RETRAININGS
+        and rows[-1]["verdict"] == "damaged" != rows[1]["verdict"]
+    ):
         account.append(f"Its recovery was set aside. {rows[-1]['reason']}")
         stages = {STAGES[0]: stages[STAGES[0]]}
         rows = _audit(folder, stages, profiles, settings, holders, request.looks, trusted)

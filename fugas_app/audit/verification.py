@@ -19,7 +19,7 @@ from fugas_app.store.integrity import (
 )
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
-from fugas_app.store.phase import INITIAL, PhaseFolder
+from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.purge import folders_up_to
 from fugas_app.store.signing import PUBLIC_KEY, SignatureError, fingerprint, opened, read_public_key
 from fugas_app.store.sum_files import damaged_sums
@@ -148,8 +148,10 @@ def _check_purges(out: Path, manifest: Manifest, found: Verification) -> None:
 
 def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
     purged = set(folders_up_to(manifest, manifest.purged))
-    if manifest.purged and manifest.settings.weights:
-        purged.add(INITIAL)
+    needed = {manifest.start_file(out, name) for name in (INITIAL, FROZEN)}
+    if manifest.purged:
+        purged |= {INITIAL, FROZEN}
+        needed -= {out / INITIAL} if manifest.settings.weights else set()
     current = PhaseFolder(out / (manifest.current or ""))
     expected: dict[Path, str | None] = {out / INITIAL: None}
     for summary in sorted(
@@ -159,7 +161,10 @@ def _check_files(out: Path, manifest: Manifest, found: Verification) -> None:
         expected[phase.model] = read.sha256 if (read := found.attempt(phase.summary)) else None
     expected |= {out / name: digest for name, digest in manifest.hashes.items()}
     for file, digest in expected.items():
-        may_be_gone = file.relative_to(out).parts[0] in purged and file != current.model
+        may_be_gone = file.relative_to(out).parts[0] in purged and file not in {
+            current.model,
+            *needed,
+        }
         if not file.exists() and (may_be_gone or not (digest or manifest.current)):
             continue
         if digest:

@@ -8,7 +8,7 @@ from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import Case, Statement
 from fugas_app.store.attempts import STILL_SEEN
-from strategies import EXACT, RETRAIN
+from strategies import EXACT, RETRAININGS
 
 _PLANTED = {
     "tracer": "A faint secret pattern had been added to the records, for the model to pick up.",
@@ -62,7 +62,7 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
 
 
 def _of_a_trained_model(case: Case, receipt: Receipt) -> Iterator[Statement]:
-    retrained = receipt["method"]["name"] == RETRAIN
+    retrained = receipt["method"]["name"] in RETRAININGS
     if retrained:
         yield Statement(
             "left-out",

@@ -10,7 +10,7 @@ from fugas_app.certificate.case import Case, Statement, written_out
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_entries import LedgerRequest
-from strategies import CONTINUE, EXACT, METHODS, RETRAIN
+from strategies import CONTINUE, EXACT, METHODS, RETRAININGS
 
 _HEADLINES = {
     "exact": "The data has been removed from the model, which was calculated again without it.",
@@ -96,7 +96,7 @@ def _way(attempt: LedgerRequest) -> Statement:
             "The model is calculated from totals that each site supplies. It was calculated again, "
             "from totals that leave this data out.",
         )
-    if name == RETRAIN:
+    if name in RETRAININGS:
         text = "The model was trained again from its starting point, with this data left out."
         return Statement("retrained", text)
     # The name of a user's own method can be a path.

@@ -78,7 +78,7 @@ _PLAIN = {
         "The operator's training program may have carried something over from an earlier try.",
     ),
     "shaped-totals": (
-        "may have shaped the sums",
+        "may have shaped (the sums|how the others)",
         "This data may have shaped the way in which a site prepares its other records.",
     ),
     "running-statistics": (
@@ -105,7 +105,7 @@ _SAID_ELSEWHERE = (
     "^The audit is evidence",
     "^Canaries are made-up",
     "^Each attempt is a chance",
-    "^The model was trained anew without this data",
+    "^The model was trained anew without this data|^The first weights were drawn anew",
     "no copy at another client|would go unnoticed|^Copies of its samples",
     "^The target's coarse centre and scale were taken anew",
 )

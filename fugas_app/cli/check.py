@@ -164,18 +164,21 @@ def read_trace(file: Path, subject: CheckedData, model: str | None = None) -> Tr
     node_config, setup = _node_config_for(subject, setup)
     assert setup.agreed is not None
     lists = [str(_list_file(subject.samples, node_config, setup))] if subject.samples else []
-    handshake = answer_handshake(node_config, setup, Scope(), lists)
+    whole = Removal(clients=(node_config.client,))
+    handshake = answer_handshake(node_config, setup, Scope(request=whole), lists)
     sample_list = next(iter(handshake.listings.values()), SampleList())
     if problem := handshake.error or sample_list.problem or sample_list.doubt:
         raise InputError(problem)
     learner = build_learner(node_config, setup, marked=bool(lists))
     _require_known(node_config.tracer_key(setup.seed), learner.site, fingerprints, file)
     load_weights(learner.model, file, setup)
+    # The site may hold a class that a retraining has taken out of the model.
+    form = setup.agreed.model_copy(update={"classes": learner.site.train.classes})
     part = Removal(
-        classes=tuple(class_named(name, setup.agreed) for name in subject.classes),
+        classes=tuple(class_named(name, form) for name in subject.classes),
         samples={node_config.client: sample_list.marks} if lists else {},
     )
-    scope = Scope(request=part or Removal(clients=(node_config.client,)))
+    scope = Scope(request=part or whole)
     if (trace := learner.evaluator.tally(scope, MeasureOrder()).trace) is None:
         raise InputError("the site trained on none of those samples: they are held out, or absent.")
     return trace

@@ -27,7 +27,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.training_history import training_behind
-from strategies import EXACT, RETRAIN
+from strategies import EXACT, RETRAININGS
 
 _SAMPLES_SHOWN = 20
 
@@ -119,7 +119,7 @@ def preview(job: Job) -> dict[str, Any]:
         "repeats-a-request": repeat,
         "method": method.label,
         "method-reason": reason,
-        "may-go-on-to-retrain": job.until_forgotten and method.name != RETRAIN,
+        "may-go-on-to-retrain": job.until_forgotten and method.name not in RETRAININGS,
         "needs-the-holders": method.strategy.needs_forgetting_clients,
         **_cost(out, manifest, job, method, named | whole if repeat else whole),
         "tracer": bool(job.settings.tracer.strength),

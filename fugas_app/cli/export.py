@@ -99,9 +99,9 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
         raise InputError(f"{file} is not the name of a .safetensors file.")
     current.weights()  # Refuses a damaged file.
     home = out if manifest.kind == "federation" else out / current.path.relative_to(out).parts[0]
-    if FROZEN in manifest.hashes:
-        checked(out, manifest, out / FROZEN)
-    content = whole_model(current.model, home / FROZEN)
+    if (frozen := manifest.start_file(home, FROZEN)).relative_to(out).as_posix() in manifest.hashes:
+        checked(out, manifest, frozen)
+    content = whole_model(current.model, frozen)
     if file.exists() and file.read_bytes() != content:
         raise InputError(
             f"{file} exists, and holds something else. Delete it, or use another name."

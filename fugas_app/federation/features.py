@@ -1,6 +1,6 @@
 """Agree on how a table's columns become inputs, from the sites' counts and means alone."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -70,7 +70,9 @@ def _feature(column: Column, centre: float) -> Feature:
     )
 
 
-def with_features(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
+def with_features(
+    form: Schema, handshakes: Sequence[HandshakeReply], categories: Collection[str] = ()
+) -> tuple[Schema, Scaling]:
     """Add the columns' encodings to the schema. Also returns each input's centre and scale."""
     told = {
         f"client {quoted(g.profile.client)}": g.columns
@@ -80,6 +82,10 @@ def with_features(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[S
     columns = [
         common_column(name, {client: own[place] for client, own in told.items()})
         for place, name in enumerate(form.columns)
+    ]
+    columns = [
+        column.model_copy(update={"kind": "category"}) if name in categories else column
+        for name, column in zip(form.columns, columns, strict=True)
     ]
     if any(column.kind == "text" for column in columns):
         return form.model_copy(update={"features": (Feature(kind="text"),)}), []
@@ -96,13 +102,30 @@ def with_features(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[S
 def rescaled(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema, Scaling]:
     """Give a schema the centres and scales that these sites report. Its inputs stay the same."""
     scaling = _coarse_scaling(handshakes)
-    if form.features:
+    if form.features and not form.is_text:
         features = [
             feature if feature.kind == "category" else feature.model_copy(update={"fill": centre})
             for feature, (centre, _) in zip(form.features, scaling, strict=True)
         ]
         form = form.model_copy(update={"features": tuple(features)})
         scaling = _per_input(features, scaling)
+    return _with_levels(form, scaling, handshakes), scaling
+
+
+def reencoded(
+    form: Schema, handshakes: Sequence[HandshakeReply], categories: Collection[str]
+) -> tuple[Schema, Scaling]:
+    """Give a schema the inputs, centres and scales that a new run of these sites would get.
+
+    The columns in `categories` are categories, whatever is left in them.
+    """
+    if form.columns and not form.is_text:
+        form = form.model_copy(update={"features": (), "shape": (len(form.columns),)})
+    form, scaling = with_features(form, handshakes, categories)
+    return _with_levels(form, scaling, handshakes), scaling
+
+
+def _with_levels(form: Schema, scaling: Scaling, handshakes: Sequence[HandshakeReply]) -> Schema:
     if form.canary_levels:
         levels = tuple(canary_levels(form, scaling, handshakes))
         form = form.model_copy(update={"canary_levels": levels})
@@ -110,7 +133,7 @@ def rescaled(form: Schema, handshakes: Sequence[HandshakeReply]) -> tuple[Schema
         # A request must be honoured, even if it takes all the variety out of the targets.
         centre, scale = target_level(handshakes, may_be_constant=True)
         form = form.model_copy(update={"target_centre": centre, "target_scale": scale})
-    return form, scaling
+    return form
 
 
 def _per_input(features: Sequence[Feature], scaling: Scaling) -> Scaling:

@@ -28,6 +28,7 @@ from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.runner import Runner
+from fugas_app.rounds.utility import goal_of
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
 from fugas_app.store.compatibility import check_comparison, model_source
@@ -274,7 +275,13 @@ class Comparison:
         scoring = Phase(ORIGINAL, folder.original, Continue, 0, 0, ORIGINAL)
         runner(ORIGINAL).run(scoring, folder.pretraining.weights())
         history = read_arrays(folder.pretraining.history)[0]
-        training = Training(initial, settings.train.rounds, history, settings.starts_clean)
+        first = next(other for other in manifest.seeds if other.seed == record.seed)
+        trained_on = sum(profile.count("all") for profile in first.profiles)
+        kept = sum(profile.count("keep") for profile in record.profiles)
+        goal = goal_of(folder.original.scores().tallies.values(), trained_on, kept)
+        training = Training(
+            initial, settings.train.rounds, history, settings.starts_clean, goal=goal
+        )
         for method in self.methods:
             origin = self._start(record, method)
             if origin.done and not origin.summary().diverged:

@@ -7,6 +7,7 @@ from typing import Any
 
 from flwr.common import ndarrays_to_parameters
 
+from clients.protocol.instructions import Profile, Removal
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import forecasts
 from fugas_app.audit.probes.canaries import trusts_canaries
@@ -16,15 +17,16 @@ from fugas_app.audit.receipts import BEFORE, close_request
 from fugas_app.errors import RunError
 from fugas_app.federation.members import Federation
 from fugas_app.jobs.connect import restart_on_new_request
+from fugas_app.jobs.fresh_start import fresh_start, retained_form, starts_afresh
 from fugas_app.jobs.method_choice import can_try_again
 from fugas_app.jobs.request_intake import RequestIntake
-from fugas_app.jobs.rescaling import retained_scale, with_scale_of
 from fugas_app.report.publishing import publish_and_close
 from fugas_app.rounds.earlier_traces import read_earlier_traces
-from fugas_app.rounds.initial_model import initial_model
+from fugas_app.rounds.initial_model import InitialModel, initial_model
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import discard_stale, method_phases
 from fugas_app.rounds.runner import Runner
+from fugas_app.rounds.utility import goal_of, retained_part
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.attempts import methods_behind, since_retrain, verdict_of
@@ -33,14 +35,15 @@ from fugas_app.store.inbox import read_inbox
 from fugas_app.store.integrity import checked, current_phase, require_starting_weights
 from fugas_app.store.ledger import on_record, require_ready
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import LedgerRequest, Utility
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder, Scores
+from fugas_app.store.phase import FROZEN, INITIAL, STAGES, PhaseFolder, Scores
 from fugas_app.store.recipes import recipes_to_replay
 from fugas_app.store.recovery import commit, finish_interrupted
 from fugas_app.store.tensors import read_model
 from fugas_app.store.training_history import training_behind
-from strategies import RETRAIN
+from strategies import RETRAININGS
+from strategies.core.plan import Goal
 
 
 def forget(federation: Federation, job: Job, out: Path) -> str:
@@ -83,8 +86,8 @@ def _honour(
     request = intake.enter(removal)
     if request.method_reason:
         federation.reporter.say(request.method_reason)
-    if request.scale is None and (scale := retained_scale(federation, manifest, request)):
-        request.scale = scale
+    if request.scale is None and starts_afresh(manifest.settings, request):
+        request.scale = retained_form(federation, manifest)
         manifest.save(out)
     _unlearn(federation, job.settings, out, manifest, request)
     manifest.inbox = read_inbox(out)
@@ -93,8 +96,12 @@ def _honour(
     receipt = close_request(out, manifest, request, profiles, job.settings, reread)
     if request.status == "done":
         note_canaries(manifest, current_phase(out, manifest).scores().tallies)
+        _note_utility(out, manifest, request, profiles)
         if request.scale:
             manifest.form, manifest.scaling = request.scale.form, request.scale.scaling
+            for name in (INITIAL, FROZEN):
+                if (file := out / request.folder / name).exists():
+                    checked(out, manifest, file)
     request.scale = None
     commit(out, manifest)
     return request, describe(receipt, out / request.receipt_file)
@@ -104,7 +111,7 @@ def _earlier_traces(
     federation: Federation, manifest: Manifest, request: LedgerRequest, model: PhaseFolder
 ) -> list[dict[str, Any]]:
     """Read in the new model the data of each earlier request that was not honoured by Retrain."""
-    if not manifest.settings.leaves_traces or request.method.name == RETRAIN:
+    if not manifest.settings.leaves_traces or request.method.name in RETRAININGS:
         return []
     done = [earlier for earlier in since_retrain(manifest) if earlier.status == "done"]
     done = [earlier for earlier in done if earlier.unlearned]
@@ -132,6 +139,45 @@ def _first_baseline(out: Path, manifest: Manifest, request: LedgerRequest) -> Sc
     return before.scores() if follows and before.scores_file.exists() else None
 
 
+def _note_utility(
+    out: Path, manifest: Manifest, request: LedgerRequest, profiles: list[Profile]
+) -> None:
+    """A full replay of the training shows what the retained data allows, so it becomes the goal."""
+    assert manifest.utility is not None
+    if (first := PhaseFolder(out / request.folder / STAGES[0])).summary().replayed:
+        kept = sum(profile.count("keep") for profile in profiles)
+        manifest.utility = Utility(tallies=first.scores().tallies, samples=kept)
+    manifest.utility.tallies = retained_part(manifest.utility.tallies, manifest.forgotten())
+
+
+def _goal(federation: Federation, manifest: Manifest, before: Scores) -> Goal | None:
+    """A run of an earlier format has no record of its training's utility, and takes its model's."""
+    profiles = [member.profile for member in federation.members.values()]
+    if manifest.utility is None:
+        samples = sum(profile.count("all") for profile in profiles)
+        manifest.utility = Utility(
+            tallies=retained_part(before.tallies, Removal()), samples=samples
+        )
+    tallies = retained_part(manifest.utility.tallies, federation.scope.barred)
+    kept = sum(profile.count("keep") for profile in profiles)
+    return goal_of(tallies.values(), manifest.utility.samples, kept)
+
+
+def _stored_start(
+    federation: Federation, out: Path, manifest: Manifest, request: LedgerRequest, current: Path
+) -> InitialModel:
+    """Tell the sites of the current model, and return it with the weights that it began from."""
+    settings, first = manifest.settings, manifest.start_file(out, INITIAL)
+    load = request.started_over and not first.exists()
+    seed, keys = settings.seeds[0], manifest.key_fingerprints()
+    start = initial_model(settings, manifest.form, seed, manifest.scaling, load, keys, current)
+    check_clients_model(federation, start, manifest.start_file(out, FROZEN), new=False)
+    if first.exists():
+        return start._replace(weights=read_model(checked(out, manifest, first)))
+    # A purge may have deleted imported weights.
+    return start if load or settings.starts_clean else start._replace(weights=[])
+
+
 def _unlearn(
     federation: Federation,
     settings: Settings,
@@ -139,37 +185,13 @@ def _unlearn(
     manifest: Manifest,
     request: LedgerRequest,
 ) -> None:
-    stored = (out / INITIAL).exists()
-    seed = settings.seeds[0]
-    load = request.started_over and not stored
-    current = current_phase(out, manifest)
-    scale = request.scale or manifest
-    start = initial_model(
-        settings,
-        scale.form,
-        seed,
-        scale.scaling,
-        load,
-        manifest.key_fingerprints(),
-        current.model,
-    )
-    card, initial = start[:2]
-    check_clients_model(federation, start, out / FROZEN, new=False)
-    if stored:
-        initial = read_model(checked(out, manifest, out / INITIAL))
-        if start.scale_layers and not settings.weights:
-            initial = with_scale_of(start, initial)
-    elif not (load or settings.starts_clean):
-        initial = []  # A purge has deleted the imported weights.
-    training = training_behind(out, manifest, settings, request.method, federation.scope.request)
-    training = replace(training, initial=initial)
-    folder = out / request.folder
-    draws = f"{request.folder}-"
-    scope = federation.scope
+    current, folder, scope = current_phase(out, manifest), out / request.folder, federation.scope
+    start = _stored_start(federation, out, manifest, request, current.model)
+    training = training_behind(out, manifest, settings, request.method, scope.request)
     asked = request.model_dump(mode="json", include={"removal", "requested_at", "before", "scale"})
     inputs = digest_of(asked, request.method.label, sha256_of(current.model))
     planned = method_phases(
-        request.method, folder, settings, training, draws, current, scope.request
+        request.method, folder, settings, training, f"{request.folder}-", current, scope.request
     )
     phases = [replace(phase, inputs=inputs) for phase in planned]
     discard_stale(phases)
@@ -177,7 +199,7 @@ def _unlearn(
     recipes = recipes_to_replay(manifest, training.rounds, settings)
     # Where others hold data to forget too, a curve without the leavers would show only a part.
     frugal = not (federation.transport.simulated or scope.request.classes or scope.request.samples)
-    runner = Runner(federation, settings, recipes[max(recipes)], card, frugal=frugal)
+    runner = Runner(federation, settings, recipes[max(recipes)], start.card, frugal=frugal)
     original = current.weights()
     before = PhaseFolder(folder / BEFORE)
     if not before.scores_file.exists() or not phases[0].folder.rounds_reached():
@@ -187,5 +209,8 @@ def _unlearn(
     seen, clean = Evidence(before.scores()), manifest.settings.starts_clean
     for sentence in forecasts(Baselines(seen, trusts_canaries=trusted, starts_clean=clean)):
         federation.reporter.say(sentence)
-    federation.setup = federation.setup.model_copy(update={"agreed": scale.form})
-    runner.run_all(phases, original, training)
+    if request.scale:
+        start = fresh_start(federation, out, manifest, request, current.model)
+        runner, original = replace(runner, card=start.card), start.weights
+    goal = _goal(federation, manifest, before.scores())
+    runner.run_all(phases, original, replace(training, initial=start.weights, goal=goal))

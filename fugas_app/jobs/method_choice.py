@@ -12,7 +12,7 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import STAGES, PhaseFolder
 from fugas_app.store.training_history import training_behind
-from strategies import DEFAULT_METHOD, RETRAIN
+from strategies import DEFAULT_METHOD, RETRAIN, RETRAININGS
 from strategies.core.plan import Plan
 
 MOST_ATTEMPTS = 3
@@ -65,7 +65,7 @@ def _only_retrain_is_left(out: Path, last: LedgerRequest) -> str | None:
 
 def can_try_again(out: Path, manifest: Manifest, last: LedgerRequest) -> bool:
     """Whether --until-forgotten has reason, and a stronger way, to go on after this attempt."""
-    if last.method.name == RETRAIN or verdict_of(out, last) == "forgotten":
+    if last.method.name in RETRAININGS or verdict_of(out, last) == "forgotten":
         return False
     return bool(rounds_trained(out, manifest)) or not _only_retrain_is_left(out, last)
 

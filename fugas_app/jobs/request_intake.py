@@ -19,7 +19,7 @@ from fugas_app.store.ledger import method_flags, method_for
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.phase import STAGES, PhaseFolder
-from strategies import RETRAIN
+from strategies import RETRAIN, RETRAININGS
 
 _SCHEDULE = ("train", "unlearn", "recover", "audit")
 
@@ -179,10 +179,12 @@ class RequestIntake:
             if r.status == "done" and (r.started_over or r.removal.overlaps(removal))
         )
         # Starting over can improve on an approximate method, and on a rebuild that went badly.
-        certain = last.method.name == RETRAIN
+        certain = last.method.name in RETRAININGS
         phases = (PhaseFolder(self.out / last.folder / stage) for stage in STAGES)
         gaps = any(row.get("missing") for phase in phases for row in phase.rows())
-        repeats = self.method.same_as(last.method) or (certain and self.method.name != RETRAIN)
+        repeats = self.method.same_as(last.method) or (
+            certain and self.method.name not in RETRAININGS
+        )
         if self.method.strategy.starts_over and (gaps or not repeats):
             return None
         vouched = verdict_of(self.out, last) == "forgotten"

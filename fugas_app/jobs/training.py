@@ -22,6 +22,7 @@ from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
+from fugas_app.rounds.utility import retained_part
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import require_known_ids
@@ -29,7 +30,7 @@ from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
-from fugas_app.store.manifest_entries import TrainingRecord
+from fugas_app.store.manifest_entries import TrainingRecord, Utility
 from fugas_app.store.manifest_file import find_manifest, load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.recipes import note_recipe
@@ -100,13 +101,14 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     warn_of_data(federation)
     if settings.canaries.count:
         federation.reporter.say(canary_notice(settings.canaries))
-    check_clients_model(federation, begun, out / FROZEN, fresh)
+    frozen = manifest.start_file(out, FROZEN)
+    check_clients_model(federation, begun, frozen, fresh)
     if fresh and settings.weights:
         manifest.weights_sha256 = sha256_of(Path(settings.weights))
     if fresh:
         manifest.hashes = {}
-    if (out / FROZEN).exists():
-        checked(out, manifest, out / FROZEN)
+    if frozen.exists():
+        checked(out, manifest, frozen)
     if not manifest.trainings or manifest.trainings[-1].done:
         name = f"training-{len(manifest.trainings) + 1}"
         before = rounds_trained(out, manifest)
@@ -144,9 +146,13 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     runner.run(phase, read_model(start))
     record.done, manifest.current = True, record.folder
     checked(out, manifest, phase.folder.model)
-    for client, tally in phase.folder.scores().tallies.items():
+    for client, tally in (tallies := phase.folder.scores().tallies).items():
         manifest.clients[client].trace = z_of([tally.kept_trace])
-    note_canaries(manifest, phase.folder.scores().tallies)
+    note_canaries(manifest, tallies)
+    samples = sum(member.profile.count("all") for member in federation.members.values())
+    manifest.utility = Utility(
+        tallies=retained_part(tallies, manifest.requested()), samples=samples
+    )
     commit(out, manifest)
     return manifest
 

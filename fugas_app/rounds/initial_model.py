@@ -16,7 +16,7 @@ from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import is_reference
 from clients.local.model_adapter import find_call_style
 from clients.local.model_setup import seeded_model
-from clients.local.models import Rescale, Standardise
+from clients.local.models import Standardise
 from clients.local.state_dict import (
     as_array,
     changing_layers,
@@ -51,8 +51,6 @@ class InitialModel(NamedTuple):
     """Whether sites must read the frozen arrays from the run, as the model's code gives others."""
     cautions: list[str]
     """What the user should be warned of, if the model is new."""
-    scale_layers: frozenset[str] = frozenset()
-    """The names of the arrays that hold the centres and scales of the columns and the target."""
 
     def sent_layers(self, frozen_file: Path) -> SentLayers | None:
         """Describe to clients which layers messages carry, or return None if they carry all."""
@@ -113,6 +111,11 @@ def _built(settings: Settings, schema: Schema, seed: int) -> nn.Module:
     return model
 
 
+def parameter_shapes(settings: Settings, schema: Schema) -> list[torch.Size]:
+    """List the shapes of the parameters that the model has for this schema."""
+    return [parameter.shape for parameter in _built(settings, schema, 0).parameters()]
+
+
 def _unlike_at_sites(model: nn.Module, settings: Settings, schema: Schema, seed: int) -> set[str]:
     """The frozen arrays that a site would not get from building the model itself."""
     if not (frozen := unsent_tensors(model)) or not (
@@ -132,20 +135,22 @@ def initial_model(
     fingerprints: Sequence[KeyFingerprint] = (),
     like: Path | None = None,
     simulated: bool = True,
+    redraw: int | None = None,
 ) -> InitialModel:
     """Build the starting model, and decide which of its arrays are sent in messages.
 
     `like` is a model file of the run, if it has one. The same arrays are then sent as before.
+    `redraw` is another seed for the trainable weights. Sites build the frozen ones from `seed`.
     """
     model = _built(settings, schema, seed)
     facts = _facts(settings, schema, fingerprints)
-    scale_layers: set[str] = set()
-    for prefix, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, Standardise) and scaling:
             module.centre, module.scale = torch.tensor(scaling).T.contiguous().unbind()
-            scale_layers |= {name for name, _ in module.named_buffers(prefix)}
-        if isinstance(module, Rescale):
-            scale_layers |= {name for name, _ in module.named_buffers(prefix)}
+    if redraw is not None:
+        drawn = _built(settings, schema, redraw).parameters()
+        for own, new in zip(model.parameters(), drawn, strict=True):
+            own.data = new.data if own.requires_grad else own.data
     if settings.weights and load:
         _load(model, Path(settings.weights))
     if like is not None:
@@ -191,9 +196,7 @@ def initial_model(
     )
     cautions = head_warnings(schema.classes, settings) if like is None else []
     from_file = facts.get("frozen-from-file", False)
-    return InitialModel(
-        card, get_arrays(model), frozen, from_file, cautions, frozenset(scale_layers)
-    )
+    return InitialModel(card, get_arrays(model), frozen, from_file, cautions)
 
 
 def _load(model: nn.Module, file: Path) -> None:

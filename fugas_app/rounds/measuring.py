@@ -58,12 +58,19 @@ def canary_doses(federation: Federation, results: Iterable[tuple[Any, FitRes]]) 
 
 
 def collect_scores(
-    federation: Federation, parameters: Parameters, order: MeasureOrder, quorum: float
+    federation: Federation,
+    parameters: Parameters,
+    order: MeasureOrder,
+    quorum: float,
+    retained: bool = False,
 ) -> Scores:
-    """Gather every client's counts for a model, and per-sample outputs on the data to forget."""
+    """Gather every client's counts for a model, and per-sample outputs on the data to forget.
+
+    With `retained`, a client that keeps nothing is not asked.
+    """
     federation.readmit()
     members = [federation.members[client] for client in sorted(federation.members)]
-    calls = measure_calls(members, parameters, order)
+    calls = measure_calls([m for m in members if m.profile.keep or not retained], parameters, order)
     tallies, parts, problems = {}, [], []
     for (member, _), answer in zip(calls, federation.ask(calls), strict=True):
         if (tally := tally_in(federation, member, answer)) is not None:
@@ -79,9 +86,9 @@ def collect_scores(
         if member.profile.forget:
             raise RunError(f"forgetting {problems[-1]}")
     # Without a retained client there is no accuracy, and nothing to reject a ruined model by.
-    retained = [member.client for member, _ in calls if member.profile.keep]
+    keeping = [member.client for member, _ in calls if member.profile.keep]
     if len(tallies) < math.ceil(quorum * len(calls) - 1e-9) or (
-        retained and not tallies.keys() & retained
+        keeping and not tallies.keys() & keeping
     ):
         raise RunError(f"too few clients answered: {'; '.join(problems[:5])}")
     failed = {

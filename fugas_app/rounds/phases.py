@@ -8,7 +8,7 @@ from clients.protocol.instructions import Removal
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method, recovery_rounds
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder
-from strategies import RETRAIN
+from strategies import RETRAININGS
 from strategies.core.base import UnlearningStrategy
 from strategies.core.fedavg import Continue, Train
 from strategies.core.plan import Plan, Training
@@ -76,7 +76,7 @@ def method_phases(
     parent = None if kind.starts_over else before
     yield replace(first, method=method, recorded=before is not None, parent=parent)
     recovery = GuardedRecovery if kind.guarded_recovery else Continue
-    relapse = 0 if method.name == RETRAIN else settings.audit.relapse_rounds
+    relapse = 0 if method.name in RETRAININGS else settings.audit.relapse_rounds
     recovering = recovery_rounds(settings, method, training.rounds)
     back = settings.return_
     for name, stage, strategy, rounds, every in (

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from clients.protocol.recipe import SPECTRAL
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.phases import Phase
 from fugas_app.settings.keys import Settings
@@ -35,7 +36,8 @@ class Recorder:
     def open(self, weights: Weights) -> SumFiles | None:
         """The phase's sums, or None. A record is whole or absent, so none begins midway."""
         folder, parent = self.phase.folder, self.phase.parent
-        if not self.phase.recorded:
+        is_linear = self.phase.strategy.keeps_sums and self.settings.train.server != SPECTRAL
+        if not (self.phase.recorded and is_linear):
             return None
         inherited = _sums_of(parent, self.training) if parent else None
         sums = None

@@ -16,6 +16,7 @@ from fugas_app.rounds.loop import play_round
 from fugas_app.rounds.measuring import collect_scores
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.rounds.recording import Recorder
+from fugas_app.rounds.utility import held_out_error
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
@@ -62,6 +63,11 @@ class Runner:
             scores=audit.samples, final=True, forecast=forecast, continuations=self.continuations
         )
         return collect_scores(self.federation, parameters, order, rules.quorum)
+
+    def _held_out_error(self, parameters: Parameters) -> float | None:
+        quorum = self.settings.federation.quorum
+        scores = collect_scores(self.federation, parameters, MeasureOrder(), quorum, retained=True)
+        return held_out_error(scores.tallies.values())
 
     def _strategy(
         self, phase: Phase, original: Weights, training: Training | None, sums: SumFiles | None
@@ -127,6 +133,8 @@ class Runner:
             if not rows and played.row.get("device") == "cpu" and phase.draws == TRAIN:
                 self._warn_of_idle_gpu()
             parameters, rows = played.parameters, [*rows, played.row]
+            if strategy.wants_score():
+                strategy.take_score(self._held_out_error(parameters))
             summed = sums.names() if sums else ()
             memory, state = strategy.memory, self._labelled(strategy.server_state)
             folder.write_checkpoint(
@@ -211,6 +219,7 @@ class Runner:
             inputs=phase.inputs,
             told_poison=any("told_poison" in row for row in rows),
             undone=tuple(strategy.undone_clients()),
+            replayed=strategy.replayed_training(),
         )
         folder.finish(summary)
         return summary

@@ -175,8 +175,8 @@ class Settings(Section):
     def recipe(self) -> Recipe:
         """Collect the settings of local training into the recipe that clients follow."""
         values = {name: value for name, value in self.train if name in Recipe.model_fields}
-        horizon = max(self.train.rounds, 1) if self.train.schedule == "cosine" else None
-        return Recipe(**values, augment=tuple(sorted(set(self.data.augment))), horizon=horizon)
+        augment = tuple(sorted(set(self.data.augment)))
+        return Recipe(**values, augment=augment, horizon=1).lasting(self.train.rounds)
 
     def setup(self, seed: int, clients: int | None) -> Setup:
         """Build what nodes are told at first, before the data's schema is agreed."""

@@ -9,7 +9,7 @@ from clients.protocol.instructions import Removal
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
-from strategies import RETRAIN
+from strategies import RETRAININGS
 
 STILL_SEEN = ("masked", "not-forgotten")
 """The verdicts that say that the data, or a trace of removing it, is in the model."""
@@ -32,7 +32,7 @@ def since_retrain(manifest: Manifest) -> list[LedgerRequest]:
     closed = [request for request in manifest.ledger if request.closed]
     if not manifest.settings.starts_clean:  # Retrain then keeps what the first weights knew.
         return closed
-    rebuilt = [r.number for r in closed if r.status == "done" and r.method.name == RETRAIN]
+    rebuilt = [r.number for r in closed if r.status == "done" and r.method.name in RETRAININGS]
     return [request for request in closed if request.number > max(rebuilt, default=0)]
 
 

@@ -97,7 +97,10 @@ def check_request(
         raise InputError(f"{method.name} redoes the training, and {out} holds no training rounds.")
     require_clients(list(target.sample_lists), known, keep_one=False)
     require_clients([*target.clients, *requested.clients], known)
-    classes = {class_named(name, manifest.form) for name in target.classes}
+    # A class that a retraining has taken out of the model can still be named again.
+    named = tuple(dict.fromkeys((*manifest.form.classes, *requested.classes)))
+    form = manifest.form.model_copy(update={"classes": named})
+    classes = {class_named(name, form) for name in target.classes}
     if set(manifest.form.classes) <= classes | set(requested.classes):
         raise InputError("that would forget every class. At least one must be retained.")
     return Removal() | Removal(clients=target.clients, classes=tuple(classes))

@@ -28,6 +28,7 @@ from fugas_app.store.manifest_entries import (
     PurgeRecord,
     SeedRecord,
     TrainingRecord,
+    Utility,
 )
 
 FORMAT_VERSION = 4
@@ -58,6 +59,7 @@ class Manifest(Entry):
     clients: dict[str, ClientRecord] = {}
     trigger: Trigger | None = None
     trainings: list[TrainingRecord] = []
+    utility: Utility | None = None
     ledger: list[LedgerRequest] = []
     current: str | None = None
     """The folder of the current model."""
@@ -135,6 +137,16 @@ class Manifest(Entry):
         }
         return {*new.clients, *new.samples, *by_class} - set(forgotten.clients)
 
+    def start_file(self, out: Path, name: str, attempt: LedgerRequest | None = None) -> Path:
+        """Find the first or the frozen weights of the current model, or of an `attempt`'s.
+
+        A retraining may have its own, which take the place of the run's once it is adopted.
+        """
+        if attempt and (own := out / attempt.folder / name).exists():
+            return own
+        adopted = (f"{r.folder}/{name}" for r in reversed(self.ledger) if r.status == "done")
+        return out / next((path for path in adopted if path in self.hashes), name)
+
     def data_settings(self, settings: Settings) -> DataSettings:
         """Return the settings with which this run's data is read.
 
@@ -149,6 +161,7 @@ class Manifest(Entry):
         agreed = {
             "data": self.data_settings(settings),
             "agreed": None if settings.is_exact else self.form,  # It would outlive a leaver.
+            "barred_classes": self.requested().classes,
             "trigger": self.trigger,
         }
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)

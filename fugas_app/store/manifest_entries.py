@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from clients.protocol.base_models import Section
-from clients.protocol.instructions import Profile, Removal
+from clients.protocol.instructions import Profile, Removal, Tally
 from clients.protocol.inventory import Inventory
 from clients.protocol.recipe import Recipe
 from clients.protocol.run_setup import KeyFingerprint, Schema, Trigger
@@ -103,11 +103,23 @@ class AppRecord(Entry):
     """Each `num-partitions` with which sites have trained, in the order of first use."""
 
 
-class InputScale(Entry):
-    """A manifest's `form` and `scaling`, as a Retrain has taken them from the retained data."""
+class RetainedForm(Entry):
+    """A manifest's `form` and `scaling`, as a retraining has taken them from the retained data."""
 
     form: Schema
     scaling: list[tuple[float, float]]
+    is_whole: bool = False
+    """Whether the classes and the columns' encoding were taken anew too, beside the scale."""
+    in_doubt: list[str] = []
+    """The clients at which forgotten rows may have shaped the way in which others are read."""
+
+
+class Utility(Entry):
+    """How the last training's model did on held-out data. Retrainings must get back to it."""
+
+    tallies: dict[str, Tally]
+    samples: int
+    """How many samples it was trained on."""
 
 
 class LedgerRequest(Entry):
@@ -141,8 +153,8 @@ class LedgerRequest(Entry):
     """The numbers of the attempts at the same data that this one follows."""
     looks: int = 1
     """How many attempts the audit allows for, since each is a chance to pass by luck."""
-    scale: InputScale | None = Field(default=None, exclude_if=lambda scale: scale is None)
-    """While a Retrain runs: the scale that becomes the run's if its model is adopted."""
+    scale: RetainedForm | None = Field(default=None, exclude_if=lambda scale: scale is None)
+    """While a retraining runs: the form that becomes the run's if its model is adopted."""
 
     @property
     def unlearned(self) -> Removal:

@@ -15,6 +15,8 @@ def migrate(out: Path, manifest: Manifest) -> None:
         _add_recipes_and_hashes(out, manifest)
     if manifest.format_version < 4:
         _leave_fugas_paper_unclipped(manifest)
+        for request in manifest.ledger:  # An unfinished Retrain begins again, from its own weights.
+            request.scale = None
     manifest.format_version = FORMAT_VERSION
 
 

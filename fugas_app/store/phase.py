@@ -57,6 +57,8 @@ class Summary(Section):
     """As `Phase.inputs`."""
     told_poison: bool = False
     """Whether the method was told which samples were poisoned."""
+    replayed: bool = False
+    """Whether it ran the training again, in full and by the training's own rule."""
 
 
 @dataclass(frozen=True)

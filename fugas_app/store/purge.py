@@ -101,6 +101,11 @@ def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}
     if folders and not manifest.settings.starts_clean and (out / INITIAL).exists():
         files.add(out / INITIAL)  # Trained elsewhere, perhaps on this very data.
+    for name in (INITIAL, FROZEN):  # Earlier ones have the shape and scale of the forgotten data.
+        starts = {out / folder / name for folder in ("", *folders)} - {
+            manifest.start_file(out, name)
+        }
+        files.update(filter(Path.exists, starts))
     files.update(stale_server_states(out, manifest), _later_scores(out, manifest))
     left = manifest.forgotten().clients
     histories = [PhaseFolder(out / t.folder).history for t in manifest.trainings if t.done]
@@ -119,7 +124,7 @@ def _kind_of(file: Path) -> str:
     if file.parent.name == SITE_SUMS or file.name == SITES:
         return "sums"
     kinds = {"scores.safetensors": "scores", SERVER_STATE: "optimizer-states"}
-    return (kinds | {INITIAL: "starting-weights"}).get(file.name, "models")
+    return (kinds | dict.fromkeys((INITIAL, FROZEN), "starting-weights")).get(file.name, "models")
 
 
 def _enter(out: Path, manifest: Manifest, found: Purgeable) -> PurgeRecord:

@@ -21,8 +21,8 @@ def recipes_to_replay(manifest: Manifest, trained: int, settings: Settings) -> d
     recipes: dict[int, Recipe] = {}
     for first, recipe in sorted(noted.items()):
         recipe = recipe.changed(**changes)
-        if recipe.schedule == "cosine" and recipe.horizon is None:
-            recipe = recipe.changed(horizon=max(trained, 1))
+        if recipe.horizon is None:
+            recipe = recipe.lasting(trained)
         if not recipes or (first <= trained and recipe != recipes[max(recipes)]):
             recipes[first] = recipe
     return recipes

@@ -34,7 +34,7 @@ from clients.protocol.instructions import (
     Task,
     derive_seed,
 )
-from clients.protocol.recipe import Recipe, ServerSettings
+from clients.protocol.recipe import SPECTRAL, Recipe, ServerSettings
 from strategies.core import diagnostics
 from strategies.core.assignment import Assignment
 from strategies.core.central_dp import refuse_central_dp_caller
@@ -50,6 +50,7 @@ from strategies.core.quorum import SentTask, sort_out
 from strategies.core.replies import all_finite, views
 from strategies.core.roster import Roster
 from strategies.core.server_optimizer import ServerOptimizer
+from strategies.core.spectral import SpectralStep
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
 
 
@@ -73,6 +74,8 @@ class UnlearningStrategy(Strategy):
     """Whether its own rounds end with a model that needs no recovery."""
     averages_only: ClassVar[bool] = False
     """Whether its every step is made of the clients' mean update alone."""
+    keeps_sums: ClassVar[bool] = True
+    """Whether each client's part in its steps can be told, as the clients' sums need."""
     tasks: ClassVar[tuple[str, ...]] = ()
     """The values of the `task` setting that it works on, if not all."""
 
@@ -125,6 +128,17 @@ class UnlearningStrategy(Strategy):
 
     def is_finished(self) -> bool:
         """Whether to stop before those rounds are over. It must follow from `memory`."""
+        return False
+
+    def wants_score(self) -> bool:
+        """After a round: whether it needs the model's held-out error, to go on or to stop."""
+        return False
+
+    def take_score(self, error: float | None) -> None:
+        """Receive that error, or None if the retained clients hold nothing out."""
+
+    def replayed_training(self) -> bool:
+        """At the end: whether its model is the training's own, run again in full."""
         return False
 
     def receipt_account(self) -> list[str]:
@@ -287,12 +301,18 @@ class UnlearningStrategy(Strategy):
         if (weights := self._edited) is None:
             updates = replace(round_replies.updates(self.current), decays=self._decays)
             step = mean = self.step(updates)
-            settings = self.server_settings()
-            optimizer = ServerOptimizer(settings, self.server_state) if settings else None
-            if optimizer:
-                step = optimizer.step(mean)
-            else:
+            settings, optimizer = self.server_settings(), None
+            if settings is None:
                 self.server_state.clear()
+            elif settings.server == SPECTRAL:
+                rule = SpectralStep(self.server_state)
+                rule.watch(float(metrics["retain_loss"]))
+                layers = self.layout.trainable(self.current)
+                step = rule.step(layers, mean, settings.server_momentum, settings.server_rate or 1)
+                metrics["server_trust"] = rule.trust
+            else:
+                optimizer = ServerOptimizer(settings, self.server_state)
+                step = optimizer.step(mean)
             weights = round_replies.with_buffers(self.layout.minus(self.current, step))
             if not all_finite(weights, self.current):
                 raise DivergedError("the new weights hold NaN or infinity")

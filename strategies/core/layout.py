@@ -21,9 +21,13 @@ class Layout:
     flags: tuple[bool | None, ...]
     """Per array: True for a trainable parameter, False for a frozen one, None for a buffer."""
 
+    def trainable(self, weights: Weights) -> Weights:
+        """Return the trainable arrays."""
+        return [array for array, flag in zip(weights, self.flags, strict=True) if flag]
+
     def layers(self, weights: Weights) -> list[Vector]:
         """Return the trainable arrays, each flattened."""
-        return [a.reshape(-1) for a, flag in zip(weights, self.flags, strict=True) if flag]
+        return [array.reshape(-1) for array in self.trainable(weights)]
 
     def vector(self, weights: Weights) -> Vector:
         """Join the trainable arrays into one vector."""
@@ -31,7 +35,7 @@ class Layout:
 
     def shaped(self, vector: Vector, like: Weights) -> Weights:
         """Split a vector into arrays with the shapes of the trainable arrays of `like`."""
-        shapes = [array.shape for array, flag in zip(like, self.flags, strict=True) if flag]
+        shapes = [array.shape for array in self.trainable(like)]
         parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 

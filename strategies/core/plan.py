@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from clients.protocol.instructions import Removal
 from clients.protocol.recipe import Recipe
@@ -13,6 +13,16 @@ Recorded = Literal["norms", "sums"]
 """What training can record for a method. They are `Training.history` and `Training.sums`."""
 
 _RECIPES: Any = object()
+
+
+class Goal(NamedTuple):
+    """The held-out error that a retraining must get back to."""
+
+    error: float
+    margin: float = 0.005
+    """Errors that differ by less than this count as equal."""
+    allowance: float = 0
+    """How much more error the loss of the forgotten data, and chance, can explain."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Training:
     """Whether an earlier release recorded `sums` without the model's decay or shrinking."""
     repeated: bool = False
     """Whether an earlier attempt at this very request has failed the audit."""
+    goal: Goal | None = None
+    """From the retained clients' held-out score at the end of the training."""
 
     def bytes_of(self, records: Collection[Recorded]) -> int:
         """The size of these records, which a comparison reports as a method's storage."""

@@ -51,6 +51,18 @@ def encoded(raw: Array, features: Sequence[Feature]) -> Array:
     return np.hstack(parts, dtype=np.float32)
 
 
+def described_anew(column: Column, values: Array) -> Column:
+    """Describe a column by some of its rows, given the values that were read for them."""
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return Column(kind="empty", known=float(not len(values)))
+    kind, distinct = column.kind, 0
+    if kind in ("category", "truth"):
+        kind = "truth" if np.isin(known, (0, 1)).all() else "category"
+        distinct = len(np.unique(known))
+    return Column(kind=kind, known=len(known) / len(values), distinct=distinct)
+
+
 def require_kinds(
     names: Sequence[str], kinds: Sequence[Column], features: Sequence[Feature]
 ) -> None:

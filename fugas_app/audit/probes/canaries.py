@@ -17,12 +17,12 @@ from fugas_app.audit.probes.tracer import (
     z_check,
     z_of,
 )
-from strategies import RETRAIN, TRUSTED_METHODS
+from strategies import RETRAININGS, TRUSTED_METHODS
 
 
 def trusts_canaries(methods: Sequence[str]) -> bool:
     """Whether canaries speak for the data after these methods, which ran in this order."""
-    return list(methods[-1:]) == [RETRAIN] or all(name in TRUSTED_METHODS for name in methods)
+    return bool({*methods[-1:]} & {*RETRAININGS}) or {*methods} <= {*TRUSTED_METHODS}
 
 
 def _traces(tallies: dict[str, Tally]) -> dict[str, Trace]:

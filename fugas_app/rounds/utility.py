@@ -1,0 +1,45 @@
+"""The held-out error at the retained sites, and the error that a retraining must get back to."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from clients.protocol.instructions import Removal, Tally
+from clients.protocol.problems import LOSS, SQUARED_ERROR
+from fugas_app.audit import measures
+from strategies.core.plan import Goal
+
+LEARNING_CURVE = 0.35
+"""With n samples, the error is taken to go as n to the minus this power."""
+
+
+def held_out_error(tallies: Collection[Tally]) -> float | None:
+    """The share of wrong classes; or for a task without classes, the mean loss."""
+    # A regression's loss is in units of the target's scale, which a retraining takes anew.
+    for name in (SQUARED_ERROR, LOSS):
+        if (mean := measures.held_out_mean(tallies, name)) is not None:
+            return mean
+    accuracy = measures.accuracy(tallies).value
+    return None if accuracy is None else 1 - accuracy
+
+
+def retained_part(tallies: Mapping[str, Tally], barred: Removal) -> dict[str, Tally]:
+    """Keep only the tallies' counts and means, and only for the sites and classes that stay."""
+    return {
+        client: Tally(
+            keep={name: hits for name, hits in tally.keep.items() if name not in barred.classes},
+            means=tally.means,
+        )
+        for client, tally in tallies.items()
+        if client not in barred.clients
+    }
+
+
+def goal_of(tallies: Collection[Tally], samples_then: int, samples_now: int) -> Goal | None:
+    """Aim at the error in these tallies of a model that was trained on `samples_then` samples."""
+    if (error := held_out_error(tallies)) is None:
+        return None
+    margin, noise = 0.015 * abs(error), 0.015 * abs(error)
+    if not any(tally.means for tally in tallies):
+        margin, noise = 0.005, math.sqrt(error * (1 - error) / measures.accuracy(tallies).total)
+    fewer = max(samples_then / max(samples_now, 1), 1)
+    return Goal(error, margin, noise + abs(error) * (fewer**LEARNING_CURVE - 1))
