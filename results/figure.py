@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from fugas_app.audit.probes.tracer import ALARM
 from fugas_app.report.figure_style import BLUE, GREY, RED
-from results.page import Experiment
+from results.experiment import Experiment
 
 PANELS = (
     ("traced", "tracer_z", "Ordinary data: tracer z"),

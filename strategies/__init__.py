@@ -39,6 +39,7 @@ RETRAININGS = (RETRAIN, "fast-retrain")
 EXACT = "exact"
 """The value of `train.mode`, the method and the verdict of a head that is solved from sums."""
 DEFAULT_METHOD = "fugas-undo"
+FUGAS_PAPER = "fugas-paper"
 CONTINUE = "continue"
 """The control, which only trains on."""
 DEFAULT_COMPARISON = (RETRAIN, CONTINUE, "fugas")

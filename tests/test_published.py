@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from results import exact_tables, page
+from results import exact_tables, experiment, page
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,9 +26,9 @@ def test_the_readme_repeats_rows_of_the_results_page():
 def test_a_result_file_that_lacks_a_seed_is_refused(tmp_path, monkeypatch):
     (tmp_path / "run.toml").write_text('methods = ["fugas"]\nseeds = [0, 1]')
     (tmp_path / "run.csv").write_text("seed,method,stage\n0,fugas,unlearned\n")
-    monkeypatch.setattr(page, "FOLDER", tmp_path)
+    monkeypatch.setattr(experiment, "FOLDER", tmp_path)
     with pytest.raises(ValueError, match="lacks a seed of fugas"):
-        page.Experiment("run")
+        experiment.Experiment("run")
 
 
 def test_links_lead_to_a_file_and_a_heading():

@@ -7,6 +7,7 @@ from pathlib import Path
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.phase import PhaseFolder
+from strategies import FUGAS_PAPER
 
 
 def migrate(out: Path, manifest: Manifest) -> None:
@@ -23,8 +24,8 @@ def migrate(out: Path, manifest: Manifest) -> None:
 def _leave_fugas_paper_unclipped(manifest: Manifest) -> None:
     """The method had no `clip` then, and the default would change a stored run's method."""
     methods = [*manifest.methods, *(request.method for request in manifest.ledger)]
-    stored = [method.options for method in methods if method.name == "fugas-paper"]
-    for options in (*stored, (manifest.settings.model_extra or {}).get("fugas-paper", {})):
+    stored = [method.options for method in methods if method.name == FUGAS_PAPER]
+    for options in (*stored, (manifest.settings.model_extra or {}).get(FUGAS_PAPER, {})):
         options["clip"] = 0
 
 

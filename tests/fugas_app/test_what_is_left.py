@@ -84,7 +84,7 @@ class Hospitals(Sites):
         if manifest.form.is_text:
             return False
         inputs = np.flatnonzero(encoded(np.array([[CODE]]), manifest.form.features[:1]))
-        first = load_file(self.out / "initial.safetensors")["hidden1.weight"]
+        first = load_file(manifest.start_file(self.out, "initial.safetensors"))["hidden1.weight"]
         if "sum" in arrays:
             moved = arrays["sum"][: first.size].reshape(first.shape)
             # The record also keeps what is left of the first weights.

@@ -110,7 +110,7 @@ def fugas(line, monkeypatch, capsys):
         ),
         ("forget compared --client 0", "holds a run of fugas compare"),
         ("report sites", "holds no run"),
-        ("report future", "format version 4"),
+        ("report future", "format version 5"),
         ("export trained model.pt", ".safetensors"),
         ("export trained taken.safetensors", "holds something else"),
     ],

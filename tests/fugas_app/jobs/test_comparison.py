@@ -43,7 +43,10 @@ def test_every_method_forgets_two_clients_through_all_stages(everything):
     assert set(rows) == {("original", "original"), *itertools.product(CLASSIFIER_METHODS, stages)}
     assert (out / "results.csv").read_text().splitlines()[0].split(",") == list(COLUMNS)
     unlearned = [model for name, model in models_in(out).items() if "unlearned" in name]
-    assert len(set(unlearned)) == len(CLASSIFIER_METHODS) + 1
+    # After so short a training, fast-retrain has no stage but the replay.
+    models = (SeedFolder(out, 0).method(m) / "unlearned" for m in ("retrain", "fast-retrain"))
+    assert len({PhaseFolder(folder).model.read_bytes() for folder in models}) == 1
+    assert len(set(unlearned)) == len(CLASSIFIER_METHODS)
     assert rows["retrain", "unlearned"]["js_to_retrain"] == pytest.approx(0, abs=1e-12)
     assert rows["fugas", "recovered"]["rounds"] == 4
     assert rows["continue", "unlearned"]["samples_processed"] == 2 * 120

@@ -113,7 +113,7 @@ class Mixed(torch.nn.Module):
 
 @pytest.mark.slow
 def test_it_retrains_a_model_with_every_kind_of_layer(tmp_path):
-    out = sites(tmp_path, model=f"{__name__}:Mixed", **{"train.rounds": 8, "record.gigabytes": 0})
+    out = sites(tmp_path, model=f"{__name__}:Mixed", **{"record.gigabytes": 0})
     forget(out, clients=["north"], method="fast-retrain")
     first, last = (read_arrays(f)[0] for f in (out / "request-1" / INITIAL, current_model(out)))
     assert receipt(out, 1)["audit"][-1]["accuracy"] > 0.9

@@ -156,7 +156,9 @@ def test_a_model_that_lost_too_much_is_not_adopted(out, sites):
 @pytest.mark.slow
 def test_a_client_that_is_gone_for_good(out, sites, method):
     (sites / "north.csv").unlink()
-    with pytest.raises(RunError, match="--method retrain, --method continue, --method fugas-undo"):
+    with pytest.raises(
+        RunError, match="--method retrain, --method fast-retrain, --method continue"
+    ):
         forget(out, {"clients": 3}, clients=["north"], method="fugas-auto")
     assert "was not measured" in forget(out, {"clients": 3}, clients=["north"], method=method)
     assert receipt(out, 2)["audit"][-1]["verdict"] == "inconclusive"

@@ -63,9 +63,10 @@ def sums_of(out):
 
 
 def assert_the_sums_explain_the_model(out):
+    first = load_manifest(out).start_file(out, "initial.safetensors")
     start, end = (
         np.concatenate([array.ravel() for array in read_model(file, trainable_only=True)])
-        for file in (out / "initial.safetensors", current_model(out))
+        for file in (first, current_model(out))
     )
     record = Contributions(sums_of(out), start)
     np.testing.assert_allclose(record.start(end) - record.total(), end, atol=1e-5)

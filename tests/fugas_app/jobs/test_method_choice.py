@@ -61,7 +61,7 @@ def test_a_short_training_is_redone_and_recovery_fits_it(
     said = command(capsys, *request)[1]
     assert receipt(out, 1)["method"]["name"] == method
     assert ("certain and costs no more" in said) == (method == "retrain")
-    assert {folder.name for folder in (out / "request-1").iterdir()} == {"before", *stages}
+    assert {folder.name for folder in (out / "request-1").glob("*/")} == {"before", *stages}
     if "recovered" in stages:
         assert len((out / "request-1/recovered/rounds.jsonl").read_text().splitlines()) == 2
 
@@ -100,6 +100,7 @@ def test_until_forgotten_retrains_where_the_audit_is_blind(tmp_path):
     write_sites(tmp_path / "sites")
     (tmp_path / "sites/list.txt").write_text("r1\nr2\nr3\nr4\n")
     values = {"data.path": str(tmp_path / "sites"), "clients": 4, "train.rounds": 10}
+    values["train.rate"] = 0.2  # Until it converges, a retraining depends on its first weights.
     run("train", out := tmp_path / "run", values | NO_RECOVERY | {"audit.relapse-rounds": 0})
     forget(out, lists={"west": "list.txt"}, method=None, until_forgotten=True)
     assert history(out) == [("fugas-undo", "inconclusive"), ("retrain", "inconclusive")]
