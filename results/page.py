@@ -1,6 +1,5 @@
 """Fill page.md.jinja with the figures of the result files beside it."""
 
-
 from jinja2 import StrictUndefined, Template
 
 from fugas_app.report.results import lines_of, read_csv

@@ -106,7 +106,7 @@ class FastRetrain(Retrain):
         return sum(stage.rounds for stage in self._plan[:begun])
 
     def expected_rounds(self, planned: int, kept: Mapping[str, int]) -> int:
-        return self.stages(kept.values())[0].rounds
+        return sum(stage.rounds for stage in self.stages(kept.values()))
 
     def replayed_round(self) -> int:
         return self.training.rounds if self._stage.recipe else self._played + 1

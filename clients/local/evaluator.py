@@ -243,7 +243,7 @@ class Evaluator:
         """
         site = self.site
         members, held_out = self.divide(scope)
-        if not members.forget.any():
+        if not (site.train.labels[members.forget] < site.outputs).any():
             return {}
         classes = np.unique(site.train.labels[members.forget])
         unseen = held_out.mask("all") & np.isin(site.test.labels, classes)
@@ -259,6 +259,8 @@ class Evaluator:
         scores: dict[str, Array] = {}
         for kind, (part, loader, allowed) in kinds.items():
             rng = np.random.default_rng(derive_seed(self._seed, "audit", kind, site.client))
+            # The model has no score for a class that has left it.
+            allowed = allowed & (getattr(site, part).labels < site.outputs)
             mask = np.zeros(len(allowed), dtype=bool)
             mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
             scores |= self._sample_scores(kind, loader, mask)

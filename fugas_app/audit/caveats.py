@@ -156,21 +156,21 @@ def limits(
     if request.removal.samples:
         yield "The request covers the listed clients' samples, and no copy at another client."
     form = manifest.form
+    if request.scale and request.scale.in_doubt:
+        yield (
+            f"At client {quoted_list(request.scale.in_doubt)}, the forgotten rows may have shaped "
+            "how the others are read."
+        )
     if request.scale and request.scale.is_whole:
         yield (
             "The first weights were drawn anew. Any list of classes, and the columns' encoding, "
             "centres and scales, were taken anew from the retained data."
         )
-        if request.scale.in_doubt:
-            yield (
-                f"At client {quoted_list(request.scale.in_doubt)}, the forgotten rows may have "
-                "shaped how the others are read. Delete them there, and retrain again."
-            )
     elif request.scale:
         yield (
             "Each column's centre and scale were taken anew from the retained data. The columns' "
             "encoding and any list of classes were agreed before, and some of that stays, since a "
-            "site was away or the model's code fixes its size."
+            "site was away, or the settings or the model fix it."
         )
     elif manifest.scaling or form.canary_levels or any(feature.fill for feature in form.features):
         yield "Each column's coarse centre and scale were taken before this request, and stay."

@@ -10,6 +10,11 @@ from fugas_app.settings.loading import PRESETS
 PREFIX = "paper_"
 COLUMNS = ("paper_accuracy", "paper_asr", "paper_f_acc", "paper_c_acc", "paper_r_acc")
 
+NOTE = (
+    "The paper's figures are those of its own protocol at full size, whatever size, attack and "
+    "options this run has."
+)
+
 
 @cache
 def _printed() -> dict[str, Any]:
@@ -18,7 +23,10 @@ def _printed() -> dict[str, Any]:
 
 def printed_figures(settings: Settings, method: str, stage: str) -> dict[str, float]:
     """Look up the paper's figures for one row of a comparison, as far as we have them."""
-    if not settings.beside_paper or settings.forget_classes or settings.forget_samples:
+    if (
+        not settings.beside_paper
+        or settings.forget_classes + settings.forget_samples + settings.then
+    ):
         return {}
     found = _printed()
     for key in (settings.data.name, settings.data.split, str(len(settings.forget)), stage, method):

@@ -79,7 +79,7 @@ def summary_of(status: str, verdict: str) -> str:
 
 def _advice(receipt: Receipt) -> str:
     ways = "Try more recovery (--set recover.rounds=20)"
-    if receipt["method"]["name"] in RETRAININGS:
+    if receipt["method"]["name"] == RETRAIN:
         ways = f"The model may have needed this data. {ways}"
     else:
         ways += f", a gentler setting of the method, another method, or --method {RETRAIN}"

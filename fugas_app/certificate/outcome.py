@@ -97,7 +97,7 @@ def _way(attempt: LedgerRequest) -> Statement:
             "from totals that leave this data out.",
         )
     if name in RETRAININGS:
-        text = "The model was trained again from its starting point, with this data left out."
+        text = "The model was trained again from the beginning, with this data left out."
         return Statement("retrained", text)
     # The name of a user's own method can be a path.
     method = f"the method {quoted(name)}" if name in METHODS else "a method of the operator's own"

@@ -96,12 +96,12 @@ def _honour(
     receipt = close_request(out, manifest, request, profiles, job.settings, reread)
     if request.status == "done":
         note_canaries(manifest, current_phase(out, manifest).scores().tallies)
-        _note_utility(out, manifest, request, profiles)
         if request.scale:
             manifest.form, manifest.scaling = request.scale.form, request.scale.scaling
             for name in (INITIAL, FROZEN):
                 if (file := out / request.folder / name).exists():
                     checked(out, manifest, file)
+        _note_utility(out, manifest, request, profiles)
     request.scale = None
     commit(out, manifest)
     return request, describe(receipt, out / request.receipt_file)
@@ -147,7 +147,9 @@ def _note_utility(
     if (first := PhaseFolder(out / request.folder / STAGES[0])).summary().replayed:
         kept = sum(profile.count("keep") for profile in profiles)
         manifest.utility = Utility(tallies=first.scores().tallies, samples=kept)
-    manifest.utility.tallies = retained_part(manifest.utility.tallies, manifest.forgotten())
+    named = {name for tally in manifest.utility.tallies.values() for name in tally.keep}
+    gone = manifest.forgotten() | Removal(classes=tuple(named - set(manifest.form.classes)))
+    manifest.utility.tallies = retained_part(manifest.utility.tallies, gone)
 
 
 def _goal(federation: Federation, manifest: Manifest, before: Scores) -> Goal | None:

@@ -42,13 +42,12 @@ def _can_build_for(settings: Settings, then: Schema, now: Schema) -> bool:
         return False
 
 
-def _retained_classes(manifest: Manifest, told: list[HandshakeReply]) -> tuple[str, ...]:
+def _retained_classes(manifest: Manifest, held: set[str]) -> tuple[str, ...]:
     form, settings = manifest.form, manifest.settings
     if settings.data.classes or not form.has_classes:
         return form.classes
-    held = {name for reply in told if reply.form for name in reply.form.classes}
-    held.update([manifest.trigger.target or ""] if manifest.trigger else [])
-    classes = tuple(name for name in form.classes if name in held)
+    target = manifest.trigger and manifest.trigger.target
+    classes = tuple(name for name in form.classes if name in held or name == target)
     return in_the_models_order((*classes, NO_SECOND_CLASS)[: max(len(classes), 2)], settings)
 
 
@@ -64,22 +63,18 @@ def retained_form(federation: Federation, manifest: Manifest) -> RetainedForm:
     old, settings = manifest.form, manifest.settings
     form, scaling = rescaled(old, told)
     # A site that is away may need a class or an input that the others can do without.
-    is_whole = everyone = len(told) == len(asked)
-    if everyone:
-        forced = set(map(column_name, settings.data.categories))
-        if _can_build_for(settings, old, (encoded := reencoded(old, told, forced))[0]):
+    held = {name for reply in told if reply.form for name in reply.form.classes}
+    is_whole = len(told) == len(asked)
+    if is_whole:
+        encoded = reencoded(old, told, set(map(column_name, settings.data.categories)))
+        if is_whole := _can_build_for(settings, old, encoded[0]):
             form, scaling = encoded
-        else:
-            is_whole = False
-        narrowed = form.model_copy(update={"classes": _retained_classes(manifest, told)})
-        if _can_build_for(settings, form, narrowed):
-            form = narrowed
-        else:
-            is_whole = False
+        narrowed = form.model_copy(update={"classes": _retained_classes(manifest, held)})
+        form = narrowed if _can_build_for(settings, form, narrowed) else form
     return RetainedForm(
         form=form,
         scaling=scaling if settings.model in ("auto", "mlp") else [],
-        is_whole=is_whole,
+        is_whole=is_whole and set(form.classes) <= {*held, NO_SECOND_CLASS},
         in_doubt=[reply.profile.client for reply in told if reply.cautions and reply.profile],
     )
 

@@ -65,7 +65,8 @@ def _only_retrain_is_left(out: Path, last: LedgerRequest) -> str | None:
 
 def can_try_again(out: Path, manifest: Manifest, last: LedgerRequest) -> bool:
     """Whether --until-forgotten has reason, and a stronger way, to go on after this attempt."""
-    if last.method.name in RETRAININGS or verdict_of(out, last) == "forgotten":
+    is_certain = last.method.name in RETRAININGS and last.status == "done"
+    if is_certain or last.method.name == RETRAIN or verdict_of(out, last) == "forgotten":
         return False
     return bool(rounds_trained(out, manifest)) or not _only_retrain_is_left(out, last)
 

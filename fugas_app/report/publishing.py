@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from clients.common.errors import InputError
+from fugas_app.audit import paper_figures
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.report.results import COLUMNS, RESULTS, own_headings, write_csv
 from fugas_app.report.wandb_logging import Track, Tracker
@@ -50,6 +51,8 @@ def publish_comparison(
     columns = (*COLUMNS, *own_headings(rows))
     write_csv(out / RESULTS, columns, rows)
     warnings = [warning for audit in audits for warning in audit.warnings()]
+    if any(column in row for row in rows for column in paper_figures.COLUMNS):
+        warnings.append(paper_figures.NOTE)
     for warning in warnings:
         warn(warning)
     figures: list[Path] = []

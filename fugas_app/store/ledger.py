@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Removal
 from fugas_app.errors import MistakenRequestError, RunError
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import EXACT_METHOD, Method, resolve
-from fugas_app.settings.name_checks import class_named, require_clients
+from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
 from fugas_app.store.attempts import still_seen
 from fugas_app.store.compatibility import require_same_federation
 from fugas_app.store.inbox import InboxRequest
@@ -20,7 +20,7 @@ from fugas_app.store.integrity import current_phase, require_up_to_date
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.phase import INITIAL, PhaseFolder
 from strategies import DEFAULT_METHOD, EXACT
 
 
@@ -101,6 +101,12 @@ def check_request(
     named = tuple(dict.fromkeys((*manifest.form.classes, *requested.classes)))
     form = manifest.form.model_copy(update={"classes": named})
     classes = {class_named(name, form) for name in target.classes}
+    by_place = [name for name in target.classes if spelt_as_in(name, named) not in named]
+    if by_place and manifest.start_file(out, INITIAL) != out / INITIAL:
+        raise InputError(
+            f"a retraining may have moved the classes, so --class {by_place[0]} is in doubt. Give "
+            f"the class's name: {quoted_list(manifest.form.classes)}."
+        )
     if set(manifest.form.classes) <= classes | set(requested.classes):
         raise InputError("that would forget every class. At least one must be retained.")
     return Removal() | Removal(clients=target.clients, classes=tuple(classes))

@@ -75,8 +75,8 @@ def require_kinds(
             )
         if own.known < 1 and not features:
             raise InputError(
-                f"its column {quoted(name)} has missing cells, and the run began with none at any "
-                "site. Fill them, or drop those rows."
+                f"its column {quoted(name)} has missing cells, and no site had any when the model "
+                "was last trained from the start. Fill them, or drop those rows."
             )
 
 

@@ -6,6 +6,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from clients.common.errors import InputError
 from clients.data.blurred_means import blurred
 from clients.protocol.instructions import Tally
 from fugas_app.errors import RunError
@@ -207,8 +208,24 @@ def frozen_features(input_shape, num_classes):
     return torch.nn.Sequential(features.requires_grad_(False), head)
 
 
-def test_a_model_whose_code_fixes_its_outputs_keeps_the_classes_and_says_so(tmp_path):
-    own = {"model": f"{__name__}:three_outputs"}
+def test_a_label_that_the_model_cannot_give_is_never_scored_as_right(tmp_path):
+    out = after_forgetting(tmp_path, [RARE] * 8, False, "retrain", {"audit.samples": 100})
+    before, after = receipt(out, 1)["audit"]
+    assert "forget_accuracy" in before.keys() - after.keys()
+    assert "huntington" not in load_manifest(out).utility.model_dump_json()
+
+
+def test_a_class_cannot_be_named_by_its_place_once_the_places_may_have_moved(tmp_path):
+    out = after_forgetting(tmp_path, [RARE | {"label": "aa"}] * 8, True, "retrain", {})
+    with pytest.raises(InputError, match="--class 1"):
+        forget(out, classes=["1"], method="retrain")
+    assert not load_manifest(out).requested().classes
+
+
+@pytest.mark.parametrize(
+    "own", [{"model": f"{__name__}:three_outputs"}, {"data.classes": "a,b,huntington"}]
+)
+def test_classes_that_the_code_or_the_settings_fix_stay_and_the_certificate_says_so(tmp_path, own):
     out = after_forgetting(tmp_path, [RARE] * 8, True, "fast-retrain", own)
     assert load_manifest(out).form.classes == ("a", "b", "huntington")
     assert "column-kinds" in issued(out, 1).codes

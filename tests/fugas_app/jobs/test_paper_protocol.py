@@ -70,6 +70,7 @@ def test_fedbu_rehearses_the_originals_if_every_sample_is_poisoned(tmp_path):
         ({"beside-paper": False}, "retrain", "unlearned", {}),
         ({"data.name": "digits"}, "retrain", "unlearned", {}),
         ({"data.name": "cifar100"}, "fedosd", "recovered", {}),
+        ({"then": "client:1"}, "retrain", "unlearned", {}),
         ({"forget": "0,1,2"}, "retrain", "unlearned", {}),
         (
             {"forget": "0,1", "data.split": "dirichlet"},
