@@ -13,6 +13,7 @@ BENCHMARKS = {
         server.startup,
         server.history,
         server.aggregation,
+        server.spectral,
         tables.tables,
         local.augmentation,
         local.kernels,

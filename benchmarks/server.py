@@ -20,6 +20,7 @@ from clients.protocol.run_setup import HandshakeReply
 from fugas_app.federation.admission import Member
 from fugas_app.store.tensors import write_arrays
 from strategies import Fugas, RoundUpdates, Train, Updates
+from strategies.core.spectral import SpectralStep
 
 
 def fastest(work: Callable[[], object], tries: int = 3) -> float:
@@ -65,6 +66,25 @@ def aggregation(_: Path) -> Iterator[str]:
         f"binding: {seconds:.2f} s, {seconds / baseline:.2f}x one float32 G.G^T (target 3x); "
         f"extra memory {extra:.1%} of the updates (target 20%)"
     )
+
+
+def spectral(_: Path) -> Iterator[str]:
+    """Time the spectral step on the layer shapes of a small CNN, and of ResNet-18."""
+    for name in ("cnn4", "resnet18"):
+        layers = [p.detach().numpy() for p in build_model(name, (3, 32, 32), 10).parameters()]
+        size = sum(layer.size for layer in layers)
+        update = np.random.default_rng(0).standard_normal(size, np.float32) * 1e-3
+        tracemalloc.start()
+        step = partial(SpectralStep({}).step, layers, update, 0.8, 1)
+        step()
+        started = time.process_time()
+        step()
+        seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        yield (
+            f"the spectral step for {name}, {size / 1e6:.1f} M parameters: {seconds:.2f} CPU s "
+            f"(target 2 s); {peak / update.nbytes:.1f} copies of the model (target 3)"
+        )
 
 
 def history(_: Path) -> Iterator[str]:

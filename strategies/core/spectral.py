@@ -68,7 +68,7 @@ class SpectralStep:
 
     def _stride(self, update: Vector) -> float:
         """While each update points the way of those before it, the steps are too short."""
-        velocity = self.state.get(_VELOCITY, 0 * update)
+        velocity = self.state[_VELOCITY]
         cosine = inner(update, velocity) / (norm(update) * norm(velocity) or 1)
         grown = self.state.get(_STRIDE, 1) * np.exp(0.7 * (cosine - 0.2))
         self.state[_STRIDE] = np.array(np.clip(grown, 1, MOST_STRIDE))
@@ -76,8 +76,10 @@ class SpectralStep:
 
     def step(self, layers: Weights, update: Vector, momentum: float, rate: float) -> Vector:
         """Return the g of θ ← θ − g, from the trainable `layers` and their flat mean `update`."""
+        if _VELOCITY not in self.state:
+            self.state[_VELOCITY] = np.zeros_like(update)
         stride = self._stride(update)
-        self.state[_VELOCITY] = velocity = momentum * self.state.get(_VELOCITY, 0 * update)
+        self.state[_VELOCITY] = velocity = momentum * self.state.pop(_VELOCITY)
         velocity += update
         step = momentum * velocity
         step += update
