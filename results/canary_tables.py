@@ -65,7 +65,9 @@ def draw_together(file: Path) -> None:
     original = lines.pop("original")
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = figure.subplots(3, 6, sharex=True, sharey=True).ravel()
-    for axes, (name, line) in zip(panels, [("original", original), *lines.items()], strict=True):
+    for spare in panels[1 + len(lines) :]:
+        spare.set_visible(False)
+    for axes, (name, line) in zip(panels, [("original", original), *lines.items()], strict=False):
         trusted = name.partition("@")[0] in (*TRUSTED_METHODS, "original")
         axes.axvspan(-ALARM, ALARM, color=GREY, alpha=0.15, linewidth=0)
         axes.axhspan(-ALARM, ALARM, color=GREY, alpha=0.15, linewidth=0)
