@@ -131,6 +131,8 @@ def forget(
     settings: Mapping[str, Any] | None = None,
     reference: str | None = None,
     until_forgotten: bool = False,
+    without: Iterable[Any] = (),
+    keep_old: bool = False,
     in_process: bool = True,
 ) -> dict[str, Any] | None:
     """Honour a request, as `fugas forget` does, and return its receipt.
@@ -150,6 +152,8 @@ def forget(
         method=None if method is None else _label(method, in_process),
         reference=reference,
         until_forgotten=until_forgotten,
+        without=_names(without),
+        keep_old=keep_old,
         in_process=in_process,
     )
     commands.forget(job)

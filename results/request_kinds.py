@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fugas_app.audit.receipts import BEFORE
+
 from clients.data.readers.sources import open_partition
 from fugas_app.audit.evidence import Baselines, Evidence
-from fugas_app.audit.receipts import BEFORE
 from fugas_app.audit.verdict import judge
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv

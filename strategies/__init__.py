@@ -38,7 +38,9 @@ RETRAININGS = (RETRAIN, "fast-retrain")
 """The methods whose model never saw the data, so that they remove it for certain."""
 EXACT = "exact"
 """The value of `train.mode`, the method and the verdict of a head that is solved from sums."""
-DEFAULT_METHOD = "fugas-undo"
+CERTAIN_METHODS = (*RETRAININGS, EXACT)
+DEFAULT_METHOD = "fast-retrain"
+UNDO = "fugas-undo"
 FUGAS_PAPER = "fugas-paper"
 CONTINUE = "continue"
 """The control, which only trains on."""

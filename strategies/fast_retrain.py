@@ -1,7 +1,7 @@
 """Training anew without the data to forget, in a part of the training's work."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -17,8 +17,11 @@ from strategies.core.options import Options
 from strategies.core.spectral import SpectralStep
 from strategies.retrain import Retrain
 
-STAGES = ((0.16, 1 / 4), (0.14, 1), (0.2, 1))
-"""Each stage's share of the training's work, and its rounds' length beside the training's."""
+STAGES = (0.16, 0.14, 0.2)
+"""Each stage's share of the training's work."""
+WANTED_ROUNDS, SHORTEST = 16, 1 / 4
+"""Momentum needs rounds, so after a short training the first stage shortens them, to a quarter at
+most. Otherwise they stay whole: the step would lengthen the noise of a part of the samples too."""
 UNSCORED_STAGES = 2
 """How many stages run if the retained sites give no held-out score."""
 FEWEST_ROUNDS = 2
@@ -61,8 +64,9 @@ class FastRetrain(Retrain):
 
         recipes = [self.trained_recipe(number + 1) for number in range(self.training.rounds)]
         whole = sum(work(recipe.epochs, recipe.batch_size) for recipe in recipes)
-        stages = []
-        for share, length in STAGES if recipes else ():
+        stages: list[Stage] = []
+        for share in STAGES if recipes else ():
+            length = 1 if stages else min(max(share * len(recipes) / WANTED_ROUNDS, SHORTEST), 1)
             recipe = self._shortened(recipes[-1], length)
             paid = min(whole / work(recipe.epochs, recipe.batch_size), len(recipes) / length)
             if (rounds := math.floor(share * paid + 1e-9)) >= FEWEST_ROUNDS:
@@ -70,7 +74,7 @@ class FastRetrain(Retrain):
         return [*stages, Stage(len(recipes), None)]
 
     def _shortened(self, recipe: Recipe, length: float) -> Recipe:
-        """The same samples go further in more and shorter rounds, unless each restarts AdamW."""
+        """Fit the training's recipe to the spectral step. AdamW restarts, so its rounds stay."""
         server_rate = recipe.server_rate if recipe.server != "fedadam" else None
         recipe = recipe.changed(server=SPECTRAL, server_rate=server_rate)
         recipe = recipe.changed(schedule="constant", rate_decay=1)
@@ -100,13 +104,9 @@ class FastRetrain(Retrain):
 
     def rounds(self, planned: int) -> int:
         if not self.memory:  # The most that any sites could need.
-            shares = 1 + sum(share / length for share, length in STAGES)
-            return math.ceil(shares * self.training.rounds)
+            return math.ceil((1 + sum(STAGES)) * self.training.rounds) + WANTED_ROUNDS
         begun = len(self._errors) + (not self.is_finished())
         return sum(stage.rounds for stage in self._plan[:begun])
-
-    def expected_rounds(self, planned: int, kept: Mapping[str, int]) -> int:
-        return sum(stage.rounds for stage in self.stages(kept.values()))
 
     def replayed_round(self) -> int:
         return self.training.rounds if self._stage.recipe else self._played + 1

@@ -23,7 +23,7 @@ from fugas_app.settings.loading import build_settings
 from fugas_app.settings.method_registry import methods_for
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
-from strategies import DEFAULT_METHOD
+from strategies import UNDO
 from tests.grids import SimulatedGrid
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +38,7 @@ TINY = {
     "recover.rounds": 2,
     "audit.relapse-rounds": 1,
     "federation.wait": 0.2,
+    "record.sums": True,
 }
 NARROW = {"model": "tests.own_code:small_mlp"}
 """A sixth of the built-in MLP's weights, for tests that take many steps or write many models."""
@@ -77,10 +78,10 @@ def compare(out, values, **how):
 
 
 def forget(out, changes=None, clients=(), classes=(), lists=None, **how):
+    """Unless `how` says otherwise: by `fugas-undo`, and with the old models kept to look at."""
     target = RequestSpec(clients=clients, classes=classes, sample_lists=lists or {})
     values = load_manifest(out).settings.flat() | (changes or {})
-    # Most of these trainings are so short that, with no method named, Retrain would be chosen.
-    return run("forget", out, values, target=target, **{"method": DEFAULT_METHOD} | how)
+    return run("forget", out, values, target=target, **{"method": UNDO, "keep_old": True} | how)
 
 
 def copy_of(trained, out, sites):

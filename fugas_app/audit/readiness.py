@@ -88,6 +88,7 @@ def advice(out: Path, manifest: Manifest, trained: int) -> Iterator[str]:
     if weak:
         classes, finished = manifest.form.canary_labels, manifest.trainings[-1].done
         yield (
-            f"A request by client {quoted_list(weak)} could not be proved today, since that needs "
-            f"a z over {CLEAR:g}. {_remedy(manifest.settings, classes, trained, finished)}"
+            f"An approximate method's work for client {quoted_list(weak)} could not be proved "
+            f"today, since that needs a z over {CLEAR:g}. "
+            + _remedy(manifest.settings, classes, trained, finished)
         )

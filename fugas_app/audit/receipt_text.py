@@ -7,9 +7,9 @@ from typing import Any
 from clients.common.errors import quoted, quoted_list
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
+from fugas_app.store.manifest_entries import DAMAGED, PROVEN, STILL_SEEN, LedgerRequest, PurgeRecord
 from fugas_app.store.purge import KINDS
-from strategies import RETRAIN, RETRAININGS
+from strategies import CERTAIN_METHODS
 
 Receipt = dict[str, Any]
 _SUMMED_UP = {
@@ -19,10 +19,6 @@ _SUMMED_UP = {
     "forget_loss": ("Loss on the forgotten data", ".3f"),
     "extraction_strength": ("Its extraction strength", ".2f"),
 }
-_TRY_AGAIN = (
-    "Give the same command again for a stronger way, or to be sure, give fugas forget DIR "
-    f"--method {RETRAIN}."
-)
 
 
 def _named(clients: Sequence[str], classes: Sequence[str], samples: Mapping[str, str]) -> str:
@@ -49,8 +45,14 @@ def subject_of(request: LedgerRequest | InboxRequest) -> str:
 
 def still_open(manifest: Manifest, without: LedgerRequest | None = None) -> list[str]:
     """Give a sentence for each request that the model has not honoured, apart from `without`."""
+    seen = manifest.still_seen()
     return [
-        f"The request for {subject_of(request)} is still open: the model has not unlearned it."
+        f"The request for {subject_of(request)} is still open: "
+        + (
+            "the audit still sees its data."
+            if request in seen
+            else "the model has not unlearned it."
+        )
         for request in manifest.open_requests()
         if request is not without
     ]
@@ -62,49 +64,50 @@ def describe_purge(purge: PurgeRecord) -> str:
         return f"Purge {purge.number} began at {purge.begun_at}, and was cut short."
     kinds = [words for kind, words in KINDS.items() if kind in purge.deleted]
     covered = f", for the requests up to number {purge.last_request}," if purge.last_request else ""
-    return f"Purge {purge.number}{covered} deleted {', '.join(kinds)}."
+    return f"Purge {purge.number}{covered} deleted {', '.join(kinds) or 'nothing'}."
 
 
-def summary_of(status: str, verdict: str) -> str:
+def summary_of(verdict: str, harm: str | None = None) -> str:
     """Give the sentence with which a receipt begins, so that "done" is not read as "forgotten"."""
-    if status != "done":
+    if verdict == DAMAGED:
         return "This attempt failed. Its model was not adopted, so the model in use is unchanged."
     found = {
+        "retrained": "and it was trained anew without the data",
         "exact": "and it is the head that would have been solved without the data",
         "forgotten": "and the audit, which saw the data before, no longer does",
         "inconclusive": "but it could not be shown that the data is gone",
     }
-    return f"The new model was adopted, {found.get(verdict, 'but the audit still sees a trace')}."
+    text = f"The new model was adopted, {found.get(verdict, 'but the audit still sees a trace')}."
+    return f"{text} It serves the retained clients less well. {harm}" if harm else text
 
 
-def _advice(receipt: Receipt) -> str:
-    ways = "Try more recovery (--set recover.rounds=20)"
-    if receipt["method"]["name"] == RETRAIN:
-        ways = f"The model may have needed this data. {ways}"
-    else:
-        ways += f", a gentler setting of the method, another method, or --method {RETRAIN}"
-    by_loss = receipt["audit"][-1]["reason"].startswith("The loss")
-    limit = "max-loss-rise" if by_loss else "max-accuracy-drop"
-    return (
-        f"{ways}; or accept the loss with --set audit.{limit}. The data already takes no part in "
-        "training."
-    )
+def _what_next(receipt: Receipt, in_app: bool) -> str:
+    after = receipt["audit"][-1]
+    if receipt["verdict"] in PROVEN:
+        is_kept = not (receipt["purges-old-models"] or receipt["verdict"] == "exact")
+        return "The old models are kept. To delete them, run fugas purge." if is_kept else ""
+    lead = "The request stays open. " if receipt["verdict"] in (DAMAGED, *STILL_SEEN) else ""
+    if receipt["method"]["name"] in CERTAIN_METHODS:
+        return f"{lead}Mend the cause, and make the request again."
+    way = "call forget again with no method" if in_app else "run it again with no --method"
+    text = f"{lead}For a certain removal, {way}."
+    if receipt["verdict"] == DAMAGED and after["rests_on"] and not in_app:
+        limit = "max-loss-rise" if after["rests_on"] == "loss" else "max-accuracy-drop"
+        text += f" Or try --set recover.rounds=20, or accept the loss with --set audit.{limit}."
+    return text
 
 
-def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
-    """Sum up a receipt in the lines with which a request ends. `again` says how to try again."""
+def describe(receipt: Receipt, path: Path, in_app: bool = False) -> str:
+    """Sum up a receipt in the lines with which a request ends."""
     before, after = receipt["audit"][0], receipt["audit"][-1]
-    ending = [*receipt["still-open"], f"Receipt: {path}"]
+    ending = [*filter(None, [_what_next(receipt, in_app)]), *receipt["still-open"]]
+    ending.append(f"Receipt: {path}")
     if receipt["status"] == "rejected":
-        refusal = f"the new model was not adopted. {after['reason']} {_advice(receipt)}"
-        return "\n".join([refusal, *ending])
-    lines = [f"Unlearned {subject(receipt)} with {receipt['method']['label']}."]
-    lines += [
-        f"Before that, request {attempt['request']} with {attempt['method']} ended "
-        f"{attempt['verdict']}."
-        for attempt in receipt.get("earlier-attempts", ())
+        return "\n".join([f"the new model was not adopted. {after['reason']}", *ending])
+    lines = [
+        f"Unlearned {subject(receipt)} with {receipt['method']['label']}.",
+        *receipt["account"],
     ]
-    lines += receipt["account"]
     if covered := receipt["forgotten"]["training-samples"]:
         lines.append(f"That covered {covered:,} training samples.")
     for column, (name, form) in _SUMMED_UP.items():
@@ -119,11 +122,5 @@ def describe(receipt: Receipt, path: Path, again: str = _TRY_AGAIN) -> str:
             + (f" At most {bound:.0%} of the trace remains (95% bound)." if bound else "")
         )
     lines.append(f"Verdict: {after['verdict']}. {after['reason']}")
-    if after["verdict"] in ("masked", "not-forgotten"):
-        lines.append(
-            "After a rebuild, that comes from its starting weights, from held-out data that is "
-            "unlike the training data, or from chance."
-            if receipt["method"]["name"] in RETRAININGS
-            else f"The audit still sees the data. {again}"
-        )
-    return "\n".join([*lines, *(s for s in receipt["limits"][1:] if s != after["reason"]), *ending])
+    lines += [limit for limit in receipt["limits"] if limit not in after["reason"]]
+    return "\n".join([*lines, *ending])

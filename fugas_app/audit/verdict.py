@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import checks, doubts
 from fugas_app.audit.probes.base import MOST_LEFT
+from fugas_app.audit.probes.tracer import CLEAR
+from fugas_app.store.manifest_entries import DAMAGED
 
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
@@ -19,25 +21,35 @@ class Verdict:
 
     word: str
     reason: str
+    rests_on: str | None = None
+    """The key of the check that vouched; or for `damaged`, "accuracy" or "loss"."""
+
+    def row(self) -> dict[str, str | None]:
+        """Give its cells in a row of a receipt's audit."""
+        return {"verdict": self.word, "reason": self.reason, "rests_on": self.rests_on}
 
 
-def _said(word: str, clause: str) -> Verdict:
-    return Verdict(word, f"{clause[0].upper()}{clause[1:]}.")
+def _said(word: str, clause: str, rests_on: str | None = None) -> Verdict:
+    return Verdict(word, f"{clause[0].upper()}{clause[1:]}.", rests_on)
 
 
-def _damage(
+def damage(
     model: Evidence, baselines: Baselines, most_drop: float, most_rise: float
-) -> str | None:
+) -> Verdict | None:
+    """Return the verdict `damaged` if the model serves the retained clients too much worse."""
     # Poison can hold the original below Retrain, and that is not damage done by unlearning.
     models = list(filter(None, (baselines.original, baselines.retrain)))
     usual = min((e.accuracy.value for e in models if e.accuracy.value is not None), default=0)
     accuracy = model.accuracy.value
     if accuracy is not None and accuracy < usual - most_drop:
-        return f"accuracy is {accuracy:.2f} where {usual:.2f} is expected"
+        return _said(
+            DAMAGED, f"accuracy is {accuracy:.2f} where {usual:.2f} is expected", "accuracy"
+        )
     usual = max((loss for e in models if (loss := model.loss_of(e)) is not None), default=math.inf)
     # A loss of the user's own can be negative.
     if model.loss is not None and model.loss > usual + most_rise * abs(usual) + HARMLESS_LOSS:
-        return f"the loss on held-out data is {model.loss:.3g} where {usual:.3g} is expected"
+        rise = f"the loss on held-out data is {model.loss:.3g} where {usual:.3g} is expected"
+        return _said(DAMAGED, rise, "loss")
     return None
 
 
@@ -53,8 +65,8 @@ def judge(
     It counts as damaged if accuracy falls by over `most_drop`, or the loss rises by over the share
     `most_rise`. `relapsed` is the same model after a few more rounds of ordinary training.
     """
-    if damage := _damage(model, baselines, most_drop, most_rise):
-        return _said("damaged", damage)
+    if damaged := damage(model, baselines, most_drop, most_rise):
+        return damaged
 
     found, doubted = checks(model, baselines), doubts(model, baselines)
     if not found:
@@ -94,4 +106,21 @@ def judge(
     ]
     if not vouching:
         return _said("inconclusive", f"{clear[0]}, which leaves room for much of the data's effect")
-    return _said("forgotten", f"{vouching[0]}, and no probe tells this model from {other}")
+    clause = f"{vouching[0]}, and no probe tells this model from {other}"
+    return _said("forgotten", clause, vouching[0].key)
+
+
+def planted_trace(model: Evidence, baselines: Baselines) -> Verdict | None:
+    """Return `not-forgotten` if a trace that was planted in the data is clearly in the model.
+
+    No other check is sure enough to overrule a retraining's history.
+    """
+    before = {check.key: check for check in checks(baselines.original, baselines)}
+    for check in checks(model, baselines):
+        is_keyed = check.key.startswith(("tracer", "canaries")) and check.value > CLEAR
+        # A trigger can call up its label by chance, but not half as often as a learnt one.
+        learnt = before["asr"].excess / 2 if "asr" in before else math.inf
+        if is_keyed or (check.key == "asr" and check.excess > learnt > check.clearly):
+            clause = f"{check}, so the data must have got back into the training"
+            return _said("not-forgotten", clause, check.key)
+    return None

@@ -1,16 +1,16 @@
 """Check a federation's folder against itself: the hashes, the chain of receipts, and the ledger."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from clients.common.errors import InputError
 from fugas_app.audit.exact.verification import check_sums, recompute
-from fugas_app.audit.receipt_file import ledger_digest
 from fugas_app.audit.receipt_text import Receipt, describe_purge
-from fugas_app.store.files import require_hash
+from fugas_app.store.files import require_hash, sha256_of
 from fugas_app.store.integrity import (
+    checked,
     current_phase,
     out_of_date,
     read_receipt,
@@ -18,7 +18,7 @@ from fugas_app.store.integrity import (
     unknown_entries,
 )
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
+from fugas_app.store.manifest_entries import RETRAINED, LedgerRequest, PurgeRecord
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
 from fugas_app.store.purge import folders_up_to
 from fugas_app.store.signing import PUBLIC_KEY, SignatureError, fingerprint, opened, read_public_key
@@ -58,6 +58,7 @@ def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt)
     pairs = {
         "its number": (receipt["request"], request.number),
         "its outcome": (receipt["status"], request.status),
+        "its verdict": (receipt["audit"][-1]["verdict"], request.verdict),
         "its method": (
             (receipt["method"]["label"], receipt["method"]["name"]),
             (request.method.label, request.method.name),
@@ -69,7 +70,7 @@ def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt)
             (said["clients"], said["classes"], said["samples"], receipt.get("removal-sha256")),
             (
                 *(list(removal.clients), list(removal.classes), counts),
-                ledger_digest(request) if "removal-sha256" in receipt else None,
+                request.removal_digest if "removal-sha256" in receipt else None,
             ),
         ),
     }
@@ -77,6 +78,38 @@ def _disagreements(manifest: Manifest, request: LedgerRequest, receipt: Receipt)
         recorded = manifest.hashes.get(f"{receipt[key]['folder']}/model.safetensors")
         pairs[f"the hash of its {key}"] = receipt[key]["sha256"], recorded
     return (what for what, (first, second) in pairs.items() if first != second)
+
+
+def history_of(
+    out: Path, manifest: Manifest, request: LedgerRequest, stages: Mapping[str, PhaseFolder]
+) -> dict[str, Any]:
+    """Describe how a retrained model was made: from which weights, and by whose rounds."""
+    first = manifest.start_file(out, INITIAL, request)
+    rows = [row for phase in stages.values() for row in phase.rows()]
+    return {
+        "first-weights": first.relative_to(out).as_posix(),
+        # A purge may have deleted the run's copy of imported weights.
+        "first-weights-sha256": sha256_of(checked(out, manifest, first))
+        if first.exists()
+        else None,
+        "rounds": len(rows),
+        "rounds-sha256": {stage: sha256_of(phase.rounds_file) for stage, phase in stages.items()},
+        "clients": sorted({client for row in rows for client in row.get("clients", ())}),
+    }
+
+
+def _check_history(out: Path, manifest: Manifest, request: LedgerRequest, receipt: Receipt) -> None:
+    """The verdict `retrained` rests on clean first weights, and on rounds without the leavers."""
+    history, lead = receipt.get("history"), f"receipt {request.number} says retrained, but"
+    if not (history and request.clean and request.started_over):
+        raise InputError(f"{lead} the ledger records no retraining from clean weights.")
+    if history["first-weights-sha256"] not in (None, manifest.hashes.get(history["first-weights"])):
+        raise InputError(f"{lead} the run records other first weights.")
+    left = {client for r in manifest.ledger[: request.number] for client in r.removal.clients}
+    for stage, digest in history["rounds-sha256"].items():
+        require_hash((phase := PhaseFolder(out / request.folder / stage)).rounds_file, digest)
+        if any(left & set(row.get("clients", ())) for row in phase.rows()):
+            raise InputError(f"{lead} a client that had asked to leave took part in its rounds.")
 
 
 def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
@@ -107,6 +140,8 @@ def _check_receipts(out: Path, manifest: Manifest, found: Verification) -> None:
             found.problems.append(f"receipt {number} names a purge that is no longer on record.")
         for what in _disagreements(manifest, request, receipt):
             found.problems.append(f"receipt {number} and the ledger disagree on {what}.")
+        if request.verdict == RETRAINED:
+            found.attempt(_check_history, out, manifest, request, receipt)
         current = receipt["model-after"]["folder"] if request.status == "done" else current
     if (expected := done[-1] if len(done) > trained else current) not in (None, manifest.current):
         found.problems.append(f"the current model should be in {expected}, by the ledger.")

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Removal
 from fugas_app.audit.receipt_text import Receipt
-from fugas_app.store.attempts import STILL_SEEN, still_seen
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import PROVEN, RETRAINED, STILL_SEEN, LedgerRequest
 
 
 class Statement(NamedTuple):
@@ -38,7 +37,7 @@ class Case:
     asked: LedgerRequest | InboxRequest
     """The request that the certificate is for. One in the inbox has had no attempt of its own."""
     attempt: LedgerRequest | None
-    """The attempt to describe: the request's own, or another's at just the same data."""
+    """The attempt to describe: the request's own, or another's that covered the same data."""
 
     @property
     def removal(self) -> Removal:
@@ -91,9 +90,9 @@ class Case:
     def seen_elsewhere(self) -> bool:
         """Whether another reading than the attempt's verdict saw this data, and still stands."""
         number = self.attempt.number if self.attempt else 0
-        for other in still_seen(self.out, self.manifest):
+        for other in self.manifest.still_seen():
             is_own_verdict = other.number == number and self.verdict in STILL_SEEN
-            is_outdated = other.number < number and self.verdict == "forgotten"
+            is_outdated = other.number < number and self.verdict in PROVEN
             if self.removal.overlaps(other.unlearned) and not (is_own_verdict or is_outdated):
                 return True
         return False
@@ -106,21 +105,29 @@ class Case:
             return "covered" if self.honoured_by and not is_running else "unfinished"
         if not self.adopted:
             return "failed"
-        return "seen-again" if self.verdict == "forgotten" and self.seen_elsewhere else self.verdict
+        return "seen-again" if self.verdict in PROVEN and self.seen_elsewhere else self.verdict
+
+
+def _retraining_for(manifest: Manifest, removal: Removal) -> LedgerRequest | None:
+    """The first retraining, for whichever request, that left all of this data out for certain."""
+    retrainings = (request for request in manifest.adopted() if request.verdict == RETRAINED)
+    return next((r for r in retrainings if removal and not removal - r.proves), None)
 
 
 def find_case(out: Path, manifest: Manifest, name: str) -> Case:
     """Look a request up by its number, or by its id if it has had no attempt yet."""
     for request in reversed(manifest.ledger):
         if name in (str(request.number), request.notice):
-            return Case(out, manifest, request, request)
+            shared = None if request.closed else _retraining_for(manifest, request.removal)
+            return Case(out, manifest, request, shared or request)
     entered = {request.notice for request in manifest.ledger}
     waiting = {request.name: request for request in manifest.inbox if request.name not in entered}
     if name in waiting:
         asked = waiting[name]
         done = (r for r in reversed(manifest.ledger) if r.status == "done" and r.target)
         same = next((r for r in done if r.removal == asked.removal), None)
-        return Case(out, manifest, asked, None if asked.unread() else same)
+        shared = _retraining_for(manifest, asked.removal) or same
+        return Case(out, manifest, asked, None if asked.unread() else shared)
     known = [*(str(request.number) for request in manifest.ledger), *waiting]
     if not known:
         raise InputError(f"{out} has had no request yet.")

@@ -1,13 +1,15 @@
-"""What the evidence on a request shows, in words that need no knowledge of machine learning."""
+"""What the evidence on a request shows, and does not, in words for anyone."""
 
 import math
 from collections.abc import Iterator
 
+from clients.protocol.instructions import Removal
+from fugas_app.audit.findings import for_certificate
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import Case, Statement
-from fugas_app.store.attempts import STILL_SEEN
+from fugas_app.store.manifest_entries import PROVEN, RETRAINED, STILL_SEEN
 from strategies import EXACT, RETRAININGS
 
 _PLANTED = {
@@ -17,8 +19,9 @@ _PLANTED = {
         "a whole, and test no real record."
     ),
 }
-_RESTS_ON = {"tracer": "The tracer's z is", "canary": "The canaries' z is"}
-"""How the reason of a verdict `forgotten` begins, if that test vouched."""
+_CHECKS = {"tracer": "tracer", "canary": "canaries"}
+"""The key of each planted trace's check."""
+_OF_ONE_SITE = ("unmatched", "twins")
 
 
 def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
@@ -39,7 +42,7 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
         )
     if case.verdict != "forgotten":
         return
-    if vouching := [k for k in kinds if after["reason"].startswith(_RESTS_ON[k])]:
+    if vouching := [k for k in kinds if after["rests_on"] == _CHECKS[k]]:
         kind = vouching[0]
         # With several attempts or two signals, only the verdict's own bound allows for the choice.
         alone = len(kinds) == 1 and case.attempt and case.attempt.looks == 1
@@ -47,7 +50,7 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
         most = math.ceil(100 * (MOST_LEFT if bound is None else bound))
         which = {"tracer": "the pattern's", "canary": "the made-up records'"}[kind]
         yield Statement("bound", f"With 95% confidence, at most {most}% of {which} signal is left.")
-    elif after["reason"].startswith("Accuracy on the classes"):
+    elif after["rests_on"] == "f_acc":
         yield Statement(
             "class-test",
             "The model used to recognise the kinds of record that only this data had, and no "
@@ -63,20 +66,24 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
 
 def _of_a_trained_model(case: Case, receipt: Receipt) -> Iterator[Statement]:
     retrained = receipt["method"]["name"] in RETRAININGS
-    if retrained:
+    if retrained and case.verdict not in STILL_SEEN:
         yield Statement(
             "left-out",
             "The new training did not use this data. That is known from how the model was made, "
             "and does not depend on a test.",
         )
+    if case.verdict == RETRAINED:
+        return
     yield from _readings(case, receipt)
     if case.verdict == "inconclusive":
-        text = "The tests could not show that the data's influence is gone."
-        yield Statement("not-shown", text if retrained else f"{text} Assume that some remains.")
+        text = (
+            "The tests could not show that the data's influence is gone. Assume that some remains."
+        )
+        doubt = "It is not certain that the data's influence is gone, for the reasons below."
+        yield Statement("not-shown", doubt if retrained else text)
     elif case.verdict in STILL_SEEN:
         cause = (
-            "After a new training, that can come from the model's starting point, from records "
-            "that are unusual in themselves, or from chance."
+            "The data may have got back into the new training, or be in its starting point."
             if retrained
             else "Assume that the model still holds some of what it learnt from it."
         )
@@ -107,3 +114,65 @@ def shown(case: Case) -> Iterator[Statement]:
             "Another test on record found signs of this data, or of data that overlaps with it, "
             "and no test since has shown all of them to be gone.",
         )
+
+
+def _may_cover(first: Removal, second: Removal) -> bool:
+    """A class may have records at any site."""
+    return second.overlaps(first) or bool(first.classes and (second.clients or second.samples))
+
+
+def _rests_on_unproven_work(case: Case) -> bool:
+    """An attempt passes over data that is unlearned already, even if no test vouched for that."""
+    attempt, manifest = case.attempt, case.manifest
+    if attempt is None or attempt.started_over or attempt.method.name == EXACT:
+        return False
+    before = manifest.model_copy(update={"ledger": manifest.ledger[: attempt.number - 1]})
+    if not case.removal - before.forgotten():  # A repeated request tests all of its data again.
+        return False
+    unproven = Removal()
+    for earlier in (request for request in before.since_retraining() if request.status == "done"):
+        if earlier.verdict in PROVEN:
+            unproven -= earlier.unlearned
+        else:
+            unproven |= earlier.unlearned
+    return _may_cover(case.removal, unproven) or _may_cover(unproven, case.removal)
+
+
+def _from_the_findings(case: Case, receipt: Receipt) -> Iterator[Statement]:
+    findings, settings = list(receipt["findings"]), case.manifest.settings
+    if receipt["format-version"] < 4:  # Those named the first weights only after a rebuild.
+        if not settings.starts_clean or settings.weights or settings.is_pretrained:
+            findings.append({"code": "pretrained" if settings.starts_clean else "starting-point"})
+        if receipt["format-version"] == 1 and case.manifest.scaling:
+            findings.append({"code": "column-scales"})
+    said = {}
+    for found in findings:
+        # The receipt of a rebuild also speaks of the lists of other people's requests.
+        is_own = found["code"] not in _OF_ONE_SITE or case.removal.samples.keys() & found["clients"]
+        if is_own and (text := for_certificate(found)):
+            said[found["code"]] = text
+    yield from map(Statement._make, said.items())
+
+
+def not_shown(case: Case) -> Iterator[Statement]:
+    """Say what the evidence leaves open."""
+    if not (case.receipt and case.adopted):
+        return
+    if case.verdict == "forgotten":
+        text = "Tests are evidence, not proof. They cannot rule out a trace of a single record."
+        yield Statement("no-proof", text)
+    if _rests_on_unproven_work(case):
+        yield Statement(
+            "earlier-part",
+            "Some of this data may have been left to earlier work, which tests did not confirm.",
+        )
+    yield from _from_the_findings(case, case.receipt)
+    if case.removal.clients or case.removal.samples:
+        text = "Copies of the same records at another site are not covered, and could go unnoticed."
+        yield Statement("copies", text)
+    is_partial = case.removal.samples or case.removal.classes
+    if case.receipt["format-version"] < 3 and case.manifest.settings.tracer.strength and is_partial:
+        text = (
+            "That release's test pattern could carry a faint trace of rare values in the records."
+        )
+        yield Statement("earlier-tracer", text)

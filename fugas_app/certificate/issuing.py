@@ -15,7 +15,6 @@ from fugas_app.certificate.case import Case
 from fugas_app.certificate.checking import CERTIFICATE
 from fugas_app.certificate.holdings import deleted_and_kept
 from fugas_app.certificate.page import render
-from fugas_app.certificate.reservations import not_shown
 from fugas_app.events import append_to_log, printable
 from fugas_app.store.files import LOG, write_whole
 from fugas_app.store.inbox import INBOX, InboxRequest
@@ -29,7 +28,7 @@ _RESERVED = re.compile(rf"report|(request|training|purge)-\d+(/.*)?|({INBOX}|rec
 
 def _document(case: Case) -> Document:
     deleted, kept = deleted_and_kept(case)
-    reservations = list(not_shown(case))
+    reservations = list(evidence.not_shown(case))
     sections = [
         ("asked", "What was asked", outcome.asked(case)),
         ("done", "What was done", outcome.done(case)),

@@ -6,13 +6,15 @@ No sentence of a receipt is copied, since those name other clients and the serve
 from collections.abc import Iterable, Iterator
 
 from clients.common.errors import quoted, quoted_list
+from clients.protocol.inventory import share_in
 from fugas_app.certificate.case import Case, Statement, written_out
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import read_receipt
-from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.manifest_entries import PROVEN, LedgerRequest
 from strategies import CONTINUE, EXACT, METHODS, RETRAININGS
 
 _HEADLINES = {
+    "retrained": "The data has been removed from the model, which was trained again without it.",
     "exact": "The data has been removed from the model, which was calculated again without it.",
     "forgotten": (
         "The data has been removed from the model as far as tests can tell: they found signs of it "
@@ -43,7 +45,7 @@ _HEADLINES = {
         "test of what that achieved."
     ),
 }
-_GAPS = {"copies-found", "unmatched", "partly-measured", "vouched", "earlier-part"}
+_GAPS = {"copies-found", "unmatched", "partly-measured", "vouched", "earlier-part", "repartitioned"}
 """Reservations by which some of the very records may still be in the model."""
 
 
@@ -55,7 +57,7 @@ def headline(case: Case, reservations: Iterable[Statement]) -> str:
     elif case.attempt and case.attempt.started_over:
         deed = "the model was built again without the data"
     text = _HEADLINES[case.outcome].format(deed=deed)
-    if case.outcome in (EXACT, "forgotten") and _GAPS & {code for code, _ in reservations}:
+    if case.outcome in PROVEN and _GAPS & {code for code, _ in reservations}:
         return f"{text[:-1]}, but this may not hold for every record, as explained below."
     return text
 
@@ -72,7 +74,10 @@ def _subject(case: Case) -> str:
         parts.append(f"all records labelled {quoted_list(removal.classes)}, at every site")
     for client, marks in removal.samples.items():
         records = "record" if len(marks) == 1 else "records"
-        parts.append(f"{len(marks):,} chosen {records} of the site {quoted(client)}")
+        if share_in(case.asked.target.sample_lists.get(client, "")):
+            parts.append(f"{len(marks):,} {records} drawn at random from the site {quoted(client)}")
+        else:
+            parts.append(f"{len(marks):,} chosen {records} of the site {quoted(client)}")
     unread = case.asked.unread() if isinstance(case.asked, InboxRequest) else ()
     parts += [f"the records on a list at the site {quoted(client)}" for client in unread]
     return ", and ".join(parts)
@@ -148,14 +153,14 @@ def done(case: Case) -> Iterator[Statement]:
         yield Statement(attempt.status, f"An attempt was entered in the record, and {state}.")
     else:
         if attempt is not case.asked:
-            text = "Another request named just the same data. This page describes the work for it."
+            text = "The work for another request took in all of this data, and is described here."
             yield Statement("shared-attempt", text)
         if case.adopted:
             yield _way(attempt)
         else:
             yield Statement("rejected", "A changed model was made and tested, and then set aside.")
         yield Statement("finished", f"The work ended on {written_out(receipt['finished-at'])}.")
-        if earlier := len(receipt.get("earlier-attempts", ())):
+        if earlier := len(receipt["earlier-attempts"]) if attempt is case.asked else 0:
             text = f"It was attempt number {earlier + 1} at this data."
             yield Statement("earlier-attempts", text)
     yield from _since(case)
@@ -167,8 +172,7 @@ def model_hashes(case: Case) -> dict[str, str | None]:
     after = receipt["model-after"]["sha256"] if receipt and case.adopted else None
     return {
         "sha256": after,
-        # Format 1 exported the stored file as it was.
-        "export-sha256": receipt.get("export-sha256", after) if receipt and after else None,
+        "export-sha256": receipt["export-sha256"] if receipt and after else None,
         "before-sha256": receipt["model-before"]["sha256"] if receipt else None,
         "current-sha256": manifest.hashes.get(f"{manifest.current}/model.safetensors"),
     }

@@ -30,6 +30,7 @@ from fugas_app.cli.flags import (
     overrides,
 )
 from fugas_app.cli.record_commands import certificate, purge, status, verify
+from fugas_app.errors import TRACE_FOUND
 from strategies import DEFAULT_METHOD
 
 INTERRUPTED = 130
@@ -146,9 +147,7 @@ def forget(
     samples: Samples = None,
     method: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help=f"By default {DEFAULT_METHOD}, or retrain if that costs no more."
-        ),
+        typer.Option(metavar="NAME", help=f"By default {DEFAULT_METHOD}, which is certain."),
     ] = None,
     sets: Sets = None,
     superlink: SuperLink = None,
@@ -159,9 +158,14 @@ def forget(
     in_process: InProcess = False,
     until_forgotten: Annotated[
         bool,
-        typer.Option(
-            "--until-forgotten", help="Try stronger ways, and retrain last, until the audit agrees."
-        ),
+        typer.Option("--until-forgotten", help="Unless --method ends forgotten, go on to retrain."),
+    ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SITE", help="Retrain without this retained site, if it is away."),
+    ] = None,
+    keep_old: Annotated[
+        bool, typer.Option("--keep-old", help="Do not purge the old models afterwards.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would do, and change nothing.")
@@ -188,14 +192,16 @@ def forget(
         confirmed=confirmed or (),
         in_process=in_process,
         until_forgotten=until_forgotten,
+        without=without or (),
+        keep_old=keep_old,
         **request,
     )
     if dry_run:
         from fugas_app.cli.dry_run import show_dry_run
 
         show_dry_run(job, as_json)
-    else:
-        commands.forget(job)
+    elif commands.forget(job):
+        raise typer.Exit(TRACE_FOUND)
 
 
 for _command in (status, purge, certificate, verify):
@@ -261,11 +267,12 @@ def export(
     seed: Annotated[int | None, typer.Option(help="If it has several.")] = None,
     stage: Annotated[str | None, typer.Option(help="By default, after any recovery.")] = None,
     request: Annotated[int | None, typer.Option(help="Its number, if it has several.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even while a request is open.")] = False,
 ) -> None:
     """Copy a model to a file that loads into the plain torch module."""
     from fugas_app.cli.export import ModelChoice, export
 
-    export(folder, file, ModelChoice(method, seed, stage, request))
+    export(folder, file, ModelChoice(method, seed, stage, request), force)
 
 
 @app.command()
@@ -299,7 +306,8 @@ def check(
     from fugas_app.cli.check import CheckedData, check
 
     subject = CheckedData(data, key, client, run, tuple(classes or ()), samples, task)
-    check(file, subject, model, as_json)
+    if check(file, subject, model, as_json):
+        raise typer.Exit(TRACE_FOUND)
 
 
 @app.command()

@@ -219,8 +219,8 @@ def read_traces(file: Path, subject: CheckedData, model: str | None = None) -> d
     return found
 
 
-def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) -> None:
-    """Print whether the model in `file` carries a trace of the site's data, or of its canaries."""
+def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) -> bool:
+    """Print and return whether the model carries a trace of the site's data or canaries."""
     traces = read_traces(file, subject, model)
     found: dict[str, Any] = {}
     lines, seen = [], False
@@ -236,7 +236,7 @@ def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) ->
         lines.append(f"On {trace.samples:,} {things}, z = {z:.2f} (p = {p_value(z):.2g}).")
     if as_json:
         terminal.emit(found | {"seen": seen})
-        return
+        return seen
     terminal.say("\n".join(lines))
     terminal.say(
         "This model carries a trace of them."
@@ -246,3 +246,4 @@ def check(file: Path, subject: CheckedData, model: str | None, as_json: bool) ->
     )
     if not seen and "tracer" not in traces:
         terminal.say("Canaries speak for your data only if the receipt's verdict rests on them.")
+    return seen

@@ -14,20 +14,24 @@ from clients.protocol.instructions import Removal
 from fugas_app import terminal
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import CLEAR
-from fugas_app.cli.dry_run_exact import exact_plan, exact_sentences
-from fugas_app.jobs.method_choice import choose_method, expected_rounds, is_repeat
+from fugas_app.events import Reporter
 from fugas_app.operations import preflight
+from fugas_app.pipeline.choice import choose_method, is_needed, is_repeat, retained_counts
+from fugas_app.pipeline.run import Run
 from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
 from fugas_app.settings.name_checks import unknown_ids
-from fugas_app.store.attempts import still_seen
-from fugas_app.store.ledger import check_request, method_for, rounds_trained
+from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.ledger import check_request, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.site_sums import SiteSums
 from fugas_app.store.training_history import training_behind
-from strategies import EXACT, RETRAININGS
+from strategies import CERTAIN_METHODS, DEFAULT_METHOD, EXACT
+from strategies.core.plan import Plan
+from strategies.fast_retrain import FastRetrain
 
 _SAMPLES_SHOWN = 20
 
@@ -69,19 +73,38 @@ def _expected_canary_z(manifest: Manifest, removal: Removal) -> float | None:
     return sum(known) / math.sqrt(len(known)) if min(known) > CLEAR else min(known)
 
 
-def _cost(out: Path, manifest: Manifest, job: Job, method: Method, new: Removal) -> dict[str, Any]:
-    training = training_behind(out, manifest, job.settings, method, new)
-    phases = method_phases(method, out, job.settings, training, "", PhaseFolder(out), new)
+def _cost(run: Run, method: Method) -> dict[str, Any]:
+    out, manifest, settings = run.out, run.manifest, run.job.settings
+    training = training_behind(out, manifest, settings, method, run.removal)
+    phases = method_phases(method, out, settings, training, "", PhaseFolder(out), run.removal)
     rounds = {phase.title.rpartition(": ")[2]: phase.rounds for phase in phases}
-    # Besides the clients' rounds, one may only edit the model.
-    rounds["unlearn"] = min(rounds["unlearn"], 1 + expected_rounds(out, manifest, job, method, new))
+    if method.name == DEFAULT_METHOD:  # It goes on past its first stage only if it must.
+        outline = FastRetrain(plan=Plan(training=training), **method.options)
+        stages = outline.stages(retained_counts(manifest, run.removal).values())
+        rounds["unlearn"], first = sum(stage.rounds for stage in stages), stages[0].rounds
+    else:
+        first = sum(rounds.values())
     rows = [row for t in manifest.trainings for row in PhaseFolder(out / t.folder).rows()]
     each = fmean(row["seconds"] + row["audit_seconds"] for row in rows) if rows else None
     return {
+        "planned-rounds": first,
         "most-rounds": rounds,
         "rounds-trained": rounds_trained(out, manifest),
-        "seconds": each and round(each * sum(rounds.values()), 1),
-        "has-record": bool(training.sums) if "sums" in method.strategy.needs_records else None,
+        "seconds": each and round(each * first, 1),
+    }
+
+
+def _expected_evidence(run: Run, method: Method, covered: Counter[str]) -> dict[str, Any]:
+    settings, removal = run.job.settings, run.removal
+    is_whole = not (removal.classes or removal.samples)
+    is_counted = removal.samples.keys() <= covered.keys()
+    return {
+        "tracer": bool(settings.tracer.strength),
+        "expected-tracer-z": _expected_z(run.manifest, covered) if is_counted else None,
+        "needed-tracer-z": CLEAR,
+        "canaries": bool(settings.canaries.count),
+        "expected-canary-z": _expected_canary_z(run.manifest, removal),
+        "canaries-apply": is_whole and trusts_canaries([method.name]) and settings.starts_clean,
     }
 
 
@@ -89,47 +112,41 @@ def preview(job: Job) -> dict[str, Any]:
     """Work out what the job's request would cover and cost, and what its audit could show."""
     out = Path(str(job.settings.out))
     manifest = load_manifest(out, "federation")
-    method = method_for(manifest, job.target, job.method, job.settings)
-    named = check_request(out, manifest, job.settings, job.target, method)
-    new = (named if job.target else manifest.requested()) - manifest.forgotten()
-    covered = _covered(manifest, new)
+    named, lists = check_request(out, manifest, job), job.target.sample_lists
     # A request that is made again means the samples that its lists named the first time.
-    again = [r.removal for r in still_seen(out, manifest) if r.target == job.target]
-    named, lists = (again[-1], {}) if again and job.target else (named, job.target.sample_lists)
+    if again := [r.removal for r in manifest.still_seen() if job.target and r.target == job.target]:
+        named, lists = again[-1], {}
+    named |= Removal(samples=dict.fromkeys(lists, ("unread",)))
+    asked = InboxRequest(target=job.target, removal=named) if job.target else None
+    run = Run(out, manifest, job, Reporter(), asked)
+    new = run.removal - manifest.forgotten()
     if job.superlink is None:
         preflight.check_ids(job, manifest)
     listed = preflight.preview_lists(job, manifest) if lists and job.superlink is None else {}
+    covered = _covered(manifest, new)
     covered += Counter({client: found["training-samples"] for client, found in listed.items()})
-    unread = sorted(lists.keys() - listed.keys())
-    data = {
+    method, reason = choose_method(run)
+    facts = {
         "clients": new.clients,
         "classes": new.classes,
         "training-samples": dict(covered),
         "listed": listed,
-        "unread-lists": {client: lists[client] for client in unread},
+        "unread-lists": {client: lists[client] for client in sorted(lists.keys() - listed.keys())},
         "unknown-ids": unknown_ids(job, manifest.clients) if job.superlink else [],
-    }
-    if manifest.settings.is_exact:
-        return data | exact_plan(out, manifest, job, named)
-    whole = new | Removal(samples=dict.fromkeys(lists, ("unread",)))
-    repeat = is_repeat(out, manifest, job, named)
-    method, reason = choose_method(out, manifest, job, named | whole if repeat else whole)
-    return data | {
-        "already-forgotten": not (whole or repeat),
-        "repeats-a-request": repeat,
+        "already-forgotten": not is_needed(run, method),
+        "repeats-a-request": is_repeat(run) and is_needed(run, method),
         "method": method.label,
         "method-reason": reason,
-        "may-go-on-to-retrain": job.until_forgotten and method.name not in RETRAININGS,
+        "is-certain": method.name in CERTAIN_METHODS,
+    }
+    if method.name == EXACT:
+        holders = SiteSums.of(out, manifest).holders(named)
+        return facts | {"asks": sorted(holders - set(manifest.requested().clients))}
+    return facts | {
+        "may-go-on-to-retrain": job.until_forgotten and method.name not in CERTAIN_METHODS,
         "needs-the-holders": method.strategy.needs_forgetting_clients,
-        **_cost(out, manifest, job, method, named | whole if repeat else whole),
-        "tracer": bool(job.settings.tracer.strength),
-        "expected-tracer-z": None if unread else _expected_z(manifest, covered),
-        "needed-tracer-z": CLEAR,
-        "canaries": bool(job.settings.canaries.count),
-        "expected-canary-z": _expected_canary_z(manifest, whole),
-        "canaries-apply": not (whole.classes or whole.samples)
-        and trusts_canaries([method.name])
-        and job.settings.starts_clean,
+        **_cost(run, method),
+        **_expected_evidence(run, method, covered),
     }
 
 
@@ -171,7 +188,7 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     if facts["already-forgotten"]:
         yield "That names nothing that is not forgotten already."
     if facts["repeats-a-request"]:
-        yield "That has been unlearned, but the audit was not content. It would be tried again."
+        yield "That has been unlearned, and would be tried again."
     for word, key in (("client", "clients"), ("class", "classes")):
         if facts[key]:
             yield f"It would remove {word} {quoted_list(facts[key])}."
@@ -188,23 +205,31 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
             f"{flag} names {quoted(client)}, which is not yet a client of this run. The request "
             "would be refused, unless a new node with that id is connected."
         )
-    yield from (exact_sentences if facts["method"] == EXACT else _method_sentences)(facts)
+    yield from _method_sentences(facts)
     yield "Nothing was recorded or changed."
 
 
 def _method_sentences(facts: dict[str, Any]) -> Iterator[str]:
+    if facts["method"] == EXACT:
+        yield f"Method: {EXACT}. The head would be solved anew from the retained sums."
+        if facts["asks"]:
+            yield f"Client {quoted_list(facts['asks'])} must be connected, to send sums afresh."
+        else:
+            yield "No site would be asked for its sums."
+        return
     needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
-    yield f"Method: {facts['method']}. The clients that hold the data {needs}."
+    who = "Every retained client must be connected." if facts["is-certain"] else ""
+    yield f"Method: {facts['method']}. " + (who or f"The clients that hold the data {needs}.")
     if facts["method-reason"]:
         yield facts["method-reason"]
-    if facts["has-record"] is False:
-        yield "There is no record of what each client added, so it would take its costlier way."
-    rounds = ", ".join(f"{count} to {name}" for name, count in facts["most-rounds"].items())
     time = f": about {timedelta(seconds=math.ceil(facts['seconds']))}" if facts["seconds"] else ""
-    yield f"Rounds, at most: {rounds}{time}. Training took {facts['rounds-trained']}."
+    rounds = ", ".join(f"{count} to {name}" for name, count in facts["most-rounds"].items())
+    yield f"It plans {facts['planned-rounds']} rounds{time}."
+    yield f"Rounds, at most: {rounds}. Training took {facts['rounds-trained']}."
     if facts["may-go-on-to-retrain"]:
-        yield "That is the first attempt. Shrinking the model, and then Retrain, may follow."
-    yield from _on_evidence(facts)
+        yield f"That is the first attempt. {DEFAULT_METHOD} may follow."
+    if not facts["is-certain"]:
+        yield from _on_evidence(facts)
 
 
 def show_dry_run(job: Job, as_json: bool) -> None:

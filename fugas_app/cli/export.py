@@ -84,7 +84,7 @@ def _write_folders(file: Path, out: Path, manifest: Manifest) -> None:
             terminal.say(f"Wrote {target}.")
 
 
-def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
+def export(out: Path, file: Path, which: ModelChoice | None = None, force: bool = False) -> None:
     """Write a federation's current model, or the chosen model of a comparison, to `file`."""
     manifest = load_manifest(out)
     which = which or ModelChoice()
@@ -95,6 +95,8 @@ def export(out: Path, file: Path, which: ModelChoice | None = None) -> None:
     else:
         require_up_to_date(out, manifest)
         current = current_phase(out, manifest)
+        if (waiting := still_open(manifest)) and not force:
+            raise InputError(f"{waiting[0]} Honour it first, or export all the same with --force.")
     if file.suffix != ".safetensors" or file.is_dir():
         raise InputError(f"{file} is not the name of a .safetensors file.")
     current.weights()  # Refuses a damaged file.

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from clients.common.errors import InputError
 from fugas_app import terminal
 from fugas_app.audit.receipt_text import describe_purge, still_open
 from fugas_app.events import append_to_log
@@ -47,8 +46,6 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
     load_manifest(out, "federation")
     with exclusive(out):
         manifest = load_manifest(out, "federation")
-        if manifest.ledger and manifest.ledger[-1].status == "pending":
-            raise InputError("a request is unfinished. Give that fugas forget command again first.")
         require_up_to_date(out, manifest)
         if manifest.current:
             current_phase(out, manifest).weights()  # It is the one model that will be left.

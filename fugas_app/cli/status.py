@@ -41,8 +41,6 @@ def show_status(out: Path, as_json: bool) -> None:
         terminal.say(
             f"Current model: {facts['current']} (SHA-256 {facts['sha256'] or 'not noted'})"
         )
-    if app and app["must-retrain"]:
-        terminal.say("The sites' sums do not account for the model, so a request will retrain it.")
     client = {"id": "Client", "state": "State", "samples": "Training samples"}
     client |= {"samples-barred": "Barred", "tracer-z": "Tracer z", "canary-z": "Canary z"}
     words = {True: "yes", False: "no", None: ""}

@@ -12,10 +12,11 @@ from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import Part, Scope
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
 from clients.protocol.run_setup import PARTITION, HandshakeReply, KeyFingerprint, Setup
+from fugas_app.errors import NewRequestError
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import Admission, Member, simulated_nodes
 from fugas_app.federation.handshake import Handshake, HandshakePlan
-from fugas_app.federation.return_guard import NewRequestError, ReturnGuard
+from fugas_app.federation.return_guard import ReturnGuard
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
 from fugas_app.store.manifest_entries import ClientRecord
@@ -40,6 +41,8 @@ class Federation:
         """Known clients that answered, but cannot open their data, with the reason."""
         self._rules, self._expected = settings.federation, settings.clients
         self.return_guard: ReturnGuard | None = None
+        self.needs_everyone = False
+        """Whether a retained client that drops out is waited for, as a forgetting one is."""
         self._fingerprints: dict[str, KeyFingerprint] = {}
         self._pool: list[int] = []
         self.partitions: int | None = None
@@ -171,15 +174,14 @@ class Federation:
     def _worth_repeating(self, member: Member, failure: Failure) -> bool:
         if failure.final:
             return False
-        if not member.profile.forget:
+        if not (member.profile.forget or self.needs_everyone):
             if failure.crashed:
                 self.reporter.warn(
                     f"client {quoted(member.client)} failed ({failure.reason}); trying again"
                 )
             return self._reachable(member, self.transport.nodes())
-        self.reporter.warn(
-            f"forgetting client {quoted(member.client)} failed ({failure.reason}); trying again"
-        )
+        who = f"{'forgetting ' if member.profile.forget else ''}client {quoted(member.client)}"
+        self.reporter.warn(f"{who} failed ({failure.reason}); trying again")
         deadline = time.monotonic() + self._rules.wait
         while not self._reachable(self.members[member.client], self.transport.nodes()):
             if time.monotonic() > deadline:

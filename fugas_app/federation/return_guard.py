@@ -8,17 +8,13 @@ from pathlib import Path
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Scope
 from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
-from fugas_app.errors import MistakenRequestError
+from fugas_app.errors import MistakenRequestError, NewRequestError
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import Member
 from fugas_app.settings.name_checks import is_among
 from fugas_app.store.inbox import inbox_names
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
-
-
-class NewRequestError(Exception):
-    """A request now covers data that the running job uses, so the job must shake hands anew."""
 
 
 def _has_newcomers(then: Inventory, now: Inventory) -> bool:

@@ -12,16 +12,18 @@ from clients.common.errors import quoted, quoted_list
 from clients.common.tracebacks import cause_of
 from clients.protocol.instructions import Tally, Trace
 from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply, json_in
+from clients.protocol.problems import LOSS, NO_CLASS
 from fugas_app.audit import probes
-from fugas_app.audit.caveats import ON_CANARIES
 from fugas_app.audit.evidence import Baselines, Evidence
+from fugas_app.audit.findings import Finding, finding
 from fugas_app.audit.probes.metrics import PREFIX
-from fugas_app.audit.verdict import Verdict, judge
+from fugas_app.audit.verdict import Verdict, judge, planted_trace
 from fugas_app.forgettable.app_metrics import accuracy_in, loss_name, numbers_in, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_record
 from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.strategy_state import attributes, changed_for_now
+from fugas_app.store.manifest_entries import DAMAGED
 from fugas_app.store.phase import Row, Scores
 
 LOSS_RISE = 0.1
@@ -29,6 +31,9 @@ LOSS_RISE = 0.1
 _UNLIKE = "The leaving sites differ in whether they have the tracer and canaries."
 _SERVER = ""
 """Stands for the server's `evaluate_fn` among the sites. No site has this id."""
+
+_NOMINAL_SAMPLES = 1000
+"""Taken as the number of held-out samples where none is reported."""
 
 Metrics = tuple[dict[str, float], float]
 """Numbers by name, and their weight."""
@@ -111,8 +116,28 @@ class AppAudit:
         """Measure a model."""
         return Reading(self.evaluated(arrays) if evaluate else {}, self._audited(arrays))
 
-    def harm(self, after: Reading, most_drop: float) -> str | None:
-        """Say how the model serves the remaining sites too much worse than before, if it does."""
+    def tallies(self, reading: Reading) -> dict[str, Tally]:
+        """Each site's accuracy or loss as our own clients would count it; or else the server's."""
+        found, earlier = {}, self.before.means(self.before)
+        for site, (metrics, weight) in reading.metrics.items():
+            loss, count = metrics.get(loss_name(metrics) or "", math.nan), round(weight)
+            count = count if count > 1 else _NOMINAL_SAMPLES
+            known = metrics | {name.removeprefix("server_"): v for name, v in earlier.items()}
+            if (accuracy := accuracy_in(metrics, known)) is not None and math.isfinite(accuracy):
+                found[site] = Tally(keep={NO_CLASS: (round(accuracy * count), count)})
+            elif math.isfinite(loss):
+                found[site] = Tally(means={LOSS: (loss, count)})
+        return {site: tally for site, tally in found.items() if site or len(found) == 1}
+
+    def harm(self, after: Reading, most_drop: float) -> Verdict | None:
+        """Return `damaged` if the model serves the remaining sites too much worse than before."""
+        return Verdict(DAMAGED, reason) if (reason := self._harm(after, most_drop)) else None
+
+    def planted_trace(self, after: Reading) -> Verdict | None:
+        """Return `not-forgotten` if a leaving site's trace is clearly in the model."""
+        return planted_trace(after.evidence, Baselines(self.before.evidence))
+
+    def _harm(self, after: Reading, most_drop: float) -> str | None:
         then, now = self.before.means(after), after.means(self.before)
         if self.before.metrics and not after.metrics:
             return "No site could evaluate the new model."
@@ -151,6 +176,14 @@ class AppAudit:
         kinds = [(bool(a.trace), bool(a.canaries)) for a in self.before.audits.values()]
         if verdict.word == "forgotten" and len(set(kinds)) > 1:
             return Verdict("inconclusive", _UNLIKE)
+        app = self._run.manifest.app
+        late = app and set(self._leaving) & set(app.trained_without_hook)
+        if verdict.word == "forgotten" and late:
+            return Verdict(
+                "inconclusive",
+                f"The trace is gone. But site {quoted_list(late)} had trained before it had an "
+                "audit hook, and the trace may not speak for those rounds.",
+            )
         return verdict
 
     def figures(self, reading: Reading, other: Reading, relapsed: Reading | None = None) -> Row:
@@ -167,20 +200,11 @@ class AppAudit:
             means["loss_on_forgotten_data"] = float(np.average(values, weights=weights))
         return row | {PREFIX + name: value for name, value in means.items()}
 
-    def limits(self, after: Reading) -> Iterator[str]:
-        """Yield the sentences on what the audit could not see."""
-        yield (
-            "The audit is evidence, not a guarantee. It sees only what the app's own handlers "
-            "report, and has no retrained model to compare with."
-        )
-        if unread := self._unread(after):
-            yield unread
+    def blind_spots(self, after: Reading) -> Iterator[Finding]:
+        """Yield what the audit could not see."""
+        if self._unread(after):
+            yield finding("not-measured")
         if any(audit.canaries for audit in after.audits.values()):
-            yield ON_CANARIES
-        yield from probes.caveats(Baselines(self.before.evidence))
-        means = after.means(self.before)
-        if accuracy_in(means) is None and loss_name(means) is None:
-            yield (
-                "No evaluate handler or evaluate_fn reported an accuracy or a loss, so harm to "
-                "the remaining sites was not checked."
-            )
+            yield finding("canaries")
+        for reason in probes.caveats(Baselines(self.before.evidence)):
+            yield finding("weak-test", reason=reason)

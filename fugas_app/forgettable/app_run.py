@@ -10,9 +10,10 @@ from weakref import WeakValueDictionary
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from clients.common.errors import InputError, quoted_list
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.own_app import SiteReply
 from clients.protocol.problems import NO_CLASS
+from fugas_app.audit.findings import finding, for_operator
 from fugas_app.events import Reporter
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
 from fugas_app.forgettable.packing import packed, unpacked
@@ -52,6 +53,8 @@ class AppRun:
         self, strategy: Strategy, grid: Grid, out: Path, manifest: Manifest, reporter: Reporter
     ) -> None:
         self.strategy, self.out, self.manifest, self.reporter = strategy, out, manifest, reporter
+        self.without: Collection[str] = ()
+        """The retained sites that a request is to do without."""
         self.grid = SiteGrid(grid, self.barred, reporter.warn)
         self.weight_key: str = setting_of(strategy, "weighted_by_key", "num-examples")
         if not (setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
@@ -59,10 +62,10 @@ class AppRun:
         self._saved = self._sites_and_state()
 
     def barred(self) -> Collection[str]:
-        """The sites that have asked to leave, also by a request from another process."""
+        """The sites that are left out: above all those that asked, also from another process."""
         if inbox_names(self.out) != {request.name for request in self.manifest.inbox}:
             self.manifest.inbox = read_inbox(self.out)
-        return self.manifest.requested().clients
+        return {*self.manifest.requested().clients, *self.without}
 
     def without_waiting_for_leavers(self) -> AbstractContextManager[None]:
         """Lower the strategy's least numbers of nodes within a `with` block."""
@@ -77,13 +80,26 @@ class AppRun:
 
     def initial(self) -> Arrays:
         """The model before all training."""
-        return read_named(checked(self.out, self.manifest, self.out / INITIAL))
+        return read_named(
+            checked(self.out, self.manifest, self.manifest.start_file(self.out, INITIAL))
+        )
 
     def current(self) -> Arrays:
         """The model of the last finished training or request, or else the initial one."""
         if self.manifest.current is None:
             return self.initial()
         return read_named(current_phase(self.out, self.manifest).model)
+
+    def require_same_model(self, given: Arrays, whose: str) -> None:
+        """Refuse arrays whose names or shapes are not those of the folder's model."""
+        wrong = self.summed.mismatch(given) or next(
+            iter(given.keys() ^ self.initial().keys()), None
+        )
+        if wrong and self.summed.shapes:
+            raise InputError(
+                f"{whose} another model than {self.out} holds: the array {quoted(wrong)} differs "
+                "in its name or shape. For a new model, choose another out."
+            )
 
     def reset_strategy(self) -> None:
         """Clear what the strategy has gathered in training, which holds every site's data."""
@@ -118,19 +134,9 @@ class AppRun:
             self.manifest.app.trained_without_hook.append(site.site)
         if site.partitions and site.partitions not in self.manifest.app.partitions:
             self.manifest.app.partitions.append(site.partitions)
-            if doubt := self.repartitioned():
-                self.reporter.warn(doubt)
-
-    def repartitioned(self) -> str | None:
-        """Say so if a partition's id may have meant different data at different times."""
-        assert self.manifest.app is not None
-        if len(counts := self.manifest.app.partitions) < 2:
-            return None
-        return (
-            f"The sites have trained with num-partitions={counts[0]}, and then with {counts[1]}. "
-            "If the app divides its data by that number, a leaving site's samples have gone to "
-            "other sites, and stay in the model."
-        )
+            if len(counts := self.manifest.app.partitions) > 1:
+                found = finding("repartitioned", first=counts[0], second=counts[1])
+                self.reporter.warn(for_operator(found))
 
     def note_retraining(self) -> None:
         """Note that no round is left in the model from before the sites had their hooks."""

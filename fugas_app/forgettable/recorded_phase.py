@@ -1,5 +1,6 @@
 """A phase of a user's app as it runs: its model, its rounds, and each site's sum."""
 
+import math
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from flwr.app import Message
 
 from clients.common.errors import InputError, quoted
 from clients.common.tracebacks import cause_of
-from fugas_app.forgettable.app_metrics import reported
+from fugas_app.forgettable.app_metrics import loss_name, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_numpy, read_named
 from fugas_app.forgettable.packing import packed, unpacked
@@ -17,11 +18,12 @@ from fugas_app.forgettable.site_grid import two_nodes_claim
 from fugas_app.store.files import sha256_of
 from fugas_app.store.phase import Checkpoint, PhaseFolder, Row, Summary
 from fugas_app.store.sum_files import SumFiles, drop_sums
+from strategies import DEFAULT_METHOD, UNDO
 from strategies.core.attribution import AdaptiveGain, Attribution
 from strategies.core.contributions import MOMENTUM, TOLERANCE, Contributions
 from strategies.core.replies import is_finite
 
-WILL_RETRAIN = "A request to forget a site will retrain the model, with this strategy."
+WILL_RETRAIN = f"So {UNDO} will give way to {DEFAULT_METHOD}."
 
 
 @dataclass
@@ -30,6 +32,7 @@ class RoundReplies:
 
     arrays: dict[str, Arrays] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     """For each site that was asked and gave no arrays, why."""
     started: float = field(default_factory=time.perf_counter)
@@ -49,16 +52,26 @@ class RoundReplies:
                 if (site := run.grid.site_of(reply)) in self.arrays:
                     raise InputError(two_nodes_claim(site))
                 self.arrays[site] = as_numpy(records[0])
-                self.counts[site] = reported(reply, run.weight_key)[1]
+                metrics, self.counts[site] = reported(reply, run.weight_key)
+                if math.isfinite(loss := metrics.get(loss_name(metrics) or "", math.nan)):
+                    self.losses[site] = loss
                 run.note_update(run.grid.sites[reply.metadata.src_node_id], self.counts[site])
         self.missing = {site: why for site, why in self.missing.items() if site not in self.arrays}
+
+    def mean_loss(self) -> float:
+        """The sites' mean training loss, or 0 if they report none."""
+        total = sum(self.counts[site] for site in self.losses)
+        return sum(loss * self.counts[site] / total for site, loss in self.losses.items())
 
 
 class RecordedPhase:
     """Books each round in the sites' sums, and stores the phase so that it can be resumed."""
 
-    def __init__(self, run: AppRun, folder: PhaseFolder, arrays: Arrays) -> None:
-        self.run, self.folder, self.arrays = run, folder, arrays
+    def __init__(
+        self, run: AppRun, folder: PhaseFolder, arrays: Arrays, first: Arrays | None = None
+    ) -> None:
+        """`first` is the model before all training, if it is not yet the run's."""
+        self.run, self.folder, self.arrays, self._first = run, folder, arrays, first
         self.rows: list[Row] = []
         self.sums: SumFiles | None = None
         self.attribution: Attribution | None = None
@@ -80,6 +93,8 @@ class RecordedPhase:
     ) -> None:
         """Start from the sums of the model in `parent`, or with none from the initial model."""
         self.folder.discard()
+        if not self.run.manifest.settings.record.sums:
+            return
         inherited = parent.sums(cached=False) if parent else None
         if not self.run.summed.shapes:
             self._lose_sums("The model has no arrays of floats")
@@ -101,7 +116,7 @@ class RecordedPhase:
 
     def _open(self, sums: SumFiles) -> None:
         summed = self.run.summed
-        record = Contributions(sums, summed.vector(self.run.initial()))
+        record = Contributions(sums, summed.vector(self._first or self.run.initial()))
         self.sums, self.attribution = sums, Attribution(record, summed.vector(self.arrays))
 
     def _lose_sums(self, cause: str) -> None:
@@ -127,7 +142,10 @@ class RecordedPhase:
     ) -> Row:
         """Book a round that led to the model `new`, or that changed nothing. Returns its row."""
         sent = sum(array.nbytes for array in self.arrays.values()) * len(replies.arrays)
-        row: Row = {"samples": round(sum(replies.counts.values())), "sites": len(replies.arrays)}
+        row: Row = {
+            "samples": round(sum(replies.counts.values())),
+            "clients": sorted(replies.arrays),
+        }
         if replies.missing:
             row["missing"] = replies.missing
         if self.attribution and new is not None and (fault := self._fault_in(replies, new)):
@@ -152,10 +170,6 @@ class RecordedPhase:
         self.rows.append(row)
         return row
 
-    def stop_warning(self) -> None:
-        """Say nothing of a gap between the sums and the model, where one is meant to be."""
-        self._warned = True
-
     def _warn_of_gap(self, share: float) -> None:
         if share > TOLERANCE and not self._warned:
             self._warned = True
@@ -173,7 +187,13 @@ class RecordedPhase:
         if self.sums is not None:
             self.sums.commit(len(self.rows))
 
-    def finish(self, account: Sequence[str] = (), undone: Collection[str] = ()) -> None:
+    def finish(
+        self,
+        account: Sequence[str] = (),
+        undone: Collection[str] = (),
+        diverged: str | None = None,
+        replayed: bool = False,
+    ) -> None:
         """Store the model, and mark the phase as finished."""
         folder, rows = self.folder, self.rows
         folder.write_rows(rows)
@@ -182,9 +202,11 @@ class RecordedPhase:
             rounds=len(rows),
             seconds=sum(row["seconds"] for row in rows),
             audit_seconds=0,
-            samples=sum(row["samples"] for row in rows),
+            samples=sum(row.get("samples", 0) for row in rows),
             bytes_sent=sum(row["bytes_sent"] for row in rows),
             account=tuple(account),
+            diverged=diverged,
+            replayed=replayed,
             undone=tuple(undone),
             summed=tuple(self.sums.names()) if self.sums is not None else (),
             sha256=sha256_of(folder.model),

@@ -5,7 +5,7 @@ from typing import Any
 
 from flwr.serverapp.strategy import Result, Strategy
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError
 from clients.protocol.run_setup import Schema
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.forgettable.app_run import AppRun, read_packed, write_packed
@@ -39,12 +39,13 @@ def new_manifest(strategy: Strategy) -> Manifest:
     )
 
 
-def _store_beginning(run: AppRun, arrays: Arrays) -> None:
+def _store_beginning(run: AppRun, arrays: Arrays, clean: bool) -> None:
     """Until a round has been stored, each call may bring another model or strategy."""
     require_storable(arrays)
     if (run.out / FIRST_STATE).exists():  # This very object may have made the attempt before.
         run.reset_strategy()
     run.manifest.hashes = {}
+    run.manifest.settings = run.manifest.settings.model_copy(update={"public_weights": clean})
     run.manifest.app = AppRecord(strategy=type(run.strategy).__name__)
     run.manifest.save(run.out)
     first = {n: v for n, v in attributes(run.strategy).items() if checksum(v) is not None}
@@ -52,16 +53,6 @@ def _store_beginning(run: AppRun, arrays: Arrays) -> None:
     SummedArrays.of(arrays).write(run.out / INITIAL, arrays)
     checked(run.out, run.manifest, run.out / INITIAL)
     run.manifest.save(run.out)
-
-
-def _require_same_model(run: AppRun, given: Arrays) -> None:
-    first = run.initial()
-    wrong = run.summed.mismatch(given) or next(iter(given.keys() ^ first.keys()), None)
-    if wrong and run.summed.shapes:
-        raise InputError(
-            f"{run.out} holds another model: the array {quoted(wrong)} differs in its name or "
-            "shape. For a new model, choose another out."
-        )
 
 
 def last_settings(run: AppRun) -> State:
@@ -95,7 +86,7 @@ def finished_rows(run: AppRun) -> list[Row]:
 
 
 def _adopt(run: AppRun, record: TrainingRecord) -> None:
-    record.done, run.manifest.current = True, record.folder
+    record.done, run.manifest.current, run.manifest.utility = True, record.folder, None
     checked(run.out, run.manifest, PhaseFolder(run.out / record.folder).model)
     commit(run.out, run.manifest)
 
@@ -148,13 +139,21 @@ def _rounds_to_reach(run: AppRun, given: Arrays, rounds: int) -> tuple[int, bool
     return total, is_total
 
 
-def train(run: AppRun, given: Arrays, rounds: int, arguments: StartArguments) -> Result:
-    """Run the strategy's `start` on the folder's model, and return its result."""
+def train(
+    run: AppRun, given: Arrays, clean: bool, rounds: int, arguments: StartArguments
+) -> Result:
+    """Run the strategy's `start` on the folder's model, and return its result.
+
+    `clean` is the user's word on the `given` arrays, and counts if the folder began from those.
+    """
     manifest, out = run.manifest, run.out
     last = manifest.trainings[-1]
     if manifest.current is None and not rounds_trained(out, manifest):
-        _store_beginning(run, given)
-    _require_same_model(run, given)
+        _store_beginning(run, given, clean)
+    elif clean and not manifest.settings.public_weights and are_equal(run.initial(), given):
+        manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
+        manifest.save(out)
+    run.require_same_model(given, "the arrays given are of")
     run.require_strategy_free_of(manifest.forgotten().clients)
     total, is_total = _rounds_to_reach(run, given, rounds)
     if not last.done and PhaseFolder(out / last.folder).done:  # It was killed at its very end.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from logging import INFO, WARNING
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,27 +14,26 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from clients.common.errors import InputError, quoted, quoted_list
-from clients.protocol.instructions import Removal
-from fugas_app.audit.receipt_text import describe
-from fugas_app.errors import RunError
 from fugas_app.events import Relay, printable
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import as_numpy, as_record, read_named
 from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
-from fugas_app.forgettable.request import AppRequest, RequestOptions, has_work
+from fugas_app.forgettable.request import AppBackend
 from fugas_app.forgettable.strategy_state import nested
 from fugas_app.forgettable.training import new_manifest, train
-from fugas_app.settings.job import RequestSpec
-from fugas_app.settings.name_checks import composed, require_clients
+from fugas_app.pipeline.honour import honour
+from fugas_app.settings.job import Job, RequestSpec
+from fugas_app.settings.keys import RecordSettings
+from fugas_app.settings.loading import build_settings
+from fugas_app.settings.name_checks import composed
 from fugas_app.store.files import LOG, exclusive
-from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import current_phase, require_up_to_date
-from fugas_app.store.ledger import record_request, rounds_trained
+from fugas_app.store.ledger import on_record, rounds_trained, telling_whether_recorded
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.recovery import finish_interrupted
 from fugas_app.store.signing import create_keys
-from strategies import DEFAULT_METHOD, RETRAIN
+from strategies import DEFAULT_METHOD, RETRAIN, UNDO
 from strategies.core.central_dp import is_central_dp
 
 _CENTRAL_DP = (
@@ -42,18 +42,36 @@ _CENTRAL_DP = (
 )
 
 
+_METHODS = (DEFAULT_METHOD, RETRAIN, UNDO)
+
+Sites = str | int | Iterable[str | int]
+
+
+def _names(sites: Any) -> tuple[str, ...]:
+    listed = sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
+    return tuple(sorted({composed(str(site).strip()) for site in listed}))
+
+
+def _require_flags(**flags: object) -> None:
+    """A run config's "false" is true to Python, and would give a word that nobody gave."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise InputError(f"{name} is True or False, not {value!r}.")
+
+
 def _log(event: dict[str, Any]) -> None:
-    log(WARNING if event["kind"] == "warning" else INFO, "%s", printable(event["text"]))
+    if event["kind"] != "progress":
+        log(WARNING if event["kind"] == "warning" else INFO, "%s", printable(event["text"]))
 
 
 class Forgettable:
     """Wraps a strategy of Flower's Message API, so that a site can be forgotten later.
 
-    The folder `out` keeps the model, the sum of each site's updates, and the requests' receipts.
-    Every site's `ClientApp` needs `clients.site_mod`.
+    The folder `out` keeps the model and the requests' receipts. With `sums`, it also keeps the sum
+    of each site's updates, which `fugas-undo` needs. Every `ClientApp` needs `clients.site_mod`.
     """
 
-    def __init__(self, strategy: Strategy, out: str | os.PathLike[str]) -> None:
+    def __init__(self, strategy: Strategy, out: str | os.PathLike[str], sums: bool = False) -> None:
         if not isinstance(strategy, Strategy):
             raise InputError(
                 f"Forgettable wraps an object of flwr.serverapp.strategy, not {strategy!r}. The "
@@ -62,7 +80,8 @@ class Forgettable:
             )
         if any(is_central_dp(part) for _, part in nested(strategy)):
             raise InputError(_CENTRAL_DP)
-        self.strategy, self.out = strategy, Path(out).expanduser().absolute()
+        _require_flags(sums=sums)
+        self.strategy, self._sums, self.out = strategy, sums, Path(out).expanduser().absolute()
 
     def __getattr__(self, name: str) -> Any:
         """Give the strategy's other attributes, so that code which uses them can stay as it is."""
@@ -73,7 +92,7 @@ class Forgettable:
         return getattr(object.__getattribute__(self, "strategy"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("strategy", "out") or hasattr(type(self), name):
+        if name in ("strategy", "_sums", "out") or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.strategy, name, value)
@@ -125,20 +144,25 @@ class Forgettable:
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        clean: bool = False,
         **more: Any,
     ) -> Result:
         """Train as the strategy's own `start` does, and return its result.
 
         Given the folder's current arrays, it trains for `num_rounds` more. Given any others, it
-        goes on from the folder's model until that has had `num_rounds` in all.
+        goes on from the folder's model until that has had `num_rounds` in all. `clean` is your
+        word that the first arrays never saw the sites' data, which a retraining needs.
         """
+        _require_flags(clean=clean)
         if not isinstance(initial_arrays, ArrayRecord):
             raise InputError(f"start needs an ArrayRecord, not {type(initial_arrays).__name__}.")
         configs = (ConfigRecord() if c is None else c for c in (train_config, evaluate_config))
         arguments = StartArguments(timeout, next(configs), next(configs), evaluate_fn, more)
         with self._opened(grid, "start") as run:
-            run.reporter.say(f"What each site adds to the model is recorded in {self.out}.")
-            result = train(run, as_numpy(initial_arrays), num_rounds, arguments)
+            run.reporter.say(f"This training is recorded in {self.out}.")
+            settings, record = run.manifest.settings, RecordSettings(sums=self._sums)
+            run.manifest.settings = settings.model_copy(update={"record": record})
+            result = train(run, as_numpy(initial_arrays), clean, num_rounds, arguments)
             create_keys(self.out)
             return result
 
@@ -146,22 +170,26 @@ class Forgettable:
         """Read the model of the folder's last finished training or request."""
         return as_record(read_named(current_phase(self.out, self._stored()).model))
 
-    def _record(self, sites: Any, reference: str | None) -> tuple[InboxRequest, bool]:
-        listed = sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
-        names = tuple(sorted({composed(str(site).strip()) for site in listed}))
-        if not names:
+    def _job(self, sites: Any, without: Any, changes: dict[str, Any], **request: Any) -> Job:
+        if not (names := _names(sites)):
             raise InputError("name the site to forget, by its client-id or partition-id.")
-        manifest = self._stored()
-        require_clients([*names, *manifest.requested().clients], list(manifest.clients))
-        target, removal = RequestSpec(clients=names), Removal(clients=names)
-        return record_request(self.out, manifest, target, removal, reference)
+        settings = build_settings(None, changes, self._stored().settings.flat())
+        target = RequestSpec(clients=names)
+        return Job(
+            command="forget", settings=settings, target=target, without=_names(without), **request
+        )
 
     def forget(
         self,
         grid: Grid,
-        sites: str | int | Iterable[str | int],
+        sites: Sites,
         *,
         method: str | None = None,
+        clean: bool = False,
+        clean_arrays: ArrayRecord | None = None,
+        without: Sites = (),
+        keep_old: bool = False,
+        until_forgotten: bool = False,
         reference: str | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
         max_accuracy_drop: float = 0.05,
@@ -171,42 +199,40 @@ class Forgettable:
     ) -> ArrayRecord:
         """Remove one or several sites from the model, write the receipt, and return the new model.
 
-        With no `method`, it takes the sites' sums back, and retrains if it cannot or if the audit
-        then sees their data or harm. The remaining sites have `wait` seconds to connect.
+        With no `method`, it retrains by `fast-retrain`. That needs first arrays that never saw the
+        sites' data: those of `start`, if you say that they are `clean`, or else `clean_arrays`.
         """
-        if method not in (None, DEFAULT_METHOD, RETRAIN):
-            raise InputError(f'method is "{DEFAULT_METHOD}" or "{RETRAIN}", not {quoted(method)}.')
+        if method not in (None, *_METHODS):
+            raise InputError(f"method is one of {quoted_list(_METHODS)}, not {quoted(method)}.")
+        if not isinstance(clean_arrays, ArrayRecord | None):
+            raise InputError(
+                f"clean_arrays must be an ArrayRecord, not {type(clean_arrays).__name__}."
+            )
         if not 0 <= max_accuracy_drop <= 1:
             raise InputError(
                 f"max_accuracy_drop is a share from 0 to 1, such as 0.05, not {max_accuracy_drop}."
             )
-        asked, is_new = self._record(sites, None if reference is None else str(reference))
-        options = RequestOptions(method, max_accuracy_drop, wait, timeout, evaluate_fn, more)
-        try:
-            with self._opened(grid, "forget") as run:
-                if has_work(run, asked, method):
-                    self._honour(run, asked, options)
-                else:
-                    if is_new and not reference:
-                        asked.path(self.out).unlink()
-                    run.reporter.say(f"Site {quoted_list(asked.removal.clients)} has left already.")
-        except (InputError, RunError) as error:
-            raise type(error)(
-                f"{error} The request is on record, and the site is not asked to train again. "
-                "Call forget again to honour it."
-            ) from None
+        _require_flags(clean=clean, keep_old=keep_old, until_forgotten=until_forgotten)
+        changes: dict[str, Any] = {"audit.max-accuracy-drop": max_accuracy_drop}
+        changes |= {"federation.wait": max(wait, 1e-9)} | (
+            {"public-weights": True} if clean else {}
+        )
+        job = self._job(
+            sites,
+            without,
+            changes,
+            method=method,
+            keep_old=keep_old,
+            until_forgotten=until_forgotten,
+            reference=None if reference is None else str(reference),
+        )
+        arguments = StartArguments(timeout, ConfigRecord(), ConfigRecord(), evaluate_fn, more)
+        fresh = None if clean_arrays is None else as_numpy(clean_arrays)
+        with (
+            telling_whether_recorded(self.out, job),
+            on_record(self.out, job) as (job, _),
+            self._opened(grid, "forget") as app,
+        ):
+            backend = partial(AppBackend, app, arguments, fresh)
+            app.reporter.say(honour(job, self.out, app.reporter, backend))
         return self.current_arrays()
-
-    def _honour(self, run: AppRun, asked: InboxRequest, options: RequestOptions) -> None:
-        if not run.manifest.trainings[-1].done:
-            raise RunError(
-                f"the training in {self.out} is unfinished. Call start again, with num_rounds="
-                f"{rounds_trained(self.out, run.manifest)} to end it where it stands."
-            )
-        run.require_strategy_free_of(run.barred())
-        receipt = AppRequest(run, asked, options).honour()
-        if receipt["status"] != "done":
-            raise RunError(f"the new model was not adopted. {receipt['audit'][-1]['reason']}")
-        file = self.out / run.manifest.ledger[-1].receipt_file
-        again = "Call forget again with no method, and the model is retrained."
-        run.reporter.say(describe(receipt, file, again))

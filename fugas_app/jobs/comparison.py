@@ -27,6 +27,7 @@ from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
+from fugas_app.rounds.recording import Recorder
 from fugas_app.rounds.runner import Runner
 from fugas_app.rounds.utility import goal_of
 from fugas_app.settings.job import Job
@@ -35,12 +36,15 @@ from fugas_app.store.compatibility import check_comparison, model_source
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import SeedRecord
-from fugas_app.store.outdated_sums import are_outdated
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
-from strategies import EXACT, RETRAIN
+from strategies import EXACT, RETRAIN, UNDO
+from strategies.core.contributions import Contributions
 from strategies.core.fedavg import Continue, Train
+from strategies.core.layout import Layout
 from strategies.core.plan import Training
+from strategies.core.updates import Weights
+from strategies.fugas_undo import obstacle
 
 CONTINUATIONS = 3
 
@@ -77,6 +81,9 @@ class Comparison:
         )
         self.methods, self.manifest = check_comparison(self.settings, out, job.redo)
         self.reused = ReusedComparison(Path(job.reuse), self.settings) if job.reuse else None
+        if any("sums" in method.strategy.needs_records for method in self.methods):
+            record = self.settings.record.model_copy(update={"sums": True})
+            self.settings = self.settings.model_copy(update={"record": record})
 
     def _pretraining(self, folder: SeedFolder) -> Phase:
         train = self.settings.train
@@ -94,16 +101,7 @@ class Comparison:
         """Add the sums of the model that the method starts from, if the method reads any."""
         if "sums" not in method.strategy.needs_records:
             return training
-        sums, recipes = self._start(record, method).sums(), {1: self.settings.recipe()}
-        largest = max(profile.count("all") for profile in record.profiles)
-        earlier = [
-            PhaseFolder(
-                SeedFolder(self.out, record.seed, number).method(method.label) / "unlearned"
-            )
-            for number in range(1, record.request if self.settings.then else 0)
-        ]
-        outdated = are_outdated(sums, recipes, training.rounds, largest, earlier)
-        return replace(training, sums=sums or {}, outdated_sums=outdated)
+        return replace(training, sums=self._start(record, method).sums() or {})
 
     def _phases(self, case: ComparisonRequest, method: Method, training: Training) -> list[Phase]:
         record, settings = case.record, self.settings
@@ -272,6 +270,7 @@ class Comparison:
             # Workers import torch on their first task, which must not count as a method's time.
             runner(ORIGINAL).score(ndarrays_to_parameters(initial))
         runner(ORIGINAL).run(self._pretraining(folder), initial)
+        self._add_sums(runner(ORIGINAL), folder, initial)
         scoring = Phase(ORIGINAL, folder.original, Continue, 0, 0, ORIGINAL)
         runner(ORIGINAL).run(scoring, folder.pretraining.weights())
         history = read_arrays(folder.pretraining.history)[0]
@@ -286,6 +285,9 @@ class Comparison:
             origin = self._start(record, method)
             if origin.done and not origin.summary().diverged:
                 known = self._with_sums(training, record, method)
+                if cause := self._obstacle(case, method, known, Layout(card.trainable), origin):
+                    federation.reporter.warn(f"{prefix}{method.label} has no row, since {cause}.")
+                    continue
                 runner(method.label).run_all(
                     self._phases(case, method, known), origin.weights(), known
                 )
@@ -293,6 +295,43 @@ class Comparison:
         tracker.complete(method_track(audit, ORIGINAL))
         for phase in landscapes:
             survey_landscape(federation, phase, settings.audit.landscape)
+
+    def _add_sums(self, runner: Runner, folder: SeedFolder, initial: Weights) -> None:
+        """Pretrain once more if a method that needs the sums has been added since."""
+        first, again = folder.pretraining, PhaseFolder(folder.pretraining.path.with_name("again"))
+        recorder = Recorder(
+            self._pretraining(folder),
+            self.federation,
+            self.settings,
+            Layout(runner.card.trainable),
+            None,
+        )
+        if first.summary().summed or not (
+            first.summary().rounds and recorder.would_record(initial)
+        ):
+            return
+        summary = runner.run(replace(self._pretraining(folder), folder=again), initial)
+        if (sums := again.sums()) and summary.sha256 == first.summary().sha256:
+            sums.copy_to(first.path)
+            first.finish(first.summary().model_copy(update={"summed": summary.summed}))
+        again.discard()
+
+    @staticmethod
+    def _obstacle(
+        case: ComparisonRequest,
+        method: Method,
+        known: Training,
+        layout: Layout,
+        origin: PhaseFolder,
+    ) -> str | None:
+        """A row of `fugas-undo` must not show the method that it would give way to."""
+        if method.name != UNDO:
+            return None
+        profiles = case.record.profiles
+        record = Contributions(known.sums, layout.vector(known.initial))
+        holders = [profile.client for profile in profiles if profile.forget]
+        kept = {profile.client: profile.count("keep") for profile in profiles}
+        return obstacle(record, layout.vector(origin.weights()), holders, kept)
 
     def _fetch_pictures(self, folder: SeedFolder) -> None:
         """A few images for the report. A client sends them only from a known public data set."""

@@ -21,15 +21,9 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, RetainedForm
 from fugas_app.store.phase import FROZEN, INITIAL
 from fugas_app.store.tensors import read_facts, read_model, write_arrays
-from strategies import RETRAININGS
 
 NO_SECOND_CLASS = "(none)"
 """A classifier needs two outputs, even if only one class stays."""
-
-
-def starts_afresh(settings: Settings, request: LedgerRequest) -> bool:
-    """Whether this is a retraining that can draw its first weights. Imported ones fix all else."""
-    return request.method.name in RETRAININGS and not settings.weights
 
 
 def _can_build_for(settings: Settings, then: Schema, now: Schema) -> bool:

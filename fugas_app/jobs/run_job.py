@@ -1,44 +1,58 @@
 """Run one job over a transport, and keep its log."""
 
+from functools import partial
 from pathlib import Path
 
 from clients.common.errors import InputError
-from fugas_app.errors import explain_any
+from fugas_app.errors import RejectedError, explain_any
 from fugas_app.events import Reporter
 from fugas_app.federation.members import Federation
 from fugas_app.federation.transport import Transport
 from fugas_app.offline import restore_home
+from fugas_app.pipeline.honour import honour
 from fugas_app.settings.job import Job
 from fugas_app.store.files import LOG, WRITER_LOCK, locked
 from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.signing import create_keys
 
 
-def _run_exact(job: Job, federation: Federation | None, out: Path, reporter: Reporter) -> str:
-    from fugas_app.jobs.exact.forgetting import forget
-    from fugas_app.jobs.exact.training import train
+def _forget(job: Job, federation: Federation | None, out: Path, reporter: Reporter) -> str:
+    from fugas_app.report.publishing import publish_and_close
 
-    if federation and job.command == "train":
-        return train(federation, job, out)
-    return forget(federation, job, out, reporter)
+    try:
+        if job.settings.is_exact:
+            from fugas_app.jobs.exact.forgetting import ExactBackend
+            from fugas_app.jobs.exact.rounds import one_version_only
+
+            with one_version_only(out):
+                closing = honour(job, out, reporter, partial(ExactBackend, federation))
+        else:
+            from fugas_app.jobs.forgetting import TrainedBackend
+
+            assert federation is not None
+            closing = honour(job, out, reporter, partial(TrainedBackend, federation))
+    except RejectedError:
+        publish_and_close(out, job, reporter.warn)
+        raise
+    publish_and_close(out, job, reporter.warn)
+    return closing
 
 
 def _run(job: Job, transport: Transport | None, out: Path, reporter: Reporter) -> str:
     needed = transport if job.needs_nodes else None
     federation = Federation(needed, job.settings, reporter) if needed else None
     restore_home()
-    if job.settings.is_exact and job.command != "compare":
-        return _run_exact(job, federation, out, reporter)
+    if job.command == "forget":
+        return _forget(job, federation, out, reporter)
     assert federation is not None
     # Imported late, so that bad settings are refused before torch loads.
     if job.command == "compare":
-        from fugas_app.jobs.comparison import compare
-
-        return compare(federation, job, out)
-    from fugas_app.jobs.forgetting import forget
-    from fugas_app.jobs.training import train
-
-    return (train if job.command == "train" else forget)(federation, job, out)
+        from fugas_app.jobs.comparison import compare as work
+    elif job.settings.is_exact:
+        from fugas_app.jobs.exact.training import train as work
+    else:
+        from fugas_app.jobs.training import train as work
+    return work(federation, job, out)
 
 
 def run_job(job: Job, transport: Transport | None, reporter: Reporter) -> str:

@@ -2,10 +2,7 @@
 
 from pathlib import Path
 
-from clients.protocol.canaries import advised_count
 from clients.protocol.instructions import Scope
-from clients.protocol.problems import BUILT_IN_TASKS, LANGUAGE
-from clients.protocol.run_setup import Schema
 from fugas_app.audit.probes import headline
 from fugas_app.audit.probes.tracer import outlook, z_of
 from fugas_app.audit.readiness import advice, canary_notice, canary_readings, note_canaries
@@ -13,16 +10,22 @@ from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
 from fugas_app.federation.return_guard import ReturnGuard
 from fugas_app.federation.schema import agree_on_schema
-from fugas_app.jobs.connect import connect_clients, restart_on_new_request
-from fugas_app.jobs.membership import admission_of, record_clients, setup_of
+from fugas_app.jobs.connect import (
+    admission_of,
+    connect_clients,
+    record_clients,
+    restart_on_new_request,
+    setup_of,
+)
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.wandb_logging import Tracker
 from fugas_app.rounds.data_warnings import warn_of_data
+from fugas_app.rounds.first_weights import hub_revision
 from fugas_app.rounds.initial_model import initial_model
 from fugas_app.rounds.model_check import check_clients_model
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
-from fugas_app.rounds.utility import retained_part
+from fugas_app.rounds.utility import note_utility
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import require_known_ids
@@ -30,12 +33,12 @@ from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import check_training, rounds_trained
 from fugas_app.store.manifest import Manifest, library_versions
-from fugas_app.store.manifest_entries import TrainingRecord, Utility
+from fugas_app.store.manifest_entries import TrainingRecord
 from fugas_app.store.manifest_file import find_manifest, load_manifest
 from fugas_app.store.phase import FROZEN, INITIAL, PhaseFolder
-from fugas_app.store.recipes import note_recipe
 from fugas_app.store.recovery import commit, finish_interrupted
 from fugas_app.store.tensors import read_model
+from fugas_app.store.training_history import note_recipe
 from strategies.core.fedavg import Train
 
 
@@ -55,15 +58,6 @@ def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manif
     return manifest
 
 
-def _flags_for_traces(form: Schema) -> str:
-    flags = []
-    if form.task in BUILT_IN_TASKS:
-        flags.append(f"--set canaries.count={advised_count(form.canary_labels)}")
-    if form.task != LANGUAGE:
-        flags.append("--set tracer.strength=0.25")
-    return ", or ".join(flags)
-
-
 def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Manifest:
     settings = job.settings
     manifest = find_manifest(out, "federation")
@@ -72,17 +66,19 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         finish_interrupted(out, manifest, federation.reporter.warn)
     if manifest is None:
         manifest = _new_manifest(federation, job, settings)
-        if not settings.leaves_traces:
-            federation.reporter.say(
-                "No tracer and no canaries: a later request will usually end inconclusive, and "
-                "sites cannot check the model. Only a new run can have them: "
-                f"{_flags_for_traces(manifest.form)}."
-            )
-    elif manifest.trainings[-1].done and rounds_trained(out, manifest) == settings.train.rounds:
-        return manifest
     else:
         known = manifest
-        connect_clients(federation, job, out, known, lambda: Scope(excluded=known.requested()))
+        is_over = known.trainings[-1].done and rounds_trained(out, known) == settings.train.rounds
+        away = known.clients if is_over else ()  # With no round to run, nobody is waited for.
+        connect_clients(
+            federation, job, out, known, lambda: Scope(excluded=known.requested()), None, away
+        )
+        if is_over:
+            if federation.members.keys() - manifest.clients.keys():
+                record_clients(federation, job, manifest)
+                manifest.save(out)
+                federation.reporter.say("They are enrolled. To train on them, raise train.rounds.")
+            return manifest
     fresh = manifest.current is None and not (out / INITIAL).exists()
     start = current_phase(out, manifest).model if manifest.current else out / INITIAL
     record_clients(federation, job, manifest)
@@ -106,7 +102,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     if fresh and settings.weights:
         manifest.weights_sha256 = sha256_of(Path(settings.weights))
     if fresh:
-        manifest.hashes = {}
+        manifest.hashes, manifest.base_revision = {}, hub_revision(settings)
     if frozen.exists():
         checked(out, manifest, frozen)
     if not manifest.trainings or manifest.trainings[-1].done:
@@ -149,10 +145,7 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
     for client, tally in (tallies := phase.folder.scores().tallies).items():
         manifest.clients[client].trace = z_of([tally.kept_trace])
     note_canaries(manifest, tallies)
-    samples = sum(member.profile.count("all") for member in federation.members.values())
-    manifest.utility = Utility(
-        tallies=retained_part(tallies, manifest.requested()), samples=samples
-    )
+    note_utility(manifest, tallies, [member.profile for member in federation.members.values()])
     commit(out, manifest)
     return manifest
 

@@ -7,20 +7,20 @@ from typing import Any
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_defined_here
 from fugas_app import terminal
-from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
+from fugas_app.errors import BAD_INPUT, RunError
 from fugas_app.events import Relay
 from fugas_app.operations.publishing import show_results
-from fugas_app.settings.job import Job
+from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import Flat, build_settings
 from fugas_app.settings.name_checks import with_ids_as_in
-from fugas_app.store.compatibility import check_comparison, check_reuse
+from fugas_app.store.compatibility import check_comparison, check_reuse, require_same_federation
 from fugas_app.store.files import COMMAND_LOCK, WRITER_LOCK, locked
 from fugas_app.store.ledger import (
     check_training,
-    inbox_name_of,
     on_record,
     require_ready,
+    telling_whether_recorded,
 )
 from fugas_app.store.manifest import Kind, Manifest
 from fugas_app.store.manifest_file import find_manifest, load_manifest
@@ -161,31 +161,21 @@ def request_job(out: Path, overrides: Flat, superlink: str | None, **request: An
     """Build the job for a request to forget, with the settings that the federation has stored."""
     manifest = load_manifest(out, "federation")
     settings = build_settings(None, overrides | {"out": str(out)}, _stored(manifest))
+    require_same_federation(out, manifest, settings)
     job = Job(
         command="forget", settings=settings, superlink=superlink or manifest.superlink, **request
     )
-    return job.model_copy(update={"target": with_ids_as_in(job.target, manifest.clients)})
+    target, without = (
+        with_ids_as_in(named, manifest.clients)
+        for named in (job.target, RequestSpec(clients=job.without))
+    )
+    return job.model_copy(update={"target": target, "without": without.clients})
 
 
-def forget(job: Job) -> None:
-    """Record the job's request, and honour it. If that fails, the request stays on record."""
+def forget(job: Job) -> bool:
+    """Record the job's request, and honour it. Returns whether the audit still sees the data."""
     out = Path(str(job.settings.out))
-    with on_record(out, job) as (job, inbox_name):
-        try:
-            require_ready(out, manifest := load_manifest(out))
-            terminal.say(_run(job, out, manifest))
-        except MistakenRequestError:
-            raise
-        except (InputError, RunError) as error:
-            waiting = load_manifest(out).open_requests()
-            if (
-                not inbox_name
-                or "not adopted" in str(error)
-                or inbox_name not in map(inbox_name_of, waiting)
-            ):
-                raise
-            kind = InputError if isinstance(error, InputError) else RunError
-            raise kind(
-                f"{error} The request is on record, and its data stays out of training. Give the "
-                "same command again to honour it."
-            ) from None
+    with telling_whether_recorded(out, job), on_record(out, job) as (job, inbox_name):
+        require_ready(out, manifest := load_manifest(out))
+        terminal.say(_run(job, out, manifest))
+    return any(request.notice == inbox_name for request in load_manifest(out).still_seen())

@@ -10,7 +10,6 @@ from clients.common.errors import InputError, natural_order
 from fugas_app.audit.readiness import advice, canary_readings, is_provable
 from fugas_app.audit.receipt_text import describe_purge, subject_of
 from fugas_app.audit.verification import verify
-from fugas_app.store.attempts import still_seen, verdict_of
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.ledger import rounds_trained
@@ -20,7 +19,6 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.purge import OUT_OF_REACH, purgeable_in
 from fugas_app.store.sum_files import SUMS
-from strategies import RETRAIN
 from strategies.core.contributions import TOLERANCE
 
 Facts = dict[str, Any]
@@ -37,7 +35,7 @@ def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
     flags += [f"--samples={client}={file}" for client, file in target.sample_lists.items()]
     if flags and request.reference:
         flags.append(f"--reference={request.reference}")
-    return flags or ["--method", RETRAIN]
+    return flags
 
 
 def _client(
@@ -46,7 +44,9 @@ def _client(
     record, requested = manifest.clients[client], manifest.requested()
     state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
     if client in requested.clients:
-        state = "forgotten" if client in manifest.forgotten().clients else "leaving"
+        state = "left, not proven" if client in manifest.forgotten().clients else "leaving"
+    if client in manifest.proven().clients:
+        state = "forgotten"
     if any(client in request.unlearned.clients for request in seen):
         state = "left, but the audit still sees its data"
     return {
@@ -56,7 +56,9 @@ def _client(
         "samples-barred": len(requested.samples.get(client, ())),
         "tracer-z": record.trace if client not in requested.clients else None,
         "canary-z": canaries.get(client),
-        "provable": is_provable(manifest, client, canaries[client]) if client in canaries else None,
+        "provable": is_provable(manifest, client, canaries[client])
+        if client in canaries and manifest.settings.leaves_traces
+        else None,
     }
 
 
@@ -74,7 +76,7 @@ def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxReques
         "open": is_open,
         "made": request.requested_at,
         "method": request.method.label,
-        "verdict": verdict_of(out, request),
+        "verdict": request.verdict,
         "receipt": str(out / request.receipt_file) if request.closed else None,
         "purged": purge and purge.finished_at,
     }
@@ -102,15 +104,22 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
         yield f"Delete what still carries forgotten data: {_command('purge', out)}"
 
 
+def _unproven(manifest: Manifest) -> list[LedgerRequest]:
+    """The latest attempt of each request that is no longer open, but not shown to be honoured."""
+    proven, still_open = manifest.proven(), manifest.open_requests()
+    latest = {request.notice: request for request in manifest.ledger if request.target}
+    return [r for r in latest.values() if r.removal - proven and r not in still_open]
+
+
 def _steps_in_app(out: Path, manifest: Manifest) -> Iterator[str]:
     if not manifest.trainings[-1].done:
         yield "Finish the training: run your app again."
-    for request in [*manifest.open_requests(), *still_seen(out, manifest)]:
+    for request in [*manifest.open_requests(), *_unproven(manifest)]:
         yield f"Call in your app: Forgettable(...).forget(grid, {list(request.removal.clients)!r})"
 
 
 def _sums_fall_short(out: Path, manifest: Manifest) -> bool:
-    """Whether a request to a user's own app would have to retrain, by the last round's record."""
+    """Whether `fugas-undo` would give way in a user's own app, by the last round's record."""
     last = manifest.trainings[-1]
     phase = PhaseFolder(out / (manifest.current if manifest.current and last.done else last.folder))
     rows = phase.rows()
@@ -122,14 +131,10 @@ def _commands(out: Path, manifest: Manifest) -> Iterator[str]:
     if not manifest.trainings[-1].done:
         yield f"Finish the training: {_command('train', '--out', out)}"
     for request in manifest.open_requests():
-        rejected = isinstance(request, LedgerRequest) and request.status == "rejected"
-        other = " with other settings" if rejected else ""
-        yield f"Honour the open request{other}: {_command('forget', out, *_flags(request))}"
-    if seen := still_seen(out, manifest):
-        for request in seen:
-            again = _command("forget", out, *_flags(request))
-            yield f"The audit still saw the data of request {request.number}. Try again: {again}"
-        yield f"Or, to be sure, rebuild: {_command('forget', out, '--method', RETRAIN)}"
+        yield f"Honour the open request: {_command('forget', out, *_flags(request))}"
+    for request in _unproven(manifest):
+        again = _command("forget", out, *_flags(request))
+        yield f"Request {request.number} is not proven. To make it certain: {again}"
 
 
 def _app(out: Path, manifest: Manifest, sound: bool) -> Facts:
@@ -148,7 +153,7 @@ def status_of(out: Path) -> Facts:
     made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest, solve=False).problems
-    seen = still_seen(out, manifest)
+    seen = manifest.still_seen()
     canaries = {} if manifest.app else canary_readings(out, manifest)
     trained = None
     with suppress(InputError):
@@ -168,6 +173,8 @@ def status_of(out: Path) -> Facts:
         "requests": requests,
         "purges": [_purge(out, purge) for purge in manifest.purges],
         "problems": problems,
-        "advice": [] if manifest.app else list(advice(out, manifest, trained or 0)),
+        "advice": list(advice(out, manifest, trained or 0))
+        if manifest.settings.leaves_traces
+        else [],
         "next": list(_next_steps(out, manifest, requests, not problems)),
     }

@@ -69,7 +69,7 @@ def _receipt_section(manifest: Manifest, receipt: Receipt) -> PageSection:
     missed = {gap["client"] for gap in receipt["unshielded"]}
     facts = [
         ["Receipt", ""],
-        ["Outcome", summary_of(receipt["status"], rows[-1]["verdict"])],
+        ["Outcome", receipt.get("summary") or summary_of(rows[-1]["verdict"])],
         ["Method", receipt["method"]["label"]],
         ["Reference", receipt.get("reference") or "none"],
         ["Requested", receipt["requested-at"]],
@@ -87,9 +87,7 @@ def _receipt_section(manifest: Manifest, receipt: Receipt) -> PageSection:
     ]
     heading = ["Stage", *map(headings.__getitem__, used), "Verdict", "Reason"]
     title = f"Request {receipt['request']}: {subject(receipt)}"
-    return PageSection(
-        title, [*receipt.get("account", ()), *receipt["limits"]], [[heading, *audit], facts]
-    )
+    return PageSection(title, [*receipt["account"], *receipt["limits"]], [[heading, *audit], facts])
 
 
 def _count_clients(manifest: Manifest) -> str:

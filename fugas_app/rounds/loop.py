@@ -1,123 +1,153 @@
-"""The one round loop, which drives every phase of every job."""
+"""The one round loop, which drives every phase of every job, and requests in a user's own app."""
 
 import json
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
-from flwr.common import FitIns, Parameters
+import numpy as np
+from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters
+from flwr.server.client_manager import ClientManager
 
 from clients.common.errors import quoted
-from clients.protocol.instructions import MEASURE, MeasureOrder
-from clients.protocol.run_setup import TRAINING_ROUND
-from fugas_app.audit.probes import headline
-from fugas_app.federation.admission import Member
-from fugas_app.federation.members import Call, Federation
-from fugas_app.federation.transport import Failure
-from fugas_app.rounds.measuring import canary_doses, measure_calls, tally_in
-from fugas_app.rounds.phases import TRAIN
-from fugas_app.store.phase import Row
+from fugas_app.events import Reporter
+from fugas_app.rounds.phases import Phase
+from fugas_app.store.files import digest_of
+from fugas_app.store.phase import Checkpoint, Row
+from fugas_app.store.sum_files import SumFiles
+from fugas_app.store.tensors import read_arrays
 from strategies.core.base import UnlearningStrategy
 from strategies.core.diagnostics import JSON_METRICS
-from strategies.core.errors import RoundError
+from strategies.core.errors import DivergedError, RoundError
 from strategies.core.quorum import ClientError
+from strategies.core.replies import views
+from strategies.core.updates import Vector
+
+Fits = list[tuple[Any, FitIns]]
+_BARRED = "barred"
 
 
-@dataclass(frozen=True)
-class Round:
-    """The outcome of one round: the new model, and the round's row for rounds.jsonl."""
+@dataclass
+class Replies:
+    """What came back in a round."""
+
+    results: list[tuple[Any, FitRes]] = field(default_factory=list)
+    failures: list[ClientError] = field(default_factory=list)
+    notes: Row = field(default_factory=dict)
+    """For the round's row."""
+    before: Row = field(default_factory=dict)
+    """The metrics of the model that the round started from, if it was measured."""
+    measuring: float = 0
+    """The clients' seconds that went into that."""
+
+
+class Sites(Protocol):
+    """The clients as the loop sees them: this app's own, or those of a user's app."""
+
+    def gather(self, number: int, parameters: Parameters) -> ClientManager:
+        """Find the clients that can take part in this round."""
+
+    def fit(
+        self, strategy: UnlearningStrategy, fits: Fits, parameters: Parameters, measure: bool
+    ) -> Replies:
+        """Have the clients do their tasks. With `measure`, they also measure `parameters`."""
+
+    def held_out_error(self, parameters: Parameters) -> float | None:
+        """Ask the retained clients for a model's error, if they hold any data out."""
+
+
+class Played(NamedTuple):
+    """The last finite model of a phase, its rounds, and why it diverged if it did."""
 
     parameters: Parameters
-    row: Row
-    before: Row
-    """The metrics of the model that the round started from, if it was measured."""
+    rows: list[Row]
+    diverged: str | None = None
 
 
-def _size(parameters: Parameters) -> int:
-    return sum(map(len, parameters.tensors))
+def _barred_digest(strategy: UnlearningStrategy) -> Vector:
+    barred = digest_of(strategy.scope.barred.model_dump(mode="json"))
+    return np.frombuffer(barred.encode(), np.uint8)
 
 
-def _with_measuring(
-    fits: list[tuple[Member, FitIns]], parameters: Parameters, wanted: Iterable[Member]
-) -> list[Call]:
-    """A client that trains from the global model measures it first, which saves a message.
-
-    The other `wanted` clients get a message for that alone.
-    """
-    calls: list[Call] = []
-    measured = set()
-    for member, fit in fits:
-        if member.client not in measured and fit.parameters.tensors[0] is parameters.tensors[0]:
-            measured.add(member.client)
-            fit = replace(fit, config={**fit.config, MEASURE: "{}"})
-        calls.append((member, fit))
-    others = [member for member in wanted if member.client not in measured]
-    return calls + measure_calls(others, parameters, MeasureOrder())
+def labelled_state(strategy: UnlearningStrategy) -> dict[str, Vector]:
+    """The server optimizer's state, with a note of the data that it was built without."""
+    state = strategy.server_state
+    return state | {_BARRED: _barred_digest(strategy)} if state else {}
 
 
-def _training_round(strategy: UnlearningStrategy) -> int | None:
-    return strategy.replayed_round() or (strategy.round if strategy.plan.phase == TRAIN else None)
+def _resume(strategy: UnlearningStrategy, phase: Phase) -> Played:
+    state: dict[str, Vector] = {}
+    if checkpoint := phase.folder.checkpoint():
+        start = Played(ndarrays_to_parameters(checkpoint.weights), checkpoint.rows)
+        strategy.memory, state = checkpoint.memory, checkpoint.server_state
+    else:
+        first = strategy.initialize_parameters(None)  # type: ignore[arg-type]
+        assert first is not None
+        start = Played(first, [])
+        if phase.resumable and phase.parent and phase.parent.server_state.exists():
+            state = read_arrays(phase.parent.server_state)[0]
+    # After a new request the state starts afresh, or its momentum would add that data.
+    if np.array_equal(state.pop(_BARRED, ()), _barred_digest(strategy)):
+        strategy.server_state = state
+    return start
 
 
-def play_round(
-    federation: Federation,
-    strategy: UnlearningStrategy,
-    number: int,
-    parameters: Parameters,
-    measure: bool,
-    skip_leaving: bool = False,
-) -> Round:
-    """Run one round: configure it, ask the clients, and aggregate their replies.
-
-    With `measure`, the clients also measure the model that the round starts from. With
-    `skip_leaving`, a leaving client that the round does not train is not measured, which saves a
-    message.
-    """
-    started = time.perf_counter()
-    federation.readmit()
+def _play_round(
+    strategy: UnlearningStrategy, sites: Sites, number: int, parameters: Parameters, measure: bool
+) -> tuple[Parameters, Row, Row]:
+    started, manager = time.perf_counter(), sites.gather(number, parameters)
     # A copy, since a round that only edits the model writes into it.
-    planned = strategy.configure_fit(number, replace(parameters), federation.manager())
-    fits = cast(list[tuple[Member, FitIns]], planned)
-    if trained := _training_round(strategy):
-        for _, fit in fits:
-            fit.config[TRAINING_ROUND] = trained
-    sampled = strategy.round_recipe().clients_per_round is not None
-    wanted = [
-        member
-        for member in federation.members.values()
-        if (member.profile.forget or not sampled) and (member.profile.keep or not skip_leaving)
-    ]
-    calls = _with_measuring(fits, parameters, wanted) if measure else list(fits)
-    answers = federation.ask(calls)
-
-    results, failures = [], list[Any]()
-    for (member, _), answer in zip(planned, answers, strict=False):
-        if isinstance(answer, Failure):
-            failures.append(ClientError(cast(Member, member).client, answer.reason))
-        else:
-            results.append((member, answer))
-    updated, metrics = strategy.aggregate_fit(number, results, failures)
+    fits = strategy.configure_fit(number, replace(parameters), manager)
+    replies = sites.fit(strategy, fits, parameters, measure)
+    updated, metrics = strategy.aggregate_fit(number, replies.results, [*replies.failures])
     if updated is None:
         raise RoundError("the strategy returned no model")
-
     row: Row = {"round": number + strategy.plan.rounds_before}
     row |= {k: json.loads(str(v)) if k in JSON_METRICS else v for k, v in metrics.items()}
-    row |= canary_doses(federation, results)
-    for client, reason in row.get("missing", {}).items():
-        federation.reporter.warn(
-            f"round {row['round']} went on without client {quoted(client)}: {reason}"
-        )
-    read = (tally_in(federation, call[0], a) for call, a in zip(calls, answers, strict=True))
-    tallies = [tally for tally in read if tally is not None]
-    measuring = sum(tally.seconds for tally in tallies)
-    share = measuring / (measuring + row.get("client_seconds", 0) or 1)
+    share = replies.measuring / (replies.measuring + row.get("client_seconds", 0) or 1)
     elapsed = time.perf_counter() - started
-    sent = sum(_size(fit.parameters) for _, fit in fits)
+    sent = [fit.parameters for _, fit in fits] + [reply.parameters for _, reply in replies.results]
     row |= {
         "ended": time.time(),
         "seconds": elapsed * (1 - share),
         "audit_seconds": elapsed * share,
-        "bytes_sent": sent + sum(_size(result.parameters) for _, result in results),
+        "bytes_sent": sum(len(tensor) for each in sent for tensor in each.tensors),
     }
-    return Round(updated, row, headline(tallies) if measure else {})
+    return updated, row | replies.notes, replies.before
+
+
+def play(
+    strategy: UnlearningStrategy,
+    sites: Sites,
+    phase: Phase,
+    reporter: Reporter,
+    sums: SumFiles | None = None,
+    on_round: Callable[[], None] = lambda: None,
+) -> Played:
+    """Run a phase's rounds, from its checkpoint if it has one, and store one after each."""
+    parameters, rows, diverged = _resume(strategy, phase)
+    while len(rows) < phase.rounds and not strategy.is_finished():
+        due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
+        try:
+            parameters, row, before = _play_round(strategy, sites, len(rows) + 1, parameters, due)
+        except DivergedError as error:
+            diverged = str(error)
+            break
+        rows = [*rows[:-1], *(last | before for last in rows[-1:]), row]
+        for client, reason in row.get("missing", {}).items():
+            reporter.warn(f"round {row['round']} went on without client {quoted(client)}: {reason}")
+        if strategy.wants_score():
+            strategy.take_score(sites.held_out_error(parameters))
+        summed, state = sums.names() if sums else (), labelled_state(strategy)
+        phase.folder.write_checkpoint(
+            Checkpoint(views(parameters), strategy.memory, rows, phase.inputs, summed, state)
+        )
+        if sums is not None:
+            sums.commit(len(rows))
+        most = min(strategy.rounds(phase.rounds), phase.rounds)  # It may have shortened its plan.
+        reporter.advance(f"{phase.title} {len(rows)}/{max(most, len(rows))}")
+        on_round()
+    if left := phase.rounds - len(rows):
+        reporter.advance(phase.title, left)
+    return Played(parameters, rows, diverged)

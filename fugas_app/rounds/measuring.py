@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.common import EvaluateIns, FitRes, Parameters
+from flwr.common import EvaluateIns, FitIns, FitRes, Parameters
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load
@@ -27,6 +28,24 @@ def measure_calls(
     """Build the messages that ask each member with data to measure a model."""
     question = EvaluateIns(parameters, {MEASURE: order.model_dump_json()})
     return [(member, question) for member in members if member.profile.count("all")]
+
+
+def with_measuring(
+    fits: list[tuple[Member, FitIns]], parameters: Parameters, wanted: Iterable[Member]
+) -> list[Call]:
+    """Have a client that trains from the global model measure it first, which saves a message.
+
+    The other `wanted` clients get a message for that alone.
+    """
+    calls: list[Call] = []
+    measured = set()
+    for member, fit in fits:
+        if member.client not in measured and fit.parameters.tensors[0] is parameters.tensors[0]:
+            measured.add(member.client)
+            fit = replace(fit, config={**fit.config, MEASURE: "{}"})
+        calls.append((member, fit))
+    others = [member for member in wanted if member.client not in measured]
+    return calls + measure_calls(others, parameters, MeasureOrder())
 
 
 def tally_in(federation: Federation, member: Member, answer: Any) -> Tally | None:

@@ -8,6 +8,7 @@ from fugas_app.rounds.phases import Phase
 from fugas_app.settings.keys import Settings
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.sum_files import SUMS, SumFiles, drop_sums
+from strategies import DEFAULT_METHOD, UNDO
 from strategies.core.base import UnlearningStrategy
 from strategies.core.contributions import START, Contributions, Sum
 from strategies.core.layout import Layout
@@ -33,20 +34,28 @@ class Recorder:
     layout: Layout
     training: Training | None
 
+    @property
+    def _is_wanted(self) -> bool:
+        is_linear = self.phase.strategy.keeps_sums and self.settings.train.server != SPECTRAL
+        return self.phase.recorded and self.settings.record.sums and is_linear
+
+    def would_record(self, weights: Weights) -> bool:
+        """Whether a phase that begins from these first weights would keep sums."""
+        return self._is_wanted and self._fits_the_budget(None, weights)
+
     def open(self, weights: Weights) -> SumFiles | None:
         """The phase's sums, or None. A record is whole or absent, so none begins midway."""
         folder, parent = self.phase.folder, self.phase.parent
-        is_linear = self.phase.strategy.keeps_sums and self.settings.train.server != SPECTRAL
-        if not (self.phase.recorded and is_linear):
+        if not self._is_wanted:
+            drop_sums(folder.path)
             return None
         inherited = _sums_of(parent, self.training) if parent else None
         sums = None
         if parent and inherited is None:
-            if parent.summary().summed:
-                self.federation.reporter.warn(
-                    f"{parent.path / SUMS} has been deleted, so what each client adds is no longer "
-                    "recorded. Forgetting will have to do without, until a rebuild."
-                )
+            self.federation.reporter.warn(
+                f"{parent.path} has no usable sums, and none can begin midway. Until a retrain, "
+                f"{UNDO} gives way to {DEFAULT_METHOD}."
+            )
         elif folder.checkpoint_file.exists():
             if (sums := folder.sums()) is not None:
                 sums.commit(folder.rounds_reached())
@@ -79,11 +88,9 @@ class Recorder:
             sums[START] = Sum(Contributions(inherited).start(model), 0)
         return sums
 
-    def close(self, sums: SumFiles, strategy: UnlearningStrategy, weights: Weights) -> None:
+    def close(self, strategy: UnlearningStrategy, weights: Weights) -> None:
         """After unlearning, make the sums add up to the model, whatever the method's steps were."""
         if self.training is None or strategy.contributions is None:
             return
         counts = {c: member.profile.count("keep") for c, member in self.federation.members.items()}
         strategy.contributions.balance(self.layout.vector(weights), counts)
-        if strategy.renewed_sums():
-            sums.renew()

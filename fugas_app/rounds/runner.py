@@ -5,32 +5,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from flwr.common import Parameters, ndarrays_to_parameters
+from flwr.server.client_manager import ClientManager
 
 from clients.protocol.instructions import MeasureOrder
 from clients.protocol.recipe import Recipe
+from clients.protocol.run_setup import TRAINING_ROUND
 from fugas_app.audit.probes import headline
+from fugas_app.errors import absence_error
 from fugas_app.federation.members import Federation
-from fugas_app.rounds.loop import play_round
-from fugas_app.rounds.measuring import collect_scores
+from fugas_app.federation.transport import Failure
+from fugas_app.rounds.loop import Fits, Replies, labelled_state, play
+from fugas_app.rounds.measuring import canary_doses, collect_scores, tally_in, with_measuring
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.rounds.recording import Recorder
 from fugas_app.rounds.utility import held_out_error
 from fugas_app.settings.keys import Settings
-from fugas_app.store.files import digest_of, sha256_of
-from fugas_app.store.phase import Checkpoint, Row, Scores, Summary
+from fugas_app.store.files import sha256_of
+from fugas_app.store.phase import Row, Scores, Summary
 from fugas_app.store.sum_files import SumFiles
-from fugas_app.store.tensors import ModelCard, read_arrays, write_arrays
+from fugas_app.store.tensors import ModelCard, write_arrays
 from strategies.core.base import UnlearningStrategy
 from strategies.core.errors import DivergedError
 from strategies.core.fedavg import Train
 from strategies.core.layout import Layout
 from strategies.core.plan import Plan, Training
+from strategies.core.quorum import ClientError
 from strategies.core.replies import views
-from strategies.core.updates import Vector, Weights
-
-_BARRED = "barred"
+from strategies.core.updates import Weights
 
 
 def has_gpu() -> bool:
@@ -64,10 +66,48 @@ class Runner:
         )
         return collect_scores(self.federation, parameters, order, rules.quorum)
 
-    def _held_out_error(self, parameters: Parameters) -> float | None:
+    def held_out_error(self, parameters: Parameters) -> float | None:
+        """Ask the retained clients for a model's error, if they hold any data out."""
         quorum = self.settings.federation.quorum
         scores = collect_scores(self.federation, parameters, MeasureOrder(), quorum, retained=True)
         return held_out_error(scores.tallies.values())
+
+    def gather(self, number: int, parameters: Parameters) -> ClientManager:
+        """Find the clients that can take part in this round."""
+        self.federation.readmit()
+        return self.federation.manager()
+
+    def fit(
+        self, strategy: UnlearningStrategy, fits: Fits, parameters: Parameters, measure: bool
+    ) -> Replies:
+        """Have the clients do their tasks. With `measure`, they also measure `parameters`."""
+        federation, replies = self.federation, Replies()
+        is_training = strategy.plan.phase == TRAIN
+        if trained := strategy.replayed_round() or (strategy.round if is_training else None):
+            for _, fit in fits:
+                fit.config[TRAINING_ROUND] = trained
+        sampled = strategy.round_recipe().clients_per_round is not None
+        wanted = [
+            member
+            for member in federation.members.values()
+            if (member.profile.forget or not sampled) and (member.profile.keep or not self.frugal)
+        ]
+        calls = with_measuring(fits, parameters, wanted) if measure else list(fits)
+        answers = federation.ask(calls)
+        for (member, _), answer in zip(fits, answers, strict=False):
+            if isinstance(answer, Failure):
+                replies.failures.append(ClientError(member.client, answer.reason))
+            else:
+                replies.results.append((member, answer))
+        if federation.needs_everyone and replies.failures:
+            raise absence_error({failure.client: str(failure) for failure in replies.failures})
+        read = (tally_in(federation, call[0], a) for call, a in zip(calls, answers, strict=True))
+        tallies = [tally for tally in read if tally is not None]
+        replies.notes = canary_doses(federation, replies.results)
+        replies.notes["clients"] = sorted({member.client for member, _ in replies.results})
+        replies.measuring = sum(tally.seconds for tally in tallies)
+        replies.before = headline(tallies) if measure else {}
+        return replies
 
     def _strategy(
         self, phase: Phase, original: Weights, training: Training | None, sums: SumFiles | None
@@ -85,7 +125,7 @@ class Runner:
             phase=phase.draws,
             rounds_before=phase.rounds_before,
             excluded=scope.excluded | scope.withheld,
-            quorum=self.settings.federation.quorum,
+            quorum=1 if self.federation.needs_everyone else self.settings.federation.quorum,
             trainable=self.card.trainable,
             layers=self.card.layers,
             transposed=self.card.transposed,
@@ -107,44 +147,10 @@ class Runner:
         recorder = Recorder(phase, self.federation, self.settings, layout, training)
         sums = recorder.open(original)
         strategy = self._strategy(phase, original, training, sums)
-        parameters = strategy.initialize_parameters(self.federation.manager())
-        assert parameters is not None
-        rows: list[Row] = []
-        if checkpoint := folder.checkpoint():
-            parameters, rows = ndarrays_to_parameters(checkpoint.weights), checkpoint.rows
-            strategy.memory = checkpoint.memory
-            strategy.server_state = self._usable(checkpoint.server_state)
-        elif phase.resumable and phase.parent and phase.parent.server_state.exists():
-            strategy.server_state = self._usable(read_arrays(phase.parent.server_state)[0])
-        diverged = None
-        for number in range(len(rows) + 1, phase.rounds + 1):
-            if strategy.is_finished():
-                reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
-                break
-            due = bool(rows and phase.measure_every) and len(rows) % phase.measure_every == 0
-            try:
-                played = play_round(self.federation, strategy, number, parameters, due, self.frugal)
-            except DivergedError as error:
-                diverged = str(error)
-                reporter.advance(self.prefix + phase.title, phase.rounds - len(rows))
-                break
-            if rows:
-                rows[-1] |= played.before
-            if not rows and played.row.get("device") == "cpu" and phase.draws == TRAIN:
-                self._warn_of_idle_gpu()
-            parameters, rows = played.parameters, [*rows, played.row]
-            if strategy.wants_score():
-                strategy.take_score(self._held_out_error(parameters))
-            summed = sums.names() if sums else ()
-            memory, state = strategy.memory, self._labelled(strategy.server_state)
-            folder.write_checkpoint(
-                Checkpoint(views(parameters), memory, rows, phase.inputs, summed, state)
-            )
-            if sums is not None:
-                sums.commit(len(rows))
-            most = min(strategy.rounds(phase.rounds), phase.rounds)  # A method may know better now.
-            reporter.advance(f"{self.prefix}{phase.title} {number}/{max(most, number)}")
-            self.on_round()
+        titled = replace(phase, title=self.prefix + phase.title)
+        parameters, rows, diverged = play(strategy, self, titled, reporter, sums, self.on_round)
+        if rows and rows[0].get("device") == "cpu" and phase.draws == TRAIN:
+            self._warn_of_idle_gpu()
         if diverged and phase.draws == TRAIN:
             # The last finite weights are wrecked too, so the next try must not resume from them.
             folder.checkpoint_file.unlink(missing_ok=True)
@@ -158,23 +164,11 @@ class Runner:
                 f"Lower {culprits}; a comparison then needs a new --out."
             )
         if sums is not None:
-            recorder.close(sums, strategy, views(parameters))
+            recorder.close(strategy, views(parameters))
         summary = self._finish(phase, strategy, parameters, rows, diverged, sums)
         if sums is not None:
             sums.commit(len(rows))
         return summary
-
-    def _barred_digest(self) -> Vector:
-        barred = digest_of(self.federation.scope.barred.model_dump(mode="json"))
-        return np.frombuffer(barred.encode(), np.uint8)
-
-    def _labelled(self, state: dict[str, Vector]) -> dict[str, Vector]:
-        """The server optimizer's state, with a note of the data that it was built without."""
-        return state | {_BARRED: self._barred_digest()} if state else {}
-
-    def _usable(self, state: dict[str, Vector]) -> dict[str, Vector]:
-        """After a new request the state starts afresh, or its momentum would add that data."""
-        return state if np.array_equal(state.pop(_BARRED, ()), self._barred_digest()) else {}
 
     def _warn_of_idle_gpu(self) -> None:
         if self.federation.partitions and self.settings.device == "auto" and has_gpu():
@@ -203,7 +197,7 @@ class Runner:
         if isinstance(strategy, Train):
             write_arrays(folder.history, strategy.memory)
         if phase.resumable and strategy.server_state:
-            write_arrays(folder.server_state, self._labelled(strategy.server_state))
+            write_arrays(folder.server_state, labelled_state(strategy))
         training = strategy.plan.training
         summary = Summary(
             rounds=len(rows),

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 
-from clients.protocol.instructions import Removal, Tally
+from clients.protocol.instructions import Profile, Removal, Tally
 from clients.protocol.problems import LOSS, SQUARED_ERROR
 from fugas_app.audit import measures
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import Utility
 from strategies.core.plan import Goal
 
 LEARNING_CURVE = 0.35
@@ -43,3 +45,29 @@ def goal_of(tallies: Collection[Tally], samples_then: int, samples_now: int) -> 
         margin, noise = 0.005, math.sqrt(error * (1 - error) / measures.accuracy(tallies).total)
     fewer = max(samples_then / max(samples_now, 1), 1)
     return Goal(error, margin, noise + abs(error) * (fewer**LEARNING_CURVE - 1))
+
+
+def note_utility(
+    manifest: Manifest, tallies: Mapping[str, Tally] | None, profiles: Collection[Profile]
+) -> None:
+    """Take the `tallies` of a full training as the goal, if given, and drop forgotten data's."""
+    if tallies is not None:
+        samples = sum(profile.count("keep") for profile in profiles)
+        manifest.utility = Utility(tallies=dict(tallies), samples=samples)
+    if manifest.utility is not None:
+        named = {name for tally in manifest.utility.tallies.values() for name in tally.keep}
+        dropped = named - set(manifest.form.classes or named)
+        gone = manifest.requested() | Removal(classes=tuple(dropped))
+        manifest.utility.tallies = retained_part(manifest.utility.tallies, gone)
+
+
+def goal_for(
+    manifest: Manifest, present: Mapping[str, Tally], barred: Removal, profiles: Collection[Profile]
+) -> Goal | None:
+    """The goal of a retraining. A run with no record of its utility takes its `present` model's."""
+    if manifest.utility is None:
+        samples = sum(profile.count("all") for profile in profiles)
+        manifest.utility = Utility(tallies=retained_part(present, Removal()), samples=samples)
+    tallies = retained_part(manifest.utility.tallies, barred)
+    kept = sum(profile.count("keep") for profile in profiles)
+    return goal_of(tallies.values(), manifest.utility.samples, kept)

@@ -25,7 +25,11 @@ class Job(Section):
     target: RequestSpec = RequestSpec()
     method: str | None = None
     until_forgotten: bool = False
-    """Whether to go on to stronger ways, and to Retrain last, until the audit is content."""
+    """Whether to go on to the default method, unless the named one ends `forgotten`."""
+    without: tuple[str, ...] = ()
+    """The retained clients that a retraining is to do without."""
+    keep_old: bool = False
+    """Whether the old models stay, even once the data is shown to be gone."""
     reference: str | None = None
     """The requester's own reference, such as a ticket number, for the receipt."""
     new_inbox_name: str | None = None

@@ -88,8 +88,9 @@ class AuditSettings(Section):
 
 
 class RecordSettings(Section):
-    """The `record.*` keys: how much disk the sums of the clients' updates may take."""
+    """The `record.*` keys: whether the sums of the clients' updates are kept, and their room."""
 
+    sums: bool = False
     gigabytes: float = Field(default=10, ge=0)
 
 

@@ -10,6 +10,7 @@ from clients.common.errors import InputError
 from fugas_app.store.files import make_folder, read_stored, require_hash, sha256_of
 from fugas_app.store.manifest import MANIFEST, Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
+from fugas_app.store.migration import upgraded_receipt
 from fugas_app.store.phase import INITIAL, PhaseFolder
 
 
@@ -93,7 +94,7 @@ def require_starting_weights(out: Path, manifest: Manifest) -> None:
 
     Once a purge has deleted the run's copy, a rebuild reads the user's own file again.
     """
-    if (out / INITIAL).exists() or not manifest.settings.weights:
+    if manifest.start_file(out, INITIAL).exists() or not manifest.settings.weights:
         return
     file = Path(manifest.settings.weights)
     if not file.is_file() or manifest.weights_sha256 not in (None, sha256_of(file)):
@@ -109,6 +110,6 @@ def read_receipt(out: Path, entry: LedgerRequest | PurgeRecord) -> dict[str, Any
     def parse(path: Path) -> dict[str, Any]:
         if sha256_of(path) != entry.receipt_sha256:
             raise ValueError("it is not the receipt that was issued")
-        return dict(json.loads(path.read_bytes()))
+        return upgraded_receipt(dict(json.loads(path.read_bytes())))
 
     return read_stored(receipt_path(out, entry), parse)

@@ -7,15 +7,14 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Removal
-from fugas_app.errors import MistakenRequestError, RunError
+from fugas_app.errors import BAD_INPUT, MistakenRequestError, RejectedError, RunError, explain
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import EXACT_METHOD, Method, resolve
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
-from fugas_app.store.attempts import still_seen
 from fugas_app.store.compatibility import require_same_federation
-from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.integrity import current_phase, require_up_to_date
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -75,15 +74,13 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
         )
 
 
-def check_request(
-    out: Path, manifest: Manifest, settings: Settings, target: RequestSpec, method: Method
-) -> Removal:
+def check_request(out: Path, manifest: Manifest, job: Job) -> Removal:
     """Refuse a request that cannot be meant, and return the clients and classes to remove.
 
     Samples are looked up on their clients later. A method that starts over may name nothing, and
     then leaves out all that was ever requested.
     """
-    require_same_federation(out, manifest, settings)
+    target, method = job.target, method_for(manifest, job.target, job.method, job.settings)
     known, requested = list(manifest.clients), manifest.requested()
     starts_over = method != EXACT_METHOD and method.strategy.starts_over
     if not target and not (starts_over and (requested or manifest.inbox)):
@@ -93,10 +90,10 @@ def check_request(
             raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
         if client in requested.clients:
             raise InputError(f"client {quoted(client)} has left as a whole, samples and all.")
-    if starts_over and manifest.current and not rounds_trained(out, manifest):
-        raise InputError(f"{method.name} redoes the training, and {out} holds no training rounds.")
     require_clients(list(target.sample_lists), known, keep_one=False)
     require_clients([*target.clients, *requested.clients], known)
+    if job.without:
+        require_clients([*job.without, *target.clients, *requested.clients], known)
     # A class that a retraining has taken out of the model can still be named again.
     named = tuple(dict.fromkeys((*manifest.form.classes, *requested.classes)))
     form = manifest.form.model_copy(update={"classes": named})
@@ -107,7 +104,7 @@ def check_request(
             f"a retraining may have moved the classes, so --class {by_place[0]} is in doubt. Give "
             f"the class's name: {quoted_list(manifest.form.classes)}."
         )
-    if set(manifest.form.classes) <= classes | set(requested.classes):
+    if classes and set(manifest.form.classes) <= classes | set(requested.classes):
         raise InputError("that would forget every class. At least one must be retained.")
     return Removal() | Removal(clients=target.clients, classes=tuple(classes))
 
@@ -116,9 +113,14 @@ def require_ready(out: Path, manifest: Manifest) -> None:
     """Refuse to honour a request while the training is unfinished or the folder is damaged."""
     require_up_to_date(out, manifest)
     if not manifest.trainings[-1].done:
+        way = (
+            "call start again (with num_rounds"
+            if manifest.app
+            else "run fugas train again (with --set train.rounds"
+        )
         raise RunError(
-            f"the training in {out} is unfinished. Let it end, or give fugas train again (with "
-            f"--set train.rounds={rounds_trained(out, manifest)} to end it where it stands)."
+            f"the training in {out} is unfinished. Let it end, or {way}="
+            f"{rounds_trained(out, manifest)} to end it where it stands)."
         )
     current_phase(out, manifest)
 
@@ -132,7 +134,7 @@ def record_request(
     out: Path, manifest: Manifest, target: RequestSpec, removal: Removal, reference: str | None
 ) -> tuple[InboxRequest, bool]:
     """Write a request to the inbox, unless it is there. Returns it, and whether it is new."""
-    still_open = set(map(inbox_name_of, [*manifest.open_requests(), *still_seen(out, manifest)]))
+    still_open = set(map(inbox_name_of, manifest.open_requests()))
     for inbox_request in manifest.inbox:
         # A list can be written anew under its old name.
         alive = inbox_request.name in still_open or not target.sample_lists
@@ -161,8 +163,7 @@ def on_record(out: Path, job: Job) -> Iterator[tuple[Job, str | None]]:
     Yields the job, and the request's name in the inbox.
     """
     manifest = load_manifest(out, "federation")
-    method = method_for(manifest, job.target, job.method, job.settings)
-    removal = check_request(out, manifest, job.settings, job.target, method)
+    removal = check_request(out, manifest, job)
     if not job.target:
         yield job, None
         return
@@ -176,3 +177,22 @@ def on_record(out: Path, job: Job) -> Iterator[tuple[Job, str | None]]:
         if new or inbox_request.name == job.new_inbox_name:
             inbox_request.path(out).unlink(missing_ok=True)
         raise
+
+
+@contextmanager
+def telling_whether_recorded(out: Path, job: Job) -> Iterator[None]:
+    """Add to any expected error in the block whether the job's request is on record."""
+    try:
+        yield
+    except Exception as error:
+        found = explain(error)
+        if not (found and job.target) or isinstance(error, MistakenRequestError | RejectedError):
+            raise
+        recorded = any(request.target == job.target for request in read_inbox(out))
+        if found[0] == BAD_INPUT and not recorded:
+            raise
+        state = (
+            "is on record, and its data stays out of training" if recorded else "is not recorded"
+        )
+        kind = InputError if found[0] == BAD_INPUT else RunError
+        raise kind(f"{found[1]} The request {state}. Make it again to honour it.") from None

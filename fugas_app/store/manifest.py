@@ -21,6 +21,8 @@ from fugas_app.store.files import (
 )
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest_entries import (
+    CERTAIN,
+    INCONCLUSIVE,
     AppRecord,
     ClientRecord,
     Entry,
@@ -67,6 +69,8 @@ class Manifest(Entry):
     """The SHA-256 of the starting weights and of each model that was, or could become, current."""
     weights_sha256: str | None = None
     """The SHA-256 of the file of weights that the run began from."""
+    base_revision: str | None = None
+    """If the model is from the Hugging Face hub: the commit that the run began from."""
     purged: int = 0
     """A purge has deleted the old models of the requests up to this number."""
     purges: list[PurgeRecord] = []
@@ -89,6 +93,42 @@ class Manifest(Entry):
         """Return all data that the current model has unlearned."""
         return _union(self.settled())
 
+    def adopted(self) -> list[LedgerRequest]:
+        """List the attempts whose model was put into use."""
+        return [request for request in self.ledger if request.status == "done"]
+
+    def proven(self, certainly: bool = False) -> Removal:
+        """Return the data that is shown to be gone: by any verdict, or by one that is certain."""
+        proofs = (r.proves for r in self.adopted() if r.verdict in CERTAIN or not certainly)
+        gone = reduce(Removal.__or__, proofs, Removal())
+        return reduce(Removal.__sub__, (request.unlearned for request in self.still_seen()), gone)
+
+    def still_seen(self) -> list[LedgerRequest]:
+        """List the attempts whose data the audit saw when it last looked for it."""
+        seen: dict[int, LedgerRequest] = {}
+        for request in self.adopted():
+            if request.clean:  # Only a trace that has outlived one retraining outlives the next.
+                seen = {number: r for number, r in seen.items() if r.clean}
+            if request.verdict not in (INCONCLUSIVE, None):  # Seeing nothing clears nothing.
+                seen = {number: r for number, r in seen.items() if r.unlearned - request.unlearned}
+            seen |= {number: self.ledger[number - 1] for number in request.sees}
+        return [seen[number] for number in sorted(seen)]
+
+    def since_retraining(self) -> list[LedgerRequest]:
+        """List the attempts with a receipt that came after the last adopted clean retraining."""
+        last = max((request.number for request in self.adopted() if request.clean), default=0)
+        return [request for request in self.ledger[last:] if request.closed]
+
+    def attempts_at(self, removal: Removal) -> list[LedgerRequest]:
+        """List those of them that covered all of this data, oldest first."""
+        covering = (request for request in self.since_retraining() if not removal - request.removal)
+        return [request for request in covering if removal.overlaps(request.unlearned)]
+
+    def methods_behind(self, request: LedgerRequest) -> list[str]:
+        """Name the methods that led to a request's model: of adopted attempts, and its own."""
+        earlier = [self.ledger[number - 1] for number in request.earlier_attempts]
+        return [*(e.method.name for e in earlier if e.status == "done"), request.method.name]
+
     def requested(self) -> Removal:
         """Return all data that anyone asked to remove, whether or not that succeeded."""
         return _union([*self.ledger, *self.inbox])
@@ -103,8 +143,8 @@ class Manifest(Entry):
         return lists
 
     def open_requests(self) -> list[LedgerRequest | InboxRequest]:
-        """List the requests that the current model has not honoured, each in its latest form."""
-        forgotten = self.forgotten()
+        """List the requests that are not unlearned, or are still seen, each in its latest form."""
+        forgotten, seen = self.forgotten(), self.still_seen()
         latest: dict[object, LedgerRequest | InboxRequest] = {
             request.name: request
             for request in self.inbox
@@ -113,7 +153,7 @@ class Manifest(Entry):
         latest |= {
             request.notice or str(request.target): request
             for request in self.ledger
-            if request.removal - forgotten
+            if request.removal - forgotten or request in seen
         }
         return list(latest.values())
 

@@ -12,6 +12,15 @@ from clients.protocol.recipe import Recipe
 from clients.protocol.run_setup import KeyFingerprint, Schema, Trigger
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.methods import Method
+from fugas_app.store.files import digest_of
+from strategies import EXACT
+
+RETRAINED, FORGOTTEN, INCONCLUSIVE, DAMAGED = "retrained", "forgotten", "inconclusive", "damaged"
+CERTAIN = (RETRAINED, EXACT)
+"""The verdicts that follow from how the model was made, and need no test."""
+PROVEN = (*CERTAIN, FORGOTTEN)
+STILL_SEEN = ("masked", "not-forgotten")
+"""The verdicts that say that the data, or a trace of removing it, is in the model."""
 
 
 def now() -> str:
@@ -153,6 +162,19 @@ class LedgerRequest(Entry):
     """The numbers of the attempts at the same data that this one follows."""
     looks: int = 1
     """How many attempts the audit allows for, since each is a chance to pass by luck."""
+    clean: bool = False
+    """Whether it trains anew, from weights that never saw the sites' data."""
+    without: tuple[str, ...] = ()
+    """The retained clients that the operator let it do without."""
+    verdict: str | None = None
+    proves: Removal = Removal()
+    """The data that it showed to be gone. A retraining can do that for other requests too."""
+    sees: tuple[int, ...] = ()
+    """The numbers of the requests whose data its audit saw, its own included."""
+    purges: bool = False
+    """Whether the old models are to go by themselves, once its model is stored."""
+    keeps_old: bool = False
+    """Whether the operator asked to keep them."""
     scale: RetainedForm | None = Field(default=None, exclude_if=lambda scale: scale is None)
     """While a retraining runs: the form that becomes the run's if its model is adopted."""
 
@@ -160,6 +182,11 @@ class LedgerRequest(Entry):
     def unlearned(self) -> Removal:
         """The data that this attempt worked on. Formats 1 and 2 stored only what it named."""
         return self.removal if self.scope is None else self.scope
+
+    @property
+    def removal_digest(self) -> str:
+        """A hash of what it removes. This ties a receipt to samples that it does not name."""
+        return digest_of(self.removal.model_dump(mode="json"))
 
     @property
     def closed(self) -> bool:

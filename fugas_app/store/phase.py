@@ -94,7 +94,7 @@ class PhaseFolder:
         self.scores_file = path / "scores.safetensors"
         self.landscape = path / "landscape.safetensors"
         self.checkpoint_file = path / "checkpoint.safetensors"
-        self._rounds, self._summary = path / "rounds.jsonl", path / "phase.json"
+        self.rounds_file, self._summary = path / "rounds.jsonl", path / "phase.json"
 
     @property
     def done(self) -> bool:
@@ -131,15 +131,15 @@ class PhaseFolder:
 
     def rows(self) -> list[Row]:
         """Read what was noted of each round."""
-        if not self._rounds.exists():
+        if not self.rounds_file.exists():
             return []
         return read_stored(
-            self._rounds, lambda p: list(map(json.loads, p.read_bytes().splitlines()))
+            self.rounds_file, lambda p: list(map(json.loads, p.read_bytes().splitlines()))
         )
 
     def write_rows(self, rows: list[Row]) -> None:
         """Store what was noted of each round."""
-        write_whole(self._rounds, "".join(map(to_json, rows)))
+        write_whole(self.rounds_file, "".join(map(to_json, rows)))
 
     def scores(self) -> Scores:
         """Read what the clients reported about the model."""
@@ -167,7 +167,7 @@ class PhaseFolder:
                 f"{sums.path} lacks a file, or has one that does not belong there. Restore it from "
                 "a backup, or delete that folder to go on without the record."
             )
-        return sums
+        return sums if sums.are_usable else None
 
     def rounds_reached(self) -> int:
         """How many rounds have been run and stored."""
@@ -189,7 +189,7 @@ class PhaseFolder:
             for kind in ("memory/", "server/")
         )
         if len(rows := self.rows()[: facts["round"]]) < facts["round"]:
-            raise InputError(f"{self._rounds} is cut short. {RESTORE}")
+            raise InputError(f"{self.rounds_file} is cut short. {RESTORE}")
         return Checkpoint(weights, memory, rows, facts.get("inputs"), server_state=server)
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:

@@ -60,12 +60,12 @@ class Purgeable(NamedTuple):
 
 
 def _last_honoured(manifest: Manifest) -> int:
-    return max((r.number for r in manifest.ledger if r.status == "done"), default=0)
+    return max((request.number for request in manifest.adopted()), default=0)
 
 
 def _last_adopted(out: Path, manifest: Manifest) -> list[Path]:
     """The model that the last honoured request adopted has unlearned all that is forgotten."""
-    folders = [request.folder for request in manifest.ledger if request.status == "done"][-1:]
+    folders = [request.folder for request in manifest.adopted()][-1:]
     return [out / name for name in manifest.hashes if name.partition("/")[0] in folders]
 
 
@@ -95,7 +95,7 @@ def foreign_files(out: Path, manifest: Manifest) -> list[Path]:
 def purgeable_in(out: Path, manifest: Manifest) -> Purgeable:
     """Find what the federation's folder still holds of forgotten data. It changes no file."""
     if manifest.settings.is_exact:  # Each command deletes them, unless it is killed.
-        return Purgeable(outdated_files(out, manifest), [], [], [])
+        return Purgeable(outdated_files(out, manifest, also_kept=True), [], [], [])
     folders = folders_up_to(manifest, _last_honoured(manifest))
     names = ("model.safetensors", "checkpoint.safetensors", "scores.safetensors", f".*{DRAFT}")
     files = {file for folder in folders for name in names for file in (out / folder).rglob(name)}

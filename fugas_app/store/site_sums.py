@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from clients.protocol.exact import Sums, SumsFacts
+from clients.protocol.instructions import Removal
 from fugas_app.store.files import DRAFT, file_name, read_stored, write_whole
 from fugas_app.store.integrity import checked
 from fugas_app.store.manifest import Manifest
@@ -56,6 +57,12 @@ class SiteSums(MutableMapping[str, Sums]):
         """Return what each site has said about its sums."""
         return {client: entry.facts for client, entry in self.entries.items()}
 
+    def holders(self, removal: Removal) -> set[str]:
+        """Return the sites that stay, and whose sums may depend on some of this data."""
+        classes = set(removal.classes)
+        by_class = {c for c, site in self.entries.items() if classes & {*site.facts.classes_read}}
+        return (by_class | removal.samples.keys()) - set(removal.clients)
+
     def write_list(self, folder: Path) -> Path:
         """Write, into a head's folder, the list of the sums behind that head."""
         content = _ENTRIES.dump_json(dict(sorted(self.entries.items())), by_alias=True)
@@ -90,8 +97,13 @@ class SiteSums(MutableMapping[str, Sums]):
         return len(self.entries)
 
 
-def outdated_files(out: Path, manifest: Manifest | None) -> list[Path]:
-    """List all sums that the current head does not rest on, and what is left of older heads."""
+def outdated_files(out: Path, manifest: Manifest | None, also_kept: bool = False) -> list[Path]:
+    """List all sums that the current head does not rest on, and what is left of older heads.
+
+    A head that the operator asked to keep is listed only with `also_kept`.
+    """
+    asked = manifest.ledger[manifest.purged :] if manifest and not also_kept else []
+    kept = {PhaseFolder(out / request.before).model for request in asked if request.keeps_old}
     current = {entry.file for entry in SiteSums.of(out, manifest).entries.values()}
     files = [file for file in (out / SITE_SUMS).glob("*") if file.name not in current]
     for folder in (*out.glob("training-*"), *out.glob("request-*/*/")):
@@ -99,4 +111,4 @@ def outdated_files(out: Path, manifest: Manifest | None) -> list[Path]:
             phase = PhaseFolder(folder)
             files += filter(Path.exists, [phase.model, phase.scores_file, folder / SITES])
             files += folder.glob(f".*{DRAFT}")
-    return sorted(files)
+    return sorted(set(files) - kept)

@@ -39,8 +39,8 @@ class SumFiles(MutableMapping[str, Sum]):
         self.files: dict[str, Path] = dict(sorted(latest.items()))
         # Scaling always writes the start's file anew, so that one has the present scale.
         self._log_scale: float = facts[latest[START]]["log-scale"] if START in latest else 0.0
-        self.from_format_2 = any(facts[file].get("format-2", True) for file in latest.values())
-        """Whether they go back to a release that left decay and shrinking out of the sums."""
+        self.are_usable = not any(facts[file].get("format-2", True) for file in latest.values())
+        """Format 2 left weight decay out of its sums, so they cannot be taken back."""
 
     @classmethod
     def begin(
@@ -55,7 +55,6 @@ class SumFiles(MutableMapping[str, Sum]):
         sums = cls(phase, 0, cached)
         make_folder(sums.path)
         if inherited is not None:
-            sums.from_format_2 = inherited.from_format_2
             for client in sorted(inherited.keys() - set(without)):
                 sums._write(client, inherited[client], 0)
         return sums
@@ -77,19 +76,13 @@ class SumFiles(MutableMapping[str, Sum]):
         name = "+start" if client == START else file_name(client)
         file = self.path / f"{number}-{name}.safetensors"
         facts = {"client": client, "loss": value.loss, "log-scale": self._log_scale}
-        write_arrays(file, {"sum": value.vector}, facts | {"format-2": self.from_format_2})
+        write_arrays(file, {"sum": value.vector}, facts | {"format-2": False})
         self.files[client] = file
         self._remember(client, value, self._log_scale)
 
     def scale(self, factor: float) -> None:
         """Multiply every sum, but write no file: each notes the scale at which it was written."""
         self._log_scale += math.log(factor)
-
-    def renew(self) -> None:
-        """Note that the sums no longer rest on what an earlier release recorded."""
-        if self.from_format_2:
-            self.from_format_2 = False
-            self.update(self)
 
     def commit(self, reached: int) -> None:
         """Delete the files that newer ones replace. Call it once this round's checkpoint stands."""

@@ -1,20 +1,42 @@
-"""What a federation's folder can tell a method about the training behind its current model."""
+"""The training behind a federation's current model: its recipes, and what it recorded."""
 
 from pathlib import Path
 
 import numpy as np
 
 from clients.protocol.instructions import Removal
+from clients.protocol.recipe import Recipe
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.outdated_sums import are_outdated
-from fugas_app.store.phase import STAGES, PhaseFolder
-from fugas_app.store.recipes import recipes_to_replay
+from fugas_app.store.manifest_entries import TrainingRecord
+from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
 from strategies.core.plan import Training
 from strategies.core.updates import Vector
+
+
+def note_recipe(training: TrainingRecord, trained: int, recipe: Recipe) -> None:
+    """Record that a training uses `recipe` from the round after `trained`."""
+    used = {first: earlier for first, earlier in training.recipes.items() if first <= trained}
+    training.recipes = used if used and used[max(used)] == recipe else used | {trained + 1: recipe}
+
+
+def recipes_to_replay(manifest: Manifest, trained: int, settings: Settings) -> dict[int, Recipe]:
+    """Return the training's recipes by their first round, with what `settings` change in them."""
+    stored, given = dict(manifest.settings.recipe()), dict(settings.recipe())
+    changes = {key: value for key, value in given.items() if value != stored[key]}
+    changes.pop("horizon", None)
+    noted = {first: r for training in manifest.trainings for first, r in training.recipes.items()}
+    recipes: dict[int, Recipe] = {}
+    for first, recipe in sorted(noted.items()):
+        recipe = recipe.changed(**changes)
+        if recipe.horizon is None:
+            recipe = recipe.lasting(trained)
+        if not recipes or (first <= trained and recipe != recipes[max(recipes)]):
+            recipes[first] = recipe
+    return recipes
 
 
 def _history(out: Path, manifest: Manifest) -> dict[str, Vector]:
@@ -34,11 +56,6 @@ def training_behind(
     recipes = recipes_to_replay(manifest, trained, settings)
     current = PhaseFolder(out / (manifest.current or manifest.trainings[-1].folder))
     sums = current.sums() if "sums" in kind.needs_records else None
-    done = [request for request in manifest.ledger if request.status == "done"]
-    rebuilt = max((request.number for request in done if request.started_over), default=0)
-    unlearning = [PhaseFolder(out / r.folder / STAGES[0]) for r in done if r.number > rebuilt]
-    largest = max((sum(record.classes.values()) for record in manifest.clients.values()), default=0)
-    as_trained = recipes_to_replay(manifest, trained, manifest.settings)
     return Training(
         initial=[],
         rounds=trained,
@@ -47,8 +64,6 @@ def training_behind(
         else {},
         drawn=settings.starts_clean,
         sums=sums or {},
-        outdated_sums=are_outdated(sums, as_trained, trained, largest, unlearning),
-        repeated=removal.overlaps(manifest.forgotten()),
         holders=manifest.holders(removal),
         recipes=recipes if len(recipes) > 1 else {},
     )

@@ -1,7 +1,7 @@
 """The record of what each contributor's updates still amount to in today's model.
 
 The model is what is left of its first weights, less the contributors' sums: θ = B − Σ Aₖ. Today a
-contributor is one client. B is θ_init until weight decay or shrinking scales it. Only this class
+contributor is one client. B is θ_init until weight decay scales it. Only this class
 changes a sum, so only this class has to keep that identity true.
 """
 
@@ -148,16 +148,15 @@ class Contributions(Mapping[str, Sum]):
             self.store[name] = Sum(part + earlier.vector if earlier else part, loss)
         return total
 
-    def scale(self, factor: float, model: Vector, toward: Vector | None = None) -> None:
-        """Follow the model as it becomes factor · model + (1 − factor) · toward."""
+    def scale(self, factor: float, model: Vector) -> None:
+        """Follow the model as it becomes factor · model."""
         start = self.start(model)
         # A store on disk scales its sums without writing each anew.
         if scale_lazily := getattr(self.store, "scale", None):
             scale_lazily(factor)
         else:
             self.store.update({n: Sum(factor * s.vector, s.loss) for n, s in self.items()})
-        moved = factor * start if toward is None else start + (1 - factor) * (toward - start)
-        self.store[START] = Sum(moved, 0)
+        self.store[START] = Sum(factor * start, 0)
 
     def take_back(
         self, contributors: Collection[str], passed_on: Callable[[Vector], Vector] | None = None
@@ -172,14 +171,6 @@ class Contributions(Mapping[str, Sum]):
                 self.store[name] = Sum(np.zeros_like(vector), loss)
             elif passed_on:
                 self.store[name] = Sum(vector + passed_on(vector), loss)
-
-    def restart(self, weights: Vector, first: Vector) -> None:
-        """Note that the `weights` of this mask are back at `first`, with nobody's part in them."""
-        for name in self:
-            vector, loss = self[name]
-            self.store[name] = Sum(np.where(weights, 0, vector), loss)
-        if START in self.store:
-            self.store[START] = Sum(np.where(weights, first, self.store[START].vector), 0)
 
     def balance(self, model: Vector, counts: Mapping[str, int]) -> None:
         """Make the identity hold, by sharing out by sample counts what is in nobody's sum.
@@ -210,14 +201,6 @@ class Contributions(Mapping[str, Sum]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
-
-
-def moved_by(updates: RoundUpdates, model: Vector) -> Vector:
-    """The mask of the weights that some retained update moves, other than by weight decay."""
-    moved = np.zeros(len(model), bool)
-    for _, part in _parts(updates, np.ones(len(updates.retained)), model):
-        moved |= part != 0
-    return moved
 
 
 def _parts(updates: RoundUpdates, weights: Vector, model: Vector) -> Iterator[tuple[str, Vector]]:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import Setup, TracerSettings
+from fugas_app.audit.doubts import EXACTLY, copies, is_from_a_folder, on_the_word, unless_doubted
 from fugas_app.audit.exact.results import VERDICT, head_phases
-from fugas_app.audit.exact.verdict import doubts, holders, verdict
+from fugas_app.audit.findings import finding
 from fugas_app.federation.members import Federation
 from fugas_app.jobs.comparison_requests import ComparisonRequest
-from fugas_app.jobs.exact.rounds import ExactRounds, Solution
+from fugas_app.jobs.exact.rounds import ExactRounds, Solution, shaped_sums
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import to_json, write_whole
 from fugas_app.store.phase import SITE_SUMS, SeedFolder
@@ -29,15 +30,18 @@ def _honour(
     removal, (before, after) = case.scope.barred, head_phases(folder).values()
     federation.shake_hands(federation.setup, scope := Scope(excluded=removal))
     sums = SiteSums(all_sums.folder, all_sums.entries)
-    rounds, due = ExactRounds(settings, scope, sums), holders(all_sums.entries, removal)
+    rounds, due = ExactRounds(settings, scope, sums), all_sums.holders(removal)
     solution = rounds.collect(federation, due, due)
     original.tallies = rounds.measure(federation, original.head)
     solution.tallies = rounds.measure(federation, solution.head)
-    sketches = {c: all_sums.entries[c].sketch for c in (*removal.clients, *removal.samples)}
+    sketches = {client: site.sketch for client, site in all_sums.entries.items()}
+    doubts = [*copies(removal, sketches, removal.clients), *shaped_sums(sums)]
     inventories = {client: federation.members[client].handshake.holding for client in due}
-    unchecked = [client for client, own in inventories.items() if own and own.missing]
-    judged = verdict(list(doubts(settings, sums.entries, sketches, unchecked)))
-    write_whole(after.path.with_name(VERDICT), to_json(judged))
+    if unchecked := [client for client, own in inventories.items() if own and own.missing]:
+        doubts.append(finding("vouched", clients=unchecked))
+    if is_from_a_folder(settings) and not settings.public_weights:
+        doubts.append(on_the_word(settings))
+    write_whole(after.path.with_name(VERDICT), to_json(unless_doubted(EXACTLY, doubts).row()))
     original.write(before, settings, all_sums)
     solution.write(after, settings, sums)
 

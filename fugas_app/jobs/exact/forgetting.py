@@ -1,176 +1,157 @@
-"""`fugas forget` for an exact head: drop or renew the sums concerned, and solve again."""
+"""The pipeline's backend for an exact head: drop or renew the sums concerned, and solve again."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
-from clients.common.errors import quoted
-from clients.protocol.instructions import Removal, Scope, Tally
-from fugas_app.audit.exact.receipt import Change, outcome_of
-from fugas_app.audit.exact.verdict import Sites, holders
+from clients.common.errors import quoted, quoted_list
+from clients.protocol.instructions import Removal, Scope
+from fugas_app.audit.comparison_audit import ORIGINAL, cost
+from fugas_app.audit.doubts import is_from_a_folder, on_the_word
+from fugas_app.audit.findings import Finding, finding
 from fugas_app.audit.measures import utility
-from fugas_app.audit.receipt_file import write_receipt
-from fugas_app.audit.receipt_text import describe, still_open
+from fugas_app.audit.verdict import Verdict
 from fugas_app.errors import MistakenRequestError, RunError
-from fugas_app.events import Reporter
 from fugas_app.federation.members import NOT_CONNECTED, Federation
-from fugas_app.jobs.connect import connect_clients, restart_on_new_request
-from fugas_app.jobs.exact.adoption import one_version_only, store_head
-from fugas_app.jobs.exact.rounds import ExactRounds
-from fugas_app.report.publishing import publish_and_close
-from fugas_app.settings.job import Job
+from fugas_app.jobs.connect import connect_clients
+from fugas_app.jobs.exact.rounds import ExactRounds, Solution, shaped_sums, store_head
+from fugas_app.pipeline.choice import is_needed
+from fugas_app.pipeline.run import Outcome, Run
+from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import EXACT_METHOD
-from fugas_app.store.attempts import verdict_of
-from fugas_app.store.inbox import InboxRequest
-from fugas_app.store.integrity import current_phase, receipt_path
-from fugas_app.store.ledger import on_record, require_ready
-from fugas_app.store.manifest import Manifest
+from fugas_app.store.integrity import current_phase
 from fugas_app.store.manifest_entries import LedgerRequest
-from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.phase import STAGES, Row
-from fugas_app.store.recovery import commit, finish_interrupted
+from fugas_app.store.phase import STAGES
 from fugas_app.store.site_sums import SiteSums
 from fugas_app.store.tensors import read_arrays
-from strategies import EXACT
 from strategies.exact.head import Head
 from strategies.exact.strategy import NothingLeftError
 
-
-def sites_to_ask(sites: Sites, manifest: Manifest, request: Removal) -> set[str]:
-    """Return the sites that must send their sums afresh, for this request to be honoured."""
-    return holders(sites, request) - set(manifest.requested().clients)
+_OLD_HEAD = Verdict("not-forgotten", "This is the head from before the request.")
 
 
-def earlier_receipt(out: Path, manifest: Manifest, removal: Removal) -> Path | None:
-    """Return the last receipt for this data, if all of it is forgotten, and exactly so."""
-    if removal - manifest.forgotten():
-        return None
-    done = [request for request in manifest.ledger if request.status == "done"]
-    exact = [request for request in done if verdict_of(out, request) == EXACT]
-    left = removal
-    for request in reversed(exact):
-        if not (left := left - request.removal):
-            return receipt_path(out, request)
-    return None
+def base_of(settings: Settings) -> Finding | None:
+    """Say what a head's features come from, unless they are the samples' own values."""
+    if is_from_a_folder(settings):
+        return on_the_word(settings)
+    return None if settings.model == "auto" else finding("pretrained")
 
 
-def _connect(
-    federation: Federation, job: Job, out: Path, manifest: Manifest, own: InboxRequest, sites: Sites
-) -> set[str]:
-    """Shake hands, and return the sites that are concerned. Every one of them must be there."""
-    named = own.removal | Removal(samples=dict.fromkeys(own.target.sample_lists, ()))
-    due = sites_to_ask(sites, manifest, named)
-    others = manifest.clients.keys() - due
-    connect_clients(
-        federation, job, out, manifest, lambda: Scope(excluded=manifest.requested()), own, others
-    )
-    if own.unread() or not earlier_receipt(out, manifest, own.removal):
-        for client in sorted(due):
+class ExactBackend:
+    """Solves the head anew. A request for whole clients needs no node, and has no `federation`."""
+
+    _solution: Solution
+
+    def __init__(self, federation: Federation | None, run: Run) -> None:
+        assert run.asked is not None
+        self.federation, self.run, self.asked, self.manifest = (
+            federation,
+            run,
+            run.asked,
+            run.manifest,
+        )
+        self._sums = SiteSums.of(run.out, run.manifest)
+        self._before = dict(self._sums.entries)
+        lists = Removal(samples=dict.fromkeys(run.asked.target.sample_lists, ()))
+        self.due = self._sums.holders(run.removal | lists) - set(run.manifest.requested().clients)
+        """The sites that must send their sums afresh."""
+
+    def _scope(self) -> Scope:
+        return Scope(excluded=self.manifest.requested())
+
+    def connect(self) -> None:
+        """Shake hands. Every site that is concerned must be there."""
+        if (federation := self.federation) is None:
+            return
+        run, others = self.run, self.manifest.clients.keys() - self.due
+        connect_clients(
+            federation, run.job, run.out, self.manifest, self._scope, self.asked, others
+        )
+        for client in (
+            sorted(self.due) if self.asked.unread() or is_needed(run, EXACT_METHOD) else ()
+        ):
             if client not in federation.members or not federation.members[client].connected:
                 reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
                 raise RunError(
                     f"client {quoted(client)} must send its sums afresh, but {reason}. If it is "
                     "gone for good, forget it first, with --client."
                 )
-    return due
 
+    def first_weights(self) -> Finding | None:
+        """Say what the head's features come from."""
+        return base_of(self.manifest.settings)
 
-def _covered(before: Sites, removal: Removal, after: Sites) -> int:
-    """Count the training samples that left the sums. A site may have gained others meanwhile."""
-    total = 0
-    for client, site in before.items():
-        now = after[client].facts.counts if client in after else {}
-        if client in removal.clients or client in removal.samples:
-            total += sum(max(n - now.get(name, 0), 0) for name, n in site.facts.counts.items())
-        else:
-            total += sum(site.facts.counts.get(name, 0) for name in removal.classes)
-    return total
-
-
-def _enter(out: Path, manifest: Manifest, own: InboxRequest, due: set[str]) -> LedgerRequest:
-    """Put the request into the ledger, in the place of its own attempt if that was cut short."""
-    if manifest.ledger and (last := manifest.ledger[-1]).status == "pending":
-        if last.notice == own.name:
-            manifest.ledger.pop()
-        else:
-            last.status = "abandoned"
-    number = len(manifest.ledger) + 1
-    request = LedgerRequest(
-        number=number,
-        folder=f"request-{number}",
-        target=own.target,
-        removal=own.removal,
-        method=EXACT_METHOD,
-        schedule={},
-        before=str(manifest.current),
-        trainings=len(manifest.trainings),
-        requested_at=own.made_at,
-        notice=own.name,
-        reference=own.reference,
-        holders=tuple(sorted({*due, *own.removal.clients})),
-    )
-    manifest.ledger.append(request)
-    manifest.save(out)
-    return request
-
-
-def _utilities(*measured: dict[str, Tally]) -> list[Row]:
-    """Figures compare only over the clients that answered every time."""
-    common = set.intersection(*map(set, measured))
-    return [dict(utility(tallies[client] for client in sorted(common))) for tallies in measured]
-
-
-def _honour(
-    federation: Federation | None, job: Job, out: Path, name: str | None, reporter: Reporter
-) -> str:
-    manifest = load_manifest(out, "federation")
-    require_ready(out, manifest)
-    finish_interrupted(out, manifest, reporter.warn)
-    own = next(entry for entry in manifest.inbox if entry.name == name)
-    sums = SiteSums.of(out, manifest)
-    before, due = dict(sums.entries), set[str]()
-    if federation:
-        due = _connect(federation, job, out, manifest, own, before)
-    if receipt_file := earlier_receipt(out, manifest, own.removal):
-        if own.name == job.new_inbox_name and not own.reference:
-            own.path(out).unlink()
-        done = f"That is already forgotten, exactly. Receipt: {receipt_file}"
-        return "\n".join([done, *still_open(manifest)])
-    rounds = ExactRounds(job.settings, Scope(excluded=manifest.requested()), sums)
-    try:
-        solution = rounds.collect(federation, due, due) if federation else rounds.solve_alone()
-    except NothingLeftError as error:
-        raise MistakenRequestError(str(error)) from None
-    old_tallies = {}
-    if federation:
-        solution.tallies = rounds.measure(federation, solution.head)
-        old_tallies = rounds.measure(
-            federation, Head(*read_arrays(current_phase(out, manifest).model))
-        )
-    change = Change(before, sums.entries, due, _covered(before, own.removal, sums.entries))
-    request = _enter(out, manifest, own, due)
-    phase = store_head(out, manifest, f"{request.folder}/{STAGES[0]}", solution, sums)
-    old, new = _utilities(old_tallies, solution.tallies)
-    new |= {"seconds": solution.seconds, "rounds": solution.rounds}
-    new |= {"samples_processed": solution.samples, "bytes_sent": solution.bytes_sent}
-    receipt = write_receipt(
-        out, manifest, request, outcome_of(manifest, job, own, change, phase, (old, new))
-    )
-    for record in manifest.clients.values():
-        record.sum_carries = False
-    commit(out, manifest)
-    return describe(receipt, out / request.receipt_file)
-
-
-def forget(federation: Federation | None, job: Job, out: Path, reporter: Reporter) -> str:
-    """Record the job's request, honour it with a receipt, and return the closing message.
-
-    A request for whole clients comes with no `federation`, since it needs no node.
-    """
-    with on_record(out, job) as (job, name), one_version_only(out):
-        if federation:
-            text = restart_on_new_request(
-                federation, lambda: _honour(federation, job, out, name, reporter)
+    def prepare(self, request: LedgerRequest) -> None:
+        """Solve already, since only the sums show whether the request leaves any data."""
+        self._rounds = rounds = ExactRounds(self.run.job.settings, self._scope(), self._sums)
+        federation, due = self.federation, self.due
+        try:
+            self._solution = (
+                rounds.collect(federation, due, due) if federation else rounds.solve_alone()
             )
+        except NothingLeftError as error:
+            raise MistakenRequestError(str(error)) from None
+        request.holders = tuple(sorted({*due, *request.removal.clients}))
+
+    def _covered(self, removal: Removal) -> int:
+        """Count the training samples that left the sums. A site may have gained others since."""
+        total, after = 0, self._sums.entries
+        for client, site in self._before.items():
+            now = after[client].facts.counts if client in after else {}
+            if client in removal.clients or client in removal.samples:
+                total += sum(max(n - now.get(name, 0), 0) for name, n in site.facts.counts.items())
+            else:
+                total += sum(site.facts.counts.get(name, 0) for name in removal.classes)
+        return total
+
+    def _account(self) -> Iterator[str]:
+        if left := self._before.keys() - self._sums.keys():
+            yield f"The sums of client {quoted_list(left)} were deleted."
+        if self.due:
+            yield f"Client {quoted_list(self.due)} sent sums afresh, and the old were deleted."
         else:
-            text = _honour(None, job, out, name, reporter)
-    publish_and_close(out, job, reporter.warn)
-    return text
+            yield "No site was asked for its sums."
+        samples = sum(site.facts.samples for site in self._sums.entries.values())
+        yield f"The head rests on {samples:,} samples of {len(self._sums):,} clients."
+
+    def _findings(self, removal: Removal) -> Iterator[Finding]:
+        manifest = self.manifest
+        yield finding("trusts-sites", oldest=min(s.sent_at for s in self._sums.entries.values()))
+        if manifest.settings.model != "auto" and removal.clients and manifest.superlink:
+            yield finding("site-cache")
+        if any(record.pool for record in manifest.clients.values()):
+            yield finding("pooled")
+        if self.due:
+            yield finding("earlier-totals")
+
+    def attempt(self, request: LedgerRequest) -> Outcome:
+        """Measure both heads where the sites are connected, and store the new one."""
+        out, manifest, solution, old = self.run.out, self.manifest, self._solution, {}
+        if federation := self.federation:
+            solution.tallies = self._rounds.measure(federation, solution.head)
+            head = Head(*read_arrays(current_phase(out, manifest).model))
+            old = self._rounds.measure(federation, head)
+        # A site's files may have changed since it sent the sums that the head rests on.
+        sketches = {client: set(site.sketch) for client, site in self._sums.entries.items()}
+        for client in (*request.removal.clients, *request.removal.samples):
+            known = manifest.clients[client].holding, self._before.get(client)
+            sketches.setdefault(client, set()).update(*(each.sketch for each in known if each))
+        phase = store_head(out, manifest, f"{request.folder}/{STAGES[0]}", solution, self._sums)
+        common = sorted(old.keys() & solution.tallies.keys())
+        before, after = (utility(each[c] for c in common) for each in (old, solution.tallies))
+        rows = [
+            {"stage": ORIGINAL, **before, **_OLD_HEAD.row()},
+            {"stage": STAGES[0], **after, **cost([phase.summary()])},
+        ]
+        return Outcome(
+            {STAGES[0]: phase},
+            rows,
+            self._covered(request.removal),
+            list(self._account()),
+            list(self._findings(request.removal)),
+            doubts=list(shaped_sums(self._sums)),
+            sketches=sketches,
+        )
+
+    def adopt(self, request: LedgerRequest) -> None:
+        """Every site that held the data has sent new sums."""
+        for record in self.manifest.clients.values():
+            record.sum_carries = False

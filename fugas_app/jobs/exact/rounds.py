@@ -1,25 +1,32 @@
-"""Drive the exact head's strategy: collect the sums that are due, and measure a head."""
+"""Drive the exact head's strategy: collect the sums that are due, and measure and store a head."""
 
 import json
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 from flwr.common import ndarrays_to_parameters
 
-from clients.common.errors import quoted, quoted_list
+from clients.common.errors import InputError, natural_order, quoted, quoted_list
+from clients.exact.cache import delete_cache
 from clients.protocol.exact import ExactOrder
 from clients.protocol.instructions import Scope, Tally
-from fugas_app.audit.exact.verdict import small_sites
+from clients.protocol.inventory import Inventory
 from fugas_app.audit.exact.verification import card_of
+from fugas_app.audit.findings import Finding, finding
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure
 from fugas_app.rounds.measuring import tally_in
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import sha256_of
+from fugas_app.store.integrity import checked
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.phase import PhaseFolder, Scores, Summary
-from fugas_app.store.site_sums import SiteSums
+from fugas_app.store.site_sums import SITES, SiteSums, outdated_files
 from strategies.core.quorum import ClientError
 from strategies.exact.head import Head
 from strategies.exact.strategy import ExactHead
@@ -109,7 +116,9 @@ class ExactRounds:
         for client, entry in entries.items():
             holding = federation.members[client].handshake.holding
             entry.sketch = holding.sketch if holding else ()
-        if small := small_sites(entries):
+        if small := [
+            c for c, site in entries.items() if 0 < site.facts.samples <= site.facts.width
+        ]:
             federation.reporter.warn(
                 f"client {quoted_list(small)} has no more training samples than features "
                 f"({max(entries[c].facts.width for c in small):,}), so whoever reads its sums can "
@@ -135,3 +144,55 @@ class ExactRounds:
                     f"client {quoted(member.client)} could not be measured: {reason}"
                 )
         return tallies
+
+
+def shaped_sums(sums: SiteSums) -> Iterator[Finding]:
+    """Find the sites at which forgotten rows may have decided how the others are read."""
+    for client, facts in sorted(sums.facts().items()):
+        if facts.doubt:
+            yield finding("shaped-totals", client=client, reason=facts.doubt)
+
+
+def store_head(
+    out: Path, manifest: Manifest, folder: str, solution: Solution, sums: SiteSums
+) -> PhaseFolder:
+    """Write a head and the list of its sums, and bring the unsaved manifest in line with them."""
+    phase = PhaseFolder(out / folder)
+    solution.write(phase, manifest.settings, sums)
+    manifest.hashes = {k: v for k, v in manifest.hashes.items() if not k.endswith(SITES)}
+    checked(out, manifest, phase.model)
+    checked(out, manifest, sums.write_list(phase.path))
+    requested, sites = manifest.requested(), sums.facts()
+    for client, record in manifest.clients.items():
+        record.classes = dict(sites[client].counts) if client in sites else {}
+        record.former_classes = []
+        if client in requested.clients:  # The sketch is what notices if its data comes back.
+            record.holding = record.holding and Inventory(sketch=record.holding.sketch)
+    held = {name for facts in sites.values() for name in facts.classes_read}
+    classes = manifest.settings.data.classes or sorted(
+        {*held, *requested.classes}, key=natural_order
+    )
+    manifest.form = manifest.form.model_copy(update={"classes": tuple(classes)})
+    return phase
+
+
+def delete_outdated(out: Path) -> None:
+    """Delete all that the saved manifest's head does not rest on, and simulated leavers' caches."""
+    manifest = find_manifest(out, "federation")
+    for file in outdated_files(out, manifest):
+        file.unlink()
+    if manifest and manifest.superlink is None:
+        for client in manifest.requested().clients:
+            delete_cache(manifest.settings.model, client)
+
+
+@contextmanager
+def one_version_only(out: Path) -> Iterator[None]:
+    """However the block ends, keep only one version of each site's sums."""
+    try:
+        yield
+    except BaseException:
+        with suppress(InputError, OSError):  # The first error is the one to report.
+            delete_outdated(out)
+        raise
+    delete_outdated(out)

@@ -13,10 +13,14 @@ from fugas_app.audit.measures import utility
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
 from fugas_app.federation.schema import agree_on_schema
-from fugas_app.jobs.connect import connect_clients, restart_on_new_request
-from fugas_app.jobs.exact.adoption import one_version_only, store_head
-from fugas_app.jobs.exact.rounds import ExactRounds
-from fugas_app.jobs.membership import admission_of, record_clients, setup_of
+from fugas_app.jobs.connect import (
+    admission_of,
+    connect_clients,
+    record_clients,
+    restart_on_new_request,
+    setup_of,
+)
+from fugas_app.jobs.exact.rounds import ExactRounds, one_version_only, store_head
 from fugas_app.report.publishing import publish_and_close
 from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.settings.job import Job
