@@ -14,7 +14,6 @@ METHODS = {
     "continue": "strategies.core.fedavg:Continue",
     "fugas": "strategies.fugas:Fugas",
     "fugas-undo": "strategies.fugas_undo:FugasUndo",
-    "fugas-auto": "strategies.fugas_auto:FugasAuto",
     "fugas-paper": "strategies.fugas:FugasPaper",
     "fedosd": "strategies.fedosd:FedOsd",
     "federaser": "strategies.federaser:FedEraser",
@@ -69,7 +68,6 @@ if TYPE_CHECKING:
     from strategies.fedquit import FedQuit
     from strategies.flip import Flip
     from strategies.fugas import Fugas, FugasPaper
-    from strategies.fugas_auto import FugasAuto
     from strategies.fugas_undo import FugasUndo
     from strategies.gdfa import Gdfa
     from strategies.graddiff import GradDiff
@@ -107,7 +105,6 @@ __all__ = [
     "FedQuit",
     "Flip",
     "Fugas",
-    "FugasAuto",
     "FugasPaper",
     "FugasUndo",
     "Gdfa",

@@ -9,7 +9,6 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
 
 from clients.protocol.base_models import Instruction
 from clients.protocol.recipe import Augmentation, OptimizerSettings
-from clients.protocol.work import LocalTraining, Survey, Work
 
 FIT = "fugas.fit"
 """Config key of a :class:`FitOrder`; metrics key of a :class:`FitReport`."""
@@ -136,8 +135,6 @@ class Task(OptimizerSettings):
     """If set, the number of steps to take, in place of ``epochs``."""
     reveal_poison: bool = False
     """Forget only the poisoned samples and keep the rest. FedBU's source assumes this knowledge."""
-    survey: NonNegativeInt = 0
-    """If set, do not train. Reply with each layer's input moments, on at most this many samples."""
 
     def steps_on(self, samples: int) -> int:
         """Count the optimizer's steps that this task takes on that many samples."""
@@ -153,9 +150,9 @@ class Task(OptimizerSettings):
         return epochs * samples + steps * self.batch_size
 
     @property
-    def work(self) -> Work:
-        """The kind of work, which decides what the client does and how its reply is checked."""
-        return Survey(self.survey) if self.survey else LocalTraining()
+    def work(self) -> Literal["training"]:
+        """The kind of work, of which there is one."""
+        return "training"
 
 
 class FitOrder(Instruction):

@@ -7,29 +7,36 @@ import strategies
 from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from clients.protocol.base_models import Section
-from strategies import EXACT, METHODS
+from strategies import DEFAULT_METHOD, EXACT, METHODS
 from strategies.core.options import Options
 
 if TYPE_CHECKING:
     from strategies.core.base import UnlearningStrategy
 
 ALL = "all"
+RETIRED = ("fugas-auto",)
+"""Methods of earlier releases. A stored run may name them, but they cannot run again."""
 
 
 def require_method(name: str) -> None:
-    """Refuse a name that is neither a built-in method nor written as `module:Class`."""
+    """Refuse a name that is neither one of our methods nor written as `module:Class`."""
     if name == EXACT:
         raise InputError(
             f"{EXACT} takes no options, and cannot unlearn a model that was trained in rounds. "
             f"Begin a run with train.mode={EXACT}, or list {EXACT} in fugas compare --methods."
         )
-    if name not in METHODS and not is_reference(name):
+    if name not in (*METHODS, *RETIRED) and not is_reference(name):
         raise InputError(f"there is no method {quoted(name)}. {suggestion(name, METHODS)}")
 
 
 def strategy_named(name: str) -> "type[UnlearningStrategy]":
     """Import the strategy class of a built-in method, or of a `module:Class` reference."""
     require_method(name)
+    if name in RETIRED:
+        raise InputError(
+            f"the method {quoted(name)} has been removed, though its stored results still open. "
+            f"Choose another, such as {DEFAULT_METHOD}."
+        )
     kind = resolve_name(METHODS[name]) if name in METHODS else load_reference(name)
     if not (isinstance(kind, type) and issubclass(kind, strategies.UnlearningStrategy)):
         raise InputError(f"{quoted(name)} is not a method. Subclass strategies.UnlearningStrategy.")

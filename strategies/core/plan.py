@@ -27,7 +27,7 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """What is left of the original training, for the methods that start over or rewind."""
+    """What is left of the original training, for the methods that start over or undo."""
 
     initial: Weights
     rounds: int

@@ -9,12 +9,11 @@ from flwr.server.client_proxy import ClientProxy
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import Part, Task
-from clients.protocol.work import Work
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.layout import Layout
 from strategies.core.replies import NOT_FINITE, RejectedError, Reply, read_reply, report_of
 from strategies.core.roster import Participant
-from strategies.core.updates import Answer, RoundUpdates, Updates, Weights
+from strategies.core.updates import RoundUpdates, Updates, Weights
 
 
 class ClientError(RuntimeError):
@@ -46,11 +45,6 @@ class SentTask:
         """The samples that the task is on."""
         return self.task.part
 
-    @property
-    def work(self) -> Work:
-        """The task's kind of work."""
-        return self.task.work
-
 
 @dataclass(frozen=True)
 class RoundReplies:
@@ -68,27 +62,19 @@ class RoundReplies:
         """Turn the replies into updates, relative to the `current` global weights."""
 
         def rows(replies: list[Reply]) -> Updates:
-            trained = [reply for reply in replies if reply.work.gives_weights]
             return Updates(
                 self.layout.layers(current),
-                [self.layout.layers(reply.arrays) for reply in trained],
-                [reply.client for reply in trained],
-                [reply.count for reply in trained],
+                [self.layout.layers(reply.arrays) for reply in replies],
+                [reply.client for reply in replies],
+                [reply.count for reply in replies],
             )
 
-        answers = tuple(
-            Answer(reply.client, forgetting, reply.count, reply.arrays)
-            for forgetting, replies in ((True, self.forgetting), (False, self.retained))
-            for reply in replies
-            if not reply.work.gives_weights
-        )
         losses = {reply.client: reply.report.loss for reply in self.retained}
-        return RoundUpdates(rows(self.forgetting), rows(self.retained), {}, answers, losses)
+        return RoundUpdates(rows(self.forgetting), rows(self.retained), losses=losses)
 
     def with_buffers(self, weights: Weights) -> Weights:
         """Replace the buffers in `weights`, such as BatchNorm's, by the retained clients' mean."""
-        trained = [reply for reply in self.retained if reply.work.gives_weights]
-        ends, counts = [reply.arrays for reply in trained], [reply.count for reply in trained]
+        ends, counts = [r.arrays for r in self.retained], [r.count for r in self.retained]
         return self.layout.with_buffers(weights, ends, counts)
 
 
@@ -116,7 +102,7 @@ def sort_out(
             task = asked[slot]
             if (count := task.member.profile.count(task.part)) != result.num_examples:
                 resized.add(task.client)
-            replies[slot] = read_reply(result, task.client, task.work, current, count)
+            replies[slot] = read_reply(result, task.client, current, count)
         except RejectedError as rejection:
             reasons[clients[proxy.cid]] = str(rejection)
     if replies and not layout.flags:

@@ -8,7 +8,6 @@ from flwr.common import FitRes, Parameters
 from pydantic import ValidationError
 
 from clients.protocol.instructions import FIT, MOST_SAMPLES, FitReport
-from clients.protocol.work import Work
 from strategies.core.updates import Vector, Weights
 
 NOT_FINITE = "its update holds NaN or infinity"
@@ -23,9 +22,7 @@ class Reply:
     """One client's answer to one task, after it has passed every check."""
 
     client: str
-    work: Work
     arrays: Weights
-    """One array for each of the model's. The kind of work says what they hold."""
     count: int
     report: FitReport
 
@@ -70,7 +67,7 @@ def report_of(result: FitRes) -> FitReport:
         raise RejectedError("its reply has no report; is it an UnlearningClient?") from None
 
 
-def read_reply(result: FitRes, client: str, work: Work, current: Weights, count: int) -> Reply:
+def read_reply(result: FitRes, client: str, current: Weights, count: int) -> Reply:
     """Check a result against the `current` model, and reject it if it cannot be used.
 
     `count` is the number of samples that the client gave in the handshake.
@@ -83,8 +80,11 @@ def read_reply(result: FitRes, client: str, work: Work, current: Weights, count:
     if not len(arrays) == len(current) == len(report.trainable):
         raise RejectedError(f"its update has {len(arrays)} arrays, not {len(current)}")
     for index, (theirs, ours) in enumerate(zip(arrays, current, strict=True)):
-        if fault := work.fault(theirs, ours):
-            raise RejectedError(f"array {index} of its reply {fault}")
+        if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+            raise RejectedError(
+                f"array {index} of its reply is {theirs.dtype} {theirs.shape}, "
+                f"not {ours.dtype} {ours.shape}"
+            )
     if not 0 < result.num_examples <= MOST_SAMPLES:
         raise RejectedError(
             f"it claims {result.num_examples:,} samples, after {count:,} in the handshake"
@@ -92,4 +92,4 @@ def read_reply(result: FitRes, client: str, work: Work, current: Weights, count:
     if not all_finite(arrays, current):
         raise RejectedError(NOT_FINITE)
     # A site's data may grow at any time, but only a handshake can raise its weight.
-    return Reply(client, work, arrays, min(count, result.num_examples), report)
+    return Reply(client, arrays, min(count, result.num_examples), report)

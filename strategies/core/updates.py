@@ -187,16 +187,6 @@ class Updates:
         return np.divide(sums[1:], lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
 
-class Answer(NamedTuple):
-    """A client's reply to work that gives no weights, such as a survey."""
-
-    client: str
-    forgetting: bool
-    samples: int
-    arrays: Weights
-    """One for each of the model's."""
-
-
 @dataclass(frozen=True)
 class RoundUpdates:
     """A round's accepted updates, sorted by client id."""
@@ -205,7 +195,6 @@ class RoundUpdates:
     retained: Updates
     notes: dict[str, float] = field(default_factory=dict)
     """Numbers that a method wants in the round's record."""
-    answers: tuple[Answer, ...] = ()
     losses: Mapping[str, float] = field(default_factory=dict)
     """Each retained client's mean loss over its work."""
     decays: Mapping[str, tuple[float, float]] = field(default_factory=dict)

@@ -14,6 +14,10 @@ from clients import Objective
 from strategies import Plan, Task, UnlearningStrategy
 from tests.support import ROOT, TINY, build_settings, command, run, stopping_at
 
+REMOVED = {
+    *("strategies.FugasAuto", "fugas-auto", "strategies.Task(survey)"),
+}
+"""What has gone on purpose. CHANGELOG.md has the upgrade step for each."""
 RELEASED = {
     release: json.loads((ROOT / f"tests/{release}/surface.json").read_text())
     for release in ("format_1", "format_2")
@@ -25,6 +29,7 @@ def entries(part):
         pytest.param(name, value, id=f"{release}-{name}")
         for release, surface in RELEASED.items()
         for name, value in surface[part].items()
+        if name not in REMOVED
     ]
 
 
@@ -36,6 +41,7 @@ def test_a_name_takes_every_call_that_it_took(name, parameters):
     if parameters is None:
         return
     signature = inspect.signature(found)
+    parameters = [entry for entry in parameters if f"{name}({entry[0]})" not in REMOVED]
     placed = [key for key, kind, _ in parameters if kind == "POSITIONAL_OR_KEYWORD"]
     named = [key for key, kind, _ in parameters if not kind.startswith("VAR")]
     assert list(signature.parameters)[: len(placed)] == placed
@@ -61,7 +67,7 @@ class Curious(UnlearningStrategy):
     """Reads the documented members that a class does not show, but only its instances."""
 
     def forget_task(self):
-        return self.task("forget", Peeking, **({"survey": 4} if self.round == 1 else {}))
+        return self.task("forget", Peeking)
 
     def reference(self):
         return self.original
@@ -69,18 +75,14 @@ class Curious(UnlearningStrategy):
     def step(self, updates):
         self.memory["seen"] = np.array([self.plan.seed, self.plan.recipe.rate])
         assert isinstance(self.options, self.options_type)
-        for answer in updates.answers:
-            assert (answer.client, answer.forgetting) == ("0", True)
-            assert answer.samples
-            assert answer.arrays
-        updates.notes["heard"] = len(updates.answers) + 10 * len(updates.forgetting.clients)
+        updates.notes["heard"] = len(updates.forgetting.clients)
         return next(iter(updates.retained))
 
 
 def test_a_method_of_ones_own_finds_the_members_that_the_manual_names(tmp_path):
     run("compare", tmp_path, TINY | {"methods": [f"{__name__}:Curious"]})
     (rounds,) = tmp_path.glob("seed-0/methods/*curious*/unlearned/rounds.jsonl")
-    assert [json.loads(line)["heard"] for line in rounds.read_text().splitlines()] == [1, 10]
+    assert [json.loads(line)["heard"] for line in rounds.read_text().splitlines()] == [1, 1]
 
 
 @pytest.mark.parametrize(("name", "flags"), entries("commands"))
@@ -109,7 +111,9 @@ def test_a_preset_has_its_data_and_its_model(preset, changes):
 
 @pytest.mark.parametrize("release", RELEASED)
 def test_every_method_has_its_options(release, tmp_path):
-    methods = RELEASED[release]["methods"]
+    methods = {
+        m: options for m, options in RELEASED[release]["methods"].items() if m not in REMOVED
+    }
     with pytest.raises(KeyboardInterrupt):
         run("compare", tmp_path, TINY | {"methods": [*methods]}, reporter=stopping_at("train 1/"))
     recorded = json.loads((tmp_path / "manifest.json").read_text())["methods"]

@@ -67,22 +67,6 @@ def test_reference_models_reach_the_objective_by_name(tmp_path):
     np.testing.assert_allclose(load_file(model)["head.bias"], 3, rtol=1e-5)
 
 
-def test_step_gets_the_answers_to_a_survey():
-    class Surveying(Continue):
-        def forget_task(self):
-            return self.task("forget", survey=5)
-
-        def step(self, updates):
-            (answer,) = updates.answers
-            assert (answer.client, answer.forgetting, answer.samples) == ("f", True, 7)
-            return answer.arrays[0].diagonal(0, 2, 3).ravel()
-
-    moment = np.diag(np.float32([3, 4]))[None, None]
-    bench = Bench(Surveying(["f"]), [np.zeros((1, 2))], {"f": 7, "r": 1})
-    weights = bench.play(lambda _, task, arrays: [moment] if task.survey else arrays)
-    assert weights[0].tolist() == [[-3, -4]]
-
-
 def test_no_shared_code_imports_or_names_a_method():
     homes = {place.partition(":")[0] for place in METHODS.values()} - {"strategies.core.fedavg"}
     # These are also the product's name, an objective's, an augmentation's, and an English word.

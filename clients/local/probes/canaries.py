@@ -22,7 +22,6 @@ from clients.local.quantisation import four_bits
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import NOT_WHOLE, CanaryDose, Scope, Task, Trace
 from clients.protocol.run_setup import Schema
-from clients.protocol.work import LocalTraining
 
 
 @torch.no_grad()
@@ -90,7 +89,7 @@ class Canaries(SiteProbe):
 
     def _belong_in(self, task: Task, scope: Scope, training_round: int) -> bool:
         """Only ordinary training gets canaries, and at a leaving site only the training itself."""
-        ordinary = isinstance(task.work, LocalTraining) and task.objective == Task().objective
+        ordinary = task.objective == Task().objective
         leaving = self.site.client in scope.barred.clients
         return ordinary and task.part != "forget" and bool(training_round or not leaving)
 
