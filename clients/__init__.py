@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from clients.local.models import build_model, build_regressor
     from clients.local.objectives import Batch, Objective
     from clients.local.problems import Problem
-    from clients.message_api import serve_unlearning
     from clients.own_app.audit_hook import audit_hook
     from clients.own_app.site_mod import site_mod
     from clients.own_app.traced_dataset import TracedDataset
@@ -26,7 +25,6 @@ __all__ = [
     "build_regressor",
     "predict_exact",
     "prepare_rows",
-    "serve_unlearning",
     "site_mod",
 ]
 
@@ -43,7 +41,6 @@ _MODULES = {
     "build_regressor": "local.models",
     "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
-    "serve_unlearning": "message_api",
     "site_mod": "own_app.site_mod",
 }
 

@@ -56,7 +56,6 @@ if TYPE_CHECKING:
     from strategies.core.errors import DivergedError, RoundError
     from strategies.core.fedavg import Continue, Train
     from strategies.core.geometry import project_onto_cone, remove_span
-    from strategies.core.message_api import MessageStrategy
     from strategies.core.options import Options
     from strategies.core.plan import Goal, Plan, Training
     from strategies.core.recovery import GuardedRecovery
@@ -85,7 +84,6 @@ _MACHINERY = {
     "strategies.core.errors": ("DivergedError", "RoundError"),
     "strategies.core.fedavg": ("Train",),
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
-    "strategies.core.message_api": ("MessageStrategy",),
     "strategies.core.options": ("Options",),
     "strategies.core.plan": ("Goal", "Plan", "Training"),
     "strategies.core.recovery": ("GuardedRecovery",),
@@ -111,7 +109,6 @@ __all__ = [
     "Goal",
     "GradDiff",
     "GuardedRecovery",
-    "MessageStrategy",
     "Not",
     "Npo",
     "Options",

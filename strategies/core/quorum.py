@@ -24,14 +24,6 @@ class ClientError(RuntimeError):
         self.client = client
 
 
-class NodeError(RuntimeError):
-    """An entry of Flower's `failures` that knows its node, by the `cid` of the node's proxy."""
-
-    def __init__(self, cid: str, reason: str) -> None:
-        super().__init__(reason)
-        self.cid = cid
-
-
 @dataclass(frozen=True)
 class SentTask:
     """A task that was sent. Its place in the round's list is its slot."""
@@ -92,7 +84,6 @@ def sort_out(
     """
     reasons = {f.client: str(f) for f in failures if isinstance(f, ClientError)}
     clients = {task.member.proxy.cid: task.client for task in asked}
-    reasons |= {clients[f.cid]: str(f) for f in failures if isinstance(f, NodeError)}
     replies, resized = {}, set()
     for proxy, result in results:
         try:

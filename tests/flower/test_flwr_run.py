@@ -63,9 +63,8 @@ def test_the_run_config_feeds_the_settings_and_the_federation_gives_the_clients(
     assert json.loads(flwr("ls", "--format", "json"))["runs"][0]["status"] == "finished:failed"
 
 
-@pytest.mark.parametrize("app", ["own_app", "message_app"])
-def test_fugas_forgets_in_an_app_of_either_style(flwr, app):
-    log = flwr("run", f"examples/{app}", *nodes(4))
+def test_fugas_forgets_under_flowers_stock_server(flwr):
+    log = flwr("run", "examples/own_app", *nodes(4))
     found = {
         stage: (float(a), float(b))
         for stage, a, b in re.findall(r"(\w+): zeros ([\d.]+), others ([\d.]+)", log)

@@ -16,6 +16,7 @@ from tests.support import ROOT, TINY, build_settings, command, run, stopping_at
 
 REMOVED = {
     *("strategies.FugasAuto", "fugas-auto", "strategies.Task(survey)"),
+    *("strategies.MessageStrategy", "strategies.MessageStrategy.start", "clients.serve_unlearning"),
 }
 """What has gone on purpose. CHANGELOG.md has the upgrade step for each."""
 RELEASED = {

@@ -1,14 +1,20 @@
 """Tests what all strategies share: rejecting bad updates, the quorum, buffers and sampling."""
 
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from flwr.common import ndarrays_to_parameters
+from flwr.server.strategy import DifferentialPrivacyServerSideFixedClipping
 from numpy.testing import assert_allclose
+from torch.utils.data import TensorDataset
 
-from strategies import Continue, DivergedError, Fugas, Plan, RoundError
+from clients import UnlearningClient
+from clients.protocol.instructions import FIT, FitOrder
+from strategies import Continue, DivergedError, Fugas, Plan, RoundError, Task, Train
 from tests.strategies.scripted_clients import Bench
 
 COUNTS = {"f": 10, "r": 30, "s": 10, "t": 10}
@@ -82,3 +88,27 @@ def test_sampling_is_seeded_varies_by_round_and_always_includes_the_forgetting_c
     assert rounds == list(draws())
     assert len(set(rounds)) == 5
     assert all(len(clients) == 5 and "f" in clients for clients in rounds)
+
+
+def test_central_dp_is_refused_unless_the_strategy_only_averages():
+    def asked_within_dp(strategy):
+        bench = Bench(strategy, [np.zeros(2)], COUNTS)
+        wrapper = DifferentialPrivacyServerSideFixedClipping(strategy, 1, 1, len(COUNTS))
+        return wrapper.configure_fit(1, ndarrays_to_parameters(bench.weights), bench.manager)
+
+    assert len(asked_within_dp(Train())) == len(COUNTS)
+    for strategy in (Train(plan=Plan(sums={})), Fugas(["f"])):
+        with pytest.raises(RoundError, match="central differential privacy"):
+            asked_within_dp(strategy)
+
+
+def test_the_servers_seed_does_not_fix_what_a_client_draws_after_a_task():
+    data = TensorDataset(torch.randn(8, 3), torch.arange(8) % 2)
+    client = UnlearningClient("r", torch.nn.Linear(3, 2), data)
+    config = {FIT: FitOrder(task=Task(), seed=1, slot=0).model_dump_json()}
+
+    def draws():
+        client.fit(client.get_parameters({}), config)
+        return random.random(), np.random.random(), torch.rand(1).item()  # noqa: NPY002
+
+    assert all(a != b for a, b in zip(draws(), draws(), strict=True))
