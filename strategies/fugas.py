@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from clients.protocol.instructions import Task
+from clients.protocol.instructions import REFERENCE, Task
 from clients.protocol.problems import CLASSIFICATION, LANGUAGE
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
@@ -84,8 +84,8 @@ class Fugas(UnlearningStrategy):
             for client, count in counts.items()
         ]
 
-    def reference(self) -> Weights | None:
-        return None if self.options.reference == "round" else self.original
+    def named_references(self) -> dict[str, Weights]:
+        return {} if self.options.reference == "round" else {REFERENCE: self.original}
 
     def step(self, updates: RoundUpdates) -> Vector:
         forget, retained = updates.forgetting.mean(), updates.retained

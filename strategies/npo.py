@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat
 
+from clients.protocol.instructions import REFERENCE
 from strategies.core.forget_and_retain import ForgetAndRetain, ForgetAndRetainOptions
 from strategies.core.updates import Weights
 
@@ -18,5 +19,5 @@ class Npo(ForgetAndRetain):
     options_type = NpoOptions
     objective = "clients.local.objectives.language:NpoLoss"
 
-    def reference(self) -> Weights:
-        return self.original
+    def named_references(self) -> dict[str, Weights]:
+        return {REFERENCE: self.original}

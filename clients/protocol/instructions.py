@@ -24,7 +24,7 @@ SCORES = "fugas.scores"
 MOST_SAMPLES = 100_000_000
 """A client that claims more would drown out all others, and is refused."""
 REFERENCE = "reference"
-"""The name of the second model, where a method sends only one."""
+"""The name under which the built-in objectives look for a second model."""
 NOT_WHOLE = "canaries speak only for a whole client"
 """The problem of a reading of canaries, at a client that forgets only some samples or classes."""
 

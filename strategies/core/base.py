@@ -24,7 +24,6 @@ from flwr.server.strategy import Strategy
 from clients.common.references import reference_to
 from clients.protocol.instructions import (
     FIT,
-    REFERENCE,
     SCOPE,
     FitOrder,
     Part,
@@ -198,14 +197,9 @@ class UnlearningStrategy(Strategy):
         """The task for the data to forget in the present round, or None to leave it alone."""
         return None
 
-    def reference(self) -> Weights | None:
-        """A second model to send with the forgetting task."""
-        return None
-
     def named_references(self) -> Mapping[str, Weights]:
-        """All models to send with the forgetting task, by name."""
-        second = self.reference()
-        return {REFERENCE: second} if second else {}
+        """Further models to send with the forgetting task, by name."""
+        return {}
 
     def assignments(self) -> list[Assignment]:
         """All tasks of the present round. By default, ordinary training and `forget_task`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from clients.protocol.instructions import Removal
 from clients.protocol.recipe import Recipe
@@ -11,8 +11,6 @@ from strategies.core.updates import Vector, Weights
 
 Recorded = Literal["norms", "sums"]
 """What training can record for a method. They are `Training.history` and `Training.sums`."""
-
-_RECIPES: Any = object()
 
 
 class Goal(NamedTuple):
@@ -62,11 +60,6 @@ class Plan:
 
     recipe: Recipe = field(default_factory=Recipe)
     """How retained clients train."""
-    rate: float = _RECIPES
-    """This and the next three are the recipe's. Given as keywords, they change it."""
-    batch_size: int = _RECIPES
-    epochs: float = _RECIPES
-    clients_per_round: int | None = _RECIPES
     seed: int = 0
     phase: str = "unlearn"
     rounds_before: int = 0
@@ -87,10 +80,3 @@ class Plan:
     training: Training | None = None
     sums: MutableMapping[str, Sum] | None = None
     """If given, each round adds to it what each retained client added to the model."""
-
-    def __post_init__(self) -> None:
-        for name in ("rate", "batch_size", "epochs", "clients_per_round"):
-            if (value := getattr(self, name)) is _RECIPES:
-                object.__setattr__(self, name, getattr(self.recipe, name))
-            else:
-                object.__setattr__(self, "recipe", self.recipe.changed(**{name: value}))

@@ -11,12 +11,14 @@ import pytest
 import typer
 
 from clients import Objective
-from strategies import Plan, Task, UnlearningStrategy
+from strategies import UnlearningStrategy
 from tests.support import ROOT, TINY, build_settings, command, run, stopping_at
 
 REMOVED = {
     *("strategies.FugasAuto", "fugas-auto", "strategies.Task(survey)"),
     *("strategies.MessageStrategy", "strategies.MessageStrategy.start", "clients.serve_unlearning"),
+    *(f"strategies.Plan({key})" for key in ("rate", "batch_size", "epochs", "clients_per_round")),
+    "strategies.UnlearningStrategy.reference",
 }
 """What has gone on purpose. CHANGELOG.md has the upgrade step for each."""
 RELEASED = {
@@ -50,17 +52,9 @@ def test_a_name_takes_every_call_that_it_took(name, parameters):
     signature.bind(**{key: 0 for key, _, optional in parameters if key in named and not optional})
 
 
-def test_the_training_keywords_keep_their_defaults_and_can_be_read_back():
-    for kind in (Plan, Task):
-        usual, changed = kind(), kind(rate=-0.3, batch_size=7, epochs=0.5)
-        assert (usual.rate, usual.batch_size, usual.epochs) == (0.05, 32, 1)
-        assert (changed.rate, changed.batch_size, changed.epochs) == (-0.3, 7, 0.5)
-
-
 class Peeking(Objective):
     def loss(self, model, batch):
-        assert self.work.reference is not None
-        assert list(self.work.references.values()) == [self.work.reference]
+        assert list(self.work.references) == ["original"]
         return model(batch.inputs)[0, batch.labels[0]]
 
 
@@ -70,8 +64,8 @@ class Curious(UnlearningStrategy):
     def forget_task(self):
         return self.task("forget", Peeking)
 
-    def reference(self):
-        return self.original
+    def named_references(self):
+        return {"original": self.original}
 
     def step(self, updates):
         self.memory["seen"] = np.array([self.plan.seed, self.plan.recipe.rate])

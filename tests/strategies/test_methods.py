@@ -11,7 +11,7 @@ from scipy.optimize import lsq_linear
 import strategies
 from clients.protocol.instructions import FIT, FitOrder
 from fugas_app.settings.method_registry import built_in
-from strategies import Plan, Training
+from strategies import Plan, Recipe, Training
 from strategies.gdfa import merge_aligned
 from tests.strategies.scripted_clients import Bench
 from tests.support import CLASSIFIER_METHODS, TINY, compare
@@ -250,7 +250,7 @@ def test_not_negates_the_first_trainable_weight_alone_and_needs_no_leaving_clien
 
 
 def test_fedquit_adopts_the_model_of_one_epoch_of_adam():
-    fedquit = bench("FedQuit", plan=Plan(epochs=3), rate=1e-4)
+    fedquit = bench("FedQuit", plan=Plan(recipe=Recipe(epochs=3)), rate=1e-4)
     assert_allclose(fedquit.step(**UPDATES), np.array([-220, 100, 60]) / 60)
     tasks = {
         (t.optimizer, t.rate, t.weight_decay, t.epochs) for t in (a.task for a in fedquit.asked)
@@ -259,7 +259,7 @@ def test_fedquit_adopts_the_model_of_one_epoch_of_adam():
 
 
 def test_with_a_stride_each_forgetting_client_goes_as_far_whatever_its_steps():
-    fugas = bench("Fugas", plan=Plan(batch_size=5, epochs=2), stride=0.2)
+    fugas = bench("Fugas", plan=Plan(recipe=Recipe(batch_size=5, epochs=2)), stride=0.2)
     assert_allclose(fugas.step(**UPDATES), [0, 2, 1], atol=1e-7)
     assert {a.client: a.task.rate for a in fugas.asked} == {
         "f": 0.01,

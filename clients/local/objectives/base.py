@@ -21,14 +21,13 @@ class LocalWork:
     """What the loop trains on. `prepare` may replace it with a part of itself."""
     kept: Shard
     """In a forgetting task, the client's other samples."""
-    reference: nn.Module | None
-    """A second model that the strategy sent, frozen and in evaluation mode."""
     rate: float
     batch_size: int
     generator: torch.Generator
     references: Mapping[str, nn.Module] = field(default_factory=dict)
-    """Every model that the strategy sent along, by name."""
+    """The models that the strategy sent along, by name, frozen and in evaluation mode."""
     problem: Problem = CLASSIFYING
+    reference: nn.Module | None = None
 
 
 class Objective:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective
 from clients.local.state_dict import copy_of
+from clients.protocol.instructions import REFERENCE
 
 
 class QuasiCompetentTeacher(Objective):
@@ -14,7 +15,7 @@ class QuasiCompetentTeacher(Objective):
 
     def prepare(self, work: LocalWork) -> None:
         super().prepare(work)
-        self._teacher = work.reference or copy_of(work.model)
+        self._teacher = work.references.get(REFERENCE) or copy_of(work.model)
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad():

@@ -12,6 +12,7 @@ from torch.nn import functional
 from clients.local.batches import Batch
 from clients.local.objectives.base import Objective
 from clients.local.problems.language import summed_losses
+from clients.protocol.instructions import REFERENCE
 
 
 @dataclass
@@ -32,9 +33,8 @@ class NpoLoss(Objective):
     gamma: float
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        assert self.work.reference is not None
         with torch.no_grad():
-            original, _ = summed_losses(self.work.reference, batch)
+            original, _ = summed_losses(self.work.references[REFERENCE], batch)
         sums, _ = summed_losses(model, batch)
         terms = functional.logsigmoid(self.beta * (sums - original))
         return -self.gamma * 2 / self.beta * terms.mean()

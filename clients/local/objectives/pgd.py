@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from clients.local.objectives.base import LocalWork, trainable
 from clients.local.objectives.simple import Ascent
 from clients.local.state_dict import copy_of
+from clients.protocol.instructions import REFERENCE
 
 RANDOM_MODELS = 10
 
@@ -50,8 +51,7 @@ class BoundedAscent(Ascent):
 
     def prepare(self, work: LocalWork) -> None:
         super().prepare(work)
-        assert work.reference is not None
-        self._centre = work.reference
+        self._centre = work.references[REFERENCE]
         self.radius = self.radius_scale * ball_radius(self._centre)
         shuffled = work.samples.shuffled(work.generator)
         held = int(self.validation_share * len(shuffled))

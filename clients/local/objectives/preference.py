@@ -11,6 +11,7 @@ from clients.local.batches import Batch
 from clients.local.objectives.base import LocalWork, Objective
 from clients.local.problems.base import ProblemWithLogits
 from clients.local.state_dict import copy_of
+from clients.protocol.instructions import REFERENCE
 
 
 def preference_loss(
@@ -43,7 +44,7 @@ class NegativePreference(Objective):
 
     def prepare(self, work: LocalWork) -> None:
         super().prepare(work)
-        self._reference = copy_of(work.model) if work.reference is None else work.reference
+        self._reference = work.references.get(REFERENCE) or copy_of(work.model)
 
     def _output(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         logits, labels = self.logits(model, batch)

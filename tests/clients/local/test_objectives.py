@@ -16,7 +16,7 @@ from clients.local.objectives import LocalWork, build_objective
 from clients.local.objectives.pgd import distance
 from clients.local.objectives.preference import preference_loss
 from clients.local.training import train
-from clients.protocol.instructions import Task
+from clients.protocol.instructions import REFERENCE, Task
 
 CPU = torch.device("cpu")
 
@@ -26,15 +26,17 @@ def work_for(kept=0, reference=False, count=64, device=CPU):
     inputs = np.random.default_rng(0).normal(size=(count, 5)).astype(np.float32)
     feed = BatchLoader(Samples.of(inputs, inputs[:, :3].argmax(axis=1)), device)
     model, keep = nn.Linear(5, 3).to(device), np.arange(count) < kept
-    other = copy.deepcopy(model) if reference else None
+    others = {REFERENCE: copy.deepcopy(model)} if reference else {}
     generator = torch.Generator().manual_seed(0)
-    return LocalWork(model, Shard.of(feed, ~keep), Shard.of(feed, keep), other, 0.01, 16, generator)
+    return LocalWork(
+        model, Shard.of(feed, ~keep), Shard.of(feed, keep), 0.01, 16, generator, others
+    )
 
 
 def loss_at(name, logits, label, reference=None, **options):
     """An objective's value for a model whose logits are its inputs."""
     objective, work = build_objective(name, options), work_for()
-    work.reference = None if reference is None else lambda _: torch.tensor([reference])
+    work.references = {REFERENCE: lambda _: torch.tensor([reference])} if reference else {}
     objective.prepare(work)
     return float(
         objective.loss(nn.Identity(), Batch(torch.tensor([logits]), torch.tensor([label])))
@@ -94,11 +96,11 @@ def test_fedquits_teacher_gives_the_label_its_least_logit():
 def test_pgds_authors_stop_at_the_first_step_beyond_their_distance():
     def squared_distance(steps):
         work = work_for(reference=True)
-        work.references = dict.fromkeys(("centre", "own"), work.reference)
+        work.references |= dict.fromkeys(("centre", "own"), work.references[REFERENCE])
         name = "clients.local.objectives.pgd:AscentToDistance"
         task = Task(part="forget", rate=0.02, batch_size=16, steps=steps)
         _, processed = train(work, build_objective(name, {"stop_distance": 0.1}), task)
-        return float(distance(work.model, work.reference)) ** 2, processed // 16
+        return float(distance(work.model, work.references[REFERENCE])) ** 2, processed // 16
 
     far, steps = squared_distance(500)
     assert squared_distance(steps - 1)[0] <= 0.1 < far
@@ -121,10 +123,13 @@ def test_pgd_stays_in_its_ball_and_reaches_its_edge():
     work = work_for(reference=True)
     pgd = build_objective("bounded-ascent", {"stop_accuracy": 0})
     train(work, pgd, Task(part="forget", rate=1, epochs=20))
-    assert float(distance(work.model, work.reference)) == pytest.approx(float(pgd.radius), rel=1e-5)
+    assert float(distance(work.model, work.references[REFERENCE])) == pytest.approx(
+        float(pgd.radius), rel=1e-5
+    )
     # A fresh weight is uniform in ±1/√5, so its mean square is 1/15.
     squares = sum(
-        float(p.detach().square().sum()) + p.numel() / 15 for p in work.reference.parameters()
+        float(p.detach().square().sum()) + p.numel() / 15
+        for p in work.references[REFERENCE].parameters()
     )
     assert float(pgd.radius) == pytest.approx(math.sqrt(squares / 3), rel=0.15)
 
@@ -134,7 +139,7 @@ def test_pgd_clips_and_stops_once_accuracy_is_low():
     pgd = build_objective("bounded-ascent", {"stop_accuracy": 1, "clip": 0.01})
     _, processed = train(work, pgd, Task(part="forget", rate=1, batch_size=16, epochs=20))
     assert processed == 16
-    assert float(distance(work.model, work.reference)) == pytest.approx(0.01, rel=1e-3)
+    assert float(distance(work.model, work.references[REFERENCE])) == pytest.approx(0.01, rel=1e-3)
 
 
 @pytest.mark.parametrize("kept", [0, 32])
@@ -146,7 +151,7 @@ def test_fedbu_penalty_holds_the_weights_back(kept):
             build_objective("weighted-erasure", {"beta": beta}),
             Task(part="forget", rate=0.01, steps=6),
         )
-        return float(distance(work.model, work.reference))
+        return float(distance(work.model, work.references[REFERENCE]))
 
     assert moved(beta=0.3) < 0.9 * moved(beta=0)
 

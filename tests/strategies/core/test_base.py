@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from clients import UnlearningClient
 from clients.protocol.instructions import FIT, FitOrder
-from strategies import Continue, DivergedError, Fugas, Plan, RoundError, Task, Train
+from strategies import Continue, DivergedError, Fugas, Plan, Recipe, RoundError, Task, Train
 from tests.strategies.scripted_clients import Bench
 
 COUNTS = {"f": 10, "r": 30, "s": 10, "t": 10}
@@ -79,7 +79,9 @@ def test_buffers_come_from_retained_clients_and_frozen_layers_stay():
 def test_sampling_is_seeded_varies_by_round_and_always_includes_the_forgetting_client():
     def draws():
         counts = {"f": 1} | {f"c{i}": 1 for i in range(30)}
-        bench = Bench(Fugas(["f"], plan=Plan(clients_per_round=4)), [np.zeros(2)], counts)
+        bench = Bench(
+            Fugas(["f"], plan=Plan(recipe=Recipe(clients_per_round=4))), [np.zeros(2)], counts
+        )
         for _ in range(5):
             bench.play(lambda client, _, arrays: [arrays[0] - 1])
             yield frozenset(asked.client for asked in bench.asked)
