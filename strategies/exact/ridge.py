@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import eigh
 
 from clients.protocol.random_features import INPUTS_PER_COLUMN
 from strategies.core.updates import Vector
 from strategies.exact.pooling import Pooled
-from strategies.exact.tridiagonal import Tridiagonal
 
 RIDGES = 10 ** np.arange(-4, 3.01, 0.125)
 """The ridges that are tried, as multiples of the features' mean sum of squares."""
@@ -101,13 +101,13 @@ def _best_fit(pooled: Pooled, sums: Centred, scale: Vector) -> Fit:
     gram = sums.gram[np.ix_(used, used)]
     gram *= scale[used]
     gram *= scale[used, None]
-    reduced = Tridiagonal(gram)
-    values = np.maximum(reduced.eigenvalues(), 0)
-    targets = reduced.rotated((sums.cross[:, used] * scale[used]).T)
+    values, vectors = eigh(gram.T, overwrite_a=True)  # In LAPACK's order, it needs no copy.
+    values = np.maximum(values, 0)
+    targets = (sums.cross[:, used] * scale[used]) @ vectors
+    power = (targets**2).sum(axis=0)
 
     def estimate(ridge: float) -> tuple[float, float]:
-        solved = reduced.solve(ridge, targets)
-        explained = (solved * (targets + ridge * solved)).sum() / samples
+        explained = (power * (values + 2 * ridge) / (values + ridge) ** 2).sum() / samples
         freedom = 1 + (values / (values + ridge)).sum()
         spare = 1 - CAUTION * freedom / samples
         residual = max(sums.output_variance - explained, 0)
@@ -115,7 +115,7 @@ def _best_fit(pooled: Pooled, sums: Centred, scale: Vector) -> Fit:
 
     # Of equals, the largest ridge.
     ridge = float(min(RIDGES[::-1] * values.mean(), key=lambda ridge: estimate(ridge)[1]))
-    weight[:, used] = reduced.rotated(reduced.solve(ridge, targets), back=True).T * scale[used]
+    weight[:, used] = (targets / (values + ridge)) @ vectors.T * scale[used]
     weight[:, sums.numbers + 1] -= weight[:, sums.numbers] * sums.fill
     return Fit(weight, means - weight @ sums.mean, scale, ridge, *estimate(ridge))
 
