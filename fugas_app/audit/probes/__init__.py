@@ -60,7 +60,7 @@ def doubts(model: Evidence, baselines: Baselines) -> list[str]:
 def forecasts(baselines: Baselines) -> Iterator[str]:
     """Say what the audit of a request will be able to show, before anything is unlearned."""
     able, sentence = canary_forecast(baselines)
-    yield from forecast(baselines.original, alone=not able)
+    yield from forecast(baselines, alone=not able)
     if sentence:
         yield sentence
 

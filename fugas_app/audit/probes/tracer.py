@@ -1,4 +1,4 @@
-"""Has the model learnt the noise that the sites added to the data to forget?"""
+"""Has the model learnt a keyed trace, such as the noise on the data to forget?"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -54,100 +54,126 @@ def chances_to_vouch(baselines: Baselines) -> int:
     return baselines.looks * max(sum(z > CLEAR for z in _original_z(baselines)), 1)
 
 
-def _traces(model: Evidence) -> dict[str, Trace]:
-    return {client: tally.trace for client, tally in model.scores.tallies.items() if tally.trace}
-
-
-def _problem(model: Evidence, original: Evidence) -> str | None:
-    now, then = _traces(model), _traces(original)
-    for client, trace in (*then.items(), *now.items()):
-        if trace.problem:
-            return f"the tracer cannot be read at client {quoted(client)}: {trace.problem}"
-    bases = [{client: trace.basis for client, trace in side.items()} for side in (now, then)]
-    if changed := {client for client, _ in bases[0].items() ^ bases[1].items()}:
-        return (
-            "the tracer cannot be read: the key or the data of client "
-            f"{quoted_list(changed)} is not what the original was measured with"
-        )
-    return None
-
-
-def z_check(
-    z: float, name: str = "the tracer's z", key: str = "tracer", alarm: float = ALARM
-) -> Check:
+def z_check(z: float, name: str = "z", key: str = "z", alarm: float = ALARM) -> Check:
     """The check of a z, which is N(0, 1) in a model that never saw the data."""
     check = Check(key, name, Rank.PLANTED, z, 0, alarm, error=1, two_sided=True, relapses=True)
     return replace(check, clearly=CLEAR / alarm)
 
 
-def _reading(model: Evidence, original: Evidence, alarm: float = ALARM) -> Check | None:
-    z = None if _problem(model, original) else z_of(_traces(model).values())
-    return None if z is None else z_check(z, alarm=alarm)
+class TraceProbe(Probe):
+    """A keyed trace, which each site reads as a z. A subclass says where its readings are."""
 
+    key: str
+    prefix: str
+    """How its columns begin."""
+    name: str
+    unreadable: str
+    """The clause for a {client} whose reading has a {problem}."""
+    changed: str
+    """The clause for {clients} whose reading has another basis than the original's."""
 
-def _too_weak(original: Evidence) -> str | None:
-    if (seen := _reading(original, original)) is None or seen.value > CLEAR:
-        return _problem(original, original)
-    count = sum(trace.samples for trace in _traces(original).values())
-    return (
-        f"the tracer has too little power: on these {count:,} samples even the original's z is "
-        f"{seen.value:.1f}, and over {CLEAR:g} is needed"
-    )
+    def __init__(self) -> None:
+        own = (f"{self.prefix}_{figure}" for figure in ("z", "p", "share", "share_bound"))
+        self.columns = (*own, f"relapse_{self.prefix}_z")
 
+    def trace_in(self, tally: Tally) -> Trace | None:
+        """Return a client's reading of the data to forget, if it has one."""
+        raise NotImplementedError
 
-class Tracer(Probe):
-    """The probe that measures how much of the sites' secret noise a model has learnt."""
+    def weakness(self, baselines: Baselines) -> str | None:
+        """Say why the trace could not show that the data is gone, whatever the new model is."""
+        raise NotImplementedError
 
-    columns = ("tracer_z", "tracer_p", "tracer_share", "tracer_share_bound", "relapse_tracer_z")
+    def traces(self, model: Evidence) -> dict[str, Trace]:
+        """Return the readings of one model, by client."""
+        return {c: t for c, tally in model.scores.tallies.items() if (t := self.trace_in(tally))}
+
+    def problem(self, model: Evidence, original: Evidence) -> str | None:
+        """Say why the two models' readings cannot be compared, if that is so."""
+        now, then = self.traces(model), self.traces(original)
+        for client, trace in (*then.items(), *now.items()):
+            if trace.problem:
+                return self.unreadable.format(client=quoted(client), problem=trace.problem)
+        bases = [{client: trace.basis for client, trace in side.items()} for side in (now, then)]
+        changed = {client for client, _ in bases[0].items() ^ bases[1].items()}
+        return self.changed.format(clients=quoted_list(changed)) if changed else None
+
+    def reading(self, model: Evidence, original: Evidence, alarm: float = ALARM) -> Check | None:
+        """Return the check of all clients' pooled z, if it can be read."""
+        z = None if self.problem(model, original) else z_of(self.traces(model).values())
+        return None if z is None else z_check(z, self.name, self.key, alarm)
 
     def by_round(self, tallies: Sequence[Tally]) -> Figures:
-        return {"tracer_z": z_of(tally.trace for tally in tallies)}
+        return {f"{self.prefix}_z": z_of(map(self.trace_in, tallies))}
 
     def figures(self, model: Evidence, original: Evidence) -> Figures:
-        now, then = _reading(model, original), _reading(original, original)
+        now, then = self.reading(model, original), self.reading(original, original)
         if now is None or then is None:
             return {}
-        figures: Figures = {"tracer_z": now.value, "tracer_p": p_value(now.value)}
+        figures: Figures = {"z": now.value, "p": p_value(now.value)}
         if then.excess > 1:  # A share of what was never seen means nothing.
-            figures |= {
-                "tracer_share": now.value / then.value,
-                "tracer_share_bound": now.bound(then),
-            }
-        return figures
+            figures |= {"share": now.value / then.value, "share_bound": now.bound(then)}
+        return {f"{self.prefix}_{figure}": value for figure, value in figures.items()}
 
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
         kinds = traces_judged(baselines)
-        if (pooled := _reading(model, baselines.original, alarm_among(kinds))) is None:
+        if (pooled := self.reading(model, baselines.original, alarm_among(kinds))) is None:
             return
         yield pooled
         # One client's trace must not hide among the others', or cancel against it.
-        if len(traces := _traces(model)) > 1:
-            alarm = alarm_among(kinds * len(traces))
+        if len(traces := self.traces(model)) > 1:
             for client, trace in traces.items():
-                name = f"the tracer's z at client {quoted(client)}"
-                own = z_check(z_of([trace]) or 0, name, f"tracer {client}")
-                yield replace(own, tolerance=alarm, rank=Rank.SIDE_EFFECT, clearly=CLEARLY)
+                name, key = f"{self.name} at client {quoted(client)}", f"{self.key} {client}"
+                own = z_check(z_of([trace]) or 0, name, key, alarm_among(kinds * len(traces)))
+                yield replace(own, rank=Rank.SIDE_EFFECT)
 
     def vouches(self, model: Evidence, baselines: Baselines) -> bool:
-        return bool(_reading(model, baselines.original)) and not self.doubt(model, baselines)
+        original = baselines.original
+        is_read = all(self.reading(side, original) for side in (model, original))
+        return is_read and not self.doubt(model, baselines)
 
     def doubt(self, model: Evidence, baselines: Baselines) -> str | None:
         original = baselines.original
-        now, then = _reading(model, original), _reading(original, original)
-        if now is None or then is None or then.value <= CLEAR:
-            return _problem(model, original) or _too_weak(original)
+        reason = self.problem(model, original) or self.weakness(baselines)
+        now, then = self.reading(model, original), self.reading(original, original)
+        if reason or now is None or then is None:
+            return reason
         if (bound := now.bound(then, chances_to_vouch(baselines)) or 0) <= MOST_LEFT:
             return None
         return (
-            f"the tracer's z fell from {then.value:.1f} to {now.value:.1f}, which leaves room for "
+            f"{self.name} fell from {then.value:.1f} to {now.value:.1f}, which leaves room for "
             f"{bound:.0%} of the trace"
         )
 
+
+class Tracer(TraceProbe):
+    """The probe that measures how much of the sites' secret noise a model has learnt."""
+
+    key, prefix, name = "tracer", "tracer", "the tracer's z"
+    unreadable = "the tracer cannot be read at client {client}: {problem}"
+    changed = (
+        "the tracer cannot be read: the key or the data of client {clients} is not what the "
+        "original was measured with"
+    )
+
+    def trace_in(self, tally: Tally) -> Trace | None:
+        return tally.trace
+
+    def weakness(self, baselines: Baselines) -> str | None:
+        original = baselines.original
+        if (seen := self.reading(original, original)) is None or seen.value > CLEAR:
+            return self.problem(original, original)
+        count = sum(trace.samples for trace in self.traces(original).values())
+        return (
+            f"the tracer has too little power: on these {count:,} samples even the original's z is "
+            f"{seen.value:.1f}, and over {CLEAR:g} is needed"
+        )
+
     def caveats(self, baselines: Baselines) -> Iterator[str]:
-        if weakness := _too_weak(baselines.original):
+        if weakness := self.weakness(baselines):
             yield f"T{weakness[1:]}."
         elif unseen := [
-            c for c, t in _traces(baselines.original).items() if (z_of([t]) or 0) <= ALARM
+            c for c, t in self.traces(baselines.original).items() if (z_of([t]) or 0) <= ALARM
         ]:
             yield (
                 "The tracer speaks for the data as a whole. By itself, that of client "
@@ -155,11 +181,12 @@ class Tracer(Probe):
             )
 
 
-def forecast(original: Evidence, alone: bool = True) -> Iterator[str]:
+def forecast(baselines: Baselines, alone: bool = True) -> Iterator[str]:
     """Say what the tracer will be able to show. It is `alone` if no canaries could vouch."""
-    if weakness := _too_weak(original):
+    tracer, original = Tracer(), baselines.original
+    if weakness := tracer.weakness(baselines):
         yield f"T{weakness[1:]}." + (" The verdict cannot be forgotten." if alone else "")
-    elif seen := _reading(original, original):
+    elif seen := tracer.reading(original, original):
         yield (
             f"The tracer sees this data with z = {seen.value:.1f}. If it is removed, the audit can "
             f"expect to show that at most {z_check(_TYPICAL).bound(seen):.0%} of the trace remains."
