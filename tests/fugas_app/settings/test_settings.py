@@ -19,6 +19,7 @@ from fugas_app.settings.loading import (
 from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import resolve, resolve_all
 from tests.support import ROOT
+from tools import run_config
 
 RUN_CONFIG = dict(
     flatten(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"])
@@ -30,6 +31,11 @@ def test_every_preset_is_valid(name):
     settings = build_settings(name, {})
     assert settings.preset == name
     assert resolve_all(settings.methods, settings)[0].label == "retrain"
+
+
+def test_the_list_of_keys_for_flower_is_up_to_date():
+    written = run_config.PYPROJECT.read_text(encoding="utf-8")
+    assert written == run_config.render(), "run python -m tools.run_config"
 
 
 def test_flower_and_the_manual_list_every_setting():
