@@ -18,7 +18,7 @@ REMOVED = {
     *("strategies.FugasAuto", "fugas-auto", "strategies.Task(survey)"),
     *("strategies.MessageStrategy", "strategies.MessageStrategy.start", "clients.serve_unlearning"),
     *(f"strategies.Plan({key})" for key in ("rate", "batch_size", "epochs", "clients_per_round")),
-    "strategies.UnlearningStrategy.reference",
+    *("strategies.UnlearningStrategy.reference", "ablation-projection", "cifar10-full"),
 }
 """What has gone on purpose. CHANGELOG.md has the upgrade step for each."""
 RELEASED = {
