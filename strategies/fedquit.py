@@ -8,7 +8,7 @@ from strategies.core.one_shot import OneShot, OneShotOptions
 from strategies.core.options import Search
 from strategies.core.updates import RoundUpdates, Vector
 
-_LOSS = "clients.local.objectives.distillation:QuasiCompetentTeacher"
+_LOSS = "clients.local.objectives.simple:QuasiCompetentTeacher"
 
 
 class FedQuitOptions(OneShotOptions):

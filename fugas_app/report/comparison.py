@@ -9,7 +9,6 @@ from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
 from fugas_app.report import curves, outcome_figures, tables
 from fugas_app.report.data_figures import mix_figure, samples_figure
 from fugas_app.report.figure_style import Drawing, draw_all, method_styles
-from fugas_app.report.landscape import landscape_figure
 from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import Line, lines_of, summary_table, with_headings
 from fugas_app.settings.name_checks import display_names
@@ -208,13 +207,13 @@ def _drawings(
         "leak.",
         lambda: outcome_figures.roc_figure(findings, styles),
     )
-    stages = {name: next(iter(first.phases(name).values())) for name in labels}
+    stages = {names.get(name, name): next(iter(first.phases(name).values())) for name in labels}
     yield (
         "landscape",
         "The loss landscape",
         f"Seed {first.record.seed}, after unlearning: the training loss along two random "
         "directions, in which each filter is as long as the model's own. The cross is the model.",
-        lambda: landscape_figure({names.get(name, name): phase for name, phase in stages.items()}),
+        lambda: outcome_figures.landscape_figure(stages),
     )
     yield (
         "classes",

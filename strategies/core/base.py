@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
+from clients.common.errors import quoted, suggestion
 from clients.common.references import reference_to
 from clients.protocol.instructions import (
     FIT,
@@ -40,8 +41,6 @@ from strategies.core.central_dp import refuse_central_dp_caller
 from strategies.core.contributions import Contributions
 from strategies.core.errors import DivergedError, RoundError
 from strategies.core.geometry import span_weights
-from strategies.core.identity_check import IdentityCheck
-from strategies.core.layer_edits import edited
 from strategies.core.layout import Layout
 from strategies.core.options import Options, Search
 from strategies.core.plan import Plan, Recorded
@@ -51,6 +50,8 @@ from strategies.core.roster import Roster
 from strategies.core.server_optimizer import ServerOptimizer
 from strategies.core.spectral import SpectralStep
 from strategies.core.updates import RoundUpdates, Updates, Vector, Weights, norm
+
+Layers = Mapping[str, Vector]
 
 
 class UnlearningStrategy(Strategy):
@@ -98,7 +99,7 @@ class UnlearningStrategy(Strategy):
         """Arrays to carry from round to round. They are saved with each checkpoint."""
         self.server_state: dict[str, Vector] = {}
         """The server optimizer's moments. They are saved with each checkpoint too."""
-        self._identity = IdentityCheck(warns=self.plan.training is None)
+        self._identity = diagnostics.IdentityCheck(warns=self.plan.training is None)
         self._contributions = None if self.plan.sums is None else Contributions(self.plan.sums)
         self.round = 0
         self.current: Weights = []
@@ -189,7 +190,7 @@ class UnlearningStrategy(Strategy):
         usual = self.round_recipe().model_dump(include=kept)
         return Task.model_validate({"part": part, "objective": objective, **usual, **changes})
 
-    def edit_layers(self, layers: Mapping[str, Vector]) -> Mapping[str, Vector] | None:
+    def edit_layers(self, layers: Layers) -> Layers | None:
         """Return new arrays for some layers, and the round is that edit, with no client."""
         return None
 
@@ -235,7 +236,7 @@ class UnlearningStrategy(Strategy):
             self._roster.require_forgetting(members)
         self.client_profiles = {client: member.profile for client, member in members.items()}
         self._asked, self._decays = [], {}
-        self._edited = edited(self.current, self.plan.layers, self.edit_layers)
+        self._edited = _edited(self.current, self.plan.layers, self.edit_layers)
         if self._edited is not None:
             # Flower's own server skips `aggregate_fit` when no client is asked, and goes on with
             # this very object.
@@ -352,3 +353,30 @@ class UnlearningStrategy(Strategy):
     ) -> tuple[float, dict[str, Scalar]] | None:
         """The server holds no data."""
         return None
+
+
+def _edited(
+    weights: Weights, names: Sequence[str], edit: Callable[[Layers], Layers | None]
+) -> Weights | None:
+    """Apply a method's `edit` to the named layers, and check the result.
+
+    Returns None if the method makes no edit in this round.
+    """
+    layers = dict(zip(names or map(str, range(len(weights))), weights, strict=True))
+    if (changes := edit(dict(layers))) is None:
+        return None
+    for name, array in changes.items():
+        if name not in layers:
+            raise RoundError(
+                f"the method edits {quoted(name)}, which the model lacks. "
+                f"{suggestion(name, layers)}"
+            )
+        if np.shape(array) != layers[name].shape:
+            raise RoundError(
+                f"the method gives {quoted(name)} the shape {np.shape(array)}, "
+                f"not {layers[name].shape}"
+            )
+        layers[name] = np.asarray(array, dtype=layers[name].dtype)
+    if not all_finite(result := list(layers.values()), weights):
+        raise DivergedError("the edited weights hold NaN or infinity")
+    return result

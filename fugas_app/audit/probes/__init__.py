@@ -10,9 +10,8 @@ from fugas_app.audit.probes.base import Check, Figures
 from fugas_app.audit.probes.canaries import Canaries, canary_forecast
 from fugas_app.audit.probes.classes import Classes
 from fugas_app.audit.probes.losses import Losses
-from fugas_app.audit.probes.membership import Membership
+from fugas_app.audit.probes.membership import Membership, OutputSimilarity
 from fugas_app.audit.probes.metrics import OwnMetrics
-from fugas_app.audit.probes.output_similarity import OutputSimilarity
 from fugas_app.audit.probes.tracer import Tracer, forecast
 
 PROBES = (

@@ -1,4 +1,4 @@
-"""Does the data to forget stand out from unseen data of the same clients?"""
+"""Do the outputs on the data to forget stand out, from unseen data's or from Retrain's?"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -116,3 +116,20 @@ class Membership(Probe):
                 "turned off, so no membership attack was run on it. Use data.augment, or keep the "
                 "transform in an attribute that the test set has too."
             )
+
+
+class OutputSimilarity(Probe):
+    """The probe that checks the JS divergence between a model's outputs and Retrain's."""
+
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
+        retrain, outputs = baselines.retrain, model.outputs
+        divergence = model.divergence(retrain)
+        if (
+            retrain
+            and divergence is not None
+            and outputs is not None
+            and len(outputs) >= FEWEST_SAMPLES
+        ):
+            floor = retrain.divergence(baselines.second) or 0
+            name = "the divergence from Retrain"
+            yield Check("js", name, Rank.OUTPUT_SIMILARITY, divergence, floor, max(0.05, 2 * floor))

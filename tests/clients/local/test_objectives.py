@@ -66,7 +66,7 @@ def softplus(value):
         ("ascent", {}, math.log(0.75)),
         ("unlearning-cross-entropy", {}, -math.log(1 - 0.375)),
         (  # The teacher's (0, ln 4) stays as it is, since the label's logit is the least already.
-            "clients.local.objectives.distillation:QuasiCompetentTeacher",
+            "clients.local.objectives.simple:QuasiCompetentTeacher",
             {},
             0.2 * math.log(0.2 / 0.75) + 0.8 * math.log(0.8 / 0.25),
         ),
@@ -88,7 +88,7 @@ def test_losses_by_hand(name, options, expected):
 
 
 def test_fedquits_teacher_gives_the_label_its_least_logit():
-    name = "clients.local.objectives.distillation:QuasiCompetentTeacher"
+    name = "clients.local.objectives.simple:QuasiCompetentTeacher"
     value = loss_at(name, [0.0, 0.0, 0.0], 0, [9.0, 0.0, math.log(2)])
     assert value == pytest.approx(sum(p * math.log(3 * p) for p in (0.25, 0.25, 0.5)), abs=1e-6)
 
