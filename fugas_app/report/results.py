@@ -10,28 +10,21 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fugas_app.audit import paper_figures, probes
-from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.metrics import PREFIX
 from fugas_app.store.files import write_whole
 
 Row = dict[str, Any]
 
 RESULTS = "results.csv"
-_ATTACK = ("auc", "auc_low", "auc_high", "tpr_at_1pct")
-_FIRST = (
-    *("seed", "method", "stage", "accuracy", "asr", "trigger_accuracy", "forget_accuracy"),
-    *("seconds", "js_to_retrain", "js_noise_floor", "weight_cosine", "output_cosine"),
-    *(f"{attack}_{figure}" for attack in ("mia", "rmia", "classifier") for figure in _ATTACK),
-    *("classifier_accuracy", "classifier_precision", "relapse_asr", "relapse_mia_auc"),
-    *("accuracy_std", "worst_accuracy", "f_acc", "c_acc", "r_acc"),
-    *("rounds", "samples_processed", "bytes_sent", "bytes_stored", "audit_seconds"),
-    *("status", "last_finite_round", "verdict", "reason"),
-)
-"""Programs read these by their places, so every later column follows them."""
-_EARLIER = [c for c in probes.COLUMNS if "canary" not in c and c not in Losses.columns]
-_LATER = ("rounds_to_regain", "told_poison", "request", "step")
-COLUMNS = tuple(
-    dict.fromkeys([*_FIRST, *_EARLIER, *_LATER, *probes.COLUMNS, *paper_figures.COLUMNS])
+COLUMNS = (
+    *("seed", "request", "step", "method", "stage", "verdict"),
+    *("accuracy", "accuracy_std", "worst_accuracy"),
+    *probes.COLUMNS,
+    *("js_to_retrain", "js_noise_floor", "weight_cosine", "output_cosine"),
+    *paper_figures.COLUMNS,
+    *("seconds", "audit_seconds", "rounds", "rounds_to_regain"),
+    *("samples_processed", "bytes_sent", "bytes_stored"),
+    *("status", "last_finite_round", "told_poison", "reason"),
 )
 _TEXT = ("method", "stage", "status", "verdict", "reason", "request", "run")
 HEADINGS = {
