@@ -1,5 +1,6 @@
 """What runs beside the data. The names in ``__all__`` are the public interface."""
 
+# ruff: noqa: F401 (the imports for type checkers are exported by `__getattr__`)
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,20 +14,6 @@ if TYPE_CHECKING:
     from clients.own_app.audit_hook import audit_hook
     from clients.own_app.site_mod import site_mod
     from clients.own_app.traced_dataset import TracedDataset
-
-__all__ = [
-    "Batch",
-    "Objective",
-    "Problem",
-    "TracedDataset",
-    "UnlearningClient",
-    "audit_hook",
-    "build_model",
-    "build_regressor",
-    "predict_exact",
-    "prepare_rows",
-    "site_mod",
-]
 
 _IS_FUGAS = True
 """Users often have a module of this name too. `strategies` checks which one it got."""
@@ -43,6 +30,7 @@ _MODULES = {
     "prepare_rows": "data.tables.inference",
     "site_mod": "own_app.site_mod",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """One Flower strategy per unlearning method. The names in ``__all__`` are the public interface."""
 
+# ruff: noqa: F401 (the imports for type checkers are exported by `__getattr__`)
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -91,45 +92,7 @@ _MACHINERY = {
 }
 _HOMES = {name: module for module, names in _MACHINERY.items() for name in names}
 _HOMES |= {name: module for module, name in (place.split(":") for place in METHODS.values())}
-
-__all__ = [
-    "Ascent",
-    "Continue",
-    "DivergedError",
-    "FastRetrain",
-    "FedBu",
-    "FedEraser",
-    "FedOsd",
-    "FedQuit",
-    "Flip",
-    "Fugas",
-    "FugasPaper",
-    "FugasUndo",
-    "Gdfa",
-    "Goal",
-    "GradDiff",
-    "GuardedRecovery",
-    "Not",
-    "Npo",
-    "Options",
-    "Pgd",
-    "Plan",
-    "Puf",
-    "Recipe",
-    "Removal",
-    "Retrain",
-    "RoundError",
-    "RoundUpdates",
-    "SimNpo",
-    "Task",
-    "Train",
-    "Training",
-    "UnlearningStrategy",
-    "Updates",
-    "Vector",
-    "project_onto_cone",
-    "remove_span",
-]  # fmt: skip
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
