@@ -16,6 +16,7 @@ from tests.support import ROOT, TINY, build_settings, command, run, stopping_at
 
 REMOVED = {
     *("strategies.FugasAuto", "fugas-auto", "strategies.Task(survey)"),
+    "strategies.RoundUpdates(answers)",
     *("strategies.MessageStrategy", "strategies.MessageStrategy.start", "clients.serve_unlearning"),
     *(f"strategies.Plan({key})" for key in ("rate", "batch_size", "epochs", "clients_per_round")),
     *("strategies.UnlearningStrategy.reference", "ablation-projection", "cifar10-full"),
