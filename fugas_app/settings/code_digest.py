@@ -3,11 +3,11 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from clients.common.tracebacks import is_own
 
@@ -35,7 +35,7 @@ def _sources(thing: Any, seen: set[Any]) -> Iterator[str]:
     yield thing.__name__
     named = list(getattr(thing, "__bases__", ()))
     if thing.__module__ != "__main__" and "<locals>" not in thing.__qualname__:
-        yield _file_of(thing)
+        yield _file_of(cast(Hashable, thing))
     elif inspect.isclass(thing):
         members = vars(thing).items()
         named += [v for k, v in members if callable(v) or not k.startswith("_")]
