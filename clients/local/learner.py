@@ -10,14 +10,14 @@ from clients.data.samples import Array, Samples
 from clients.data.seeding import seed_everything
 from clients.data.site import Site
 from clients.local.batches import BatchLoader, Shard
-from clients.local.dispatch import perform
 from clients.local.evaluator import Evaluator, SiteProbe
 from clients.local.loss_evaluator import LossEvaluator
-from clients.local.objectives import LocalWork
+from clients.local.objectives import LocalWork, build_objective
 from clients.local.problems.base import Problem
 from clients.local.problems.classification import CLASSIFYING
-from clients.local.state_dict import copy_of, sent_tensors, set_arrays, trainable_flags
-from clients.protocol.instructions import REFERENCE, FitOrder, FitReport, Scope
+from clients.local.state_dict import copy_of, get_arrays, sent_tensors, set_arrays, trainable_flags
+from clients.local.training import train
+from clients.protocol.instructions import FitOrder, FitReport, Scope
 
 
 class Learner:
@@ -69,7 +69,6 @@ class Learner:
             model=self.model,
             samples=samples,
             kept=kept,
-            reference=references.get(REFERENCE),
             rate=task.rate,
             batch_size=task.batch_size,
             generator=torch.Generator().manual_seed(order.seed),
@@ -77,8 +76,8 @@ class Learner:
             problem=self.evaluator.problem,
         )
         seed_everything(order.seed + 1)  # For dropout, and for objectives and data sets that draw.
-        result, loss, processed = perform(task.work, work, task)
-        trainable = trainable_flags(self.model)
+        loss, processed = train(work, build_objective(task.objective, task.options), task)
+        result, trainable = get_arrays(self.model), trainable_flags(self.model)
         if boost != 1:
             result = [
                 start + boost * (end - start) if trains else end

@@ -149,11 +149,6 @@ class Task(OptimizerSettings):
         )
         return epochs * samples + steps * self.batch_size
 
-    @property
-    def work(self) -> Literal["training"]:
-        """The kind of work, of which there is one."""
-        return "training"
-
 
 class FitOrder(Instruction):
     """What a `fit` message asks of a client: a task, and the seed for its random draws."""

@@ -27,7 +27,6 @@ class LocalWork:
     references: Mapping[str, nn.Module] = field(default_factory=dict)
     """The models that the strategy sent along, by name, frozen and in evaluation mode."""
     problem: Problem = CLASSIFYING
-    reference: nn.Module | None = None
 
 
 class Objective:

@@ -210,7 +210,7 @@ def test_running_out_of_gpu_memory_names_the_way_out(tmp_path, monkeypatch):
     def exhausted(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr("clients.local.dispatch.train", exhausted)
+    monkeypatch.setattr("clients.local.learner.train", exhausted)
     with pytest.raises(RunError, match=r"GPU ran out of memory\. Lower workers"):
         run("train", tmp_path, TINY)
 
