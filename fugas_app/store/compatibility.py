@@ -8,6 +8,7 @@ from clients.common.errors import InputError, quoted, suggestion
 from clients.common.references import is_reference, load_reference
 from fugas_app.settings.code_digest import differ, source_digest
 from fugas_app.settings.keys import Settings
+from fugas_app.settings.method_registry import RETIRED
 from fugas_app.settings.methods import Method, resolve_all
 from fugas_app.settings.name_checks import check_augmentation
 from fugas_app.store.manifest import Manifest
@@ -121,7 +122,10 @@ def check_comparison(
             'recover.rounds cannot be "auto" in a comparison, which gives every method the same '
             "recovery. Give a number."
         )
-    methods = resolve_all(settings.methods, settings)
+    manifest = find_manifest(out, "comparison")
+    # A removed method keeps its stored results, and runs no further.
+    retired = [m.label for m in manifest.methods if m.name in RETIRED] if manifest else []
+    methods = resolve_all([label for label in settings.methods if label not in retired], settings)
     for method in methods:
         if settings.train.rounds == 0 and method.strategy.starts_over:
             raise InputError(f"{method.name} redoes the training, so train.rounds cannot be 0.")
@@ -131,7 +135,6 @@ def check_comparison(
             raise InputError(
                 f"--redo {quoted(label)} is not among the methods. {suggestion(label, labels)}"
             )
-    manifest = find_manifest(out, "comparison")
     if manifest is not None:
         _require_same_comparison(out, manifest, settings, methods, redo)
     return methods, manifest
