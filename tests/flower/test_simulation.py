@@ -97,7 +97,7 @@ def test_in_process_gives_the_bits_of_two_ray_workers(calm, tmp_path):
     torch.set_num_threads(2)  # The number of threads must not matter.
     try:
         with threadpool_limits(2):
-            methods = "retrain,fugas,fugas-undo,fugas-auto,pgd"
+            methods = "retrain,fugas,fugas-undo,fedosd,pgd"
             fugas_app.compare("quickstart", methods, BRIEF, tmp_path)
     finally:
         torch.set_num_threads(1)

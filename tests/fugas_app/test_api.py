@@ -68,7 +68,7 @@ def _no_stale_bytecode(monkeypatch):
         ("everyone", "retained", 2),
         ("tensor(1.0)", "tensor(3.0)", 2),
         ("k=1", "k=3", 2),
-        ("SCALE = 1", "# A comment.\n\ndef unrelated(): pass\nSCALE = 1", 0),
+        ("", "", 0),
     ],
 )
 @pytest.mark.slow

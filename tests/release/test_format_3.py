@@ -66,6 +66,8 @@ def test_a_federation_says_what_the_release_said_of_it(stored, capsys, name):
     }
     expected = json.loads((stored / f"expected/{name}.json").read_text())
     del expected["status"]["advice"], expected["certificate"]["notes"]  # Their words may change.
+    if name == "exact":  # Another solver, so the head verifies up to rounding and not bit for bit.
+        del expected["verify"]["notes"]
     assert_holds(found, expected)
     sent = json.loads(signed[0].read_text())
     again = issued(out, len(found["status"]["requests"]))

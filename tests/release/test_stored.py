@@ -15,6 +15,9 @@ from safetensors.torch import load_file
 
 import fugas_app
 from clients import build_model, prepare_rows
+from clients.common.errors import InputError
+from fugas_app.settings.methods import Method
+from fugas_app.store.manifest_file import load_manifest
 from tests.support import (
     ROOT,
     Recorder,
@@ -301,3 +304,13 @@ def test_a_comparison_exports_its_models_and_undoes_again_from_its_sums(stored, 
     assert {"fugas-undo" in text for text in reporter.progress} == {True}
     fugas("export", out, file := stored / "again.safetensors", "--method", "fugas-undo")
     assert_weights(file, "comparison/fugas-undo")
+
+
+def test_an_interrupted_request_of_a_removed_method_takes_the_default(stored):
+    manifest = load_manifest(out := stored / "pending")
+    manifest.ledger[-1].method = Method(label="fugas-auto", name="fugas-auto", options={})
+    manifest.save(out)
+    with pytest.raises(InputError, match="fugas-auto"):
+        forget(out, clients=["north"], method="fugas-auto")
+    forget(out, clients=["north"], method=None)
+    assert [request.status for request in load_manifest(out).ledger] == ["abandoned", "done"]

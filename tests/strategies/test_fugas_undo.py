@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from strategies import FugasUndo, Plan, Train, Training
+from strategies import FugasUndo, Plan, Recipe, Train, Training
 from strategies.core.contributions import Sum
 from tests.strategies.scripted_clients import Bench
 
@@ -88,7 +88,9 @@ def test_a_client_that_never_trained_has_nothing_to_take_back():
 
 def test_a_plain_dict_records_what_sampled_clients_add():
     sums = {}
-    train = Bench(Train(plan=Plan(sums=sums, clients_per_round=2)), [np.zeros(3)], COUNTS)
+    train = Bench(
+        Train(plan=Plan(sums=sums, recipe=Recipe(clients_per_round=2))), [np.zeros(3)], COUNTS
+    )
     for _ in range(6):
         train.play(lambda client, _, arrays: [arrays[0] - np.eye(3)["frs".index(client)]])
     assert_allclose([sums[client].vector for client in "frs"], np.diag(-train.weights[0]))

@@ -67,7 +67,6 @@ def test_deployment_and_simulation_give_the_same_bits(out, tmp_path):
     ("silently", "reason", "method", "rounds"),
     [
         (False, "the disk is on fire", "fugas", 3),
-        (False, "the disk is on fire", "fugas-auto", 14),
         (True, "within 1 s", "fugas", 3),
     ],
 )
@@ -96,7 +95,7 @@ def test_a_client_that_is_not_connected_counts_against_the_quorum(out, nodes):
 
 def test_a_class_request_does_not_pass_over_an_absent_holder(out, nodes):
     with pytest.raises(RunError, match='"west" holds data to forget, but is not connected'):
-        forget(out, classes=["c"], method="fugas-auto", grid=DeployedGrid(nodes[:3], "nes"))
+        forget(out, classes=["c"], method="fugas", grid=DeployedGrid(nodes[:3], "nes"))
 
 
 def test_a_forgetting_client_is_retried_and_then_fails_the_request(out, nodes):
@@ -107,7 +106,7 @@ def test_a_forgetting_client_is_retried_and_then_fails_the_request(out, nodes):
         forget(
             out,
             clients=["north"],
-            method="fugas-auto",
+            method="fugas",
             grid=DeployedGrid(nodes, "nesw", failing("north")),
             reporter=reporter,
         )
@@ -193,7 +192,7 @@ def test_a_retried_class_request_still_knows_every_holder(out, nodes):
         ("south", "new", nodes[:2] + nodes[3:]),
     ):
         with pytest.raises(RunError, match=f'"{away}" holds data to forget'):
-            forget(out, classes=["c"], method="fugas-auto", grid=DeployedGrid(present, keys))
+            forget(out, classes=["c"], method="fugas", grid=DeployedGrid(present, keys))
         run("train", out, QUICK | {"train.rounds": 7}, DeployedGrid(nodes, "nesw"))
 
 
@@ -202,7 +201,7 @@ def test_a_known_site_with_broken_data_is_a_failed_client(out, nodes, tmp_path):
     forget(out, clients=["north"], grid=DeployedGrid(nodes, "nesw"))
     assert "line 2" in PhaseFolder(out / "request-1/unlearned").rows()[1]["missing"]["west"]
     with pytest.raises(RunError, match=r"cannot open it .*line 2.*--method retrain"):
-        forget(out, clients=["west"], method="fugas-auto", grid=DeployedGrid(nodes, "nesw"))
+        forget(out, clients=["west"], method="fugas", grid=DeployedGrid(nodes, "nesw"))
     assert load_manifest(out).outstanding().clients == ("west",)
 
 

@@ -159,7 +159,7 @@ def test_a_client_that_is_gone_for_good(out, sites, method):
     with pytest.raises(
         RunError, match="--method retrain, --method fast-retrain, --method continue"
     ):
-        forget(out, {"clients": 3}, clients=["north"], method="fugas-auto")
+        forget(out, {"clients": 3}, clients=["north"], method="fugas")
     assert "was not measured" in forget(out, {"clients": 3}, clients=["north"], method=method)
     assert receipt(out, 2)["audit"][-1]["verdict"] == "inconclusive"
     assert method == "continue" or known_classes(out) == "abce"
@@ -204,7 +204,7 @@ def test_purge_asks_first_and_leaves_a_working_run(out, sites, capsys):
     assert known_classes(out) == "abc"
 
 
-@pytest.mark.parametrize(("method", "training_rounds"), [("fugas", 1), ("fugas-auto", 12)])
+@pytest.mark.parametrize(("method", "training_rounds"), [("fugas", 1)])
 @pytest.mark.slow
 def test_resnet_trained_elsewhere_with_batchnorm_dropout_and_a_frozen_layer(
     tmp_path, method, training_rounds

@@ -279,7 +279,7 @@ def test_imported_weights_do_without(trained, tmp_path, values, gone, words):
     assert (words in way(out), known_classes(out)) == (True, "abce")
 
 
-@pytest.mark.parametrize(("method", "kept"), [("fugas-undo", True), ("fugas-auto", False)])
+@pytest.mark.parametrize(("method", "kept"), [("fugas-undo", True), ("fugas", False)])
 def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(out, method, kept):
     forget(out, lists={"west": "list.txt"}, method=method)
     purge_folder(out, confirmed=lambda: True)

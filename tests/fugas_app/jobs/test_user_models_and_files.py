@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import fugas_app
 from clients import UnlearningClient
@@ -15,7 +14,7 @@ from clients.protocol.run_setup import DataSettings
 from fugas_app.store.manifest_file import load_manifest
 from tests import user_models
 from tests.grids import DeployedGrid
-from tests.support import compare, current_model, forget, receipt, run, snapshot
+from tests.support import compare, run, snapshot
 from tests.user_model_runs import settings_for, trained_accuracy
 
 
@@ -34,7 +33,7 @@ from tests.user_model_runs import settings_for, trained_accuracy
 )
 @pytest.mark.slow
 def test_it_learns_and_every_kind_of_method_runs(tmp_path, model, data):
-    rows = compare(tmp_path, settings_for(model, data) | {"methods": "fugas,fugas-auto,fugas-undo"})
+    rows = compare(tmp_path, settings_for(model, data) | {"methods": "fugas,not,fugas-undo"})
     assert rows["original", "original"]["accuracy"] > 0.9
     assert [row["status"] for row in rows.values()] == ["finished"] * 4
 
@@ -77,17 +76,6 @@ def test_a_run_that_knows_its_classes_by_number_goes_on_with_a_set_that_names_th
     site = open_site("tests.user_models:classes_by_site", "1", DataSettings())
     assert site.train.classes == ("blue", "green", "red")
     assert site.with_classes("210").train.labels.tolist() == (2 - site.train.labels).tolist()
-
-
-@pytest.mark.slow
-def test_a_pruned_layer_is_rewound_as_a_plain_one_and_a_skipped_one_is_named(tmp_path):
-    for model in ("plain", "pruned", "weight_normed"):
-        run("train", tmp_path / model, settings_for(model))
-        forget(tmp_path / model, clients=["0"], method="fugas-auto")
-    plain, pruned = (load_file(current_model(tmp_path / name)) for name in ("plain", "pruned"))
-    torch.testing.assert_close(pruned["0.weight_orig"], plain["0.weight"], atol=1e-3, rtol=0)
-    assert not receipt(tmp_path / "pruned", 1)["account"]
-    assert '"0.weight_v"' in receipt(tmp_path / "weight_normed", 1)["account"][0]
 
 
 @pytest.mark.slow

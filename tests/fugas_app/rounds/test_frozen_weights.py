@@ -71,11 +71,13 @@ def test_public_weights_are_kept_as_if_the_models_function_had_them(tmp_path):
     loaded = settings_for() | {"weights": str(tmp_path / "drawn/initial.safetensors")}
     for name, public in (("public", True), ("private", False)):
         run("train", tmp_path / name, loaded | {"public-weights": public})
-    ends = []
+    ends, kept = [], []
     for name in ("drawn", "public", "private"):
-        forget(tmp_path / name, clients=["0"], method="fugas-auto")
+        forget(tmp_path / name, clients=["0"], method="federaser")
         ends.append(current_model(tmp_path / name).read_bytes())
-    assert ends[0] == ends[1] != ends[2]
+        purge_folder(tmp_path / name, lambda: True)
+        kept.append((tmp_path / name / "initial.safetensors").exists())
+    assert (ends[0], kept) == (ends[1], [True, True, False])
 
 
 def test_after_a_purge_a_rebuild_takes_only_the_weights_that_the_run_began_from(tmp_path):

@@ -15,6 +15,7 @@ from clients.local.objectives.language import GradDiffLoss, NpoLoss, SimNpoLoss
 from clients.local.problems.language import Language, token_measures
 from clients.local.quantisation import QuantisedLinear, four_bits
 from clients.local.state_dict import copy_of
+from clients.protocol.instructions import REFERENCE
 from clients.protocol.run_setup import FinetuneSettings
 from results.tofu import metrics
 from tests import tiny_transformers as tiny
@@ -66,7 +67,7 @@ def test_only_the_answer_counts_and_each_rival_follows_its_equation(model):
         (SimNpoLoss(beta=4, delta=3, gamma=5), -2.5 * log_sigmoid(4 * (sums / lengths - 3)).mean()),
     ]
     for objective, value in expected:
-        objective.prepare(SimpleNamespace(reference=reference, problem=Language()))
+        objective.prepare(SimpleNamespace(references={REFERENCE: reference}, problem=Language()))
         assert float(objective.loss(model, BATCH)) == pytest.approx(value, 1e-4)
 
 

@@ -1,5 +1,7 @@
 """A task of the user's own in a stored federation, and the mistakes that one can make in it."""
 
+import sys
+
 import pytest
 
 from clients.common.errors import InputError
@@ -60,13 +62,16 @@ def test_tuning_counts_a_negative_losss_rise_and_not_its_fall():
     assert [gap(retrain | {"loss": loss}, retrain) for loss in (-1, -3)] == [0.5, 0]
 
 
-def test_an_edited_task_is_noticed_beside_a_model_of_ones_own(tmp_path, monkeypatch):
-    values = VALUES | {"task": f"{__name__}:Negative", "model": "tests.own_code:small_mlp"}
+def test_an_edited_task_is_noticed_beside_a_model_of_ones_own(tmp_path):
+    code = f"import {__name__} as tasks\nclass Mine(tasks.Negative): pass\n"
+    (file := tmp_path / "mine.py").write_text(code)
+    values = VALUES | {"task": f"{file}:Mine", "model": "tests.own_code:small_mlp"}
     values |= BRIEFLY | {"methods": "retrain", "audit.second-retrain": False}
-    run("compare", tmp_path, values)
-    monkeypatch.setitem(globals(), "OFFSET", 0)
-    with pytest.raises(InputError, match=r'or the task ".*Negative" has changed'):
-        run("compare", tmp_path, values | {"methods": "continue"})
+    run("compare", tmp_path / "run", values)
+    file.write_text(code.replace("Negative", "MultiLabel"))
+    del sys.modules[str(file)]
+    with pytest.raises(InputError, match=r'or the task ".*Mine" has changed'):
+        run("compare", tmp_path / "run", values | {"methods": "continue"})
 
 
 @pytest.mark.parametrize(
