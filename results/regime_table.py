@@ -5,7 +5,7 @@ from statistics import fmean
 
 from fugas_app.report.results import Row, read_csv
 from fugas_app.report.tables import markdown
-from strategies import DEFAULT_METHOD, RETRAIN
+from strategies import RETRAIN, UNDO
 
 _HEADINGS = [
     "Regime",
@@ -29,7 +29,7 @@ def _mean(rows: list[Row], column: str) -> float:
 
 
 def _cells(name: str, rows: list[Row]) -> list[str]:
-    ours, retrain, puf = (_of(rows, method) for method in (DEFAULT_METHOD, RETRAIN, "puf"))
+    ours, retrain, puf = (_of(rows, method) for method in (UNDO, RETRAIN, "puf"))
     readings = ("tracer_z", "relapse_tracer_z", "final_z")
     farthest = max((row[key] for row in ours for key in readings if key in row), key=abs)
     before, after, relapse = (_mean(ours, key) for key in ("original_z", *readings[:2]))

@@ -26,10 +26,10 @@ from fugas_app.settings.requests import parse_request
 from fugas_app.store.files import file_name, write_whole
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
-from strategies import DEFAULT_METHOD, RETRAIN
+from strategies import RETRAIN, UNDO
 
 PUF = "puf@repair=9"
-METHODS = (RETRAIN, DEFAULT_METHOD, PUF)
+METHODS = (RETRAIN, UNDO, PUF)
 CIFAR_IMAGES = 2000
 """The first this many training and test images, which a small CNN learns by heart."""
 COLUMNS = (

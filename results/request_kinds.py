@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fugas_app.audit.receipts import BEFORE
-
 from clients.data.readers.sources import open_partition
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.verdict import judge
+from fugas_app.jobs.request_audit import BEFORE
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.settings.job import RequestSpec
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import RELAPSE, PhaseFolder
-from strategies import DEFAULT_METHOD, RETRAIN
+from strategies import RETRAIN, UNDO
 
 PRESET = "digits-traced"
 SETTINGS = {"clients": 6, "train.measure-every": 0, "unlearn.measure-every": 0}
@@ -57,7 +56,7 @@ def _rows(folder: Path, seed: int) -> Iterator[Row]:
     trained = folder / "trained"
     commands.train(PRESET, {**SETTINGS, "seeds": seed, "out": str(trained)}, None, **_HOW)
     target = _request(trained)
-    requests = {method: _honour(trained, target, method) for method in (RETRAIN, DEFAULT_METHOD)}
+    requests = {method: _honour(trained, target, method) for method in (RETRAIN, UNDO)}
     retrain = Evidence(PhaseFolder(requests[RETRAIN] / "unlearned").scores())
     for method, request in requests.items():
         (entry,) = load_manifest(request.parent).ledger

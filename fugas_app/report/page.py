@@ -13,6 +13,7 @@ from fugas_app.store.manifest import Manifest
 
 REPORT = "report.html"
 MEANINGS = {
+    "retrained": "trained anew from clean weights, in rounds that never used the data",
     "exact": "the same bits as a head that was solved without the data",
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
     "masked": "the data looks gone in one check, but another check still sees it",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import quoted
+from fugas_app.settings.method_registry import RETIRED
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.manifest_entries import PROVEN, STILL_SEEN, LedgerRequest
@@ -92,7 +93,7 @@ def migrate(out: Path, manifest: Manifest) -> None:
 
 
 def _add_verdict(out: Path, manifest: Manifest, request: LedgerRequest) -> None:
-    if request.status == "pending" and request.method.name == "fugas-auto":
+    if request.status == "pending" and request.method.name in RETIRED:
         request.status = "abandoned"
     request.clean = request.method.name in RETRAININGS and manifest.settings.starts_clean
     files = (out / request.receipt_file, out / request.folder / ".receipt.json")

@@ -122,10 +122,6 @@ class UnlearningStrategy(Strategy):
         """How many rounds the method runs, when the settings plan this many."""
         return planned
 
-    def expected_rounds(self, planned: int, kept: Mapping[str, int]) -> int:
-        """The most rounds of client work to expect, if clients keep these numbers of samples."""
-        return self.rounds(planned)
-
     def is_finished(self) -> bool:
         """Whether to stop before those rounds are over. It must follow from `memory`."""
         return False
@@ -148,10 +144,6 @@ class UnlearningStrategy(Strategy):
     def undone_clients(self) -> list[str]:
         """At the end: the clients whose sums it took back, and began anew."""
         return []
-
-    def renewed_sums(self) -> bool:
-        """At the end: whether it left so little of the old sums that their faults are gone."""
-        return False
 
     def replayed_round(self) -> int | None:
         """If it starts over: the round of the training that the present one stands for."""

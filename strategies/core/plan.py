@@ -39,10 +39,6 @@ class Training:
     """The record that `Plan.sums` kept in the phase that made the model."""
     holders: Collection[str] = ()
     """Clients known to have held data to forget, even if they are away or have deleted it."""
-    outdated_sums: bool = False
-    """Whether an earlier release recorded `sums` without the model's decay or shrinking."""
-    repeated: bool = False
-    """Whether an earlier attempt at this very request has failed the audit."""
     goal: Goal | None = None
     """From the retained clients' held-out score at the end of the training."""
 
