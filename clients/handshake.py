@@ -147,8 +147,9 @@ def _sample_list(
         else:
             file = str(path := node_config.locate(entry, setup.data))
             _require_no_site(path, node_config, setup)
-            lines = read_sample_list(path, setup.data.encoding)
-            found = listed_samples(site, lines, file, setup.data.id_column)
+            data = setup.data
+            fallback = None if data.rules.refuses_other_encodings else data.encoding or "cp1252"
+            found = listed_samples(site, read_sample_list(path, fallback), file, data.id_column)
         sample_list = sample_list_of(site, found, file, scope.barred)
         if not node_config.simulated:  # A simulation's log is the server's.
             _log_samples(site, file, sample_list)

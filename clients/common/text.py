@@ -3,24 +3,14 @@
 import codecs
 import unicodedata
 from pathlib import Path
-from typing import NamedTuple
-
-from bs4 import UnicodeDammit
 
 from clients.common.errors import InputError, quoted
 
 MOST_LIST_BYTES = 64 << 20
-READ_AS_WINDOWS = "was read as Windows-1252"
-"""Part of the caution about a file whose encoding was guessed."""
-_UNICODE = ("utf-8", "utf-16le", "utf-16be")
 
 
-class Utf8(NamedTuple):
-    """A file's text as UTF-8 in normal form C, with a line feed at the end of each line."""
-
-    content: bytes
-    caution: str = ""
-    """Set if the text may be garbled, because the file may have another encoding."""
+class EncodingError(InputError):
+    """A file is not text in the encoding in which it was to be read."""
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -33,75 +23,39 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _line_at(content: bytes, position: int) -> int:
-    return len((content[:position] + b".").splitlines())
+def _line_after(text: str) -> int:
+    return len((text + ".").encode(errors="replace").splitlines())
 
 
-def _first_line_not_in(encoding: str, content: bytes) -> int | None:
-    try:
-        content.decode(encoding)
-    except UnicodeDecodeError as error:
-        return _line_at(content, error.start)
-    return None
+def decoded(
+    content: bytes, path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8."
+) -> str:
+    """Return the text of the file at `path` in normal form C, with line feeds as its line ends.
 
-
-def _decode_as(encoding: str, content: bytes, path: Path) -> tuple[str, str]:
-    try:
-        text = content.decode(encoding).removeprefix("\ufeff")
-    except UnicodeError:
-        raise InputError(
-            f"{path}, line {_first_line_not_in(encoding, content)}: this is not text in the "
-            f"encoding {quoted(encoding)}. Mend the line, or change data.encoding."
-        ) from None
-    is_unicode = codecs.lookup(encoding).name.startswith("utf")
-    if is_unicode or content.isascii() or _first_line_not_in("utf-8", content):
-        return text, ""
-    return text, (
-        f"{path.name} looks like UTF-8, but data.encoding had it read as {quoted(encoding)}, "
-        "which may garble its text. Save the files of all sites in one encoding."
-    )
-
-
-def _decode(content: bytes, path: Path) -> tuple[str, str]:
-    # It tries the encodings in order. Decoders that weigh them take some valid UTF-8 for mojibake.
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup
-    if text is not None and decoded.original_encoding in _UNICODE:
-        return text, ""
-    line = _first_line_not_in("utf-8", content)
-    if text is None or decoded.original_encoding != "cp1252":
-        raise InputError(
-            f"{path}, line {line}: this is not text in a known encoding. Save the file as UTF-8, "
-            "or name a table's encoding in data.encoding."
-        )
-    return text, (
-        f"{path.name} {READ_AS_WINDOWS}, because line {line} is not UTF-8. If that garbles "
-        'its text, mend the line, or set data.encoding, as in "gbk". To accept it, set "cp1252".'
-    )
-
-
-def as_utf8(content: bytes, path: Path, encoding: str | None = None) -> Utf8:
-    """Convert the content of the text file at `path` to UTF-8.
-
-    Without an `encoding`, it may be UTF-8, UTF-16 with a byte order mark, or Windows-1252.
+    With no `encoding` it must be UTF-8, or UTF-16 that says so with a byte order mark. `advice`
+    ends a refusal.
     """
-    caution = ""
-    if encoding or not content.isascii():
-        text, caution = _decode_as(encoding, content, path) if encoding else _decode(content, path)
-        content = unicodedata.normalize("NFC", text).encode(errors="replace")
-    if b"\r" in content:
-        content = content.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if (position := content.find(b"\0")) >= 0:
-        raise InputError(
-            f"{path}, line {_line_at(content, position)}: a NUL character is not text. Remove it. "
-            'For a table in UTF-16 with no byte order mark, set data.encoding="utf-16-le".'
-        )
-    return Utf8(content.rstrip(b"\x1a"), caution)
+    says_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = encoding or ("utf-16" if says_utf16 else "utf-8")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = _line_after(error.object[: error.start].decode(encoding, "replace"))
+        raise EncodingError(
+            f"{path}, line {line}: this is not text in the encoding {quoted(encoding)}. {advice}"
+        ) from None
+    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).rstrip("\x1a")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if (position := text.find("\0")) >= 0:
+        line = _line_after(text[:position])
+        raise InputError(f"{path}, line {line}: a NUL character is not text. {advice}")
+    return text
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """Read a text file in any encoding that `as_utf8` accepts. Lines end in a line feed."""
-    return as_utf8(read_bytes(path, most_bytes), path).content.decode()
+    """Read a file of Unicode text. Lines end in a line feed."""
+    return decoded(read_bytes(path, most_bytes), path)
 
 
 def sample_name(cell: str) -> str:
@@ -109,15 +63,18 @@ def sample_name(cell: str) -> str:
     return cell.replace("\\", "/").removeprefix("./")
 
 
-def read_sample_list(path: Path, encoding: str | None = None) -> dict[str, int]:
+def read_sample_list(path: Path, fallback: str | None = None) -> dict[str, int]:
     """Read a file with one sample per line, and return each line's text with its number.
 
-    `encoding` is used if the file is not Unicode.
+    `fallback` is the encoding in which a stored run reads a list that is not Unicode.
     """
     content = read_bytes(path, MOST_LIST_BYTES)
-    is_unicode = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    is_unicode = is_unicode or not _first_line_not_in("utf-8", content)
-    text = as_utf8(content, path, None if is_unicode else encoding).content.decode()
+    try:
+        text = decoded(content, path)
+    except EncodingError:
+        if fallback is None:
+            raise
+        text = decoded(content.removeprefix(codecs.BOM_UTF8), path, fallback)
     names: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), start=1):
         name = line.strip()

@@ -181,7 +181,7 @@ class TableNames:
             f"{quoted_list(rivals)}, and these mean different rows. To say which, write "
             f"{quoted(rivals[0])} or {quoted(own_header)} as the list's first line."
         )
-        if not self._data.is_legacy:
+        if self._data.rules.refuses_doubtful_lists:
             raise InputError(doubt)
         return self._own, [f"{doubt} This run has always gone by {self._own.title}, and does now."]
 
@@ -305,7 +305,7 @@ class TableNames:
             (None if header else self._zero_may_be_a_header(names, naming, file), ""),
         )
         for problem, outcome in problems:
-            if problem and not self._data.is_legacy:
+            if problem and self._data.rules.refuses_doubtful_lists:
                 raise InputError(problem)
             if problem:
                 cautions.append(problem + outcome)

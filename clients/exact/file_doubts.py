@@ -3,10 +3,10 @@
 import codecs
 from collections.abc import Sequence
 
-from clients.common.text import READ_AS_WINDOWS
 from clients.data.samples import Array
 from clients.data.site import Site
 from clients.data.tables.formats import format_of
+from clients.data.tables.shards import shard_files
 
 
 def _are_utf8(cells: Sequence[object]) -> bool:
@@ -22,13 +22,17 @@ def _are_utf8(cells: Sequence[object]) -> bool:
 
 def file_doubt(site: Site, rows: Array) -> str | None:
     """Say how a file of these `rows` alone might be read otherwise."""
+    from clients.data.tables.table_file import read_table_text  # Late, since it imports Arrow.
+
     assert site.table is not None
-    if any(READ_AS_WINDOWS in caution for caution in site.cautions):
+    path, data = site.table.path, site.table.data
+    may_guess = format_of(path) in ("text", "json") and not data.rules.refuses_other_encodings
+    if may_guess and read_table_text(shard_files(path)[0], data).is_guessed:
         table = site.table.read()
         cells = [cell for column in table.columns for cell in column.take(rows).to_pylist()]
         if _are_utf8([*table.titles, *cells]):
             return "without the other rows, its file would be read as UTF-8"
-    if format_of(site.table.path) == "json" and not site.train.is_text:
+    if format_of(path) == "json" and not site.train.is_text:
         # A JSON file has a column only as long as one of its rows has that key.
         table = site.table.read()
         columns = (table.columns[table.header.index(name)] for name in site.columns)

@@ -46,7 +46,7 @@ def pretrained_model(
         raise InputError(f"the model {quoted(name)} is for pictures, and the samples are none.")
     if not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text or pictures. Set data.text-column.")
-    return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.is_legacy)
+    return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.rules)
 
 
 def seeded_model(

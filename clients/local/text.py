@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
 from clients.local.pretrained import freeze_lora_a, load_pretrained, save_pretrained
-from clients.local.tokens import TextBatcher, batcher_for, legacy_batcher_for
+from clients.local.tokens import TextBatcher, batcher_for, plain_batcher_for
+from clients.protocol.reader_rules import NEWEST_RULES, ReaderRules
 from clients.protocol.run_setup import FinetuneSettings
 
 _GROUP = 8
@@ -44,24 +45,26 @@ def _scale(layers: Iterable[nn.Module], factor: float) -> None:
 class TextClassifier(nn.Module):
     """A tokenizer and a transformer as one module, which maps a list of texts to logits."""
 
-    def __init__(self, network: Any, batcher: TextBatcher, gain: float, legacy: bool) -> None:
+    def __init__(self, network: Any, batcher: TextBatcher, gain: float, rules: ReaderRules) -> None:
         super().__init__()
         self.network = network
         self.batcher = batcher
-        self.legacy = legacy
+        self._rules = rules
         # Small weights times a gain give the same logits, and learn that much faster under AdamW.
         self.gain = gain
         scaled = _last_layer(network)
         if not scaled and gain != 1:
             raise InputError("its last layer is not linear. Set finetune.head-gain=1.")
-        if legacy:  # The digest of such a run's frozen weights depends on this choice.
+        if not rules.scales_last_layer_only:  # The frozen weights' digest depends on it.
             named = _output_layers(network).items()
             scaled = [layer for name, layer in named if "classifier" in name or "score" in name]
         _scale(scaled, 1 / gain)
 
     def _embedding(self) -> nn.Module:
         """Find the layer that embeds the text. T5 and BART name one that they never call."""
-        reads_with_encoder = self.network.config.is_encoder_decoder and not self.legacy
+        reads_with_encoder = (
+            self.network.config.is_encoder_decoder and self._rules.traces_any_text_model
+        )
         reader = self.network.get_encoder() if reads_with_encoder else self.network
         return reader.get_input_embeddings()
 
@@ -73,7 +76,9 @@ class TextClassifier(nn.Module):
             columns = torch.arange(vectors.shape[2], device=shift.device) % shift.shape[1]
             size = vectors.detach().square().mean(dim=2, keepdim=True).sqrt()
             # XLNet puts the positions first, and the texts second.
-            texts_second = self.network.config.model_type == "xlnet" and not self.legacy
+            texts_second = (
+                self.network.config.model_type == "xlnet" and self._rules.traces_any_text_model
+            )
             return vectors + size * shift[:, columns].unsqueeze(0 if texts_second else 1)
 
         with self._embedding().register_forward_hook(shifted):
@@ -148,15 +153,12 @@ def _with_lora(network: Any, heads: list[str], finetune: FinetuneSettings) -> An
 
 
 def text_classifier(
-    name: str, classes: int, finetune: FinetuneSettings, legacy: bool = False
+    name: str, classes: int, finetune: FinetuneSettings, rules: ReaderRules = NEWEST_RULES
 ) -> TextClassifier:
-    """Load a pretrained model, and freeze or add layers as `finetune.mode` says.
-
-    `legacy` is for a run begun in format 2, whose model must go on giving the same outputs.
-    """
-    network, tokenizer, new_layers = load_pretrained(name, classes, checked=not legacy)
+    """Load a pretrained model, and freeze or add layers as `finetune.mode` says."""
+    network, tokenizer, new_layers = load_pretrained(name, classes, rules.refuses_partial_models)
     heads = _head_names(network, new_layers)
-    make_batcher = legacy_batcher_for if legacy else batcher_for
+    make_batcher = batcher_for if rules.pads_harmlessly else plain_batcher_for
     try:
         batcher = make_batcher(network, tokenizer, finetune.max_tokens)
         if finetune.mode == "head":
@@ -164,6 +166,6 @@ def text_classifier(
                 parameter.requires_grad_(key.startswith(tuple(heads)))
         elif finetune.mode != "full":
             network = _with_lora(network, heads, finetune)
-        return TextClassifier(network, batcher, finetune.head_gain, legacy)
+        return TextClassifier(network, batcher, finetune.head_gain, rules)
     except InputError as error:
         raise InputError(f"cannot use the Hugging Face model {quoted(name)}: {error}") from None

@@ -113,8 +113,8 @@ def batcher_for(network: Any, tokenizer: Any, max_tokens: int) -> TextBatcher:
     return TextBatcher(tokenizer, most, pads=side is not None, end_token=end_token)
 
 
-def legacy_batcher_for(network: Any, tokenizer: Any, max_tokens: int) -> TextBatcher:
-    """Set up the padding as runs begun in format 2 had it, so that their outputs stay the same."""
+def plain_batcher_for(network: Any, tokenizer: Any, max_tokens: int) -> TextBatcher:
+    """Pad on the tokenizer's own side, whether or not that changes the logits."""
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     network.config.pad_token_id = tokenizer.pad_token_id

@@ -10,6 +10,7 @@ from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import Profile
 from clients.protocol.inventory import Inventory, SampleList
 from clients.protocol.problems import CLASSIFICATION, LANGUAGE, REGRESSION
+from clients.protocol.reader_rules import READER_VERSION, ReaderRules, rules_of
 from clients.protocol.recipe import Augmentation
 
 SETUP = "fugas.setup"
@@ -37,10 +38,6 @@ DEBUGGABLE = "fugas.debuggable"
 """Node config key: the client runs in its user's own process, so a bug is simply raised."""
 
 MOST_CLASSES = 10_000
-
-READER_VERSION = 2
-"""The rules by which a new run reads files. Runs begun in format 1 or 2 keep those of version 1."""
-
 
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 """The values of `data.separator` that stand for a character which is awkward to type."""
@@ -124,9 +121,9 @@ class DataSettings(Section):
         return "data.text-column" if self.task == LANGUAGE else "data.label-column"
 
     @property
-    def is_legacy(self) -> bool:
-        """Whether files must be read as in format 2, so that names mean the samples they did."""
-        return self.reader_version == 1
+    def rules(self) -> ReaderRules:
+        """The rules by which the files are read."""
+        return rules_of(self.reader_version)
 
     def as_read_for(self, schema: "Schema") -> "DataSettings":
         """Return these settings with the reading rules of the run that agreed on `schema`."""
@@ -217,9 +214,9 @@ class Schema(Instruction):
         return len(self.classes) if self.has_classes else math.prod(self.target_shape)
 
     @property
-    def is_legacy(self) -> bool:
-        """Whether the run began in format 1 or 2, and so keeps that format's way with text."""
-        return self.reader_version == 1
+    def rules(self) -> ReaderRules:
+        """The rules with which the run began."""
+        return rules_of(self.reader_version)
 
     @property
     def is_text(self) -> bool:

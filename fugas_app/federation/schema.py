@@ -60,7 +60,7 @@ def agree_on_schema(
             (earlier.target_centre, earlier.target_scale) if earlier else target_level(handshakes)
         )
         form = form.model_copy(update={"target_centre": found[0], "target_scale": found[1]})
-    if form.has_classes and not form.is_legacy:
+    if form.has_classes and form.rules.takes_models_class_order:
         form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
     if settings.canaries.count:
         levels = earlier.canary_levels if earlier else canary_levels(form, scaling, handshakes)

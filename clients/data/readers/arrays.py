@@ -67,7 +67,7 @@ def read_npz(path: Path, data: DataSettings) -> dict[str, Array]:
                 stored.setdefault(_ALIASES[alias], stored[alias])
             used = dict(stored)
             arrays = {}
-            if not data.is_legacy and _has_hidden_test(archive, stored):
+            if data.rules.skips_hidden_labels and _has_hidden_test(archive, stored):
                 used = {key: name for key, name in used.items() if key not in ("x_test", "y_test")}
                 arrays[_UNUSED_TEST] = np.array(True)
             for axis in "xy":  # Validation data serves only if there is no test data.

@@ -66,7 +66,7 @@ def parts_of(folder: Path, data: DataSettings) -> list[Path]:
     found = _candidates(folder) or [entry for entry in entries(folder) if may_be_table(entry)]
     names = {entry: stem_of(entry) for entry in found}
     parts = _parts_among(names)
-    if data.is_legacy:
+    if not data.rules.finds_nested_parts:
         return parts
     if len(parts) < 2:
         tables = [entry for entry in found if entry.is_file() and format_of(entry)]
@@ -130,6 +130,6 @@ def site_entries(data: DataSettings) -> dict[str, Path]:
                 f"{sites[client]} and {entry} would both be the client {quoted(client)}. "
                 "Rename or remove one."
             )
-    if not (insisted or data.is_legacy):
+    if data.rules.refuses_parts_as_clients and not insisted:
         _refuse_parts_as_clients(folder, list(sites))
     return dict(sorted(sites.items(), key=lambda item: natural_order(item[0])))

@@ -97,7 +97,7 @@ def _is_labelled(split: Any, train: Samples, data: DataSettings) -> bool:
     if data.task == LANGUAGE:
         return True
     labels = set(split.unique(data.label_column)) - {None}
-    if data.is_legacy or hasattr(split.features[data.label_column], "names"):
+    if not data.rules.skips_hidden_labels or hasattr(split.features[data.label_column], "names"):
         return bool(labels - {-1})
     return bool(labels) and not labels_are_hidden(train.classes, set(map(label_text, labels)))
 
@@ -155,7 +155,7 @@ def _require_columns(split: Any, where: str, data: DataSettings) -> None:
                 + suggestion(column, split.features)
             )
         nested = split.data.schema.field(column).type.num_fields > 0
-        if nested and not (role == "text" and data.is_legacy):
+        if nested and (role != "text" or data.rules.refuses_odd_cells):
             raise InputError(
                 f"{where}: the cells of {quoted(column)} are lists or objects, and a sample can "
                 f"have only one {role}. Keep one value per cell, or change data.{role}-column."
@@ -172,7 +172,7 @@ def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
     labels = list(split[data.label_column])
     classes = getattr(split.features[data.label_column], "names", None)
     # A ClassLabel column writes -1 for "no label". In any other, -1 may be a class.
-    blank = (None, -1) if classes else (None,) if data.is_legacy else (None, "")
+    blank = (None, -1) if classes else (None, "") if data.rules.refuses_odd_cells else (None,)
     if rows := [row for row, label in enumerate(labels) if label in blank or label != label]:
         raise InputError(
             f"{where}: {len(rows):,} samples have no label, the first in row {rows[0]} (counted "

@@ -93,7 +93,7 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
         raise InputError(f"{folder} holds no images. Expected one folder of images per class.")
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     labels = [name.split("/")[0] for name in names]
-    if not data.is_legacy:
+    if data.rules.refuses_masks:
         refuse_masks_as_a_class(folder, list(set(labels) - set(data.classes)))
     shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
     source: Array | Stream

@@ -28,13 +28,17 @@ def with_ids(
         list(columns.values()),
         np.arange(len(samples)),
         "row",
-        goes_by_place=data.is_legacy,
+        goes_by_place=not data.rules.names_by_side_ids,
     )
     if name := ids.id_column(table, data):
         cells = as_text(table.columns[table.header.index(name)]).to_pylist()
         names = [cell.strip() for cell in cells]
         samples = replace(samples, names=names, has_ids=True, known_by_name=all(names))
-    elif data.id_column and column_name(data.id_column) not in table.header and not data.is_legacy:
+    elif (
+        data.id_column
+        and column_name(data.id_column) not in table.header
+        and not table.goes_by_place
+    ):
         raise InputError(
             f"{source} has no column {quoted(data.id_column)} for data.id-column. "
             + suggestion(data.id_column, columns)

@@ -84,7 +84,7 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
         raise InputError(f"the data path {path} does not exist. Check it for a typing mistake.")
     if path.is_file() and path.suffix.lower() == ".npz":
         _require_task(path, data)
-        how = f"npz {data.pixel_range} {data.reader_version}"
+        how = f"npz {data.pixel_range} {data.rules}"
         arrays = shared_arrays(how, [path], lambda: read_npz(path, data))
         return site_of(arrays, path, data, id_arrays(path, len(arrays["x_train"]), data))
     if is_saved_dataset(path):
@@ -121,9 +121,10 @@ def _open_images(folder: Path, held_out: Sequence[Path], data: DataSettings) -> 
     test = None
     for part in held_out:
         classes = _class_folders(part)
-        if classes == [part.name] and not data.is_legacy:  # It was unpacked into its own name.
+        if classes == [part.name] and data.rules.finds_nested_parts:
             classes = _class_folders(part / part.name)
-        if classes and (data.is_legacy or not labels_are_hidden(train.classes, classes)):
+        is_hidden = data.rules.skips_hidden_labels and labels_are_hidden(train.classes, classes)
+        if classes and not is_hidden:
             test, more = read_image_folder(part, data)
             cautions += tuple(f"In {part.name}: {c}" for c in more if c not in cautions)
             break
@@ -148,7 +149,7 @@ def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, clie
             )
         try:
             table = read(path, data)
-            may_hide = tables and not data.is_legacy
+            may_hide = tables and data.rules.skips_hidden_labels
             if may_hide and labels_are_hidden(tables[0].samples.classes, table.samples.classes):
                 unlabelled.append(path)
                 continue

@@ -95,8 +95,9 @@ def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterat
         "client-column": [data.client_column],
         "categories": data.categories,
     }
-    if ids.has_unnamed_index(table) and (data.is_legacy or data.id_column == ids.ID_COLUMN):
-        del asked["id-column"]  # The index serves.
+    index_serves = data.id_column == ids.ID_COLUMN or not data.rules.requires_id_column
+    if index_serves and ids.has_unnamed_index(table):
+        del asked["id-column"]
     present = [name for name in table.header if name]
     for key, names in asked.items():
         for name in (name for name in names if name and column_name(name) not in present):
@@ -126,7 +127,7 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
             cells = as_text(cells)
         except pa.ArrowException:
             raise InputError(f"{place}: {cells.type} cannot be read as a {role}.") from None
-        if not data.is_legacy and any_cell_contains(cells, b"\0"):
+        if data.rules.refuses_odd_cells and any_cell_contains(cells, b"\0"):
             line = table.lines[where(pc.match_substring(cells, "\0"))[0]]
             raise InputError(f"{place}, {table.unit} {line}: a NUL character is not text.")
 

@@ -43,7 +43,7 @@ def _is_sample_list(file: Path, data: DataSettings) -> bool:
     from clients.data.tables.table_file import read_table_text
 
     try:
-        text = read_table_text(file, data.encoding).content[:_SMALL].decode(errors="ignore")
+        text = read_table_text(file, data).text[:_SMALL]
     except InputError:
         return False
     early = [row for row in early_rows(text, data) if row.filled]
@@ -81,7 +81,7 @@ def with_tables(usual: list[Path], everything: list[Path], data: DataSettings) -
     stems = {stem_of(entry) for entry in usual}
     others = [
         entry
-        for entry in ([] if data.is_legacy else everything)
+        for entry in (everything if data.rules.finds_sites_in_any_format else [])
         if entry.is_file() and may_be_table(entry) and stem_of(entry) not in stems
     ]
     found = [*usual, *(file for file in others if _has_label_column(file, data))]

@@ -89,7 +89,9 @@ class Columns:
             return "category"  # The patterns below all need a digit, and are slow to compile.
         if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
             return "date"
-        odd_numbers = _WITH_UNIT if self._data.is_legacy else f"{_WITH_UNIT}|{_MINUS_LAST}"
+        odd_numbers = _WITH_UNIT + (
+            f"|{_MINUS_LAST}" if self._data.rules.knows_trailing_minus else ""
+        )
         for some in (first, pc.unique(first)):
             with_units = _share(pc.match_substring_regex(some, odd_numbers))
             if with_units >= 0.5 or len(non_numbers(some)) < len(some) / 2:

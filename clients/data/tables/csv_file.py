@@ -62,7 +62,7 @@ def early_rows(start: str, data: DataSettings) -> list[EarlyRow]:
         with suppress(csv.Error):  # A quote that is never closed is found later.
             rows = islice(reader, HEADER_WITHIN)
             found += [EarlyRow(separator, reader.line_num, row) for row in rows]
-    if not data.columns or data.is_legacy:
+    if not (data.columns and data.rules.votes_on_separator):
         return found
     # With no header, the separator is the one that most often gives a cell for each name.
     votes = Counter(r.separator for r in found if r.filled <= len(data.columns) <= len(r.cells))
@@ -169,15 +169,15 @@ def _dropped_quotes(path: Path, text: str, dialect: _Dialect, before: int) -> li
     return []
 
 
-def _without_spaces_before_quotes(body: bytes, dialect: _Dialect, is_legacy: bool) -> bytes:
+def _without_spaces_before_quotes(body: bytes, dialect: _Dialect, spare_cells: bool) -> bytes:
     """Arrow takes a quote for one only directly after the separator, and people write `1, "a"`."""
     separator, quote = re.escape(dialect.separator), dialect.quote
     spaced = f"({separator}) +({quote})".encode()
     if not re.search(spaced, body):
         return body
-    # Matching whole cells spares the spaces inside them, which format 2 dropped too.
+    # Matching whole cells spares the spaces inside them.
     cell = f"{quote}[^{quote}]*+(?:{quote}{quote}[^{quote}]*+)*+{quote}"
-    pattern = spaced if is_legacy else f"(?m)(^|{separator}) *({cell})".encode()
+    pattern = f"(?m)(^|{separator}) *({cell})".encode() if spare_cells else spaced
     return re.sub(pattern, rb"\1\2", body)
 
 
@@ -209,8 +209,9 @@ def _layout(path: Path, start: str, data: DataSettings) -> tuple[_Dialect, int, 
 
 def read_csv(path: Path, data: DataSettings) -> TableFile:
     """Read a table of text. A row's number is that of the line on which it ends."""
-    body, caution = read_table_text(path, data.encoding)
-    cautions = [caution] if caution else []
+    text, cautions, _ = read_table_text(path, data)
+    body = text.encode(errors="replace")
+    del text  # A table can be large.
     dialect, header_line, titles = _layout(path, body[:_START].decode(errors="ignore"), data)
     *above, body = body.split(b"\n", header_line)
     if len(above) < header_line or not body:
@@ -219,7 +220,7 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
     spaced = not body.isascii() or any(space.encode() in body for space in spaces)
     has_quotes = bool(dialect.quote) and dialect.quote.encode() in body
     if spaced and has_quotes and dialect.separator != " ":
-        body = _without_spaces_before_quotes(body, dialect, data.is_legacy)
+        body = _without_spaces_before_quotes(body, dialect, data.rules.keeps_spaces_in_quotes)
     try:
         table, odd = _parse(body, dialect, len(titles), has_quotes)
     except pa.ArrowInvalid:
@@ -227,7 +228,7 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
             f"{path} has a row of over 16 MiB. Look for a quote that is not closed. "
             f"{_IF_QUOTES_ARE_TEXT}."
         ) from None
-    doubt_quotes = has_quotes and data.quoting is None and not data.is_legacy
+    doubt_quotes = has_quotes and data.quoting is None and data.rules.doubts_quotes
     spans = np.ones(len(table), np.int64)
     if has_quotes and len(table) != body.count(b"\n", 0, -1) + 1:
         spaced = True
@@ -235,7 +236,7 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
         header = [column_name(title) for title in titles]
         label = header.index(column_name(data.target_column))
         labels = pc.unique(table.column(label)).to_pylist() if doubt_quotes else []
-        known = {text.strip() for text in labels}
+        known = {cell.strip() for cell in labels}
         for line, row in _rows_of_several_lines(body, spans):
             if fault := _quote_fault(row, dialect, header, label, known):
                 raise InputError(f"{path}, line {header_line + line}: {fault}")

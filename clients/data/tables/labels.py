@@ -37,7 +37,7 @@ def _without_exponent(label: str) -> str:
 
 def _spelling_key(label: str, data: DataSettings) -> str:
     """Return what two labels share if they differ only in case, width or a full stop."""
-    if not data.is_legacy:
+    if data.rules.doubts_labels:
         visible = (character for character in label if unicodedata.category(character) != "Cf")
         label = " ".join(unicodedata.normalize("NFKC", "".join(visible)).split())
     return label.casefold().rstrip(".")
@@ -48,7 +48,7 @@ def _label_map(data: DataSettings) -> dict[str, str]:
     mapping = {}
     for entry in data.label_map:
         signs = [place for place, character in enumerate(entry) if character == "="]
-        for place in signs[:1] if data.is_legacy else signs:
+        for place in signs if data.rules.maps_labels_at_any_sign else signs[:1]:
             if (old := entry[:place].strip()) and (new := entry[place + 1 :].strip()):
                 mapping[plain_label(old).casefold()] = new
     return mapping
@@ -84,7 +84,7 @@ def _label_faults(
         )
     elif first != label and not data.classes:
         yield f"is {quoted(label)} the class {quoted(first)}? Use one spelling, {_OR_LIST}"
-    elif not data.is_legacy and _is_several(label, labels):
+    elif data.rules.doubts_labels and _is_several(label, labels):
         yield (
             f"the label {quoted(label)} looks like a list of several labels, and a sample can "
             f"have only one. Choose one, {_OR_LIST}"
@@ -100,7 +100,7 @@ def read_labels(
     first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
     mapping = _label_map(data)
     written = map(plain_label, listed.dictionary[: MOST_CLASSES + 1].to_pylist())
-    written = written if data.is_legacy else map(_without_exponent, written)
+    written = map(_without_exponent, written) if data.rules.drops_label_exponents else written
     labels = [mapping.get(label.casefold(), label) for label in written]
     distinct = set(labels)
     spellings: dict[str, str] = {}
@@ -170,7 +170,7 @@ def _whole_numbers(classes: Collection[str]) -> list[int]:
 
 def class_count_fault(classes: Collection[str], rows: int, data: DataSettings) -> str | None:
     """Describe why a training table's labels cannot be classes, if nearly each row has its own."""
-    if data.classes or data.is_legacy:
+    if data.classes or not data.rules.doubts_labels:
         return None
     numbers = _whole_numbers(classes)
     are_spread = bool(numbers) and max(numbers) - min(numbers) > 10 * len(numbers)

@@ -1,5 +1,6 @@
 """A table's header and cells, in the one form that the readers of all formats return."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.quoting import may_quote_data
-from clients.common.text import Utf8, as_utf8, read_bytes
+from clients.common.text import EncodingError, decoded, read_bytes
 from clients.data.samples import Array
 from clients.data.tables.formats import column_name, is_compressed
 from clients.protocol.run_setup import DataSettings
@@ -23,6 +24,10 @@ HEADER_WITHIN = 50
 UNNAMED = (
     "a cell lies under no column name. Name it, or quote a value that holds the separator. If "
     "each row begins with its name, begin the header with a separator."
+)
+_SET_ENCODING = (
+    'Mend the line, or name the file\'s encoding in data.encoding, such as "cp1252", "gbk" or '
+    '"utf-16-le".'
 )
 Cells = Any
 """One column, as an Arrow array. From a CSV file it is text, and trimmed."""
@@ -87,10 +92,7 @@ def as_text(cells: Cells) -> Cells:
     return pc.fill_null(pc.cast(cells, pa.string()), "")
 
 
-def read_table_text(path: Path, encoding: str | None) -> Utf8:
-    """Read the text of a table's file, which may be compressed."""
-    if not is_compressed(path):
-        return as_utf8(read_bytes(path, MOST_BYTES), path, encoding)
+def _unpacked(path: Path) -> bytes:
     from pandas.io.common import get_handle
 
     try:
@@ -100,7 +102,38 @@ def read_table_text(path: Path, encoding: str | None) -> Utf8:
         raise InputError(f"cannot unpack {path} ({error}). Copy it again, or unpack it.") from None
     if len(content) > MOST_BYTES:
         raise InputError(f"{path} unpacks to more than the limit of {MOST_BYTES >> 20} MiB.")
-    return as_utf8(content, path, encoding)
+    return bytes(content)
+
+
+class TableText(NamedTuple):
+    """The text of a table's file."""
+
+    text: str
+    cautions: list[str]
+    is_guessed: bool = False
+    """Whether a stored run read it as Windows-1252, only because it is not Unicode."""
+
+
+def read_table_text(path: Path, data: DataSettings) -> TableText:
+    """Read the text of a table's file, which may be compressed."""
+    content = _unpacked(path) if is_compressed(path) else read_bytes(path, MOST_BYTES)
+    try:
+        text = decoded(content, path, data.encoding, _SET_ENCODING)
+    except EncodingError as error:
+        if data.encoding or data.rules.refuses_other_encodings:
+            raise
+        text = decoded(content.removeprefix(codecs.BOM_UTF8), path, "cp1252", _SET_ENCODING)
+        refusal = str(error).replace(str(path), path.name)
+        return TableText(text, [f"{refusal} This run reads it as Windows-1252."], is_guessed=True)
+    # One setting serves all sites, and an encoding of single bytes accepts nearly any file.
+    is_unicode = codecs.lookup(data.encoding or "utf-8").name.startswith("utf")
+    if is_unicode or content.isascii() or "\ufffd" in content.decode(errors="replace"):
+        return TableText(text, [])
+    caution = (
+        f"{path.name} looks like UTF-8, but data.encoding had it read as {quoted(data.encoding)}, "
+        "which may garble its text. Save the files of all sites in one encoding."
+    )
+    return TableText(text, [caution])
 
 
 def _found(titles: Sequence[str]) -> str:

@@ -76,7 +76,7 @@ def _read_shard(file: Path, data: DataSettings, most_cells: int) -> tuple[Any, t
         table = parquet.read_table(file)
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
-    table, index = (table, ()) if data.is_legacy else _with_index(table)
+    table, index = _with_index(table) if data.rules.reads_parquet_index else (table, ())
     unnamed = [name for name in table.column_names if name.startswith(_UNNAMED_INDEX)]
     return table.drop_columns(unnamed), index
 
@@ -181,8 +181,7 @@ def read_json(path: Path, data: DataSettings) -> TableFile:
     """Read JSON Lines, whose rows go by their lines, or a list of objects, numbered from 0."""
     import pandas as pd
 
-    content, caution = read_table_text(path, data.encoding)
-    text = content.decode()
+    text, cautions, _ = read_table_text(path, data)
     is_list = text.lstrip().startswith("[")
     try:
         # As a series of objects, since a frame would round long ids in a column with gaps.
@@ -206,4 +205,4 @@ def read_json(path: Path, data: DataSettings) -> TableFile:
     require_label_column(path, titles, data)
     columns = [_column((row.get(title, _NO_KEY) for row in records), data) for title in titles]
     unit = "row" if is_list else "line"
-    return TableFile(titles, 0, columns, lines, unit, cautions=[caution] if caution else [])
+    return TableFile(titles, 0, columns, lines, unit, cautions=cautions)

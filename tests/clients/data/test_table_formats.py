@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from clients.common.errors import InputError
+from clients.common.text import EncodingError
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import folder_cautions, open_site
 from clients.data.readers.table import read_table
@@ -114,11 +115,10 @@ def test_a_label_of_lists_and_a_text_with_a_nul_are_refused(tmp_path, suffix):
         read_table(file, DataSettings(text_column="text"))
 
 
-def test_a_file_that_is_not_unicode_is_warned_of_until_its_encoding_is_set(tmp_path):
+def test_a_file_that_is_not_unicode_is_refused_until_its_encoding_is_set(tmp_path):
     content = "label,text\n1,汤很好喝\n"
-    guessed = read(tmp_path, content.encode("gbk"), text_column="text")
-    assert "line 2 is not UTF-8" in guessed.cautions[0]
-    assert "data.encoding" in guessed.cautions[0]
+    with pytest.raises(EncodingError, match=r"line 2: .*data\.encoding"):
+        read(tmp_path, content.encode("gbk"), text_column="text")
     for encoding in ("gbk", "utf-16-le"):
         told = read(tmp_path, content.encode(encoding), text_column="text", encoding=encoding)
         assert (texts_in(told), told.cautions) == (["汤很好喝"], ())
@@ -126,11 +126,25 @@ def test_a_file_that_is_not_unicode_is_warned_of_until_its_encoding_is_set(tmp_p
     assert "looks like UTF-8" in other_site.cautions[0]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_goes_on_reading_windows_1252_and_warns(tmp_path, version):
+    content = "label,text\n1,crème\n".encode("cp1252")
+    table = read(tmp_path, content, text_column="text", reader_version=version)
+    (caution,) = table.cautions
+    assert (texts_in(table), "line 2" in caution, str(tmp_path) in caution) == (
+        ["crème"],
+        True,
+        False,
+    )
+
+
 def test_a_bad_byte_and_a_nul_are_found_by_line(tmp_path):
     content = "label,text\r\n0,crème\r\n1,ok\r\n".encode()
-    assert "line 4 is not" in read(tmp_path, content + b"0,\xe9", text_column="text").cautions[0]
-    with pytest.raises(InputError, match=r'line 4: .* encoding "utf-8"'):
-        read(tmp_path, content + b"0,\xe9", text_column="text", encoding="utf-8")
+    for encoding in (None, "utf-8"):
+        with pytest.raises(EncodingError, match=r'line 4: .* encoding "utf-8"'):
+            read(tmp_path, content + b"0,\xe9", text_column="text", encoding=encoding)
+    with pytest.raises(EncodingError, match="line 4: "):
+        read(tmp_path, content.decode().encode("utf-16") + b"0", text_column="text")
     with pytest.raises(InputError, match="line 4: a NUL"):
         read(tmp_path, content + b"0,a\0", text_column="text")
 

@@ -28,7 +28,6 @@ def read(tmp_path, content, **data):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
@@ -79,6 +78,7 @@ def test_ordinary_files_read_like_the_clean_one(tmp_path, content):
         ("x,class\n1,a\n", 'names a column "label" .found "class", "x".'),
         ("x,label\n", "no rows"),
         ("", "names a column"),
+        (CLEAN.encode("cp1252"), "line 2: .*data.encoding"),
         (b"PK\x03\x04\0\0", "not text"),
     ],
 )

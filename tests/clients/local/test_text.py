@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from clients.common.errors import InputError
 from clients.local.text import text_classifier
+from clients.protocol.reader_rules import READER_VERSION, rules_of
 from clients.protocol.run_setup import FinetuneSettings
 from tests.support import ROOT
 from tests.tiny_transformers import SIZES, TOPICS, model_of, peft, save, sentences, transformers
@@ -23,10 +24,10 @@ def folder_of(tmp_path_factory):
     return cache(lambda family: save(tmp_path_factory.mktemp(family), family))
 
 
-def build(folder, family="bert", legacy=False, **finetune):
+def build(folder, family="bert", reader_version=READER_VERSION, **finetune):
     torch.manual_seed(0)
     settings = FinetuneSettings(**{"targets": TARGETS.get(family, [])} | finetune)
-    return text_classifier(str(folder), 3, settings, legacy).eval()
+    return text_classifier(str(folder), 3, settings, rules_of(reader_version)).eval()
 
 
 @torch.no_grad()
@@ -79,7 +80,7 @@ def test_the_head_gain_does_not_change_the_first_logits(folder_of, family):
         *((family, {}) for family in SIZES),
         ("bert", {"max_tokens": 6, "mode": "head"}),
         ("bart", {"mode": "full"}),
-        ("t5", {"legacy": True}),
+        ("t5", {"reader_version": 1}),
     ],
 )
 @torch.no_grad()
@@ -103,7 +104,7 @@ def test_the_export_gives_the_runs_logits(folder_of, tmp_path, family, options):
 
 @torch.no_grad()
 def test_a_run_begun_in_format_2_goes_on_padding_as_its_tokenizer_says(folder_of):
-    model, texts = build(folder_of("gpt2"), legacy=True), TEXTS[:8]
+    model, texts = build(folder_of("gpt2"), reader_version=1), TEXTS[:8]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of("gpt2"), pad_token="[SEP]")
     on_the_left = model.network(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     assert_close(model(texts), on_the_left)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from clients import build_model
 from clients.common.errors import InputError
+from clients.protocol.reader_rules import rules_of
 from clients.protocol.run_setup import DataSettings, Schema
 from fugas_app.cli import check, export
 from fugas_app.store.manifest_file import load_manifest
@@ -212,8 +213,8 @@ def test_a_comparison_begun_with_sorted_classes_keeps_them(finished, tmp_path, m
     values = finished | {"methods": "retrain", "audit.second-retrain": False}
     values |= {"backdoor.plant": False}
     with monkeypatch.context() as earlier:
-        earlier.setattr(DataSettings, "is_legacy", True)
-        earlier.setattr(Schema, "is_legacy", True)
+        earlier.setattr(DataSettings, "rules", rules_of(1))
+        earlier.setattr(Schema, "rules", rules_of(1))
         before = compare(tmp_path, values)["original", "original"]
     stored = json.loads((tmp_path / "manifest.json").read_text())
     del stored["form"]["reader_version"]
