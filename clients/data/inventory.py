@@ -97,14 +97,14 @@ def listed_samples(site: Site, lines: Lines, file: str, id_column: str | None = 
     """Find the samples that the lines of the list in `file` mean, or refuse a list in doubt."""
     names = _names_by_row(site)
     if site.table is not None:
-        from clients.data.table_lists import TableNames  # Late, since it imports Arrow.
+        from clients.data.table_lists import listed_rows  # Late, since it imports Arrow.
 
-        found = TableNames(site.table, names).select(lines, file, id_column)
+        found = listed_rows(site.table, names, lines, file, id_column)
     else:
         example = quoted_data(site.train[:1].sample_names()[0], "CLASS/FILE")
         title = f"paths like {example}" if site.train.has_ids else "index"
         naming = Naming(title, names, are_places=not site.train.has_ids)
-        found = select(first_cells(lines, [naming], file), naming, file)
+        found = select(first_cells(lines, naming, file), naming, file)
     return replace(found, lines=tuple(lines))
 
 

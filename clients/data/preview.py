@@ -8,6 +8,7 @@ import numpy as np
 from clients.common.errors import quoted, quoted_list
 from clients.data.samples import Samples
 from clients.data.site import Site
+from clients.data.tables.formats import is_named_like_an_id
 from clients.protocol.problems import LANGUAGE, NO_CLASS
 from clients.protocol.run_setup import DataSettings
 
@@ -26,13 +27,11 @@ def _parts(site: Site) -> list[Samples]:
 
 
 def _described(table: "TableFile", data: DataSettings, rows: Sequence[int]) -> list[Row]:
-    from clients.data.tables import ids  # Late, since it imports Arrow.
-
-    others = ids.other_columns(table, data)
-    id_like = [others[name] for name in ids.named_like_ids(table, data)]
-    roles = [place for place, name in enumerate(table.header) if name and name not in others]
-    order = dict.fromkeys([ids.names_place(table, data), *id_like, *roles, *others.values()])
-    places = [place for place in order if place is not None][:_MOST_COLUMNS]
+    header, others = table.header, table.other_columns(data)
+    id_like = [name for name in others if is_named_like_an_id(table.titles[header.index(name)])]
+    roles = [name for name in header if name and name not in others]
+    order = dict.fromkeys([table.names_column(data), *id_like, *roles, *others])
+    places = [header.index(name) for name in order if name is not None][:_MOST_COLUMNS]
     columns = {table.titles[place].strip(): table.columns[place] for place in places}
     return [
         {
@@ -70,13 +69,11 @@ def first_rows(site: Site, count: int) -> tuple[list[Row], dict[str, str]]:
     rows = np.sort(np.concatenate([part.rows for part in _parts(site)]))[:count].tolist()
     if site.table is None:
         return rows_as_read(site, rows), {}
-    from clients.data.tables import ids  # Late, since it imports Arrow.
-
     table, data = site.table.read(), site.table.data
-    if (place := ids.names_place(table, data)) is None:
+    if (own := table.names_column(data)) is None:
         names = f"none, so rows go by their {table.unit} numbers"
     else:
-        names = quoted(table.header[place]) if table.header[place] else "the unnamed first column"
+        names = quoted(own) if own else "the unnamed first column"
     columns = {
         "label" if data.has_classes else "target": data.task != LANGUAGE and data.label_column,
         "prompt": data.prompt_column,
@@ -84,7 +81,7 @@ def first_rows(site: Site, count: int) -> tuple[list[Row], dict[str, str]]:
         "client": data.client_column,
     }
     roles = {"id": names} | {role: quoted(name) for role, name in columns.items() if name}
-    if unused := ids.other_columns(table, data).keys() - set(site.columns):
+    if unused := set(table.other_columns(data)) - set(site.columns):
         roles["not used"] = quoted_list(unused)
     return _described(table, data, rows), roles
 

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -119,20 +119,17 @@ def separator_in(line: str) -> str:
     return max(_SEPARATORS, key=lambda separator: len(cells_of(line, separator)))
 
 
-def first_cells(lines: Lines, namings: Sequence[Naming], file: str) -> Lines:
+def first_cells(lines: Lines, naming: Naming, file: str) -> Lines:
     """Take the name from each line of a list with no header, such as "007" from "007,withdrew"."""
     names: dict[str, int] = {}
     for line, number in lines.items():
         name, *rest = cells_of(line, separator_in(line))
-        if not rest or any(naming.rows_of(line) for naming in namings):
+        if not rest or naming.rows_of(line):
             names.setdefault(line, number)
             continue
-        if _shape(line) in namings[0].shapes:  # A name such as "Smith, Ann" that no sample has.
+        if _shape(line) in naming.shapes:  # A name such as "Smith, Ann" that no sample has.
             name = line
-        elif not name or any(
-            _shape(cell) == _shape(name) or any(naming.rows_of(cell) for naming in namings)
-            for cell in rest
-        ):
+        elif not name or any(_shape(cell) == _shape(name) or naming.rows_of(cell) for cell in rest):
             raise InputError(
                 f"{file}, line {number}: it is not clear which of its cells is the name. Write one "
                 "name per line, or begin the list with a header that names the table's id column."

@@ -1,18 +1,19 @@
-"""Decide by which of a table's columns a list names its rows.
+"""Find the rows of a table that a list names.
 
-A name never means a row's place while a column could be the id. If two readings of a list would
-forget different rows, the list is refused until its first line says which is meant.
+A list goes by its header, or else by `data.id-column`. With neither, it goes by the rows' own
+names, and is refused if another column could be meant. No column is ever chosen by its looks.
 """
 
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.sample_lists import (
+    ROUNDED_ID,
     Lines,
     Naming,
     Selection,
@@ -21,294 +22,230 @@ from clients.data.sample_lists import (
     select,
     separator_in,
 )
-from clients.data.tables import ids
 from clients.data.tables.columns import missing_spellings
-from clients.data.tables.formats import column_name
+from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.data.tables.origin import SideColumns, TableOrigin
-from clients.data.tables.table_file import Cells, as_text
+from clients.data.tables.table_file import Cells, as_text, first_cells_as_text
 
 _DITTO = ('"', "''", "〃", "ditto", "dito", "do.", "dto.", "idem", "same", "^", "↑")
-_FEWEST_IN_RUNS = 3
+Key = str | None
+"""What names the rows: a column, or "" for the unnamed index, or None for the rows' numbers."""
 
 
-def _numbers_in(names: Iterable[str]) -> list[int]:
-    return [int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]{0,15}", name)]
+def _texts(cells: Cells) -> list[str]:
+    try:
+        return list(as_text(cells).to_pylist())
+    except pa.ArrowException:  # Lists, objects and bytes name no row.
+        return []
 
 
-class TableNames:
-    """The ways in which a list can name the rows that a site holds of a table."""
+def _has_fractions(cells: Cells) -> bool:
+    pattern = r"^-?[0-9]*[.,][0-9]*[1-9]0*$"
+    return bool(pc.any(pc.match_substring_regex(first_cells_as_text(cells), pattern)).as_py())
 
-    def __init__(self, origin: TableOrigin | SideColumns, rows: Collection[int]) -> None:
-        self._origin, self._data = origin, origin.data
-        self._table, self._rows = origin.read(), sorted(rows)
-        self._others = ids.other_columns(self._table, self._data)
-        self._id_column = ids.id_column(self._table, self._data)
-        self._id_like = ids.named_like_ids(self._table, self._data)
-        self._namings: dict[int, Naming] = {}
 
-    def _at(self, place: int) -> Naming:
-        if place not in self._namings:
-            name, cells = self._table.header[place], self._table.columns[place]
-            values = as_text(cells).take(self._rows).to_pylist() if ids.is_flat(cells) else []
-            title = f"the column {quoted(name)}" if name else "the unnamed first column"
-            self._namings[place] = Naming(title, dict(zip(self._rows, values, strict=False)))
-        return self._namings[place]
+def _has_rounded_ids(cells: Cells) -> bool:
+    """Tell whether long ids have lost their last digits, to a spreadsheet or to a float's bits."""
+    if pa.types.is_floating(cells.type):
+        exact = 2.0 ** {16: 11, 32: 24, 64: 53}[cells.type.bit_width]
+        return bool(pc.any(pc.greater(pc.cast(cells, pa.float64()), exact)).as_py())
+    return bool(pc.any(pc.match_substring_regex(as_text(cells), f"^{ROUNDED_ID}$")).as_py())
 
-    def _column(self, name: str) -> Naming:
-        return self._at(self._table.header.index(name))
 
-    @cached_property
-    def _places(self) -> Naming:
-        numbers = map(str, self._table.lines[self._rows].tolist())
-        names = dict(zip(self._rows, numbers, strict=True))
-        return Naming(f"{self._table.unit} number", names, are_places=True)
-
-    @cached_property
-    def _own(self) -> Naming:
-        place = ids.names_place(self._table, self._data)
-        return self._places if place is None else self._at(place)
-
-    @cached_property
-    def _own_are_places(self) -> bool:
-        """Whether the rows go by their lines, or by an unnamed index of numbers."""
-        if self._id_column or self._own is self._places:
-            return self._own is self._places
-        return ids.has_whole_numbers(self._table.columns[0])
-
-    @cached_property
-    def _places_header(self) -> str:
-        """The first line that makes a list go by the rows' numbers."""
-        unit = self._table.unit
-        return self._places.title if unit in self._others else unit
-
-    def _in_header(self, cells: list[str], file: str) -> tuple[int, Naming] | None:
-        """If the cells are a header, return the place of the list's names, and their naming."""
-        header = [column_name(cell) for cell in cells]
-        if self._id_column in header:
-            return header.index(self._id_column), self._own
-        id_like = [name for name in header if name in self._id_like]
-        if len(id_like) > 1:
+def _names_under(header: str, place: int, lines: Lines, file: str) -> Lines:
+    separator = separator_in(header)
+    width = len(cells_of(header, separator))
+    is_wide = width > 1
+    names: dict[str, int] = {}
+    for line, number in lines.items():
+        cells = cells_of(line, separator) if is_wide else [line]
+        if line == header or not any(cells):
+            continue
+        if is_wide and line.count('"') % 2:
+            raise InputError(f"{file}, line {number}: a quote is not closed on its line.")
+        if len(cells) > width and any(cells[width:]):
             raise InputError(
-                f"{file}: its header has the columns {quoted_list(id_like)}, and each could name "
-                "the rows. Keep one."
+                f"{file}, line {number}: it has more cells than the header, so it is not clear "
+                "which is the name. Give each column a title, or quote a text that holds the "
+                "separator."
             )
-        if id_like:
-            return header.index(id_like[0]), self._column(id_like[0])
-        if header[0] == self._table.unit and header[0] in self._others:
+        if place >= len(cells) or not cells[place]:
+            raise InputError(f"{file}, line {number}: it has no name under the header.")
+        names.setdefault(cells[place], number)
+    if not names:
+        raise InputError(f"{file} lists no samples below its header.")
+    return names
+
+
+class _ListedTable:
+    """The rows that a site holds of a table, and the list in `file` that names some of them."""
+
+    def __init__(self, origin: TableOrigin | SideColumns, rows: Collection[int], file: str) -> None:
+        self.path, self.data, self.table = origin.path, origin.data, origin.read()
+        self.rows, self.file = sorted(rows), file
+        self.own, self.others = (
+            self.table.names_column(self.data),
+            self.table.other_columns(self.data),
+        )
+        unit = self.table.unit
+        self.numbers_header = f"{unit} number" if unit in self.others else unit
+        self.naming = cache(self._naming)
+
+    def _naming(self, key: Key) -> Naming:
+        if key is None:
+            numbers = map(str, self.table.lines[self.rows].tolist())
+            names = dict(zip(self.rows, numbers, strict=True))
+            return Naming(f"{self.table.unit} number", names, are_places=True)
+        title = f"the column {quoted(key)}" if key else "the unnamed first column"
+        values = _texts(self.table.column(key).take(self.rows))
+        return Naming(title, dict(zip(self.rows, values, strict=False)))
+
+    def in_header(self, header: list[str], ids: list[str]) -> tuple[int, Key] | None:
+        """If a list's first cells are a header, return the place of its names, and their key."""
+        for name in ids:
+            if name in header:
+                return header.index(name), name
+        first, unit = header[0], self.table.unit
+        if first == unit and unit in self.others:
             raise InputError(
-                f"{file}: its header could mean {self._column(header[0]).title}, or the rows' "
-                f"numbers. Write {quoted(self._places_header)} for the numbers, or make the column "
+                f"{self.file}: its header could mean the column {quoted(unit)}, or the rows' "
+                f"numbers. Write {quoted(self.numbers_header)} for the numbers, or make the column "
                 "data.id-column."
             )
-        if header[0] in self._others:
-            return 0, self._column(header[0])
-        if header[0] in (self._table.unit, self._places.title):
-            return 0, self._places
-        if header == ["index"] and not self._id_column and self._own is not self._places:
-            return 0, self._own
-        return None
+        if header == ["index"] and self.own == "" and first not in self.others:
+            return 0, ""
+        # The first cell names the rows, so no further one may be a column that could.
+        if further := [name for name in header[1:] if name in self.candidates()]:
+            raise InputError(
+                f"{self.file}: it is not clear whether its first column names the rows, or "
+                f"{quoted_list(further)}. Keep only the one that does, or set data.id-column."
+            )
+        if first in self.others:
+            return 0, first
+        return (0, None) if first in (unit, f"{unit} number") else None
 
-    def _could_hold(self, name: str, listed: Collection[str]) -> bool:
-        """Tell whether a column with an ordinary title has values that could be the listed ids."""
-        cells = self._table.columns[self._others[name]]
-        if not ids.is_flat(cells) or ids.has_fractions(cells):
-            return False
-        if ids.has_values_like_ids(cells, _FEWEST_IN_RUNS):
-            return bool(self._column(name).rows_of_all(listed))
-        # The rows of one person need not stand together.
-        fewest = max(ids.FEWEST_IDS, len(cells) / 20)
-        if pc.count_distinct(as_text(cells)).as_py() < fewest:
-            return False
-        # Some of the listed people may be deleted already.
-        return 2 * sum(bool(self._column(name).rows_of(one)) for one in listed) >= len(listed)
-
-    def _spans(self, name: str, listed: Collection[str]) -> bool:
-        """Tell whether a listed number is of the size of a column's whole numbers."""
-        low, high = ids.number_range(self._table.columns[self._others[name]]) or (0, 0)
-        # The rows with the first or the last id may be deleted already. 0 and 1 are a truth value.
-        return high > 1 and any(low // 2 <= number <= 2 * high for number in _numbers_in(listed))
-
-    def _is_surely_an_id(self, name: str, listed: Collection[str]) -> bool:
-        """A mistyped line number may be someone's age, but "P-17" is no measurement."""
-        cells = self._table.columns[self._others[name]]
-        return name in self._id_like or not _numbers_in(listed) or ids.has_values_like_ids(cells)
-
-    def _rivals(self, listed: Collection[str]) -> list[str]:
-        """Return the other columns by which the list could name its rows."""
-        ordinary = [name for name in self._others if name not in self._id_like]
-        if self._own_are_places:
-            # A column of ids need not have the names: the person's rows may be deleted already.
-            numbered = ids.numbered_like_ids(self._table, self._data)
-            return self._id_like + [
-                name
-                for name in ordinary
-                if name in numbered or self._spans(name, listed) or self._could_hold(name, listed)
-            ]
-        own_rows = self._own.rows_of_all(listed)
-        if own_rows:
-            cells = {name: self._table.columns[self._others[name]] for name in ordinary}
-            ordinary = [n for n in ordinary if ids.has_values_like_ids(cells[n])]
-        candidates = [name for name in ordinary if self._could_hold(name, listed)]
-        for name in self._id_like:
-            # A column such as "ward id", with a handful of values, names no person.
-            is_varied = len(set(self._column(name).names.values())) >= ids.FEWEST_IDS
-            if is_varied or ids.is_named_like_a_person(self._table.titles[self._others[name]]):
-                candidates.append(name)
+    def candidates(self) -> list[str]:
+        """List the other columns that could name rows: all but measurements with decimals."""
+        table = self.table
         return [
             name
-            for name in candidates
-            if (rows := self._column(name).rows_of_all(listed))
-            and (rows - own_rows or self._rows_without_id(self._column(name)))
+            for name, title, cells in zip(table.header, table.titles, table.columns, strict=True)
+            if name in self.others and (is_named_like_an_id(title) or not _has_fractions(cells))
         ]
 
-    def _could_be_places(self, listed: Collection[str]) -> bool:
-        most = 2 * int(self._table.lines.max()) + 2  # Rows may have been deleted since.
-        return bool(self._own.rows_of_all(listed)) or any(n <= most for n in _numbers_in(listed))
+    def _means_other_rows(self, column: str, names: Collection[str], rows: set[int]) -> bool:
+        distinct = set(_texts(self.table.column(column)))
+        if not Naming(column, dict(enumerate(distinct))).rows_of_all(names):
+            return False  # Most columns end here, with only their distinct values looked at.
+        theirs = self.naming(column).rows_of_all(names)
+        return bool(theirs and (theirs - rows or self.rows_without_id(column)))
 
-    def _choose(self, listed: Collection[str], file: str) -> tuple[Naming, list[str]]:
-        """Choose the naming of a list that has no header, and return it with any warnings."""
-        rivals = self._rivals(listed)
-        if not rivals:
-            return self._own, []
-        if self._own_are_places and not self._could_be_places(listed):
-            rivals = [name for name in rivals if self._column(name).rows_of_all(listed)] or rivals
-            if len(rivals) == 1 and self._is_surely_an_id(rivals[0], listed):
-                return self._column(rivals[0]), []
-        is_index = not self._own.are_places and "index" not in self._others
-        own_header = self._id_column or ("index" if is_index else self._places_header)
-        doubt = (
-            f"{file}: its names could go by {self._own.title}, or by the column "
-            f"{quoted_list(rivals)}, and these mean different rows. To say which, write "
-            f"{quoted(rivals[0])} or {quoted(own_header)} as the list's first line."
-        )
-        if self._data.rules.refuses_doubtful_lists:
-            raise InputError(doubt)
-        return self._own, [f"{doubt} This run has always gone by {self._own.title}, and does now."]
+    def doubts_without_header(self, names: Lines) -> Iterator[str]:
+        """Say why a list that names no column may not mean the rows' own names."""
+        own, rivals = self.naming(self.own), self.candidates()
+        if self.own:
+            rows = own.rows_of_all(names)
+            rivals = [name for name in rivals if self._means_other_rows(name, names, rows)]
+        # Against a row's number, a column need not have the names: the person may be deleted.
+        if rivals:
+            is_index = self.own == "" and "index" not in self.others
+            header = self.own or ("index" if is_index else self.numbers_header)
+            yield (
+                f"{self.file}: its names could go by {own.title}, or by the column "
+                f"{quoted_list(rivals, 5)}. If they are ids, name their column in data.id-column. "
+                f"Or begin the list with a line that reads {quoted(header)}, or the column's name."
+            )
 
-    def _rows_without_id(self, naming: Naming) -> str | None:
-        """Describe the rows whose id is missing, any of which may be a listed person's."""
-        missing = {*missing_spellings(self._data), *_DITTO}
-        rows = [row for row, name in naming.names.items() if name.casefold() in missing]
-        if not rows:
-            return None
-        unit, lines = self._table.unit, self._table.lines[rows[:8]].tolist()
-        shown = ", ".join(map(str, lines)) + (", ..." if len(rows) > len(lines) else "")
-        return (
-            f"{self._origin.path} has {len(rows):,} rows with no id in {naming.title} ({unit} "
-            f"{shown}), which may belong to a listed person. Give each its id, or list the rows "
-            f"by {unit} number, under a first line that reads {quoted(self._places_header)}."
-        )
-
-    def _cells_of(self, naming: Naming) -> Cells | None:
-        place = next((place for place, n in self._namings.items() if n is naming), None)
-        return None if place is None else self._table.columns[place]
-
-    def _rounded_ids(self, naming: Naming) -> str | None:
-        cells = self._cells_of(naming)
-        if cells is None or not ids.is_flat(cells) or not ids.has_rounded_ids(cells):
-            return None
-        return (
-            f"{self._origin.path} has long ids in {naming.title} that were rounded, so a listed id "
-            "may miss its rows or find someone else's. Save the ids as text, or list the rows by "
-            f"{self._table.unit} number, under a first line that reads "
-            f"{quoted(self._places_header)}."
-        )
-
-    def _count_at_other_clients(self, naming: Naming, names: Lines) -> int:
-        """A simulation that splits one table may deal one person's rows to several clients."""
-        cells = self._cells_of(naming)
-        if cells is None or len(self._rows) == len(self._table.lines):
-            return 0
-        values = as_text(cells).to_pylist() if ids.is_flat(cells) else []
-        everyone = Naming(naming.title, dict(enumerate(values)))
-        return len(everyone.rows_of_all(names) - set(self._rows))
-
-    def _names_under(self, header: str, place: int, lines: Lines, file: str) -> Lines:
-        separator = separator_in(header)
-        width = len(cells_of(header, separator))
-        is_wide = width > 1
-        names: dict[str, int] = {}
-        for line, number in lines.items():
-            cells = cells_of(line, separator) if is_wide else [line]
-            if line == header or not any(cells):
-                continue
-            if is_wide and line.count('"') % 2:
-                raise InputError(f"{file}, line {number}: a quote is not closed on its line.")
-            if len(cells) > width and any(cells[width:]):
-                raise InputError(
-                    f"{file}, line {number}: it has more cells than the header, so it is not clear "
-                    "which is the name. Give each column a title, or quote a text that holds the "
-                    "separator."
-                )
-            if place >= len(cells) or not cells[place]:
-                raise InputError(f"{file}, line {number}: it has no name under the header.")
-            names.setdefault(cells[place], number)
-        if not names:
-            raise InputError(f"{file} lists no samples below its header.")
-        return names
-
-    def _require_agreement(self, lines: Lines, rows: set[int], naming: Naming, file: str) -> None:
+    def require_agreement(self, lines: Lines, rows: set[int], key: str) -> None:
         """Refuse a list with a further column of the table's, by which it means other rows."""
         header, *others = lines
         separator = separator_in(header)
         listed = [cells_of(line, separator) for line in others]
+        candidates = set(self.candidates()) - {key}
         for place, name in enumerate(map(column_name, cells_of(header, separator))):
-            if name not in self._others or (other := self._column(name)) is naming:
-                continue
-            if ids.has_fractions(self._table.columns[self._others[name]]):
-                continue  # A copy of a measurement may be rounded.
-            theirs = other.rows_of_all(cells[place] for cells in listed if place < len(cells))
-            differing = any(other.names.get(row) for row in rows - theirs)
-            # Beside an id, a column such as "date" may be the day of the request.
-            is_id = naming is self._own or any(naming is self._column(n) for n in self._id_like)
-            if differing and (theirs or not is_id):
-                raise InputError(
-                    f"{file}: it means other rows by {naming.title} than by {other.title}. Keep "
-                    "only the column that names the rows."
-                )
+            if name in candidates:
+                other = self.naming(name)
+                theirs = other.rows_of_all(cells[place] for cells in listed if place < len(cells))
+                # With no such row, a column such as "date" may be the day of the request.
+                if theirs and any(other.names.get(row) for row in rows - theirs):
+                    raise InputError(
+                        f"{self.file}: it means other rows by {self.naming(key).title} than by "
+                        f"{other.title}. Keep only the column that names the rows."
+                    )
 
-    def _zero_may_be_a_header(self, names: Lines, naming: Naming, file: str) -> str | None:
-        first, *others = names
-        if first != "0" or not others or not self._id_column or not naming.rows_of(first):
-            return None
-        return (
-            f'{file} begins with "0", which could be an id, or the header that pandas gives a '
-            f"column with no name. Write {quoted(self._id_column)} above it, or in its place."
+    def rows_without_id(self, key: str) -> list[int]:
+        """Return the rows whose cell is missing, any of which may be a listed person's."""
+        missing = {*missing_spellings(self.data), *_DITTO}
+        return [row for row, name in self.naming(key).names.items() if name.casefold() in missing]
+
+    def doubts_of_column(self, key: str) -> Iterator[str]:
+        """Say why a column may fail to find all of a listed person's rows, and no others."""
+        unit, title = self.table.unit, self.naming(key).title
+        by_number = (
+            f"or list the rows by {unit} number, under a first line that reads "
+            f"{quoted(self.numbers_header)}."
         )
-
-    def select(self, lines: Lines, file: str, id_column: str | None) -> Selection:
-        """Find the rows that a list means. `id_column` is the setting, which leaves no doubt."""
-        first, cautions = next(iter(lines)), list[str]()
-        id_column = None if self._table.goes_by_place else id_column
-        cells = cells_of(first, separator_in(first))
-        header = None if self._own.rows_of(first) else self._in_header(cells, file)
-        if header:
-            place, naming = header
-            names = self._names_under(first, place, lines, file)
-        elif id_column and column_name(id_column) in self._table.header:
-            naming = self._column(column_name(id_column))
-            names = first_cells(lines, [naming], file)
-        else:
-            names = first_cells(lines, [self._own, *map(self._column, self._id_like)], file)
-            naming, cautions = self._choose(names, file)
-        found = select(names, naming, file)
-        if header:
-            self._require_agreement(lines, found.rows, naming, file)
-        if elsewhere := self._count_at_other_clients(naming, names):
-            cautions.append(
-                f"{elsewhere:,} further rows of {self._origin.path.name} have a listed name, but "
-                "were not dealt to this client, so they stay. Give the other clients the list too."
+        if rows := self.rows_without_id(key):
+            shown = ", ".join(map(str, self.table.lines[rows[:8]])) + ", ..." * (len(rows) > 8)
+            yield (
+                f"{self.path} has {len(rows):,} rows with no id in {title} ({unit} {shown}), "
+                f"which may belong to a listed person. Give each its id, {by_number}"
             )
-        problems = (
-            (self._rows_without_id(naming), " They stay."),
-            (self._rounded_ids(naming), ""),
-            (None if header else self._zero_may_be_a_header(names, naming, file), ""),
+        if self.naming(key).names and _has_rounded_ids(self.table.column(key)):
+            yield (
+                f"{self.path} has long ids in {title} that were rounded, so a listed id may miss "
+                f"its rows or find someone else's. Save the ids as text, {by_number}"
+            )
+
+    def rows_at_other_clients(self, key: Key, names: Lines) -> set[int]:
+        """A simulation that splits one table may deal one person's rows to several clients."""
+        if key is None or len(self.rows) == len(self.table.lines):
+            return set()
+        everyone = Naming(key, dict(enumerate(_texts(self.table.column(key)))))
+        return everyone.rows_of_all(names) - set(self.rows)
+
+
+def listed_rows(
+    origin: TableOrigin | SideColumns,
+    rows: Collection[int],
+    lines: Lines,
+    file: str,
+    id_column: str | None,
+) -> Selection:
+    """Find which of a site's `rows` a list means. `id_column` is the setting."""
+    listed = _ListedTable(origin, rows, file)
+    table, own, first = listed.table, listed.own, next(iter(lines))
+    stated = column_name(id_column or "")
+    stated = stated if stated in table.header and not table.goes_by_place else ""
+    ids = [name for name in (stated, own) if name]
+    cells = [column_name(cell) for cell in cells_of(first, separator_in(first))]
+    header = None if listed.naming(own).rows_of(first) else listed.in_header(cells, ids)
+    doubts: list[str] = []
+    if header:
+        place, key = header
+        names = _names_under(first, place, lines, file)
+    else:
+        key = stated or own
+        names = first_cells(lines, listed.naming(key), file)
+        if not stated:
+            doubts += listed.doubts_without_header(names)
+        if key and len(names) > 1 and next(iter(names)) == "0" and listed.naming(key).rows_of("0"):
+            doubts.append(
+                f'{file} begins with "0", which could be an id, or the header that pandas gives a '
+                f"column with no name. Write {quoted(key)} above it, or in its place."
+            )
+    if key is not None:
+        doubts += listed.doubts_of_column(key)
+    if doubts and origin.data.rules.refuses_doubtful_lists:
+        raise InputError(doubts[0])
+    found = select(names, listed.naming(key), file)
+    if header and key:
+        listed.require_agreement(lines, found.rows, key)
+    going_on = "" if header else f" This run has always gone by {found.named_by}, and does now."
+    cautions = [doubt + going_on for doubt in doubts]
+    if elsewhere := listed.rows_at_other_clients(key, names):
+        cautions.append(
+            f"{len(elsewhere):,} further rows of {origin.path.name} have a listed name, but were "
+            "not dealt to this client, so they stay. Give the other clients the list too."
         )
-        for problem, outcome in problems:
-            if problem and self._data.rules.refuses_doubtful_lists:
-                raise InputError(problem)
-            if problem:
-                cautions.append(problem + outcome)
-        return replace(
-            found, by_own_names=naming is self._own, cautions=(*cautions, *found.cautions)
-        )
+    return replace(found, by_own_names=key == own, cautions=(*cautions, *found.cautions))

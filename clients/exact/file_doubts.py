@@ -35,7 +35,7 @@ def file_doubt(site: Site, rows: Array) -> str | None:
     if format_of(path) == "json" and not site.train.is_text:
         # A JSON file has a column only as long as one of its rows has that key.
         table = site.table.read()
-        columns = (table.columns[table.header.index(name)] for name in site.columns)
+        columns = map(table.column, site.columns)
         if any(column.take(rows).null_count == len(rows) for column in columns):
             return "without the other rows, its file would lack a column"
     return None

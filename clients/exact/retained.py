@@ -38,7 +38,7 @@ def _read_alone(site: Site, samples: Samples) -> tuple[Samples, tuple[Kind, ...]
     table, rows = site.table.read(), samples.rows
     target = () if samples.targets is None else (column_name(site.table.data.label_column),)
     features = () if samples.is_text else site.columns
-    cells = {n: table.columns[table.header.index(n)].take(rows) for n in (*features, *target)}
+    cells = {n: table.column(n).take(rows) for n in (*features, *target)}
     reader = Columns(site.table.data, table.point_is_usual, lambda name, _: name)
     read, columns = reader.read(cells)
     if reader.faults:

@@ -19,7 +19,7 @@ from clients.data.readers.pixels import SET_RANGE, few_levels_warning, span_text
 from clients.data.readers.side_columns import with_ids
 from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
-from clients.data.tables.formats import column_name
+from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.protocol.run_setup import DataSettings
 
 MOST_BYTES = 16 << 30
@@ -101,8 +101,6 @@ def id_arrays(path: Path, count: int, data: DataSettings) -> dict[str, Any]:
     with np.load(path, allow_pickle=False) as archive:
         for name in (name for name in archive.files if name.lower() not in usual):
             import pyarrow as pa  # Late, so that a client of images is spared its import.
-
-            from clients.data.tables.ids import is_named_like_an_id
 
             title = re.sub(r"(?i)^train[_ ]|[_ ]train$|(?<=id)s(?=([_ ]train)?$)", "", name)
             if column_name(name) == column_name(data.id_column or ""):

@@ -19,7 +19,6 @@ def with_ids(
 ) -> tuple[Samples, SideColumns]:
     """Name the samples as a table with these Arrow `columns` would name its rows."""
     # Late, so that a client of images is spared Arrow's import.
-    from clients.data.tables import ids
     from clients.data.tables.table_file import TableFile, as_text
 
     table = TableFile(
@@ -30,8 +29,8 @@ def with_ids(
         "row",
         goes_by_place=not data.rules.names_by_side_ids,
     )
-    if name := ids.id_column(table, data):
-        cells = as_text(table.columns[table.header.index(name)]).to_pylist()
+    if name := table.id_column(data):
+        cells = as_text(table.column(name)).to_pylist()
         names = [cell.strip() for cell in cells]
         samples = replace(samples, names=names, has_ids=True, known_by_name=all(names))
     elif (

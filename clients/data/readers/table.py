@@ -21,10 +21,9 @@ from clients.common.errors import (
 from clients.data.samples import PROMPT, TEXT, Array, Samples, Stream, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
-from clients.data.tables import ids
-from clients.data.tables.columns import Columns
+from clients.data.tables.columns import MISSING, Columns
 from clients.data.tables.feature_encoding import common_column
-from clients.data.tables.formats import column_name
+from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.data.tables.labels import (
     class_cautions,
     class_count_fault,
@@ -35,11 +34,14 @@ from clients.data.tables.labels import (
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
 from clients.data.tables.shards import shard_files
 from clients.data.tables.table_file import (
+    ID_COLUMN,
     UNNAMED,
     Cells,
     TableFile,
     any_cell_contains,
     as_text,
+    first_cells_as_text,
+    is_flat,
     where,
 )
 from clients.protocol.problems import LANGUAGE
@@ -80,9 +82,9 @@ def _positions(path: Path, table: TableFile, faults: list[str]) -> dict[str, int
             if position.setdefault(name, index) != index:
                 line = f", {table.unit} {table.header_line}" if table.header_line else ""
                 faults.append(f"{path}{line}: two columns are named {quoted(name)}.")
-        elif index or not ids.has_unnamed_index(table):
+        elif index or not table.has_unnamed_index:
             cells = table.columns[index]
-            filled = where(pc.not_equal(as_text(cells), "")) if ids.is_flat(cells) else [0]
+            filled = where(pc.not_equal(as_text(cells), "")) if is_flat(cells) else [0]
             faults += [f"{path}, {table.unit} {table.lines[row]}: {UNNAMED}" for row in filled[:3]]
     return position
 
@@ -95,8 +97,8 @@ def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterat
         "client-column": [data.client_column],
         "categories": data.categories,
     }
-    index_serves = data.id_column == ids.ID_COLUMN or not data.rules.requires_id_column
-    if index_serves and ids.has_unnamed_index(table):
+    index_serves = data.id_column == ID_COLUMN or not data.rules.requires_id_column
+    if index_serves and table.has_unnamed_index:
         del asked["id-column"]
     present = [name for name in table.header if name]
     for key, names in asked.items():
@@ -109,16 +111,16 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
     roles = {
         "label": None if data.task == LANGUAGE else data.label_column,
         "prompt": data.prompt_column,
-        "id": ids.id_column(table, data),
+        "id": table.id_column(data),
         "text": data.text_column,
         "client": data.client_column,
     }
     for role, name in roles.items():
         if not name or column_name(name) not in table.header:
             continue
-        cells = table.columns[table.header.index(column_name(name))]
+        cells = table.column(name)
         place = f"{path}, column {quoted(name)}"
-        if not ids.is_flat(cells):
+        if not is_flat(cells):
             raise InputError(
                 f"{place}: its cells are lists or objects, and a row can have only one {role}. "
                 f"Keep one value per cell, or change data.{role}-column."
@@ -132,11 +134,22 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
             raise InputError(f"{place}, {table.unit} {line}: a NUL character is not text.")
 
 
+def _counts_rows(cells: Cells) -> bool:
+    """Tell whether a column has many whole numbers, each in one row or in one run of rows."""
+    first = first_cells_as_text(cells)
+    known = first.filter(pc.invert(pc.is_in(pc.utf8_lower(first), pa.array(MISSING))))
+    if not pc.all(pc.match_substring_regex(known, r"^[0-9]+([.,]0*)?$")).as_py():
+        return False
+    return 10 <= len(pc.unique(known)) == len(pc.run_end_encode(known).values)
+
+
 def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) -> Iterator[str]:
-    categories = set(map(column_name, data.categories))
-    alike = dict.fromkeys([*ids.named_like_ids(table, data), *ids.numbered_like_ids(table, data)])
-    for name in alike:
-        if name in features and name not in categories:
+    categories, lacks_id = set(map(column_name, data.categories)), not table.id_column(data)
+    for name, title, cells in zip(table.header, table.titles, table.columns, strict=True):
+        if name not in features or name in categories:
+            continue
+        is_index = name in table.index and not pa.types.is_temporal(cells.type)
+        if is_index or is_named_like_an_id(title) or (lacks_id and _counts_rows(cells)):
             yield (
                 f"The column {quoted(name)} looks like an id, but is used as a feature. Make it "
                 "data.id-column, or list it in data.ignore-columns."
@@ -152,26 +165,23 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     faults += _missing_columns(path, table, data)
     _require_text(path, table, data)
 
-    def cells_of(name: str) -> Cells:
-        return table.columns[position[column_name(name)]]
-
     arrays = {"names": lines}
     target = {}
     if data.has_classes:
-        labels = read_labels(path, table, cells_of(data.label_column), data, faults)
+        labels = read_labels(path, table, table.column(data.label_column), data, faults)
         arrays["labels"], arrays["places"] = labels
     elif data.task != LANGUAGE:
-        raise_all(faults + target_faults(path, table, cells_of(data.label_column), data))
-        target = {column_name(data.label_column): cells_of(data.label_column)}
-    if (names_place := ids.names_place(table, data)) is not None:
-        arrays["names"] = _packed(table.columns[names_place])
+        raise_all(faults + target_faults(path, table, table.column(data.label_column), data))
+        target = {column_name(data.label_column): table.column(data.label_column)}
+    if (names_column := table.names_column(data)) is not None:
+        arrays["names"] = _packed(table.column(names_column))
     # An unnamed index is renumbered by the next export, so only a real id identifies a row.
-    has_ids = ids.id_column(table, data) is not None
+    has_ids = table.id_column(data) is not None
     if data.client_column and column_name(data.client_column) in position:
-        clients = read_clients(path, table, cells_of(data.client_column), data, faults)
+        clients = read_clients(path, table, table.column(data.client_column), data, faults)
         arrays["clients"], arrays["owners"] = clients
     ignored = set(map(column_name, data.ignore_columns))
-    features = sorted(ids.other_columns(table, data).keys() - ignored, key=natural_order)
+    features = sorted(set(table.other_columns(data)) - ignored, key=natural_order)
     cautions = list(table.cautions)
     reader = Columns(
         data,
@@ -182,12 +192,12 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     if data.text_column:
         raise_all(faults)
         features, kinds = [TEXT], [Column(kind="text")]
-        arrays["values"] = _packed(cells_of(data.text_column))
+        arrays["values"] = _packed(table.column(data.text_column))
         if data.prompt_column:
-            arrays["prompts"] = _packed(cells_of(data.prompt_column))
+            arrays["prompts"] = _packed(table.column(data.prompt_column))
         if target:
             numbers, _ = reader.read(dict(target))
-        if len(empty := where(pc.equal(as_text(cells_of(data.text_column)), ""))):
+        if len(empty := where(pc.equal(as_text(table.column(data.text_column)), ""))):
             cautions.append(
                 f"{len(empty):,} rows of {path.name} have no text, first {table.unit} "
                 f"{lines[empty[0]]}. They are used as empty texts."
@@ -195,7 +205,7 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     elif features:
         cautions += _id_cautions(table, features, data)
         # The target is read with the features, since they share the file's decimal mark.
-        columns = {name: cells_of(name) for name in features} | target
+        columns = {name: table.column(name) for name in features} | target
         table.columns.clear()
         numbers, kinds = reader.read(columns)
         arrays["values"] = np.ascontiguousarray(numbers[:, : len(features)])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clients.common.errors import InputError, quoted_list
-from clients.data.tables.formats import column_name, format_of, uncompressed
+from clients.data.tables.formats import column_name, format_of, is_named_like_an_id, uncompressed
 from clients.protocol.run_setup import DataSettings
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ def _is_sample_list(file: Path, data: DataSettings) -> bool:
     if format_of(file) != "text" or file.stat().st_size > _SMALL:
         return False
     from clients.data.tables.csv_file import early_rows
-    from clients.data.tables.ids import is_named_like_an_id
     from clients.data.tables.table_file import read_table_text
 
     try:

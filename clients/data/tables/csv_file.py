@@ -18,8 +18,7 @@ from pyarrow import csv as arrow_csv
 
 from clients.common.errors import InputError
 from clients.data.samples import Array
-from clients.data.tables.formats import column_name
-from clients.data.tables.ids import is_named_like_an_id
+from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
     UNNAMED,

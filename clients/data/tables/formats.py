@@ -1,5 +1,6 @@
 """The names of tables' files and columns. This module is light: it does not import Arrow."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +13,16 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
 }
+_PERSON = (
+    "patient|member|subject|participant|person|user|customer|client|student|employee|donor"
+    "|author|owner|respondent|applicant"
+)
+_RECORD = "record|row|sample|case|study|account|visit|encounter|admission|order|serial|subj|pat"
+_LIKE_AN_ID = re.compile(
+    r"\b(ids?|uuid|guid|uid|mrn|ssn|identifier)\b"
+    rf"|\b({_PERSON}|{_RECORD}) ?(id|no|nr|num|number|key|code|ref|name)$"
+    rf"|^({_PERSON}|e ?mail|name|key|no|nr|index|idx|unnamed 0|[peucrs]id|ptid|usubjid)$"
+)
 
 
 def is_compressed(path: Path) -> bool:
@@ -33,3 +44,9 @@ def format_of(path: Path) -> Format | None:
 def column_name(cell: str) -> str:
     """Spell a column's name in one way, whatever its case, spaces and underscores."""
     return " ".join(cell.casefold().replace("_", " ").split())
+
+
+def is_named_like_an_id(title: str) -> bool:
+    """Tell whether a title is one such as "MemberId" or "uuid". That never makes it the id."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).replace("#", " no")
+    return bool(_LIKE_AN_ID.search(" ".join(re.findall(r"[^\W_]+", spaced.casefold()))))

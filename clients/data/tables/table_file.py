@@ -21,6 +21,8 @@ from clients.protocol.run_setup import DataSettings
 MOST_BYTES = 256 << 20
 MOST_CELLS = 250_000_000
 HEADER_WITHIN = 50
+ID_COLUMN = "id"
+"""The column that is the id if `data.id-column` is not set."""
 UNNAMED = (
     "a cell lies under no column name. Name it, or quote a value that holds the separator. If "
     "each row begins with its name, begin the header with a separator."
@@ -63,6 +65,46 @@ class TableFile:
         """The columns' names as `column_name` spells them."""
         return [column_name(title) for title in self.titles]
 
+    def column(self, name: str) -> Cells:
+        """Return the cells of the column with this name, however it is spelt."""
+        return self.columns[self.header.index(column_name(name))]
+
+    @property
+    def has_unnamed_index(self) -> bool:
+        """Whether the first column is the row index that pandas and R write without a name."""
+        if column_name(self.titles[0]) or not is_flat(self.columns[0]):
+            return False
+        return bool(pc.all(pc.not_equal(as_text(self.columns[0]), "")).as_py())
+
+    def id_column(self, data: DataSettings) -> str | None:
+        """Return the column that the user or the file declares to be the id, if there is one."""
+        if self.goes_by_place:
+            return None
+        others = {column_name(name or "") for name in (data.target_column, data.client_column)}
+        name = column_name(data.id_column or ID_COLUMN)
+        if name in self.header:
+            return None if name in others else name
+        if data.id_column or len(self.index) != 1:
+            return None
+        roles = (data.text_column, data.prompt_column, *data.categories)
+        others |= {column_name(name or "") for name in roles}
+        (name,) = self.index
+        return None if name in others or pa.types.is_temporal(self.column(name).type) else name
+
+    def names_column(self, data: DataSettings) -> str | None:
+        """Return the id column, or "" for the unnamed index, or None if rows go by their lines."""
+        if name := self.id_column(data):
+            return name
+        if self.goes_by_place or column_name(data.id_column or ID_COLUMN) in self.header:
+            return None
+        return "" if self.has_unnamed_index else None
+
+    def other_columns(self, data: DataSettings) -> list[str]:
+        """List the columns that are not the id, the label, the text or the client."""
+        roles = [data.target_column, data.text_column, data.prompt_column, data.client_column]
+        taken = {column_name(name or "") for name in (*roles, self.id_column(data), "")}
+        return [name for name in dict.fromkeys(self.header) if name not in taken]
+
 
 class EarlyRow(NamedTuple):
     """One of a file's first rows, as it reads with one separator."""
@@ -85,6 +127,19 @@ def where(mask: Cells) -> Array:
 def any_cell_contains(cells: Cells, mark: bytes) -> bool:
     """Search a column of text as one piece, which is much quicker than cell by cell."""
     return mark in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+
+
+def is_flat(cells: Cells) -> bool:
+    """Tell whether each cell holds one value, and not a list or an object."""
+    return not pa.types.is_nested(cells.type)
+
+
+def first_cells_as_text(cells: Cells) -> Cells:
+    """Return a column's first cells as one array of text, which is empty if they have none."""
+    try:
+        return pa.array(as_text(cells[:2000]).to_pylist(), pa.string())
+    except pa.ArrowException:
+        return pa.array([], pa.string())
 
 
 def as_text(cells: Cells) -> Cells:

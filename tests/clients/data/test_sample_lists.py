@@ -84,7 +84,7 @@ def test_an_unnamed_index_names_the_rows_in_parquet_as_in_csv(tmp_path, saved):
 def test_a_number_is_no_place_while_a_column_could_be_the_id(saved, column, index):
     file = saved(people(column, each=2), index)
     for data in ({}, {"ignore_columns": column}):
-        with pytest.raises(InputError, match=r"could go by .* first line"):
+        with pytest.raises(InputError, match=r"could go by .*data\.id-column"):
             ask(file, "7", **data)
     assert forgotten(file, f"{column}\n7") == forgotten(file, "7", id_column=column) == [7, 7]
     assert forgotten(file, "line\n7") == [3]
@@ -123,7 +123,12 @@ def test_an_id_that_is_hard_to_see_is_no_place_either(tmp_path, frame, listed):
             ask(tmp_path / file, listed, ignore_columns="Kunde")
 
 
-def test_with_no_column_like_an_id_a_number_is_a_line(saved):
+def test_ids_with_a_point_are_not_taken_for_measurements(saved):
+    with pytest.raises(InputError, match='"memberid"'):
+        ask(saved(people("MemberId", "1.{:03}".format)), "7")
+
+
+def test_with_only_decimal_numbers_in_the_table_a_number_is_a_line(saved):
     assert forgotten(saved(people().drop(columns="id").assign(weight=np.arange(30) / 2)), "7") == [
         6
     ]
@@ -132,9 +137,13 @@ def test_with_no_column_like_an_id_a_number_is_a_line(saved):
 @pytest.mark.parametrize(
     ("column", "spell"), [("uuid", "f{:x}-1c".format), ("MRN", lambda n: str(900100 + n))]
 )
-def test_names_that_cannot_be_places_go_by_the_column_that_has_them(saved, column, spell):
+def test_a_column_that_has_the_names_is_used_only_if_it_is_named(saved, column, spell):
     file = saved(people(column, spell))
-    assert forgotten(file, spell(7), ignore_columns=column) == [7]
+    for table in (people(column, spell).assign(id=range(30)), people(column, spell)):
+        with pytest.raises(InputError, match=r"data\.id-column"):
+            ask(saved(table), spell(7), ignore_columns=column)
+    assert forgotten(file, spell(7), id_column=column) == [7]
+    assert forgotten(file, f"{column}\n{spell(7)}", ignore_columns=column) == [7]
 
 
 def test_a_rows_id_and_a_persons_id_must_be_told_apart(saved):
@@ -143,7 +152,15 @@ def test_a_rows_id_and_a_persons_id_must_be_told_apart(saved):
         ask(saved(frame), "7")
     assert forgotten(saved(frame), "patient_id\n7") == [7, 7]
     assert forgotten(saved(frame), "id\n7") == [4]
-    assert forgotten(saved(frame.drop(columns="patient_id")), "7") == [4]
+    assert forgotten(saved(frame), "7", id_column="id") == [4]
+    assert forgotten(saved(frame.drop(columns="patient_id")), "8") == [4]
+
+
+def test_scattered_ids_under_any_title_are_not_taken_for_the_column_id(saved):
+    frame = people("SEQN", each=6, count=8).sample(frac=1, random_state=0).assign(id=range(48))
+    with pytest.raises(InputError, match=r'"seqn".*data\.id-column'):
+        ask(saved(frame), "7")
+    assert forgotten(saved(frame), "7", id_column="SEQN") == [7] * 6
 
 
 def test_an_id_that_once_counted_the_rows_does_not_hide_a_persons_id(saved):
@@ -159,14 +176,23 @@ def test_a_mistyped_line_is_not_taken_for_a_measurement(saved):
 
 
 @pytest.mark.parametrize(
-    "listed", ["ward,Kunde\n1,7", "id,Kunde\n1,7", "line,Kunde\n2,7", "date,Kunde\n2020-01-13,7"]
+    "listed",
+    [
+        "ward,Kunde\n1,7",
+        "id,Kunde\n1,7",
+        "line,Kunde\n2,7",
+        "date,Kunde\n2020-01-13,7",
+        "date,Kunde\n2026-05-05,7",
+        "why,Kunde\nmoved,7",
+    ],
 )
 def test_a_list_whose_columns_mean_different_rows_is_refused(saved, listed):
     more = {"id": range(30, 0, -1), "ward": [1, 2] * 15, "date": ["2020-01-13", "2020-01-14"] * 15}
     file = saved(people("Kunde").assign(**more))
-    with pytest.raises(InputError, match=r'other rows by .* than by the column "kunde"'):
+    with pytest.raises(InputError, match='"kunde"'):
         ask(file, listed)
-    assert forgotten(file, "Kunde,ward\n7,1") == forgotten(file, "ward,id,Kunde\n1,24,7") == [7]
+    assert forgotten(file, "ward,id,Kunde\n1,24,7") == [7]
+    assert forgotten(file, "ward,Kunde\n1,7", id_column="Kunde") == [7]
     assert forgotten(file, "date,id\n2026-05-05,24") == [7]
 
 
@@ -276,8 +302,7 @@ def test_the_sites_log_has_the_lines_and_the_server_gets_no_cell(saved, caplog):
     assert not any(word in answer.model_dump_json() for word in ("Secret", "private", "7.125"))
 
 
-ID_TITLES = ["id", "ID", "MemberId", "patient_id", "Patient ID", "MRN", "uuid"]
-OTHER_TITLES = ["Kunde", "SEQN"]
+ID_TITLES = ["id", "ID", "MemberId", "patient_id", "Patient ID", "MRN", "uuid", "Kunde", "SEQN"]
 SPELLINGS = [str, "{:04}".format, float, "P-{}".format, lambda n: 5000 + n]
 
 
@@ -295,7 +320,7 @@ def save_as_text(frame, file, rng, index):
 def random_layout(rng, folder):
     """Save one table in some way. Return its file, its id's title and spelling, and rows a head."""
     title, spell, each = (
-        rng.choice(ID_TITLES + OTHER_TITLES),
+        rng.choice(ID_TITLES),
         rng.choice(SPELLINGS),
         rng.choice([1, 1, 3]),
     )
@@ -306,8 +331,7 @@ def random_layout(rng, folder):
         frame = frame.sample(
             frac=1, random_state=rng.randrange(99), ignore_index=rng.random() < 0.5
         )
-    # Beside a column named id, repeated values under a title that says nothing are no sign of one.
-    if rng.random() < 0.2 and title.lower() != "id" and (each == 1 or title not in OTHER_TITLES):
+    if rng.random() < 0.2 and title.lower() != "id":
         frame["id"] = range(1, len(frame) + 1)
     frame = frame[rng.sample(list(frame), len(frame.columns))]
     index = rng.choice(["none", "unnamed", "id"])
@@ -411,3 +435,16 @@ def test_a_persons_rows_that_a_split_dealt_to_other_clients_are_warned_of(saved)
     found = listed_samples(sites[0], {person: 1}, "list.txt")
     assert 0 < len(found.rows) < 4
     assert found.cautions[0].startswith(f"{4 - len(found.rows)} further rows of a.csv")
+
+
+def test_only_a_stored_run_reads_a_list_that_is_not_unicode(saved, tmp_path):
+    node = NodeConfig("a", str(saved(people(spell="é{}".format))), key_file=str(tmp_path / "key"))
+    (tmp_path / "list.txt").write_bytes("id\né7".encode("cp1252"))
+
+    def answer(**data):
+        close_sites()
+        setup = Setup(seed=0, data=DataSettings(**data), model="mlp", device="cpu")
+        return answer_handshake(node, setup, Scope(), ["list.txt"]).listings["list.txt"]
+
+    assert "list.txt, line 2" in answer().problem
+    assert answer(reader_version=2).count == 1
