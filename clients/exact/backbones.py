@@ -19,7 +19,7 @@ from clients.data.samples import Array
 from clients.local.batches import choose_device
 from clients.local.image_models import load_image_network
 from clients.local.model_setup import make_gpu_repeatable
-from clients.local.pretrained import load_encoder
+from clients.local.pretrained import load_pretrained
 from clients.local.state_dict import digest_of, tensors_of
 from clients.local.tokens import most_tokens
 from clients.protocol.run_setup import FinetuneSettings
@@ -64,7 +64,7 @@ def _weights_digest(model: str, network: nn.Module, new: tuple[str, ...]) -> str
 def _for_text(model: str, finetune: FinetuneSettings, device: torch.device) -> Backbone:
     if not model.startswith("hf:"):
         raise InputError("an exact head on text needs a pretrained model. Set model to hf:NAME.")
-    network, tokenizer, new = load_encoder(model.removeprefix("hf:"))
+    network, tokenizer, new = load_pretrained(model.removeprefix("hf:"), "AutoModel")
     most = most_tokens(network, tokenizer, finetune.max_tokens)
     facts = {"weights-sha256": _weights_digest(model, network, tuple(new))}
     vocabulary = repr(sorted(tokenizer.get_vocab().items())).encode(errors="replace")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
 from clients.local.image_models import ImageNetwork, load_image_network
-from clients.local.text import lora_targets
+from clients.local.pretrained import lora_targets, with_lora
 from clients.protocol.run_setup import FinetuneSettings
 
 
@@ -75,9 +75,7 @@ class ImageClassifier(nn.Module):
         return [place]
 
 
-def _add_lora(network: Any, finetune: FinetuneSettings) -> None:
-    import peft
-
+def _lora_layers(network: Any, finetune: FinetuneSettings) -> str | list[str]:
     head = set(_head_of(network).modules())
     linear = [n for n, m in network.named_modules() if isinstance(m, nn.Linear) and m not in head]
     is_default = finetune.targets in ((), ("all-linear",))
@@ -86,14 +84,7 @@ def _add_lora(network: Any, finetune: FinetuneSettings) -> None:
             "it has no linear layer for LoRA. Name convolutions in finetune.targets, or set "
             "finetune.mode to full or head."
         )
-    config = peft.LoraConfig(r=finetune.rank, lora_alpha=2 * finetune.rank, target_modules=targets)
-    try:
-        peft.inject_adapter_in_model(config, network)
-    except ValueError as error:
-        raise InputError(f"LoRA does not fit it: {error} Set finetune.targets.") from None
-    for name, parameter in network.named_parameters():
-        if "lora_A" in name and finetune.mode == "lora-b":
-            parameter.requires_grad_(False)
+    return targets
 
 
 def image_classifier(
@@ -115,7 +106,7 @@ def image_classifier(
         if finetune.mode != "full":
             network.requires_grad_(False)
             if finetune.mode != "head":
-                _add_lora(network, finetune)
+                with_lora(network, finetune, _lora_layers(network, finetune))
             _head_of(network).requires_grad_(True)
     except InputError as error:
         raise InputError(f"cannot use the model {quoted(model)}: {error}") from None

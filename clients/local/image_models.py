@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.common.errors import InputError, quoted
-from clients.local.pretrained import load_from_hub
+from clients.local.pretrained import load_from_hub, network_at
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _resized(processor: Any, steps: Preprocessing) -> Any:
 
 def _from_transformers(name: str, classes: int, side: int | None) -> ImageNetwork:
     def load(place: str) -> ImageNetwork:
-        from transformers import AutoImageProcessor, AutoModel, AutoModelForImageClassification
+        from transformers import AutoImageProcessor
 
         try:
             processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
@@ -145,16 +145,8 @@ def _from_transformers(name: str, classes: int, side: int | None) -> ImageNetwor
         if side:
             processor = _resized(processor, _steps_of(processor).at_size(side))
         steps = _steps_of(processor)
-        kind: Any = AutoModelForImageClassification if classes else AutoModel
-        network, loading = kind.from_pretrained(
-            place,
-            dtype=torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-            trust_remote_code=False,
-            **({"num_labels": classes, "ignore_mismatched_sizes": True} if classes else {}),
-        )
-        new = [*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])]
+        kind = "AutoModelForImageClassification" if classes else "AutoModel"
+        network, new = network_at(place, kind, classes)
         if not classes:  # Of CLIP and its like, only the half that sees pictures.
             network = getattr(network, "vision_model", network)
         return ImageNetwork(network, steps, new, processor)

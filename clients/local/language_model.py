@@ -1,7 +1,6 @@
 """A pretrained causal language model, which gives logits only for the tokens that count."""
 
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.samples import PROMPT, TEXT
 from clients.local.language_tokens import Encoded, TextEncoder
-from clients.local.pretrained import freeze_lora_a, load_causal_model, save_pretrained
-from clients.local.text import lora_targets
+from clients.local.pretrained import load_pretrained, lora_targets, save_pretrained, with_lora
 from clients.local.tokens import most_tokens
 from clients.protocol.run_setup import FinetuneSettings
 
@@ -133,9 +131,7 @@ def _trained_blocks(network: Any, count: int | None) -> tuple[str, ...]:
     return tuple(f"{name}.{number}." for number in numbers)
 
 
-def _with_lora(network: Any, finetune: FinetuneSettings) -> Any:
-    import peft
-
+def _lora_layers(network: Any, finetune: FinetuneSettings) -> list[str]:
     blocks, wanted = _trained_blocks(network, finetune.last_blocks), lora_targets(finetune)
 
     def is_wanted(name: str) -> bool:
@@ -151,15 +147,7 @@ def _with_lora(network: Any, finetune: FinetuneSettings) -> Any:
     if not targets:
         endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
         raise InputError(f"finetune.targets names none of its linear layers, which are {endings}.")
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=finetune.rank, lora_alpha=2 * finetune.rank, target_modules=targets
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
-        network = peft.get_peft_model(network, config)
-    if finetune.mode == "lora-b":
-        freeze_lora_a(network)
-    return network
+    return targets
 
 
 @torch.no_grad()
@@ -173,13 +161,18 @@ def _require_causal(network: Any) -> None:
 
 def language_model(name: str, finetune: FinetuneSettings) -> LanguageModel:
     """Load a causal language model, and freeze or add layers as `finetune` says."""
-    network, tokenizer, _ = load_causal_model(name)
+    network, tokenizer, new_layers = load_pretrained(name, "AutoModelForCausalLM")
+    if new_layers:
+        raise InputError(
+            f"the Hugging Face model {quoted(name)} is not a causal language model: it has no "
+            f"weights for {quoted_list(new_layers, 3)}."
+        )
     most = most_tokens(network, tokenizer, finetune.max_tokens)
     encoder = TextEncoder(tokenizer, most, len(network.get_input_embeddings().weight))
     try:
         _require_causal(network)
         if finetune.mode != "full":
-            network = _with_lora(network, finetune)
+            network = with_lora(network, finetune, _lora_layers(network, finetune), "CAUSAL_LM")
         elif finetune.last_blocks:
             blocks = _trained_blocks(network, finetune.last_blocks)
             for key, parameter in network.named_parameters():

@@ -1,15 +1,17 @@
-"""Load a Hugging Face model, its tokenizer and the names of its outputs."""
+"""Load a Hugging Face model, add LoRA to it, and save it."""
 
+import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, quoted
 from clients.local.memory import memory_problem
+from clients.protocol.run_setup import FinetuneSettings
 
 T = TypeVar("T")
 
@@ -68,34 +70,11 @@ def _require_whole(model: Pretrained) -> None:
         )
 
 
-def _pretrained_at(place: str, classes: int, checked: bool) -> Pretrained:
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+def network_at(place: str, auto_class: str, classes: int = 0) -> tuple[Any, list[str]]:
+    """Load a network of `transformers`, and name the weights that had to be drawn at random.
 
-    network, loading = AutoModelForSequenceClassification.from_pretrained(
-        place,
-        num_labels=classes,
-        ignore_mismatched_sizes=True,
-        dtype=torch.float32,
-        use_safetensors=True,
-        output_loading_info=True,
-        trust_remote_code=False,
-    )
-    tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    new = [*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])]
-    model = Pretrained(network, tokenizer, {key.rpartition(".")[0] for key in new})
-    if checked:
-        _require_whole(model)
-    return model
-
-
-def load_pretrained(name: str, classes: int, checked: bool) -> Pretrained:
-    """Load a model with this many outputs. If `checked`, refuse one that lacks a part."""
-    model = load_from_hub(name, partial(_pretrained_at, classes=classes, checked=checked))
-    model.network.name_or_path = model.network.config.name_or_path = name
-    return model
-
-
-def _whole_at(place: str, auto_class: str) -> Pretrained:
+    With `classes`, its head gets that many outputs. Nothing is unpickled, and no script is run.
+    """
     import transformers
 
     network, loading = getattr(transformers, auto_class).from_pretrained(
@@ -104,28 +83,26 @@ def _whole_at(place: str, auto_class: str) -> Pretrained:
         use_safetensors=True,
         output_loading_info=True,
         trust_remote_code=False,
+        **({"num_labels": classes, "ignore_mismatched_sizes": True} if classes else {}),
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    new = {key.rpartition(".")[0] for key in loading["missing_keys"]}
-    _require_whole(model := Pretrained(network, tokenizer, new))
-    return model
+    return network, [*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])]
 
 
-def load_encoder(name: str) -> Pretrained:
-    """Load a model without any head, and refuse one that lacks a part."""
-    return load_from_hub(name, partial(_whole_at, auto_class="AutoModel"))
+def load_pretrained(name: str, auto_class: str, classes: int = 0, whole: bool = True) -> Pretrained:
+    """Load a model of text with its tokenizer. If `whole`, refuse one that lacks a part."""
 
+    def load(place: str) -> Pretrained:
+        from transformers import AutoTokenizer
 
-def load_causal_model(name: str) -> Pretrained:
-    """Load a model that predicts the next token, and refuse one that lacks a part."""
-    model = load_from_hub(name, partial(_whole_at, auto_class="AutoModelForCausalLM"))
-    if model.new_layers:
-        raise InputError(
-            f"the Hugging Face model {quoted(name)} is not a causal language model: it has no "
-            f"weights for {quoted_list(model.new_layers, 3)}."
-        )
-    model.network.name_or_path = model.network.config.name_or_path = name
-    return model
+        network, new = network_at(place, auto_class, classes)
+        network.name_or_path = network.config.name_or_path = name
+        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        model = Pretrained(network, tokenizer, {key.rpartition(".")[0] for key in new})
+        if whole:
+            _require_whole(model)
+        return model
+
+    return load_from_hub(name, load)
 
 
 def output_names(name: str) -> tuple[str, ...]:
@@ -142,11 +119,46 @@ def output_names(name: str) -> tuple[str, ...]:
     return tuple(str(label) for _, label in sorted(config.id2label.items()))
 
 
-def freeze_lora_a(network: Any) -> None:
-    """Keep each of LoRA's factors A as it was drawn."""
+def lora_targets(finetune: FinetuneSettings) -> str | list[str]:
+    """Return `finetune.targets` for peft, which takes "all-linear" or a pattern as a string."""
+    targets = list(finetune.targets)
+    return targets[0] if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]) else targets
+
+
+def with_lora(
+    network: Any,
+    finetune: FinetuneSettings,
+    targets: str | list[str],
+    task: str | None = None,
+    heads: list[str] | None = None,
+) -> Any:
+    """Add LoRA's factors to the layers in `targets`, or with none to those that peft picks.
+
+    With one of peft's tasks, the result is peft's wrapper, which also trains the `heads` and can be
+    saved as an adapter. With none, it is the network itself.
+    """
+    import peft
+
+    config = peft.LoraConfig(
+        task_type=task,
+        r=finetune.rank,
+        lora_alpha=2 * finetune.rank,
+        target_modules=targets or None,
+        modules_to_save=heads,
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
+            if task:
+                network = peft.get_peft_model(network, config)
+            else:
+                peft.inject_adapter_in_model(config, network)
+    except (ValueError, re.error) as error:
+        raise InputError(f"LoRA does not fit it: {error} Set finetune.targets.") from None
     for name, parameter in network.named_parameters():
-        if "lora_A" in name:
+        if "lora_A" in name and finetune.mode == "lora-b":
             parameter.requires_grad_(False)
+    return network
 
 
 def save_pretrained(network: Any, tokenizer: Any, folder: Path) -> list[Path]:

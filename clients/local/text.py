@@ -1,7 +1,5 @@
 """A pretrained transformer as a classifier of texts."""
 
-import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
-from clients.local.pretrained import freeze_lora_a, load_pretrained, save_pretrained
+from clients.local.pretrained import load_pretrained, lora_targets, save_pretrained, with_lora
 from clients.local.tokens import TextBatcher, batcher_for, plain_batcher_for
 from clients.protocol.reader_rules import NEWEST_RULES, ReaderRules
 from clients.protocol.run_setup import FinetuneSettings
@@ -125,38 +123,13 @@ def _head_names(network: Any, new_layers: set[str]) -> list[str]:
     return heads + sorted(name for name in new_layers if name.partition(".")[0] not in heads)
 
 
-def lora_targets(finetune: FinetuneSettings) -> str | list[str]:
-    """Return `finetune.targets` for peft, which takes "all-linear" or a pattern as a string."""
-    targets = list(finetune.targets)
-    return targets[0] if len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0]) else targets
-
-
-def _with_lora(network: Any, heads: list[str], finetune: FinetuneSettings) -> Any:
-    import peft
-
-    config = peft.LoraConfig(
-        task_type="SEQ_CLS",
-        r=finetune.rank,
-        lora_alpha=2 * finetune.rank,
-        target_modules=lora_targets(finetune) or None,
-        modules_to_save=heads,
-    )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself.
-            network = peft.get_peft_model(network, config)
-    except (ValueError, re.error) as error:
-        raise InputError(f"LoRA does not fit it: {error} Set finetune.targets.") from None
-    if finetune.mode == "lora-b":
-        freeze_lora_a(network)
-    return network
-
-
 def text_classifier(
     name: str, classes: int, finetune: FinetuneSettings, rules: ReaderRules = NEWEST_RULES
 ) -> TextClassifier:
     """Load a pretrained model, and freeze or add layers as `finetune.mode` says."""
-    network, tokenizer, new_layers = load_pretrained(name, classes, rules.refuses_partial_models)
+    network, tokenizer, new_layers = load_pretrained(
+        name, "AutoModelForSequenceClassification", classes, rules.refuses_partial_models
+    )
     heads = _head_names(network, new_layers)
     make_batcher = batcher_for if rules.pads_harmlessly else plain_batcher_for
     try:
@@ -165,7 +138,7 @@ def text_classifier(
             for key, parameter in network.named_parameters():
                 parameter.requires_grad_(key.startswith(tuple(heads)))
         elif finetune.mode != "full":
-            network = _with_lora(network, heads, finetune)
+            network = with_lora(network, finetune, lora_targets(finetune), "SEQ_CLS", heads)
         return TextClassifier(network, batcher, finetune.head_gain, rules)
     except InputError as error:
         raise InputError(f"cannot use the Hugging Face model {quoted(name)}: {error}") from None
