@@ -11,8 +11,8 @@ from flwr.common import log
 from clients.common.errors import InputError
 from clients.common.text import read_sample_list
 from clients.data.blurred_means import Means, blurred
-from clients.data.cautions import cautions_of
 from clients.data.inventory import (
+    cautions_of,
     drawn_share,
     inventory_of,
     listed_samples,

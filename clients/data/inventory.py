@@ -2,12 +2,12 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, quoted_list
 from clients.common.quoting import quoted_data
 from clients.data.sample_lists import Lines, Naming, Selection, first_cells, select
 from clients.data.sample_marks import MarkFinder
@@ -15,6 +15,7 @@ from clients.data.samples import Stream, fingerprint
 from clients.data.site import Site
 from clients.protocol.instructions import Removal, Scope, derive_seed
 from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
+from clients.protocol.problems import NO_CLASS
 
 BANDS = 64
 _MOST_READ_FROM_STREAM = 512
@@ -36,6 +37,44 @@ def inventory_of(site: Site, barred: Removal) -> Inventory:
     missing = site.missing(barred)
     reissued = sum(any(finder.find(mark).places for finder in site.finders) for mark in missing)
     return inventory.model_copy(update=found | {"missing": missing, "reissued": reissued})
+
+
+def _about_names(site: Site, quote_ids: bool) -> Iterator[str]:
+    if not site.train.has_ids:
+        yield (
+            "Samples are named by their place, which shifts when one is deleted. With a column "
+            "named id, or data.id-column, a request can name them for good."
+        )
+        return
+    names = Counter(site.train.sample_names())
+    names.update(site.test.sample_names() if site.holds_out else ())
+    if blank := names.pop("", 0):
+        yield (
+            f"{blank:,} samples have no id, so a request by id is refused: they could be anyone's. "
+            "If an id stands only in a person's first row, fill it down before training."
+        )
+    if shared := [name for name, count in names.items() if count > 1]:
+        examples = f" They are {quoted_list(shared, 5)}." if quote_ids else ""
+        yield f"{len(shared):,} ids each have several samples, which go together.{examples}"
+
+
+def cautions_of(site: Site, quote_ids: bool = False) -> list[str]:
+    """Return what both `fugas inspect` and a training warn of.
+
+    Without `quote_ids`, the warnings hold none of the data, so the server may have them.
+    """
+    found = list(site.cautions)
+    if site.table is not None:
+        found += _about_names(site, quote_ids)
+    untested = site.train.counts().keys() - site.test.counts().keys()
+    if untested and site.train.classes == (NO_CLASS,):
+        found.append("No sample is held out, so the model cannot be measured here.")
+    elif untested and not site.pool:  # A pool's other shares measure the class.
+        found.append(
+            f"No sample of class {quoted_list(untested)} is held out, so it cannot be measured "
+            "here."
+        )
+    return found
 
 
 def _training_contents(site: Site) -> list[str]:
@@ -69,7 +108,7 @@ def _sketch(site: Site) -> tuple[str, ...]:
 
 def drawn_share(site: Site, share: float, seed: int, scope: Scope) -> Selection:
     """Draw a random share of the training samples that no request covers yet."""
-    names = site.train[site.divide(site.train, scope).keep].sample_names()
+    names = site.retained(scope.barred)[0].sample_names()
     if not 0 < (count := round(share * len(names))) <= len(names):
         amount = "more than all" if count else "none"
         raise InputError(f"{100 * share:g}% of its {len(names):,} samples is {amount}.")

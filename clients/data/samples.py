@@ -191,6 +191,11 @@ class Samples:
             return digests(self._contents())
         return digests(name.encode("utf-8", "replace") for name in self.sample_names())
 
+    def holding_out(self, share: float) -> tuple["Samples", "Samples"]:
+        """Split off a share by identity, so that no sample changes sides when others come or go."""
+        held = np.frombuffer(self.identities(), ">u8") / 16**16 < share
+        return self[~held], self[held]
+
     def fingerprints(self) -> list[str]:
         """Return each sample's identity as hexadecimal text."""
         return self.identities().hex(" ", 8).split()

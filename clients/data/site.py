@@ -1,7 +1,7 @@
 """One client's data, and the parts into which requests divide it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -62,17 +62,17 @@ class Site:
     """The site's secret key. It is set once a request names any of the site's samples."""
     agreed: Schema | None = None
     """The schema that it was conformed to. The samples' classes begin with that schema's."""
+    _fits_without: list[Removal] = field(default_factory=list, init=False, repr=False)
+    """What was barred when `require_fit` last passed, since each round of training asks again."""
 
     @classmethod
     def of(cls, train: Samples, test: Samples | None, holdout: float, **more: Any) -> "Site":
         """Make a site whose training and test samples have the same list of classes.
 
-        Without test data, the share `holdout` is held out by fingerprint, so that no sample changes
-        sides when others are added or deleted.
+        Without test data, the share `holdout` is held out.
         """
         if test is None:
-            held = np.frombuffer(train.identities(), ">u8") / 16**16 < holdout
-            train, test = train[~held], train[held]
+            train, test = train.holding_out(holdout)
         if not len(train):
             raise InputError("there are no training samples. Add data, or lower data.holdout.")
         if train.shape != test.shape:
@@ -150,7 +150,7 @@ class Site:
 
     def require_fit(self, barred: Removal) -> None:
         """Refuse the site if its schema cannot hold a label or a cell of a sample that stays."""
-        if self.agreed is None or self.client in barred.clients:
+        if self.agreed is None or self.client in barred.clients or barred in self._fits_without:
             return
         if len(self.train.classes) > self.outputs:
             for part in self.retained(barred):
@@ -160,6 +160,7 @@ class Site:
                 require_kinds(self.columns, self.kinds, self.agreed.features)
             except InputError:
                 require_kinds(self.columns, self.retained_kinds(barred), self.agreed.features)
+        self._fits_without[:] = [barred]
 
     def with_classes(self, classes: Sequence[str]) -> "Site":
         """Renumber the training and the test labels to the given list of classes."""

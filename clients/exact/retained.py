@@ -1,5 +1,7 @@
 """A site's samples as it would read them if its files had never held the forgotten ones."""
 
+import codecs
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,8 +9,8 @@ import numpy as np
 from clients.common.errors import InputError
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
+from clients.data.tables.formats import format_of, shard_files
 from clients.data.tables.origin import TableOrigin
-from clients.exact.file_doubts import file_doubt
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import DataSettings, Kind
 
@@ -52,13 +54,6 @@ def _read_alone(site: Site, samples: Samples) -> tuple[Samples, tuple[Kind, ...]
     return samples, tuple(column.kind for column in columns[: len(features)])
 
 
-def _held_out_anew(samples: Samples, holdout: float) -> tuple[Samples, Samples]:
-    """A row is held out by its id if all rows have one, and else by its values as they are read."""
-    samples = replace(samples, known_by_name=samples.has_ids and all(samples.sample_names()))
-    held = np.frombuffer(samples.identities(), ">u8") / 16**16 < holdout
-    return samples[~held], samples[held]
-
-
 def _retained_rows(site: Site, as_read: Retained, data: DataSettings) -> Retained:
     train, test = as_read.train, as_read.test
     together = train.joined(test) if site.holds_out else train
@@ -71,7 +66,9 @@ def _retained_rows(site: Site, as_read: Retained, data: DataSettings) -> Retaine
         together, kinds = read[0], read[1] or kinds
     if not site.holds_out:
         return replace(as_read, train=together, kinds=kinds)
-    return Retained(*_held_out_anew(together, data.holdout), kinds, kinds)
+    # A row is held out by its id if all rows have one, and else by its values as they are read.
+    together = replace(together, known_by_name=together.has_ids and all(together.sample_names()))
+    return Retained(*together.holding_out(data.holdout), kinds, kinds)
 
 
 def _are_bytes(values: Array) -> bool:
@@ -88,9 +85,41 @@ def _array_doubt(site: Site, train: Samples) -> str | None:
     return None
 
 
+def _are_utf8(cells: Sequence[object]) -> bool:
+    """Tell whether cells that were read as Windows-1252 have accents, and all of them in UTF-8."""
+    accented = [cell for cell in cells if isinstance(cell, str) and not cell.isascii()]
+    try:
+        for cell in accented:  # Not as final, since trimming may have cut a character's last byte.
+            codecs.getincrementaldecoder("utf-8")().decode(cell.encode("cp1252"))
+    except UnicodeError:
+        return False
+    return bool(accented)
+
+
+def _file_doubt(site: Site, rows: Array) -> str | None:
+    """Say how a file of these `rows` alone might be read otherwise."""
+    from clients.data.tables.table_file import read_table_text  # Late, since it imports Arrow.
+
+    assert site.table is not None
+    path, data = site.table.path, site.table.data
+    may_guess = format_of(path) in ("text", "json") and not data.rules.refuses_other_encodings
+    if may_guess and read_table_text(shard_files(path)[0], data).is_guessed:
+        table = site.table.read()
+        cells = [cell for column in table.columns for cell in column.take(rows).to_pylist()]
+        if _are_utf8([*table.titles, *cells]):
+            return "without the other rows, its file would be read as UTF-8"
+    if format_of(path) == "json" and not site.train.is_text:
+        # A JSON file has a column only as long as one of its rows has that key.
+        table = site.table.read()
+        columns = map(table.column, site.columns)
+        if any(column.take(rows).null_count == len(rows) for column in columns):
+            return "without the other rows, its file would lack a column"
+    return None
+
+
 def retained_samples(site: Site, scope: Scope, data: DataSettings) -> Retained:
     """Leave out all that a request covers, and undo what those samples did to the reading."""
-    train, test = (part[site.divide(part, scope).keep] for part in (site.train, site.test))
+    train, test = site.retained(scope.barred)
     kinds = tuple(column.kind for column in site.kinds)
     as_read = Retained(train, test, kinds, kinds)
     is_whole = len(train) + len(test) == len(site.train) + len(site.test)
@@ -106,7 +135,7 @@ def retained_samples(site: Site, scope: Scope, data: DataSettings) -> Retained:
         return as_read
     retained = _retained_rows(site, as_read, data)
     rows = np.r_[train.rows, test.rows] if site.holds_out else train.rows
-    return replace(retained, doubt=retained.doubt or file_doubt(site, rows))
+    return replace(retained, doubt=retained.doubt or _file_doubt(site, rows))
 
 
 def require_samples(site: Site) -> None:

@@ -112,10 +112,10 @@ class Evaluator:
             self._divided = scope, site.divide(site.train, scope), site.divide(site.test, scope)
         return self._divided[1:]
 
-    def _planted(self, samples: Samples, part: str) -> Samples:
-        for probe in self._probes:
+    def _planted(self, samples: Samples, part: str, probes: Sequence[SiteProbe]) -> BatchLoader:
+        for probe in probes:
             samples = probe.plant(samples, part)
-        return samples
+        return self.make_loader(samples)
 
     def first_batch(self, count: int = 2, planted: bool = False) -> Batch:
         """Return a small batch to try a model on. `planted` includes what the probes add."""
@@ -141,7 +141,7 @@ class Evaluator:
     @cached_property
     def train(self) -> BatchLoader:
         """The samples that the client trains on, with all that the probes plant."""
-        return self.make_loader(self._planted(self.site.train, "train"))
+        return self._planted(self.site.train, "train", self._probes)
 
     def unpoisoned(self) -> BatchLoader:
         """The same samples as `train`, without what the probes that relabel have planted."""
@@ -151,10 +151,7 @@ class Evaluator:
         if probes == tuple(self._probes):
             return self.train
         if probes not in self._early:
-            samples = self.site.train
-            for probe in probes:
-                samples = probe.plant(samples, "train")
-            self._early[probes] = self.make_loader(samples)
+            self._early[probes] = self._planted(self.site.train, "train", probes)
         return self._early[probes]
 
     def in_round(self, number: int, allowed: Array) -> tuple[BatchLoader, float]:
@@ -189,7 +186,7 @@ class Evaluator:
         """The same samples as `train`, without the data set's own augmentation."""
         if self.alike is None or self.alike is self.site.train:
             return self.train
-        return self.make_loader(self._planted(self.alike, "train"))
+        return self._planted(self.alike, "train", self._probes)
 
     @torch.no_grad()
     def outputs(self, loader: BatchLoader, mask: Array) -> Array:
@@ -254,7 +251,7 @@ class Evaluator:
         distinct[np.unique(site.train.rows, return_index=True)[1]] = True
         kinds = {
             "member": ("train", self.as_trained, members.forget & distinct),
-            "unseen": ("test", self.make_loader(self._planted(site.test, "test")), unseen),
+            "unseen": ("test", self._planted(site.test, "test", self._probes), unseen),
         }
         scores: dict[str, Array] = {}
         for kind, (part, loader, allowed) in kinds.items():

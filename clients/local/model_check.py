@@ -1,6 +1,7 @@
 """Try a model on a site's own samples, so that what cannot work is refused before training."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
 from clients.common.tracebacks import own_frames
-from clients.data.samples import TEXT
+from clients.data.planted.canary_words import SECRETS
+from clients.data.samples import PROMPT, TEXT, Samples
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
-from clients.local.language_cautions import canary_cautions, text_cautions
 from clients.local.language_model import LanguageModel
+from clients.local.language_tokens import TextEncoder
 from clients.local.memory import memory_problem
 from clients.local.problems.classification import CLASSIFYING
 from clients.local.state_dict import copy_of, tensors_of
@@ -20,18 +22,28 @@ from clients.local.text import TextClassifier
 from clients.protocol.problems import ACCURACY, LOSS, WEIGHT
 
 _TEXTS_TRIED = 64
+_MOST_TRIED = 1000
+_FEWEST_CHOICES = 8
+"""A tokenizer of single letters still has 18 first tokens for the canaries' words."""
+
+
+@contextmanager
+def _trying(case: str) -> Iterator[None]:
+    """Make what is drawn within the block repeatable, and refuse a model that fails there."""
+    seed_everything(0)
+    try:
+        yield
+    except Exception as error:
+        if memory_problem(error) or isinstance(error, InputError):
+            raise
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"fails {case}: {problem}{own_frames(error)}") from None
 
 
 def _outputs(model: nn.Module, inputs: Any, count: int, classes: int, training: bool) -> Tensor:
     case = "in training mode" if training else f"on a batch of {count}"
-    seed_everything(0)
-    try:
+    with _trying(case):
         outputs = model.train(training)(inputs)
-    except Exception as error:
-        if memory_problem(error):
-            raise
-        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise InputError(f"fails {case}: {problem}{own_frames(error)}") from None
     if not isinstance(outputs, Tensor):
         raise InputError(f"must return logits, not {type(outputs).__name__}.")
     if len(outputs) != count:
@@ -49,16 +61,10 @@ def _are_probabilities(outputs: Tensor) -> bool:
 
 
 def _losses(evaluator: Evaluator, model: nn.Module, count: int, training: bool) -> Tensor:
-    seed_everything(0)
-    try:
+    with _trying("in its task"):
         found = evaluator.problem.measures(
             model.train(training), evaluator.first_batch(count, True)
         )
-    except Exception as error:
-        if memory_problem(error) or isinstance(error, InputError):
-            raise
-        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise InputError(f"fails in its task: {problem}{own_frames(error)}") from None
     for name in {LOSS, *found}:
         if getattr(found.get(name), "shape", None) != (count,):
             raise InputError(
@@ -73,6 +79,48 @@ def _losses(evaluator: Evaluator, model: nn.Module, count: int, training: bool) 
             "in a mean, so give any other figure another name."
         )
     return found[LOSS]
+
+
+def _how_many(found: list[bool]) -> str:
+    return "Most" if 2 * sum(found) > len(found) else "Some"
+
+
+def _text_cautions(encoder: TextEncoder, samples: Samples) -> Iterator[str]:
+    """Warn of texts that are cut, have nothing to predict, or are mostly unknown tokens.
+
+    The warnings hold no text and no count, so the server may have them, and can merge the sites'.
+    """
+    tried = samples[:: 1 + len(samples) // _MOST_TRIED].inputs()
+    encoded = [encoder.encode(sample[PROMPT], sample[TEXT]) for sample in tried]
+    if any(cut := [sample.is_cut for sample in encoded]):
+        yield (
+            f"{_how_many(cut)} texts are cut to {encoder.max_tokens} tokens, and the rest is "
+            "neither trained on nor audited. Raise finetune.max-tokens, if the model takes more, "
+            "or split the texts."
+        )
+    if any(idle := [len(sample.ids) <= sample.first for sample in encoded]):
+        yield (
+            f"{_how_many(idle)} texts have fewer than two tokens. They leave nothing to predict, "
+            "so they teach nothing and are not audited."
+        )
+    ids = [token for sample in encoded for token in sample.ids[sample.first :]]
+    tokenizer = encoder.tokenizer
+    # GPT-2 knows every byte, and only has its end token for the unknown one too.
+    is_distinct = tokenizer.unk_token_id != tokenizer.eos_token_id
+    if is_distinct and 2 * ids.count(tokenizer.unk_token_id) > len(ids):
+        yield (
+            "The model's tokenizer does not know most of the texts' tokens. Is it for another "
+            "language, or were the texts read in the wrong encoding?"
+        )
+
+
+def _canary_cautions(encoder: TextEncoder) -> Iterator[str]:
+    """Warn if the canaries could prove little or nothing with this tokenizer."""
+    if len(set(encoder.branching(SECRETS)[1])) < _FEWEST_CHOICES:
+        yield (
+            "The model's tokenizer can hardly tell the canaries' English words apart, so they may "
+            "never prove a request. Use another model, or set canaries.count=0."
+        )
 
 
 @torch.no_grad()
@@ -103,9 +151,9 @@ def try_out(evaluator: Evaluator, reseeded: nn.Module | None, has_canaries: bool
             )
     run(model, 2, training=True)
     if isinstance(model, LanguageModel):
-        yield from text_cautions(model.encoder, evaluator.site.train)
+        yield from _text_cautions(model.encoder, evaluator.site.train)
         if has_canaries:
-            yield from canary_cautions(model.encoder)
+            yield from _canary_cautions(model.encoder)
     elif isinstance(model, TextClassifier):
         texts = evaluator.first_inputs(_TEXTS_TRIED)[TEXT]
         if (share := model.unknown_share(texts)) > 0.5:

@@ -8,7 +8,7 @@ from typing import Any
 from clients.common.errors import FaultsError, InputError, quoted, quoted_list, suggestion
 from clients.common.quoting import may_quote_data, quoted_data
 from clients.common.references import is_reference
-from clients.data.cautions import cautions_of
+from clients.data.inventory import cautions_of
 from clients.data.preview import first_rows, pixel_range, row_line
 from clients.data.readers.folders import site_entries
 from clients.data.readers.public import TRAIN_SHAPES

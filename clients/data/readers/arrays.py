@@ -16,10 +16,10 @@ from numpy.lib.npyio import NpzFile
 from clients.common.errors import InputError, quoted_list
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import SET_RANGE, few_levels_warning, span_text, to_bytes
-from clients.data.readers.side_columns import with_ids
 from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
 from clients.data.tables.formats import column_name, is_named_like_an_id
+from clients.data.tables.origin import with_ids
 from clients.protocol.run_setup import DataSettings
 
 MOST_BYTES = 16 << 30

@@ -9,8 +9,7 @@ from clients.data.readers.arrays import is_idx_folder
 from clients.data.readers.images import entries, is_image
 from clients.data.readers.table_folders import may_be_table, read_shared_table, stem_of, with_tables
 from clients.data.samples import label_text
-from clients.data.tables.formats import format_of
-from clients.data.tables.shards import grouped, states_its_count
+from clients.data.tables.formats import format_of, grouped, states_its_count
 from clients.protocol.run_setup import DataSettings
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq", ".data")

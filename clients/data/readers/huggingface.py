@@ -10,9 +10,9 @@ import numpy as np
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
-from clients.data.readers.side_columns import with_ids
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
+from clients.data.tables.origin import with_ids
 from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import Column, DataSettings
 

@@ -1,17 +1,18 @@
 """Read a folder that has one folder of images per class."""
 
 import json
+import re
 import unicodedata
 import warnings
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from clients.common.errors import InputError, quoted, raise_all
-from clients.data.readers.masks import mask_warnings, refuse_masks_as_a_class
+from clients.common.errors import InputError, quoted, quoted_list, raise_all
 from clients.data.readers.pixels import (
     NoPixelRangeError,
     PixelSurvey,
@@ -30,6 +31,8 @@ MOST_PIXELS = 64_000_000
 MOST_BYTES_IN_MEMORY = 1 << 30
 _NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".yml", ".html", ".db", ".ini")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__")
+_MASKS = "masks?|annotations?|segmentations?|segs?|labels?|gt|ground[-_ ]?truths?"
+_IMAGES = "images?|imgs?|frames?|originals?|scans?|photos?"
 
 
 def entries(folder: Path) -> list[Path]:
@@ -76,6 +79,43 @@ def _unread_warnings(files: list[Path]) -> list[str]:
     ]
 
 
+def _named(words: str, folders: Iterable[str]) -> list[str]:
+    pattern = rf"((train|test|val\w*)[-_ ])?({words})(tr|ts)?"
+    return sorted(name for name in set(folders) if re.fullmatch(pattern, name.lower()))
+
+
+def _refuse_masks_as_a_class(folder: Path, classes: Sequence[str]) -> None:
+    """Refuse class folders such as "images" and "masks". A lone "mask" may well be a class."""
+    images, masks = _named(_IMAGES, classes), _named(_MASKS, classes)
+    if images and masks:
+        raise InputError(
+            f"{folder} holds the folders {quoted(images[0])} and {quoted(masks[0])}, which look "
+            "like images and their segmentation masks, and not like classes. Put each class's "
+            "images directly in a folder named after it, and move the masks elsewhere. If they "
+            "are classes, list them in data.classes."
+        )
+
+
+def _mask_warnings(names: Sequence[str]) -> list[str]:
+    """Warn of masks within the class folders. `names` are the images' paths, as "cat/1.png"."""
+    paths = [PurePosixPath(name) for name in names]
+    warnings = []
+    if folders := _named(_MASKS, (part for path in paths for part in path.parts[1:-1])):
+        warnings.append(
+            f"The folders named {quoted_list(folders)} look like segmentation masks, but their "
+            "files are read as samples. Move the masks elsewhere."
+        )
+    stems = {(path.parent, path.stem.lower()) for path in paths}
+    suffix = re.compile(rf"(.+?)[-_. ]({_MASKS})([-_ ]?\d+)?")
+    ends = ((parent, suffix.fullmatch(stem)) for parent, stem in stems)
+    if beside := [end[2] for parent, end in ends if end and (parent, end[1]) in stems]:
+        warnings.append(
+            f"{len(beside):,} files are named like another image plus {quoted(min(beside))}. They "
+            "look like segmentation masks, but are read as samples. Move the masks elsewhere."
+        )
+    return warnings
+
+
 def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     """Read the images below a folder, each labelled with the name of its top folder."""
     if entries(folder) == [folder / folder.name] and not any(
@@ -94,7 +134,7 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     labels = [name.split("/")[0] for name in names]
     if data.rules.refuses_masks:
-        refuse_masks_as_a_class(folder, list(set(labels) - set(data.classes)))
+        _refuse_masks_as_a_class(folder, list(set(labels) - set(data.classes)))
     shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
     source: Array | Stream
     if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
@@ -106,7 +146,7 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
         cautions = survey_some(len(files), data, lambda row, s: _read_image(files[row], data, s))
     raise_all(faults)
     samples = Samples.of(source, labels, names, known_by_name=True, has_ids=True)
-    return ImageFolder(samples, (*cautions, *mask_warnings(names), *_unread_warnings(found)))
+    return ImageFolder(samples, (*cautions, *_mask_warnings(names), *_unread_warnings(found)))
 
 
 def _read_all(

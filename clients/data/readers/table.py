@@ -23,7 +23,7 @@ from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.tables.columns import MISSING, Columns
 from clients.data.tables.feature_encoding import common_column
-from clients.data.tables.formats import column_name, is_named_like_an_id
+from clients.data.tables.formats import column_name, is_named_like_an_id, shard_files
 from clients.data.tables.labels import (
     class_cautions,
     class_count_fault,
@@ -32,7 +32,6 @@ from clients.data.tables.labels import (
     target_faults,
 )
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
-from clients.data.tables.shards import shard_files
 from clients.data.tables.table_file import (
     ID_COLUMN,
     UNNAMED,

@@ -1,7 +1,7 @@
 """Samples from users' torch data sets, read one batch at a time."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,17 @@ import numpy as np
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import load_reference
 from clients.common.tracebacks import own_frames
-from clients.data.readers.torch_targets import read_targets
 from clients.data.samples import Array, DictInputs, Samples, Stream
 from clients.data.seeding import seed_everything
 from clients.data.site import Site
+from clients.protocol.problems import REGRESSION
 from clients.protocol.run_setup import DataSettings
 
 PROBES = 32
 _LABEL_KEYS = ("label", "labels", "target", "y")
 Fields = dict[str, Array]
+MOST_TARGET_BYTES = 2 << 30
+_TARGETS_REREAD = 8
 
 
 def _array(value: Any) -> Array:
@@ -138,6 +140,40 @@ def _map_style(dataset: Any) -> Any:
     return dataset
 
 
+def _read_targets(read: Callable[[int], Array], count: int, task: str) -> Array:
+    """Read all `count` targets into one array. Unlike the inputs, they stay in memory."""
+    first = read(0)
+    if first.dtype.kind not in "biuf":
+        raise InputError("a target must be a number or a tensor of numbers.")
+    if task == REGRESSION and first.size != 1:
+        raise InputError(
+            f"a regression has one number as its target, not the shape {first.shape}. For more, "
+            "write a task of your own."
+        )
+    if count * first.nbytes > MOST_TARGET_BYTES:
+        raise InputError(f"the targets take more than the limit of {MOST_TARGET_BYTES >> 30} GiB.")
+    targets = [read(row) for row in range(count)]
+    for row, target in enumerate(targets):
+        if target.shape != first.shape:
+            raise InputError(
+                f"item {row} has a target of the shape {target.shape}, but the first has "
+                f"{first.shape}. Give all targets one shape."
+            )
+        if not np.isfinite(target).all():
+            raise InputError(f"the target of item {row} is NaN or infinite. Mend or drop it.")
+    if any(
+        not np.array_equal(read(row), targets[row]) for row in range(min(count, _TARGETS_REREAD))
+    ):
+        raise InputError(
+            "its targets change from one reading to the next, but are read only once. Take the "
+            "random transforms off them."
+        )
+    stacked = np.stack(targets)
+    if task == REGRESSION:
+        return stacked.reshape(-1).astype(np.float32)
+    return stacked.astype(np.float32) if stacked.dtype.kind == "f" else stacked
+
+
 def _with_targets(dataset: Any, data: DataSettings) -> Samples:
     """Wrap a map-style data set of (input, target) pairs, for a task without classes."""
     dataset = _map_style(dataset)
@@ -147,7 +183,7 @@ def _with_targets(dataset: Any, data: DataSettings) -> Samples:
     def target(row: int) -> Array:
         return np.asarray(_inputs_and_label(dataset[row], data.label_column)[1])
 
-    targets = read_targets(target, len(dataset), data.task)
+    targets = _read_targets(target, len(dataset), data.task)
     stream = stream_of(dataset, label_key=data.label_column)
     return Samples.without_classes(stream, targets, known_by_name=True)
 

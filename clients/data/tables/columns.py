@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.errors import quoted, quoted_list
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.samples import Array
-from clients.data.tables import dates
 from clients.data.tables.feature_encoding import TRUTHS, category_code
 from clients.data.tables.formats import column_name
 from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plain_numbers
@@ -43,6 +42,12 @@ _SERIAL_DATES = 40_000, 48_000
 """The numbers by which a spreadsheet counts the days from 2009 to 2031."""
 _WAYS_OUT = "Mend it, or list the column in data.categories or data.ignore-columns"
 Place = Callable[[str, int], str]
+_LIKE_A_DATE = (
+    r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
+    r"|\d\d?[- ]\pL{3,9}[- ](\d\d){1,2}|\pL{3,9} \d\d?,? \d{4})([ T]\d\d?:.*)?$"
+)
+_DATE_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%b-%d-%Y")
+_YEAR, _START = 365.25 * 86400, 946_684_800
 
 
 def missing_spellings(data: DataSettings) -> list[str]:
@@ -59,6 +64,48 @@ def _is_typed_number(cells: Cells) -> bool:
 
 def _share(mask: Cells) -> float:
     return float(pc.mean(pc.cast(mask, pa.int8())).as_py() or 0)
+
+
+class _DateError(InputError):
+    """The date in row `row` of a column cannot be read, or can be read in two ways."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+def _years(cells: Cells, form: str) -> Array:
+    times = pc.strptime(cells, form, "s", error_is_null=True).to_numpy(zero_copy_only=False)
+    years = (times - np.datetime64(_START, "s")) / np.timedelta64(1, "s") / _YEAR
+    return np.where(years > -1000, years, np.nan).astype(np.float32)  # %Y takes "24" too.
+
+
+def _read_dates(cells: Cells, form: str | None) -> Array:
+    """Read dates as years since 2000, without the time of day.
+
+    `form` is a strptime format. A year of two digits can be read only with one.
+    """
+    days = pc.replace_substring_regex(cells, r"[ T]\d\d?:.*$", "")
+    known = cells.is_valid().to_numpy(zero_copy_only=False)
+    dotted = pc.any(pc.match_substring(days, ".")).as_py()  # Nobody puts the month first there.
+    dashed = pc.replace_substring_regex(days, r"[/., ]+", "-")
+    readings = [_years(dashed, f) for f in _DATE_FORMATS if not (dotted and f.startswith("%m"))]
+    if form:  # Another site, or a Parquet file, may have ISO dates, which leave no doubt.
+        own = _years(cells if "%H" in form else days, form)
+        readings = [np.where(np.isnan(own), readings[0], own)]
+    failures = [np.flatnonzero(np.isnan(reading) & known) for reading in readings]
+    fitting = [reading for reading, rows in zip(readings, failures, strict=True) if not len(rows)]
+    if not fitting:
+        raise _DateError(
+            int(min(failures, key=len)[0]),
+            "it is no date that can be read. Mend it, or set data.date-format",
+        )
+    if len(differing := np.flatnonzero((fitting[0] != fitting[-1]) & known)):
+        raise _DateError(
+            int(differing[0]),
+            'is the day or the month first? Set data.date-format, as in "%d/%m/%Y"',
+        )
+    return fitting[0]
 
 
 class Columns:
@@ -87,7 +134,7 @@ class Columns:
         first = cells.drop_null()[:_PROBES]
         if len(first) and not _share(pc.match_substring_regex(first, "[0-9]")):
             return "category"  # The patterns below all need a digit, and are slow to compile.
-        if _share(pc.match_substring_regex(first, dates.LOOKS)) > 0.5:
+        if _share(pc.match_substring_regex(first, _LIKE_A_DATE)) > 0.5:
             return "date"
         odd_numbers = _WITH_UNIT + (
             f"|{_MINUS_LAST}" if self._data.rules.knows_trailing_minus else ""
@@ -169,8 +216,8 @@ class Columns:
         days = pc.dictionary_encode(cells)
         places = days.indices.to_numpy()
         try:
-            years = dates.read_dates(self._with_gaps(days.dictionary), self._data.date_format)
-        except dates.DateError as error:
+            years = _read_dates(self._with_gaps(days.dictionary), self._data.date_format)
+        except _DateError as error:
             self._report(name, np.flatnonzero(places == error.row)[:1], str(error))
             return np.zeros(len(cells), np.float32)
         return years[places]

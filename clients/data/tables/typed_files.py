@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted_list
 from clients.common.text import read_bytes
-from clients.data.tables.formats import column_name
-from clients.data.tables.shards import shard_files
+from clients.data.tables.formats import column_name, shard_files
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
     MOST_BYTES,

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from clients.local.precision import bfloat16
 from clients.local.state_dict import copy_of
+from clients.local.training import bfloat16
 
 
 class Reader(nn.Module):
