@@ -27,7 +27,7 @@ from flwr.supernode.cli import flwr_clientapp
 PRELOADED = (
     *("flwr.client", "flwr.clientapp", "flwr.compat.client"),
     *("torch", "torch.optim", "numpy.ma", "numpy.random", "safetensors.numpy", "PIL.ImageOps"),
-    *("bs4", "filelock", "httpcore", "pydantic"),
+    *("filelock", "httpcore", "pydantic"),
 )
 BUSY, IDLE = 0.2, 5
 """Seconds between two looks at the forks while any runs, and for a task that was not announced."""

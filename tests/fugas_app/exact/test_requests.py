@@ -11,6 +11,8 @@ import fugas_app
 from clients import predict_exact, prepare_rows
 from clients.common.errors import InputError
 from clients.protocol.exact import EXACT as EXACT_KEY
+from clients.protocol.reader_rules import rules_of
+from clients.protocol.run_setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.settings.loading import build_settings
 from fugas_app.store.files import sha256_of
@@ -171,7 +173,10 @@ def test_dates_that_only_a_forgotten_row_explains_are_not_called_exact(tmp_path)
 
 
 @pytest.mark.parametrize(("others", "word"), [("utf-8", "inconclusive"), ("cp1252", "exact")])
-def test_a_forgotten_row_that_decided_the_encoding_is_not_called_exact(tmp_path, others, word):
+def test_a_forgotten_row_that_decided_the_encoding_is_not_called_exact(
+    tmp_path, monkeypatch, others, word
+):
+    monkeypatch.setattr(DataSettings, "rules", rules_of(2))  # Only a stored run falls back.
     sites = ExactSites(tmp_path, {"only": cells("Bern", "Zürich")})
     file = sites.sources["only"]
     file.write_bytes(file.read_text("utf-8").encode(others) + "99,Liège,c\n".encode("cp1252"))

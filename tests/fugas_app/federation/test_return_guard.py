@@ -243,7 +243,7 @@ def test_another_patient_with_the_same_values_stays(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.edit("north", lambda rows: [*rows, *(row | {"id": f"t{row['a']}"} for row in rows)])
     sites.train()
-    closing = sites.forget(lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
+    closing = sites.forget(lists=sites.write_list("north", ["id", *(f"{n:05}" for n in GONE)]))
     assert sites.trained & GONE
     assert "20 listed rows have the same values as rows with other ids" in closing
     assert "no round used" not in closing
