@@ -12,9 +12,8 @@ import numpy as np
 import psutil
 
 from benchmarks.sides import ends_of, spread, train, train_stock
-from fugas_app.launch.processes import environment
+from fugas_app.launch.processes import environment, private_folder
 from fugas_app.launch.sandbox import NAME, Sandbox
-from fugas_app.launch.temporary import private_folder
 
 SITES, IMAGES, MODEL = 3, 500, "cnn-small"
 PAIRS, ROUNDS = 2, 3

@@ -23,8 +23,9 @@ from clients.local.learner import Learner
 from clients.local.state_dict import get_arrays
 from clients.node import build_learner, close_data
 from clients.node_config import NodeConfig
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import FitOrder, Scope, Task
-from clients.protocol.run_setup import DataSettings, Setup, TracerSettings
+from clients.protocol.run_setup import Setup, TracerSettings
 from fugas_app.store.phase import PhaseFolder
 
 PAIRS, STEPS, CLIENTS = 25, 10, 10

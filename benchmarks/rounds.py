@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 from benchmarks.sides import Watch, ends_of, spread, train, train_pfl, train_stock
+from fugas_app.launch.processes import private_folder
 from fugas_app.launch.submit import start_private_superlink
-from fugas_app.launch.temporary import private_folder
 from fugas_app.store.phase import Row
 
 WORKERS = min(os.cpu_count() or 1, 10)

@@ -15,7 +15,7 @@ from pyarrow import csv
 
 from clients.data.readers.sources import open_site
 from clients.data.readers.table import read_table
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 TURNS = 3
 

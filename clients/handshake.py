@@ -30,7 +30,8 @@ from clients.node_config import NodeConfig
 from clients.protocol.instructions import Profile, Scope
 from clients.protocol.inventory import SampleList, share_in
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import HandshakeReply, Schema, Setup
+from clients.protocol.run_setup import HandshakeReply, Setup
+from clients.protocol.schema import Schema
 from clients.site_cache import require_repeatable, site_at
 
 

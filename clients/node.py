@@ -11,10 +11,8 @@ from flwr.common import NDArrays, Scalar
 from safetensors.numpy import save
 
 from clients.client import Config, LearnerClient, scope_in
-from clients.common.errors import InputError, quoted
-from clients.common.quoting import data_unquoted
+from clients.common.errors import InputError, data_unquoted, describe_bug, quoted
 from clients.common.references import is_reference
-from clients.common.tracebacks import describe_bug
 from clients.data.planted.backdoor import Stamp
 from clients.data.site import Site
 from clients.handshake import answer_handshake, describe_retained

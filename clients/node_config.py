@@ -11,7 +11,8 @@ from clients.common.errors import InputError, quoted, suggestion
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import partition_id
 from clients.data.site_key import SiteKey
-from clients.protocol.run_setup import DataSettings, Setup
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.run_setup import Setup
 
 NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")
 WORKING_FOLDER = "FUGAS_WORKING_FOLDER"
@@ -28,6 +29,7 @@ class NodeConfig:
     partitions: int = 1
     key_file: str | None = None
     simulated: bool = False
+    secret_keys: bool = False
 
     @classmethod
     def of(
@@ -46,7 +48,8 @@ class NodeConfig:
             raise InputError(problem)
         index = int(node_config["partition-id"])
         partitions = setup.clients or int(node_config["num-partitions"])
-        return cls(partition_id(setup.data, index), None, index, partitions, key_file, simulated)
+        client = partition_id(setup.data, index)
+        return cls(client, None, index, partitions, key_file, simulated, setup.secret_keys)
 
     def locate(self, file: str, data: DataSettings) -> Path:
         """Find a file. A relative path starts at the client's data folder, or beside its file."""
@@ -58,6 +61,8 @@ class NodeConfig:
         """Return the site's secret key, from which the tracer's noise and the canaries come."""
         if self.key_file is not None:
             return SiteKey.read_or_create(Path(self.key_file).expanduser())
+        if self.simulated and self.secret_keys:
+            return SiteKey.of_this_user(f"{self.client}, simulated with seed {seed}")
         if self.simulated:
             return SiteKey.simulated(seed, self.client)
         raise InputError(

@@ -11,7 +11,9 @@ from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.data.tables.formats import column_name
 from clients.node_config import NodeConfig
-from clients.protocol.run_setup import DataSettings, Schema, Setup
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.run_setup import Setup
+from clients.protocol.schema import Schema
 
 
 # A Ray worker serves many clients in turn, so the caches are keyed by the node's config.

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from clients.common.errors import InputError, quoted
-from clients.common.tracebacks import describe_bug
+from clients.common.errors import InputError, describe_bug, quoted
 from strategies.core.errors import RoundError
 
 FAILED, BAD_INPUT, TRACE_FOUND = 1, 2, 3

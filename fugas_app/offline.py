@@ -33,6 +33,7 @@ def shield_ray() -> None:
     (Path(home) / "ray_bootstrap_config.yaml").write_text("{}\n")
     if (token := Path.home() / ".ray").exists():  # A cluster's access token lies there.
         (Path(home) / ".ray").symlink_to(token)
+    os.environ.setdefault("XDG_STATE_HOME", str(Path.home() / ".local/state"))  # The user's key.
     os.environ.update({_REAL_HOME: str(Path.home()), "HOME": home, "RAY_USAGE_STATS_ENABLED": "0"})
 
 

@@ -18,7 +18,7 @@ from fugas_app.audit.comparison_audit import SeedAudit
 from fugas_app.audit.evidence import Baselines
 from fugas_app.audit.probes.tracer import ALARM, z_of
 from fugas_app.audit.verdict import judge
-from fugas_app.cli.check_canaries import load_weights
+from fugas_app.cli.check import load_weights
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, read_results, write_csv
 from fugas_app.settings.keys import flatten

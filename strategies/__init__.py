@@ -55,11 +55,10 @@ if TYPE_CHECKING:
     from strategies.ascent import Ascent
     from strategies.core.base import UnlearningStrategy
     from strategies.core.errors import DivergedError, RoundError
-    from strategies.core.fedavg import Continue, Train
+    from strategies.core.fedavg import Continue, GuardedRecovery, Train
     from strategies.core.geometry import project_onto_cone, remove_span
     from strategies.core.options import Options
     from strategies.core.plan import Goal, Plan, Training
-    from strategies.core.recovery import GuardedRecovery
     from strategies.core.updates import RoundUpdates, Updates, Vector
     from strategies.fast_retrain import FastRetrain
     from strategies.fedbu import FedBu
@@ -83,11 +82,10 @@ _MACHINERY = {
     "clients.protocol.recipe": ("Recipe",),
     "strategies.core.base": ("UnlearningStrategy",),
     "strategies.core.errors": ("DivergedError", "RoundError"),
-    "strategies.core.fedavg": ("Train",),
+    "strategies.core.fedavg": ("GuardedRecovery", "Train"),
     "strategies.core.geometry": ("project_onto_cone", "remove_span"),
     "strategies.core.options": ("Options",),
     "strategies.core.plan": ("Goal", "Plan", "Training"),
-    "strategies.core.recovery": ("GuardedRecovery",),
     "strategies.core.updates": ("RoundUpdates", "Updates", "Vector"),
 }
 _HOMES = {name: module for module, names in _MACHINERY.items() for name in names}

@@ -13,6 +13,7 @@ from hypothesis import settings
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
+from clients.data.site_key import user_key_file
 from fugas_app.offline import QUIET
 from tests.support import forget_cached_data
 
@@ -68,10 +69,17 @@ def blank_figures(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, to, **__: dot.save(to, "png"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _user_key(tmp_path_factory):
+    """A random key would raise a false alarm now and then. A module's fixtures need it too."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.getbasetemp() / "state")
+    user_key_file().parent.mkdir(parents=True)
+    user_key_file().write_text("0" * 64)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_process(monkeypatch, tmp_path_factory):
     """Each command is a new process in real use, so no test may see another's data."""
     monkeypatch.setenv("FUGAS_SCRATCH", "")
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
     monkeypatch.setenv("FUGAS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     forget_cached_data()

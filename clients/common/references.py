@@ -9,8 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clients.common.errors import InputError, quoted
-from clients.common.tracebacks import RESERVED, own_frames
+from clients.common.errors import RESERVED, InputError, own_frames, quoted
 
 IMPORT_PATH = "FUGAS_IMPORT_PATH"
 PRETRAINED = ("hf:", "timm:")

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.common.errors import InputError, quoted_list
-from clients.common.quoting import quoted_data
+from clients.common.errors import InputError, quoted_data, quoted_list
 from clients.data.sample_lists import Lines, Naming, Selection, first_cells, select
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Stream, fingerprint

@@ -9,8 +9,8 @@ from clients.common.errors import quoted, quoted_list
 from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.tables.formats import is_named_like_an_id
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE, NO_CLASS
-from clients.protocol.run_setup import DataSettings
 
 if TYPE_CHECKING:
     from clients.data.tables.table_file import TableFile

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 
-from clients.common.errors import InputError
-from clients.common.quoting import quoted_data
+from clients.common.errors import InputError, quoted_data
 from clients.common.text import sample_name
 
 Lines = Mapping[str, int]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.data.seeding import seed_everything
 from clients.protocol.problems import NO_CLASS
-from clients.protocol.run_setup import MOST_CLASSES
+from clients.protocol.schema import MOST_CLASSES
 
 Array = NDArray[Any]
 

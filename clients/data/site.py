@@ -14,7 +14,7 @@ from clients.data.site_key import SiteKey
 from clients.data.tables.feature_encoding import described_anew, encoded, require_kinds
 from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.protocol.instructions import Part, Profile, Removal, Scope
-from clients.protocol.run_setup import Column, Feature, Schema
+from clients.protocol.schema import Column, Feature, Schema
 
 
 def _encoded(samples: Samples, features: Sequence[Feature]) -> Samples:

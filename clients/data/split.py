@@ -7,8 +7,8 @@ import numpy as np
 from clients.common.errors import InputError
 from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import derive_seed
-from clients.protocol.run_setup import DataSettings
 
 MOST_DRAWS = 100
 

@@ -22,7 +22,7 @@ from clients.local.model_setup import make_gpu_repeatable
 from clients.local.pretrained import load_pretrained
 from clients.local.state_dict import digest_of, tensors_of
 from clients.local.tokens import most_tokens
-from clients.protocol.run_setup import FinetuneSettings
+from clients.protocol.data_settings import FinetuneSettings
 
 
 @dataclass(frozen=True)

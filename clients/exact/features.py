@@ -20,7 +20,8 @@ from clients.protocol.exact import (
     FeatureSpace,
 )
 from clients.protocol.random_features import column_features, used_inputs, vector_features
-from clients.protocol.run_setup import Kind, Setup
+from clients.protocol.run_setup import Setup
+from clients.protocol.schema import Kind
 
 if TYPE_CHECKING:
     from clients.exact.backbones import Backbone

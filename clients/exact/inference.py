@@ -11,9 +11,9 @@ from safetensors import safe_open
 from clients.common.errors import InputError, quoted
 from clients.data.samples import Array
 from clients.exact.features import from_0_to_1
+from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.problems import REGRESSION
 from clients.protocol.random_features import column_features, probabilities, scores, vector_features
-from clients.protocol.run_setup import FinetuneSettings
 
 
 def _vectors(facts: dict[str, Any], samples: list[Any], model: str | None) -> Array:

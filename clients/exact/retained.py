@@ -11,8 +11,9 @@ from clients.data.samples import Array, Samples, Stream
 from clients.data.site import Site
 from clients.data.tables.formats import format_of, shard_files
 from clients.data.tables.origin import TableOrigin
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Scope
-from clients.protocol.run_setup import DataSettings, Kind
+from clients.protocol.schema import Kind
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from clients.data.site import Division, Site
 from clients.data.unaugmented import prepared_like
 from clients.local.batches import Batch, BatchLoader, Shard
 from clients.local.problems.base import Problem
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 from clients.protocol.instructions import CanaryDose, MeasureOrder, Scope, Tally, Task, derive_seed
 from clients.protocol.scores import packed
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from clients.common.errors import InputError, quoted
 from clients.local.image_models import ImageNetwork, load_image_network
 from clients.local.pretrained import lora_targets, with_lora
-from clients.protocol.run_setup import FinetuneSettings
+from clients.protocol.data_settings import FinetuneSettings
 
 
 def _head_of(network: Any) -> nn.Module:

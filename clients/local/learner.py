@@ -14,7 +14,7 @@ from clients.local.evaluator import Evaluator, SiteProbe
 from clients.local.loss_evaluator import LossEvaluator
 from clients.local.objectives import LocalWork, build_objective
 from clients.local.problems.base import Problem
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 from clients.local.state_dict import copy_of, get_arrays, sent_tensors, set_arrays, trainable_flags
 from clients.local.training import train
 from clients.protocol.instructions import FitOrder, FitReport, Scope

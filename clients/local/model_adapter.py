@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.common.errors import InputError
-from clients.common.tracebacks import own_frames
+from clients.common.errors import InputError, own_frames
 from clients.local.memory import memory_problem
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clients.common.errors import InputError, quoted
-from clients.common.tracebacks import own_frames
+from clients.common.errors import InputError, own_frames, quoted
 from clients.data.planted.canary_words import SECRETS
 from clients.data.samples import PROMPT, TEXT, Samples
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
-from clients.local.language_model import LanguageModel
-from clients.local.language_tokens import TextEncoder
+from clients.local.language_model import LanguageModel, TextEncoder
 from clients.local.memory import memory_problem
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 from clients.local.state_dict import copy_of, tensors_of
 from clients.local.text import TextClassifier
 from clients.protocol.problems import ACCURACY, LOSS, WEIGHT

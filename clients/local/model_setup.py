@@ -15,12 +15,21 @@ from clients.local.image_classifier import ImageClassifier, image_classifier
 from clients.local.language_model import LanguageModel, language_model
 from clients.local.model_adapter import adapt, as_ids, find_call_style
 from clients.local.models import build_model, build_regressor
-from clients.local.state_dict import as_array, digest_of, load_named, send_only, unsent_tensors
+from clients.local.state_dict import (
+    as_array,
+    digest_of,
+    load_named,
+    send_only,
+    sketch_of,
+    sketches_agree,
+    unsent_tensors,
+)
 from clients.local.text import TextClassifier, text_classifier
-from clients.local.weight_sketch import sketch_of, sketches_agree
+from clients.protocol.data_settings import DataSettings, FinetuneSettings
 from clients.protocol.instructions import derive_seed
 from clients.protocol.problems import LANGUAGE, REGRESSION
-from clients.protocol.run_setup import DataSettings, FinetuneSettings, Schema, SentLayers, Setup
+from clients.protocol.run_setup import SentLayers, Setup
+from clients.protocol.schema import Schema
 
 
 def is_built_in(model: str) -> bool:

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients.common.errors import InputError, quoted, suggestion
+from clients.common.errors import InputError, own_frames, quoted, suggestion
 from clients.common.references import PRETRAINED, is_reference, load_reference
-from clients.common.tracebacks import own_frames
 from clients.local.image_classifier import image_classifier
 from clients.local.memory import memory_problem
 from clients.local.text import text_classifier
-from clients.protocol.run_setup import DataSettings, FinetuneSettings
+from clients.protocol.data_settings import DataSettings, FinetuneSettings
 
 CONVOLUTIONAL = {"cnn-small": (16, 32, 128), "cnn4": (32, 64, 512)}
 

@@ -11,7 +11,7 @@ import torch
 
 from clients.common.errors import InputError, quoted
 from clients.local.memory import memory_problem
-from clients.protocol.run_setup import FinetuneSettings
+from clients.protocol.data_settings import FinetuneSettings
 
 T = TypeVar("T")
 

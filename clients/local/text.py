@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from clients.common.errors import InputError, quoted
 from clients.local.pretrained import load_pretrained, lora_targets, save_pretrained, with_lora
 from clients.local.tokens import TextBatcher, batcher_for, plain_batcher_for
+from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.reader_rules import NEWEST_RULES, ReaderRules
-from clients.protocol.run_setup import FinetuneSettings
 
 _GROUP = 8
 """On a CPU, so many texts of like length are padded together. That halves the work."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from clients.protocol.base_models import Instruction, Section
-from clients.protocol.run_setup import Kind
+from clients.protocol.schema import Kind
 
 EXACT = "fugas.exact"
 """Config key of an `ExactOrder`; metrics key of the `SumsFacts` that go with a site's sums."""

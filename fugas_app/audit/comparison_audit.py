@@ -8,7 +8,7 @@ from typing import Any
 
 from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
-from fugas_app.audit.exact.results import VERDICT, head_phases
+from fugas_app.audit.exact_head import VERDICT, head_phases
 from fugas_app.audit.paper_figures import printed_figures
 from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.probes.canaries import trusts_canaries

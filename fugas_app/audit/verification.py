@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clients.common.errors import InputError
-from fugas_app.audit.exact.verification import check_sums, recompute
+from fugas_app.audit.exact_head import check_sums, recompute
 from fugas_app.audit.receipt_text import Receipt, describe_purge
 from fugas_app.store.files import require_hash, sha256_of
 from fugas_app.store.integrity import (

@@ -6,7 +6,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from clients.common.errors import InputError
-from fugas_app.store.export_list import EXPORT, EXPORT_LIST, find_export_list, listed_model
+from fugas_app.store.export import EXPORT, EXPORT_LIST, find_export_list, listed_model
 from fugas_app.store.files import DamageError, sha256_of
 from fugas_app.store.signing import Document, SignatureError, opened, read_public_key
 from fugas_app.store.tensors import read_facts

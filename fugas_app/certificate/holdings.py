@@ -15,9 +15,9 @@ from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.phase import INITIAL, SERVER_STATE, SITE_SUMS, PhaseFolder
 from fugas_app.store.purge import folders_up_to, foreign_files
+from fugas_app.store.recovery import carrying_sums, stale_sums
 from fugas_app.store.site_sums import outdated_files
 from fugas_app.store.sum_files import SumFiles, phases_with_sums
-from fugas_app.store.sum_retention import carrying_sums, stale_sums
 from fugas_app.store.tensors import read_arrays
 
 _KEPT = {

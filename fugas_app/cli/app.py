@@ -252,7 +252,7 @@ def upload(
     again: Annotated[bool, typer.Option("--again", help="Also what was sent before.")] = False,
 ) -> None:
     """Send a stored run to W&B. The wandb.* settings say where."""
-    from fugas_app.cli.upload import upload
+    from fugas_app.cli.report import upload
 
     upload(folder, overrides(sets), again)
 
@@ -331,7 +331,7 @@ def sandbox(
     ] = None,
 ) -> None:
     """Run a real federation on this machine, with TLS and node authentication, until Ctrl-C."""
-    from fugas_app.cli.sandbox import serve
+    from fugas_app.cli.node import serve
 
     serve(folder, sites)
 

@@ -1,37 +1,108 @@
 """`fugas check`: a site reads its own trace in a model file, with no server."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
+from clients.data.planted.canaries import canary_samples
 from clients.data.readers.folders import site_entries
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.handshake import answer_handshake
-from clients.node import build_learner
+from clients.local.image_classifier import ImageClassifier
+from clients.local.image_models import load_image_network
+from clients.local.model_setup import adapt_to_inputs, site_model
+from clients.local.probes.canaries import read_canaries
+from clients.local.problems import build_problem
+from clients.local.state_dict import load_named
+from clients.node import build_learner, loader_maker
 from clients.node_config import NodeConfig
 from clients.protocol.canaries import CanarySettings
+from clients.protocol.data_settings import DataSettings, FinetuneSettings
 from clients.protocol.instructions import MeasureOrder, Removal, Scope, Trace
 from clients.protocol.inventory import SampleList
-from clients.protocol.run_setup import (
-    DataSettings,
-    FinetuneSettings,
-    KeyFingerprint,
-    Schema,
-    Setup,
-    TracerSettings,
-)
+from clients.protocol.run_setup import KeyFingerprint, Setup, TracerSettings
+from clients.protocol.schema import Schema
 from fugas_app import terminal
 from fugas_app.audit.probes.tracer import alarm_among, p_value, z_of
-from fugas_app.cli.check_canaries import canaries_in, load_weights, require_key
-from fugas_app.cli.check_folder import card_of_folder
 from fugas_app.errors import RunError
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
-from fugas_app.store.export_list import find_export_list
+from fugas_app.store.export import card_in, find_export_list
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.tensors import read_facts
+from fugas_app.store.tensors import read_arrays, read_facts
+
+
+def require_key(key: SiteKey, known: Sequence[str], file: Path) -> None:
+    """Refuse a key that the file does not know, which would read as no trace in any model."""
+    if key.name not in known:
+        raise InputError(
+            f"no site began training {file} with this key, so it cannot read a trace there. If "
+            "yours took part, restore the key that it first had."
+        )
+
+
+def load_weights(model: nn.Module, file: Path, setup: Setup) -> None:
+    """Put the weights of an exported file, or of its folder, into the model of `setup`."""
+    try:
+        if listing := find_export_list(file):
+            load_folder(model, listing.parent, setup)
+        else:
+            load_named(model, read_arrays(file)[0])
+    except (KeyError, RuntimeError, SafetensorError, ValueError):
+        raise InputError(f"{file} does not fit the model {quoted(setup.model)}.") from None
+
+
+def canaries_in(file: Path, setup: Setup, key: SiteKey) -> Trace:
+    """Make the canaries of `key` again, and read how well the model in `file` knows them."""
+    assert setup.agreed is not None
+    canaries = loader_maker(setup)(canary_samples(key, setup.canaries.count, setup.agreed))
+    model = site_model(setup, canaries.device)
+    pair = torch.arange(2, device=canaries.device) % setup.canaries.count
+    adapt_to_inputs(model, canaries.batch(pair).inputs, setup)
+    load_weights(model, file, setup)
+    return read_canaries(model, canaries, key, build_problem(setup.agreed))
+
+
+_ADAPTER = "adapter_model.safetensors"
+
+
+def card_of_folder(listing: Path) -> dict[str, Any]:
+    """Describe the folder's model as it is there: the head's gain, and LoRA, may be merged in."""
+    card, folder = card_in(listing), listing.parent.absolute()
+    changes: dict[str, Any] = {"head_gain": 1}
+    if not (folder / _ADAPTER).exists():
+        changes["mode"] = "full"
+        card["model"] = f"{card['model'].partition(':')[0]}:{folder}"
+    finetune = FinetuneSettings(**card.get("finetune", {})).model_copy(update=changes)
+    return card | {"finetune": finetune.model_dump()}
+
+
+def load_folder(model: nn.Module, folder: Path, setup: Setup) -> None:
+    """Give a model that was built by `card_of_folder` all of the folder's weights."""
+    network: Any = model.network
+    if (folder / _ADAPTER).exists():
+        import peft
+
+        weights = load_file(folder / _ADAPTER)
+        # peft would pass over a layer that the file lacks, and leave it as it was drawn.
+        expected = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+        if weights.keys() != expected.keys():
+            raise KeyError("the adapter has other layers")
+        peft.set_peft_model_state_dict(network, weights)
+    elif isinstance(model, ImageClassifier):  # It was built with a new head.
+        assert setup.agreed is not None
+        size = setup.finetune.image_size
+        stored = load_image_network(setup.model, len(setup.agreed.classes), size)
+        network.load_state_dict(stored.network.state_dict())
+
 
 _SEARCHED = 4096
 """How many samples are searched for those that the key's fingerprint noted. Samples that were added
@@ -121,7 +192,9 @@ def _node_config_for(subject: CheckedData, setup: Setup) -> tuple[NodeConfig, Se
         raise InputError(f"the data of client {quoted(client)} is not in {subject.run}.")
     place = 0 if source else int(client)
     path = None if source is None else str(source)
-    node_config = NodeConfig(client, path, place, len(manifest.clients), simulated=True)
+    node_config = NodeConfig(
+        client, path, place, len(manifest.clients), None, True, manifest.secret_keys
+    )
     data = simulated.data.model_copy(update={"augment": setup.data.augment})
     return node_config, setup.model_copy(update={"seed": simulated.seed, "data": data})
 
@@ -191,7 +264,8 @@ def _key_of(subject: CheckedData) -> SiteKey:
         raise InputError("give --key; or, for a simulated client, --run and --client.")
     manifest = load_manifest(subject.run, "federation")
     require_clients([subject.client], list(manifest.clients), keep_one=False)
-    return SiteKey.simulated(manifest.settings.seeds[0], subject.client)
+    site = NodeConfig(subject.client, simulated=True, secret_keys=manifest.secret_keys)
+    return site.tracer_key(manifest.settings.seeds[0])
 
 
 def read_traces(file: Path, subject: CheckedData, model: str | None = None) -> dict[str, Trace]:

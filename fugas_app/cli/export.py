@@ -9,8 +9,7 @@ from fugas_app import terminal
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.settings.name_checks import display_names
-from fugas_app.store.export import whole_model
-from fugas_app.store.export_list import write_export_list
+from fugas_app.store.export import whole_model, write_export_list
 from fugas_app.store.files import sha256_of, write_whole
 from fugas_app.store.integrity import checked, current_phase, out_of_date, require_up_to_date
 from fugas_app.store.manifest import Manifest

@@ -5,8 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import FaultsError, InputError, quoted, quoted_list, suggestion
-from clients.common.quoting import may_quote_data, quoted_data
+from clients.common.errors import (
+    FaultsError,
+    InputError,
+    may_quote_data,
+    quoted,
+    quoted_data,
+    quoted_list,
+    suggestion,
+)
 from clients.common.references import is_reference
 from clients.data.inventory import cautions_of
 from clients.data.preview import first_rows, pixel_range, row_line
@@ -15,7 +22,7 @@ from clients.data.readers.public import TRAIN_SHAPES
 from clients.data.readers.sources import folder_cautions, open_partition, open_pool, open_site
 from clients.data.samples import Stream
 from clients.data.site import Site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app import terminal
 from fugas_app.settings.loading import Flat, build_settings
 from fugas_app.settings.name_checks import require_clients, spelt_as_in

@@ -1,10 +1,10 @@
-"""`fugas node`: run one site's SuperNode."""
+"""`fugas node` and `fugas sandbox`: run a site's node, or a whole federation on this machine."""
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from clients.common.errors import InputError
-from clients.common.quoting import data_unquoted
+from clients.common.errors import InputError, data_unquoted
 from clients.data.site_key import user_key_file
 from clients.node_config import NodeConfig
 from fugas_app import terminal
@@ -12,8 +12,10 @@ from fugas_app.cli.inspect import inspect
 from fugas_app.errors import RunError
 from fugas_app.launch.node import warm_node
 from fugas_app.launch.processes import environment
+from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import Flat
+from fugas_app.store.files import COMMAND_LOCK, locked
 
 
 def _warn_of_open_key(file: Path) -> None:
@@ -50,3 +52,25 @@ def run_node(arguments: list[str], node_config: str, overrides: Flat | None) -> 
             print(line, end="", flush=True)
         if node.process.wait():
             raise RunError("the SuperNode has stopped.")
+
+
+def serve(folder: Path, sites: Path | None) -> None:
+    """Start a SuperLink and one SuperNode per site, and keep them up until Ctrl-C."""
+    if sites is not None:
+        sites_in(sites)
+    with locked(folder, COMMAND_LOCK), Sandbox(folder) as sandbox:
+        if sites is None:
+            write_digit_sites(sites := folder / "sites")
+        link = sandbox.start_superlink()
+        nodes = sandbox.start_nodes(sites_in(sites))
+        terminal.say(
+            f"The federation is up, with {len(nodes)} nodes. Ctrl-C stops it. In another "
+            "terminal:\n"
+            f"  export FLWR_HOME={shlex.quote(str(sandbox.home))}\n"
+            f"  fugas train --superlink {NAME} --set train.rounds=3 --out runs/sandbox-model"
+        )
+        try:
+            link.process.wait()
+        except KeyboardInterrupt:
+            return
+        raise RunError(f"the SuperLink stopped. Its log is {link.log}.")

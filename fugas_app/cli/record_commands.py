@@ -35,7 +35,7 @@ def certificate(
     out: Annotated[Path, typer.Option(metavar="NAME", help="Writes NAME.html and NAME.json.")],
 ) -> None:
     """Write a page, and its signed copy, for the one who made a request."""
-    from fugas_app.cli.certificate import write_certificate
+    from fugas_app.cli.verify import write_certificate
 
     write_certificate(folder, request, out)
 
@@ -54,7 +54,7 @@ def verify(
 ) -> None:
     """Check a certificate's signature, or a run's models, receipts and ledger."""
     if key is not None:
-        from fugas_app.cli.verify_signed import verify_signed
+        from fugas_app.cli.verify import verify_signed
 
         verify_signed(folder, key, model, as_json)
     elif model is not None or folder.is_file():

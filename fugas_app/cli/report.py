@@ -1,11 +1,14 @@
-"""`fugas report`: write the page of a stored run, or a joint page of several comparisons."""
+"""`fugas report` and `fugas upload`: publish a stored run as a page, or to W&B."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from clients.common.errors import InputError
 from fugas_app import terminal
+from fugas_app.errors import RunError
 from fugas_app.operations.publishing import publish, show_results
 from fugas_app.settings.keys import WandbSettings
+from fugas_app.settings.loading import Flat, build_settings
 from fugas_app.settings.name_checks import with_names
 from fugas_app.store.files import exclusive
 from fugas_app.store.manifest_file import load_manifest
@@ -32,3 +35,14 @@ def report_several(folders: Sequence[Path], out: Path | None, names: Sequence[st
     out = out or folders[0].resolve().with_name("+".join(f.resolve().name for f in folders)[:200])
     terminal.show_table(report_across(folders, out, names))
     terminal.say(f"Report: {out / 'report.html'}")
+
+
+def upload(out: Path, overrides: Flat, again: bool = False) -> None:
+    """Send the run in `out` to W&B. With `again`, that includes what was sent before."""
+    stored = load_manifest(out).settings.flat() | {"wandb.mode": "online"}
+    wandb = build_settings(None, overrides, stored).wandb
+    if wandb.mode == "off" or any(not key.startswith("wandb.") for key in overrides):
+        raise InputError('upload takes only wandb.* settings, and wandb.mode cannot be "off".')
+    if failure := publish(out, wandb, again):
+        raise RunError(f"W&B failed: {failure}")
+    terminal.say("Sent to W&B." if wandb.mode == "online" else f"Written to {out / 'wandb'}.")

@@ -7,7 +7,8 @@ import numpy as np
 from clients.common.errors import InputError, quoted
 from clients.data.tables.feature_encoding import common_column
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import Column, Feature, HandshakeReply, Schema
+from clients.protocol.run_setup import HandshakeReply
+from clients.protocol.schema import Column, Feature, Schema
 
 Scaling = list[tuple[float, float]]
 

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 
 from clients.common.errors import InputError, natural_order, quoted, quoted_list, suggestion
 from clients.data.samples import merged_classes, require_distinct
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Profile
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import (
-    GREY_MARGIN,
-    MOST_CLASSES,
-    DataSettings,
-    HandshakeReply,
-    Schema,
-    Trigger,
-)
+from clients.protocol.run_setup import GREY_MARGIN, HandshakeReply, Trigger
+from clients.protocol.schema import MOST_CLASSES, Schema
 from fugas_app.federation.features import canary_levels, target_level, with_features
 from fugas_app.federation.pretrained_classes import in_the_models_order
 from fugas_app.settings.job import RequestSpec

@@ -22,7 +22,7 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.serverapp import Grid
 from flwr.superlink.grid import InMemoryGrid
 
-from clients.common.tracebacks import cause_of
+from clients.common.errors import cause_of
 from clients.protocol.packing import joined, parted
 from clients.protocol.run_setup import FAULT
 from fugas_app.errors import RunError

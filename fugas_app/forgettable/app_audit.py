@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import Message, RecordDict
 
-from clients.common.errors import quoted, quoted_list
-from clients.common.tracebacks import cause_of
+from clients.common.errors import cause_of, quoted, quoted_list
 from clients.protocol.instructions import Tally, Trace
 from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply, json_in
 from clients.protocol.problems import LOSS, NO_CLASS
 from fugas_app.audit import probes
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.findings import Finding, finding
-from fugas_app.audit.probes.metrics import PREFIX
+from fugas_app.audit.probes.behaviour import PREFIX
 from fugas_app.audit.verdict import Verdict, judge, planted_trace
 from fugas_app.forgettable.app_metrics import accuracy_in, loss_name, numbers_in, reported
 from fugas_app.forgettable.app_run import AppRun

@@ -8,8 +8,7 @@ from typing import Any
 
 from flwr.app import Message
 
-from clients.common.errors import InputError, quoted
-from clients.common.tracebacks import cause_of
+from clients.common.errors import InputError, cause_of, quoted
 from fugas_app.forgettable.app_metrics import loss_name, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_numpy, read_named

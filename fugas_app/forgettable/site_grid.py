@@ -8,8 +8,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 from flwr.serverapp import Grid
 
-from clients.common.errors import InputError, quoted
-from clients.common.tracebacks import cause_of
+from clients.common.errors import InputError, cause_of, quoted
 from clients.own_app.mods import SECURE_AGGREGATION
 from clients.protocol.own_app import HANDSHAKE, SiteReply, json_in, placeholder_arrays
 

@@ -6,7 +6,7 @@ from typing import Any
 from flwr.serverapp.strategy import Result, Strategy
 
 from clients.common.errors import InputError
-from clients.protocol.run_setup import Schema
+from clients.protocol.schema import Schema
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.forgettable.app_run import AppRun, read_packed, write_packed
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, as_numpy, require_storable

@@ -22,10 +22,9 @@ from fugas_app.jobs.reuse import ReusedComparison
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
 from fugas_app.report.wandb_logging import Tracker, forget_sent
-from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.landscape import survey_landscape, wanted_landscapes
-from fugas_app.rounds.model_check import check_clients_model
+from fugas_app.rounds.measuring import survey_landscape, wanted_landscapes
+from fugas_app.rounds.model_check import check_clients_model, warn_of_data
 from fugas_app.rounds.phases import TRAIN, Phase, method_phases
 from fugas_app.rounds.recording import Recorder
 from fugas_app.rounds.runner import Runner

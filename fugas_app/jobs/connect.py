@@ -26,7 +26,8 @@ T = TypeVar("T")
 def setup_of(federation: Federation, settings: Settings, manifest: Manifest | None) -> Setup:
     """Build the setup that clients are sent. A stored federation adds what it has agreed on."""
     if manifest is None:
-        return settings.setup(settings.seeds[0], federation.partitions)
+        setup = settings.setup(settings.seeds[0], federation.partitions)
+        return setup.model_copy(update={"secret_keys": settings.has_own_data})
     return manifest.setup(settings, federation.partitions)
 
 

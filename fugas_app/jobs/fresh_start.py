@@ -8,7 +8,8 @@ from clients.common.errors import InputError, quoted
 from clients.common.references import is_reference
 from clients.data.tables.formats import column_name
 from clients.protocol.instructions import derive_seed
-from clients.protocol.run_setup import RETAINED_FORM, HandshakeReply, Schema
+from clients.protocol.run_setup import RETAINED_FORM, HandshakeReply
+from clients.protocol.schema import Schema
 from fugas_app.errors import RunError
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.features import reencoded, rescaled

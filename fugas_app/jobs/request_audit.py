@@ -15,7 +15,7 @@ from fugas_app.audit.probes import caveats, figures
 from fugas_app.audit.verdict import Verdict, damage, judge, planted_trace
 from fugas_app.federation.members import Federation
 from fugas_app.pipeline.run import Outcome, Run
-from fugas_app.rounds.earlier_traces import read_earlier_traces
+from fugas_app.rounds.measuring import read_earlier_traces
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import FORGOTTEN, INCONCLUSIVE, LedgerRequest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from clients.common.errors import InputError
-from clients.protocol.run_setup import Schema
+from clients.protocol.schema import Schema
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.store.compatibility import check_reuse

@@ -19,10 +19,9 @@ from fugas_app.jobs.connect import (
 )
 from fugas_app.report.publishing import close_tracker, publish_federation, training_track
 from fugas_app.report.wandb_logging import Tracker
-from fugas_app.rounds.data_warnings import warn_of_data
 from fugas_app.rounds.first_weights import hub_revision
 from fugas_app.rounds.initial_model import initial_model
-from fugas_app.rounds.model_check import check_clients_model
+from fugas_app.rounds.model_check import check_clients_model, warn_of_data
 from fugas_app.rounds.phases import TRAIN, Phase, discard_stale
 from fugas_app.rounds.runner import Runner
 from fugas_app.rounds.utility import note_utility
@@ -53,6 +52,7 @@ def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manif
         form=agreed.form,
         scaling=agreed.scaling,
         trigger=agreed.trigger,
+        secret_keys=settings.has_own_data,
     )
     federation.setup = setup_of(federation, settings, manifest)
     return manifest

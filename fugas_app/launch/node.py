@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from clients.data.shared_cache import SCRATCH, drop_outdated
-from fugas_app.launch.processes import Supervised
-from fugas_app.launch.temporary import private_folder
+from fugas_app.launch.processes import Supervised, private_folder
 
 LEAST_PAUSE = 5.0
 """Seconds between two looks at the data's files."""

@@ -1,17 +1,21 @@
-"""Flower's programs as child processes that cannot outlive the command."""
+"""Start and end child processes, and give them a private folder."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from clients.common.references import IMPORT_PATH
 from fugas_app.errors import RunError
 from fugas_app.offline import QUIET
+from fugas_app.store.files import is_locked, locked
 
 STARTUP_SECONDS = 120
 
@@ -110,3 +114,38 @@ class Supervised:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+_PREFIX, _LOCK = "fugas-", ".owner.lock"
+_CLAIMED = ".claimed"
+"""Marks a folder whose lock has been taken. One without it may be in use though it has no lock."""
+
+
+def _parent() -> Path:
+    # Ray keeps Unix sockets below it, and their paths are limited to about 100 bytes.
+    return Path(tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp")
+
+
+def delete_abandoned_folders() -> list[Path]:
+    """Delete this user's temporary folders whose command was killed, and list them."""
+    deleted = []
+    for folder in sorted(_parent().glob(f"{_PREFIX}*")):
+        with suppress(OSError):  # Another command may be deleting it too.
+            is_own = not folder.is_symlink() and folder.stat().st_uid == os.getuid()
+            if is_own and (folder / _CLAIMED).exists() and not is_locked(folder, _LOCK):
+                shutil.rmtree(folder)
+                deleted.append(folder)
+    return deleted
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """Yield a temporary folder with a short path, and delete it afterwards.
+
+    If the process is killed first, the next one that needs such a folder deletes it.
+    """
+    made = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=_parent(), ignore_cleanup_errors=True)
+    with made as name, locked(folder := Path(name), _LOCK):
+        (folder / _CLAIMED).touch()
+        delete_abandoned_folders()
+        yield folder

@@ -104,8 +104,8 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
     if not job.needs_nodes:
         return _run_without_nodes(job, out)
     from clients.data.shared_cache import scratch_folder
+    from fugas_app.launch.processes import private_folder
     from fugas_app.launch.submit import submit
-    from fugas_app.launch.temporary import private_folder
     from fugas_app.operations import preflight
 
     with private_folder() as work, scratch_folder(None if job.in_process else work):

@@ -16,8 +16,9 @@ from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import check_name, partition_id
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.run_setup import DataSettings, HandshakeReply, Setup
+from clients.protocol.run_setup import HandshakeReply, Setup
 from clients.site_cache import close_sites, site_at
 from fugas_app.federation.return_guard import check_sample_list
 from fugas_app.federation.schema import agree_on_schema

@@ -26,7 +26,7 @@ from fugas_app.store.manifest_entries import (
     now,
 )
 from fugas_app.store.phase import FROZEN, STAGES, PhaseFolder
-from fugas_app.store.sum_retention import note_request
+from fugas_app.store.recovery import note_request
 from strategies import CERTAIN_METHODS, EXACT
 
 _RETRAINED = Verdict(RETRAINED, "The model was trained anew, and no round used this data.")

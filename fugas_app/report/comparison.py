@@ -7,8 +7,8 @@ from clients.common.errors import quoted, quoted_list
 from clients.protocol.run_setup import Trigger
 from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
 from fugas_app.report import curves, outcome_figures, tables
-from fugas_app.report.data_figures import mix_figure, samples_figure
 from fugas_app.report.figure_style import Drawing, draw_all, method_styles
+from fugas_app.report.outcome_figures import mix_figure, samples_figure
 from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import Line, lines_of, summary_table, with_headings
 from fugas_app.settings.name_checks import display_names

@@ -15,8 +15,8 @@ from fugas_app.report.curves import (
     progress_figure,
     tracer_figure,
 )
-from fugas_app.report.data_figures import mix_figure
 from fugas_app.report.figure_style import Drawing, draw_all
+from fugas_app.report.outcome_figures import mix_figure
 from fugas_app.report.page import PageSection, verdict_key, write_page
 from fugas_app.report.results import HEADINGS, Line, own_headings
 from fugas_app.store.ledger import rounds_trained

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fugas_app.audit import paper_figures, probes
-from fugas_app.audit.probes.metrics import PREFIX
+from fugas_app.audit.probes.behaviour import PREFIX
 from fugas_app.store.files import write_whole
 
 Row = dict[str, Any]

@@ -24,13 +24,14 @@ from clients.local.state_dict import (
     get_arrays,
     send_only,
     sent_tensors,
+    sketch_of,
     tensors_of,
     trainable_flags,
     transposed_layers,
     unsent_tensors,
 )
-from clients.local.weight_sketch import sketch_of
-from clients.protocol.run_setup import KeyFingerprint, Schema, SentLayers
+from clients.protocol.run_setup import KeyFingerprint, SentLayers
+from clients.protocol.schema import Schema
 from fugas_app.federation.pretrained_classes import head_warnings
 from fugas_app.settings.keys import Settings
 from fugas_app.store.files import DamageError

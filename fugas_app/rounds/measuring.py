@@ -1,24 +1,29 @@
-"""Ask clients how a model does on their data."""
+"""Ask clients how a model does: its scores, the traces of earlier requests, and its landscape."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.common import EvaluateIns, FitIns, FitRes, Parameters
+from flwr.common import EvaluateIns, FitIns, FitRes, Parameters, ndarrays_to_parameters
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally, Trace
+from fugas_app.audit.probes.canaries import trusts_canaries
+from fugas_app.audit.probes.tracer import alarm_among, z_of
 from fugas_app.errors import RunError
 from fugas_app.federation.admission import Member
 from fugas_app.federation.members import KEY_CHANGED, Call, Federation
 from fugas_app.federation.transport import Failure
-from fugas_app.store.phase import Row, Scores
+from fugas_app.store.manifest import Manifest
+from fugas_app.store.manifest_entries import LedgerRequest, SeedRecord
+from fugas_app.store.phase import STAGES, PhaseFolder, Row, Scores, SeedFolder
+from fugas_app.store.tensors import read_facts, write_arrays
 from strategies.core.replies import RejectedError, report_of
 
 
@@ -118,3 +123,77 @@ def collect_scores(
         federation.reporter.warn(problem)
     names = parts[0] if parts else ()
     return Scores(tallies, {name: np.concatenate([part[name] for part in parts]) for name in names})
+
+
+def _calls(
+    federation: Federation, parameters: Parameters, requests: Sequence[LedgerRequest]
+) -> list[Call]:
+    calls: list[Call] = []
+    for client, member in sorted(federation.members.items()):
+        # A real node whose client has left is sent no later model.
+        has_left = client in federation.scope.excluded.clients
+        own = {r.number: part for r in requests if (part := r.unlearned.seen_by(client))}
+        if own and member.connected and (federation.transport.simulated or not has_left):
+            order = MeasureOrder(earlier=own).model_dump_json()
+            calls.append((member, EvaluateIns(parameters, {MEASURE: order})))
+    return calls
+
+
+def _usable(readings: Mapping[str, Mapping[int, Trace]], number: int) -> dict[str, Trace]:
+    """By client, its reading of one request's data, if it has one."""
+    found = {client: own.get(number) for client, own in readings.items()}
+    return {client: trace for client, trace in found.items() if trace and not trace.problem}
+
+
+def read_earlier_traces(
+    federation: Federation, parameters: Parameters, requests: Sequence[LedgerRequest]
+) -> list[dict[str, Any]]:
+    """For each request: the tracer's and the canaries' z, who read them, and if they show."""
+    calls = _calls(federation, parameters, requests)
+    answers = zip(calls, federation.ask(calls), strict=True)
+    read = {member.client: tally_in(federation, member, answer) for (member, _), answer in answers}
+    tallies = {c: tally for c, tally in read.items() if tally and not federation.key_changed(c)}
+    found: list[tuple[dict[str, Any], list[float]]] = []
+    for request in requests:
+        kinds = {"tracer_z": {c: tally.earlier_traces for c, tally in tallies.items()}}
+        if federation.setup.canaries.count and trusts_canaries([request.method.name]):
+            kinds["canary_z"] = {c: tally.earlier_canaries for c, tally in tallies.items()}
+        traces = {name: _usable(own, request.number) for name, own in kinds.items()}
+        scores = {name: z_of(own.values()) for name, own in traces.items()}
+        readers = sorted({client for own in traces.values() for client in own})
+        entry = {"request": request.number, **scores, "read-at": readers}
+        found.append((entry, [abs(z) for z in scores.values() if z is not None]))
+    alarm = alarm_among(sum(len(sizes) for _, sizes in found))
+    return [entry | {"seen": max(sizes) > alarm if sizes else None} for entry, sizes in found]
+
+
+def wanted_landscapes(
+    manifest: Manifest, record: SeedRecord, folder: SeedFolder
+) -> list[PhaseFolder]:
+    """List the models whose loss landscape has yet to be measured.
+
+    Only the first request of the lowest seed gets any.
+    """
+    side = manifest.settings.audit.landscape
+    if not side or record.seed != min(manifest.settings.seeds) or record.request > 1:
+        return []
+    unlearned = (PhaseFolder(folder.method(m.label) / STAGES[0]) for m in manifest.methods)
+    phases = (folder.original, *unlearned)
+    return [p for p in phases if not (p.landscape.exists() and read_facts(p.landscape) == side)]
+
+
+def survey_landscape(federation: Federation, phase: PhaseFolder, side: int) -> None:
+    """Have the clients measure the loss on a square grid around a model, and store the means."""
+    if not phase.done:
+        return
+    parameters = ndarrays_to_parameters(phase.weights())
+    tallies = collect_scores(federation, parameters, MeasureOrder(landscape=side), quorum=1).tallies
+    surfaces = {}
+    for part in ("keep", "forget"):
+        losses = {
+            c: tally.landscape[part] for c, tally in tallies.items() if part in tally.landscape
+        }
+        counts = [sum(getattr(federation.members[c].profile, part).values()) for c in losses]
+        mean = np.average(list(losses.values()), axis=0, weights=counts)
+        surfaces[part] = mean.reshape(side, side)
+    write_arrays(phase.landscape, surfaces, side)

@@ -1,19 +1,36 @@
-"""Tell the sites which layers messages carry, and have them try a new model on their data."""
+"""Before the first round: check the clients' model, and warn of what is odd in their data."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from flwr.common import GetPropertiesIns
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.common.references import is_reference
 from clients.local.model_setup import is_built_in
 from clients.protocol.problems import LANGUAGE
 from clients.protocol.run_setup import TRIAL, HandshakeReply
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.members import Federation
-from fugas_app.rounds.data_warnings import merged_cautions
 from fugas_app.rounds.initial_model import InitialModel
 from fugas_app.store.tensors import write_arrays
+
+
+def merged_cautions(cautions: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield each of the clients' warnings once. Unless all gave it, it names those that did."""
+    clients: dict[str, list[str]] = {}
+    for client, own in cautions.items():
+        for caution in own:
+            clients.setdefault(caution, []).append(client)
+    for caution, names in clients.items():
+        yield caution if len(names) == len(cautions) else f"client {quoted_list(names)}: {caution}"
+
+
+def warn_of_data(federation: Federation) -> None:
+    """Repeat the warnings that the sites gave about their data in the handshake."""
+    members = federation.members.items()
+    for caution in merged_cautions({c: member.handshake.cautions for c, member in members}):
+        federation.reporter.warn(caution)
 
 
 def check_clients_model(

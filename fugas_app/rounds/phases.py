@@ -10,9 +10,8 @@ from fugas_app.settings.methods import Method, recovery_rounds
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder
 from strategies import RETRAININGS
 from strategies.core.base import UnlearningStrategy
-from strategies.core.fedavg import Continue, Train
+from strategies.core.fedavg import Continue, GuardedRecovery, Train
 from strategies.core.plan import Plan, Training
-from strategies.core.recovery import GuardedRecovery
 
 TRAIN = "train"
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from clients.common.tracebacks import is_own
+from clients.common.errors import is_own
 
 _SCHEME = "source"
 

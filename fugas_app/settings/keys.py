@@ -8,17 +8,11 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveI
 from clients.common.references import PRETRAINED
 from clients.protocol.base_models import Listed, Section
 from clients.protocol.canaries import CanarySettings
+from clients.protocol.data_settings import DataOfTask, DataSettings, FinetuneSettings
 from clients.protocol.exact import ExactSettings
 from clients.protocol.problems import CLASSIFICATION, TaskName
 from clients.protocol.recipe import OptimizerSettings, Recipe, RoundSchedule, ServerSettings
-from clients.protocol.run_setup import (
-    DataOfTask,
-    DataSettings,
-    FinetuneSettings,
-    Setup,
-    TracerSettings,
-    TriggerPattern,
-)
+from clients.protocol.run_setup import Setup, TracerSettings, TriggerPattern
 from strategies import DEFAULT_COMPARISON, EXACT
 
 DEFAULT_CLIENTS = 10
@@ -157,6 +151,11 @@ class Settings(Section):
     def starts_clean(self) -> bool:
         """Whether the starting weights are known, or said, never to have seen the clients' data."""
         return self.public_weights or not self.weights
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether the data is the user's, and no public set that is known by its name."""
+        return bool(self.data.path) or ":" in self.data.name
 
     @property
     def leaves_traces(self) -> bool:

@@ -14,9 +14,8 @@ from clients.common.text import read_text
 from clients.protocol.base_models import Section
 from fugas_app.settings.keys import Settings, flatten
 from fugas_app.settings.method_registry import ALL, require_method, sections
-from fugas_app.settings.name_checks import display_names
+from fugas_app.settings.name_checks import check_task, display_names
 from fugas_app.settings.requests import REQUEST_KEYS, check_requests
-from fugas_app.settings.task_checks import check_task
 from strategies import EXACT, METHODS
 
 Flat = dict[str, Any]

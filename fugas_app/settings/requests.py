@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from clients.common.errors import InputError, quoted
 from clients.protocol.instructions import derive_seed
-from clients.protocol.run_setup import Schema
+from clients.protocol.schema import Schema
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import class_named, require_clients, with_ids_as_in

@@ -1,16 +1,14 @@
 """The rules for what may be asked of a stored federation. They need neither Flower nor data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Removal
 from fugas_app.errors import BAD_INPUT, MistakenRequestError, RejectedError, RunError, explain
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
-from fugas_app.settings.method_registry import built_in
 from fugas_app.settings.methods import EXACT_METHOD, Method, resolve
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
 from fugas_app.store.compatibility import require_same_federation
@@ -21,11 +19,6 @@ from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import INITIAL, PhaseFolder
 from strategies import DEFAULT_METHOD, EXACT
-
-
-def method_flags(wanted: Callable[[Any], bool]) -> str:
-    """List, for a message, the `--method` flags of the built-in methods that are `wanted`."""
-    return ", ".join(f"--method {name}" for name, kind in built_in().items() if wanted(kind))
 
 
 def interrupted_request(manifest: Manifest, target: RequestSpec) -> LedgerRequest | None:

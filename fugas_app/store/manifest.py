@@ -10,8 +10,10 @@ from typing import Literal
 from pydantic import Field
 
 from clients.common.errors import natural_order
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Removal
-from clients.protocol.run_setup import DataSettings, KeyFingerprint, Schema, Setup, Trigger
+from clients.protocol.run_setup import KeyFingerprint, Setup, Trigger
+from clients.protocol.schema import Schema
 from fugas_app import __version__
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
@@ -60,6 +62,8 @@ class Manifest(Entry):
     """Set if `Forgettable` wrote the folder. The settings and the form then play no part."""
     clients: dict[str, ClientRecord] = {}
     trigger: Trigger | None = None
+    secret_keys: bool = False
+    """As `Setup.secret_keys`. Earlier formats drew a simulated site's key from the seed."""
     trainings: list[TrainingRecord] = []
     utility: Utility | None = None
     ledger: list[LedgerRequest] = []
@@ -203,6 +207,7 @@ class Manifest(Entry):
             "agreed": None if settings.is_exact else self.form,  # It would outlive a leaver.
             "barred_classes": self.requested().classes,
             "trigger": self.trigger,
+            "secret_keys": self.secret_keys,
         }
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)
 

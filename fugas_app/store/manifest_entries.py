@@ -9,7 +9,8 @@ from clients.protocol.base_models import Section
 from clients.protocol.instructions import Profile, Removal, Tally
 from clients.protocol.inventory import Inventory
 from clients.protocol.recipe import Recipe
-from clients.protocol.run_setup import KeyFingerprint, Schema, Trigger
+from clients.protocol.run_setup import KeyFingerprint, Trigger
+from clients.protocol.schema import Schema
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.methods import Method
 from fugas_app.store.files import digest_of

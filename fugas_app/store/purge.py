@@ -11,11 +11,10 @@ from fugas_app.store.integrity import draft_receipt_path
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.manifest_entries import PurgeRecord, now
 from fugas_app.store.phase import FIRST_STATE, FROZEN, INITIAL, SERVER_STATE, SITE_SUMS, PhaseFolder
-from fugas_app.store.recovery import commit
+from fugas_app.store.recovery import carrying_sums, commit, stale_server_states
 from fugas_app.store.signing import signed, signing_key
 from fugas_app.store.site_sums import SITES, outdated_files
 from fugas_app.store.sum_files import SUMS, drop_sums
-from fugas_app.store.sum_retention import carrying_sums, stale_server_states
 from fugas_app.store.tensors import read_arrays, write_arrays
 
 PURGE = "fugas purge"

@@ -1,10 +1,11 @@
-"""Ordinary training: on all data, and on the retained data alone."""
+"""Ordinary training: on all data, on the retained data alone, and as a guarded recovery."""
 
 import numpy as np
 
 from clients.protocol.recipe import ServerSettings
 from strategies.core.assignment import Assignment
 from strategies.core.base import UnlearningStrategy
+from strategies.core.geometry import guarded_mean
 from strategies.core.updates import RoundUpdates, Updates, Vector
 
 
@@ -38,3 +39,18 @@ class Train(OrdinaryTraining):
 
 class Continue(OrdinaryTraining):
     """FedAvg on the retained data, from the original model: the control to beat."""
+
+
+class GuardedRecovery(Continue):
+    """FedAvg, with updates that lead back to `original` turned aside (Pan et al., 2025)."""
+
+    averages_only = False
+
+    def server_settings(self) -> None:
+        """Momentum would carry the model back past the guard."""
+        return None
+
+    def step(self, updates: RoundUpdates) -> Vector:
+        away = self.layout.vector(self.current) - self.layout.vector(self.original)
+        step, updates.notes["guarded"] = guarded_mean(updates.retained, away)
+        return step

@@ -7,7 +7,7 @@ import numpy as np
 
 from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.protocol.exact import MOST_FEATURES, FeatureSpace, Sums, SumsFacts
-from clients.protocol.run_setup import Kind
+from clients.protocol.schema import Kind
 from strategies.core.updates import Vector
 
 _BROADEST_FIRST: tuple[Kind, ...] = ("category", "date", "number", "truth", "empty")

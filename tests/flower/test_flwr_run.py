@@ -8,8 +8,8 @@ import zipfile
 import numpy as np
 import pytest
 
+from fugas_app.launch.processes import private_folder
 from fugas_app.launch.submit import start_private_superlink
-from fugas_app.launch.temporary import private_folder
 from fugas_app.store.manifest_file import load_manifest
 from tests.support import ROOT
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fugas_app.cli.upload import upload
+from fugas_app.cli.report import upload
 from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
 from tests.support import NARROW, TINY, Recorder, compare
 

@@ -13,7 +13,7 @@ from flwr.compat.common.recorddict_compat import recorddict_to_fitins
 
 from clients.common.errors import InputError
 from clients.protocol.packing import parted
-from fugas_app.cli.upload import upload
+from fugas_app.cli.report import upload
 from fugas_app.errors import RunError
 from fugas_app.launch import submit
 from fugas_app.settings.job import Job, RequestSpec
@@ -110,7 +110,7 @@ def refuse(host, *_, **__):
     raise OSError("this test has no network")
 socket.getaddrinfo = refuse
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 assert len(open_site("hf:" + sys.argv[1], "c", DataSettings()).train)
 import time
 time.sleep(0.5)

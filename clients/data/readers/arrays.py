@@ -20,7 +20,7 @@ from clients.data.samples import Array, Samples, label_text
 from clients.data.site import Site
 from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.data.tables.origin import with_ids
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 MOST_BYTES = 16 << 30
 _TOO_LARGE = "Stream larger data from a torch Dataset, named as module:function."

@@ -10,7 +10,7 @@ from clients.data.readers.images import entries, is_image
 from clients.data.readers.table_folders import may_be_table, read_shared_table, stem_of, with_tables
 from clients.data.samples import label_text
 from clients.data.tables.formats import format_of, grouped, states_its_count
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq", ".data")
 _TRAIN, _TEST, _VALIDATION = "train|training", "test|testing", "val|valid|validation|dev"

@@ -6,7 +6,7 @@ from pathlib import Path
 from clients.common.errors import InputError, quoted
 from clients.data.site import Site
 from clients.data.tables.origin import read_table_file
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 _ENOUGH = 20
 """So many held-out samples with one label are no accident."""

@@ -13,8 +13,9 @@ from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage,
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
 from clients.data.tables.origin import with_ids
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
-from clients.protocol.run_setup import Column, DataSettings
+from clients.protocol.schema import Column
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -22,7 +22,7 @@ from clients.data.readers.pixels import (
 )
 from clients.data.samples import Array, Samples, Stream
 from clients.data.shared_cache import shared_arrays
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -9,7 +9,7 @@ from PIL import Image
 
 from clients.common.errors import InputError
 from clients.data.samples import Array
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 SIXTEEN_BITS = (0, 65535)
 FEWEST_LEVELS = 32

@@ -36,8 +36,8 @@ from clients.data.site import Site
 from clients.data.split import split_pool
 from clients.data.tables.formats import format_of
 from clients.data.tables.origin import TableOrigin
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
-from clients.protocol.run_setup import DataSettings
 
 
 def check_name(data: DataSettings) -> None:

@@ -43,8 +43,9 @@ from clients.data.tables.table_file import (
     is_flat,
     where,
 )
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
-from clients.protocol.run_setup import Column, DataSettings
+from clients.protocol.schema import Column
 
 
 class Table(NamedTuple):

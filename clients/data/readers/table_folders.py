@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from clients.common.errors import InputError, quoted_list
 from clients.data.tables.formats import column_name, format_of, is_named_like_an_id, uncompressed
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 if TYPE_CHECKING:
     from clients.data.readers.table import Table

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, own_frames, quoted, quoted_list
 from clients.common.references import load_reference
-from clients.common.tracebacks import own_frames
 from clients.data.samples import Array, DictInputs, Samples, Stream
 from clients.data.seeding import seed_everything
 from clients.data.site import Site
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import REGRESSION
-from clients.protocol.run_setup import DataSettings
 
 PROBES = 32
 _LABEL_KEYS = ("label", "labels", "target", "y")

@@ -15,7 +15,8 @@ from clients.data.tables.feature_encoding import TRUTHS, category_code
 from clients.data.tables.formats import column_name
 from clients.data.tables.numbers import NumberFormat, floats, non_numbers, plain_numbers
 from clients.data.tables.table_file import Cells, as_text
-from clients.protocol.run_setup import Column, DataSettings, Kind
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.schema import Column, Kind
 
 MISSING = (
     "",

@@ -29,7 +29,7 @@ from clients.data.tables.table_file import (
     find_header,
     read_table_text,
 )
-from clients.protocol.run_setup import SEPARATORS, DataSettings
+from clients.protocol.data_settings import SEPARATORS, DataSettings
 
 _QUOTES = {None: '"', "double": '"', "single": "'", "none": ""}
 _START = 4 << 20

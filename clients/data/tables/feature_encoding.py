@@ -11,7 +11,7 @@ import numpy as np
 
 from clients.common.errors import InputError, quoted
 from clients.data.samples import Array
-from clients.protocol.run_setup import Column, Feature
+from clients.protocol.schema import Column, Feature
 
 TRUTHS = {"no": 0, "n": 0, "false": 0, "yes": 1, "y": 1, "true": 1}
 SERVING = {

@@ -15,7 +15,8 @@ from clients.data.samples import Array
 from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import encoded, require_kinds
 from clients.data.tables.formats import column_name
-from clients.protocol.run_setup import Column, DataSettings, Feature, Kind
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.schema import Column, Feature, Kind
 
 
 def _cell(value: Any, kind: str | None) -> str:

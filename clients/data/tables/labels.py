@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.errors import InputError, natural_order, quoted, quoted_list
-from clients.common.quoting import may_quote_data
+from clients.common.errors import InputError, may_quote_data, natural_order, quoted, quoted_list
 from clients.data.samples import Array, label_text
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
 from clients.data.tables.numbers import non_numbers
 from clients.data.tables.table_file import Cells, TableFile, as_text, where
-from clients.protocol.run_setup import MOST_CLASSES, DataSettings
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.schema import MOST_CLASSES
 
 _OR_LIST = "or list the classes in data.classes."
 _MANY = 20

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.quoting import quoted_data
+from clients.common.errors import quoted_data
 from clients.data.samples import Array
 from clients.data.tables.table_file import Cells, any_cell_contains, where
 

@@ -13,7 +13,7 @@ import numpy as np
 from clients.common.errors import InputError, quoted, suggestion
 from clients.data.samples import Array, Samples
 from clients.data.tables.formats import column_name, format_of, shard_files
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 if TYPE_CHECKING:
     from clients.data.tables.table_file import TableFile

@@ -11,12 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.common.errors import InputError, quoted, quoted_list
-from clients.common.quoting import may_quote_data
+from clients.common.errors import InputError, may_quote_data, quoted, quoted_list
 from clients.common.text import EncodingError, decoded, read_bytes
 from clients.data.samples import Array
 from clients.data.tables.formats import column_name, is_compressed
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 MOST_BYTES = 256 << 20
 MOST_CELLS = 250_000_000

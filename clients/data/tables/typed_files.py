@@ -29,7 +29,7 @@ from clients.data.tables.table_file import (
     read_table_text,
     require_label_column,
 )
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 _UNNAMED_INDEX = "__index_level"
 _NO_KEY = object()

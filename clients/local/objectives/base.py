@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from clients.common.errors import InputError
 from clients.local.batches import Batch, Shard
 from clients.local.problems.base import Problem, ProblemWithLogits
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 
 
 @dataclass

@@ -17,11 +17,11 @@ from clients.local.evaluator import EVALUATION_BATCH, Evaluation, Evaluator, Sit
 from clients.local.language_model import LanguageModel
 from clients.local.model_adapter import in_mode
 from clients.local.problems.base import Problem
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 from clients.local.quantisation import four_bits
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.instructions import NOT_WHOLE, CanaryDose, Scope, Task, Trace
-from clients.protocol.run_setup import Schema
+from clients.protocol.schema import Schema
 
 
 @torch.no_grad()

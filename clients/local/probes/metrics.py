@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, own_frames, quoted, quoted_list
 from clients.common.references import load_reference
-from clients.common.tracebacks import own_frames
 from clients.data.seeding import seed_everything
 from clients.data.site import Site
 from clients.local.batches import Batch, Shard

@@ -23,7 +23,7 @@ from clients.local.batches import Batch, BatchLoader, Shard
 from clients.local.evaluator import Evaluation, SiteProbe
 from clients.local.model_adapter import in_mode
 from clients.local.problems.base import Problem
-from clients.local.problems.classification import CLASSIFYING
+from clients.local.problems.supervised import CLASSIFYING
 from clients.protocol.instructions import Scope, Trace
 from clients.protocol.run_setup import TracerSettings
 

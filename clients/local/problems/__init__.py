@@ -1,14 +1,12 @@
 """What a model learns: one class for each value of the `task` setting."""
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, own_frames, quoted
 from clients.common.references import load_reference
-from clients.common.tracebacks import own_frames
 from clients.local.problems.base import Problem
-from clients.local.problems.classification import CLASSIFYING
 from clients.local.problems.language import Language
-from clients.local.problems.regression import Regression
+from clients.local.problems.supervised import CLASSIFYING, Regression
 from clients.protocol.problems import CLASSIFICATION, LANGUAGE, REGRESSION
-from clients.protocol.run_setup import Schema
+from clients.protocol.schema import Schema
 
 __all__ = ["Problem", "build_problem"]
 

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator
 from clients.protocol.instructions import Tally
 from fugas_app.audit import measures
 from fugas_app.audit.evidence import Baselines, Evidence
-from fugas_app.audit.probes.backdoor import Backdoor
 from fugas_app.audit.probes.base import Check, Figures
+from fugas_app.audit.probes.behaviour import Backdoor, Classes, OwnMetrics
 from fugas_app.audit.probes.canaries import Canaries, canary_forecast
-from fugas_app.audit.probes.classes import Classes
 from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.membership import Membership, OutputSimilarity
-from fugas_app.audit.probes.metrics import OwnMetrics
 from fugas_app.audit.probes.tracer import Tracer, forecast
 
 PROBES = (

@@ -7,7 +7,7 @@ from pathlib import Path
 from clients.protocol.instructions import Scope
 from clients.protocol.run_setup import Setup, TracerSettings
 from fugas_app.audit.doubts import EXACTLY, copies, is_from_a_folder, on_the_word, unless_doubted
-from fugas_app.audit.exact.results import VERDICT, head_phases
+from fugas_app.audit.exact_head import VERDICT, head_phases
 from fugas_app.audit.findings import finding
 from fugas_app.federation.members import Federation
 from fugas_app.jobs.comparison_requests import ComparisonRequest

@@ -15,7 +15,7 @@ from clients.exact.cache import delete_cache
 from clients.protocol.exact import ExactOrder
 from clients.protocol.instructions import Scope, Tally
 from clients.protocol.inventory import Inventory
-from fugas_app.audit.exact.verification import card_of
+from fugas_app.audit.exact_head import card_of
 from fugas_app.audit.findings import Finding, finding
 from fugas_app.federation.members import Call, Federation
 from fugas_app.federation.transport import Failure

@@ -8,7 +8,7 @@ from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.tables.feature_encoding import common_column
 from clients.protocol.exact import SumsFacts
 from clients.protocol.instructions import Scope
-from clients.protocol.run_setup import Column
+from clients.protocol.schema import Column
 from fugas_app.audit.measures import utility
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.federation.members import Federation
@@ -22,7 +22,7 @@ from fugas_app.jobs.connect import (
 )
 from fugas_app.jobs.exact.rounds import ExactRounds, one_version_only, store_head
 from fugas_app.report.publishing import publish_and_close
-from fugas_app.rounds.data_warnings import warn_of_data
+from fugas_app.rounds.model_check import warn_of_data
 from fugas_app.settings.job import Job
 from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.ledger import check_training
@@ -43,7 +43,13 @@ def _new_manifest(federation: Federation, job: Job) -> Manifest:
     form = agree_on_schema(federation.handshakes(), settings).form
     own = next(handshake.form for handshake in federation.handshakes() if handshake.form)
     form = own.model_copy(update={"classes": form.classes})
-    return Manifest(kind="federation", settings=settings, versions=library_versions(), form=form)
+    return Manifest(
+        kind="federation",
+        settings=settings,
+        versions=library_versions(),
+        form=form,
+        secret_keys=settings.has_own_data,
+    )
 
 
 def _require_one_spelling(manifest: Manifest, sites: Mapping[str, SumsFacts]) -> None:

@@ -13,7 +13,7 @@ from clients.data.planted.canaries import canary_labels, canary_samples, canary_
 from clients.data.samples import Samples
 from clients.data.site_key import SiteKey
 from clients.protocol.canaries import CanarySettings, advised_count, highest_z
-from clients.protocol.run_setup import Feature, Schema
+from clients.protocol.schema import Feature, Schema
 
 KEY = SiteKey.simulated(0, "a")
 CLASSES = tuple("abc")

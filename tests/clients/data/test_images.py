@@ -8,7 +8,7 @@ from clients.common.errors import InputError
 from clients.data.readers import images
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.settings.loading import build_settings
 
 RAMP = np.linspace(0, 255, 64).round().reshape(8, 8)

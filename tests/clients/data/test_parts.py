@@ -8,7 +8,7 @@ from PIL import Image
 from clients.common.errors import InputError
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 LEGACY = {"reader_version": 1}
 TEXTS = {"text_column": "text"}

@@ -16,7 +16,7 @@ from clients.data.readers import images, public, torch_datasets
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_partition, open_site
 from clients.data.samples import Stream
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from tests import own_code
 
 DATA = DataSettings(image_size=16)

@@ -15,8 +15,9 @@ from clients.data.inventory import listed_samples
 from clients.data.readers.sources import open_partition, open_site
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.run_setup import DataSettings, Setup
+from clients.protocol.run_setup import Setup
 from clients.site_cache import close_sites, site_at
 
 

@@ -12,8 +12,9 @@ from clients.data.samples import Samples
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.data.split import split_pool
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Removal, Scope
-from clients.protocol.run_setup import DataSettings, Trigger
+from clients.protocol.run_setup import Trigger
 
 
 def pool(train=2000, test=1000):

@@ -14,7 +14,7 @@ from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import folder_cautions, open_site
 from clients.data.readers.table import read_table
 from clients.data.tables import table_file
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 FRAME = pd.DataFrame(
     {

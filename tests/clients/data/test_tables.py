@@ -11,7 +11,7 @@ from pyarrow import parquet
 from clients.common.errors import InputError
 from clients.data.readers import table
 from clients.data.tables import table_file
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 
 CLEAN = "age,income,label\n31,1234.5,café\n42,-0.25,tea\n"
 

@@ -7,9 +7,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.optim import SGD, AdamW, lr_scheduler
 
 from clients import build_model
-from clients.local.augmentation import Augmenter
 from clients.local.objectives import build_objective
-from clients.local.training import train
+from clients.local.training import Augmenter, train
 from strategies import Recipe, Task
 from tests.clients.local.test_objectives import work_for
 

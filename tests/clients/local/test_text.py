@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from clients.common.errors import InputError
 from clients.local.text import text_classifier
+from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.reader_rules import READER_VERSION, rules_of
-from clients.protocol.run_setup import FinetuneSettings
 from tests.support import ROOT
 from tests.tiny_transformers import SIZES, TOPICS, model_of, peft, save, sentences, transformers
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from clients.local.weight_sketch import sketch_of, sketches_agree
+from clients.local.state_dict import sketch_of, sketches_agree
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {

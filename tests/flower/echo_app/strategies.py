@@ -21,7 +21,7 @@ server = ServerApp()
 @client.query()
 def tell(message, context):
     from clients.data.readers.sources import open_site
-    from clients.protocol.run_setup import DataSettings
+    from clients.protocol.data_settings import DataSettings
 
     site = open_site(context.node_config["data"], "site", DataSettings())
     top = max(part.inputs().max() for part in (site.train, site.test))

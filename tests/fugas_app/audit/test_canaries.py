@@ -10,8 +10,8 @@ import torch
 from clients.common.errors import InputError
 from clients.data.site_key import SiteKey
 from clients.local import training
-from clients.local.augmentation import Augmenter
 from clients.local.probes.canaries import Canaries
+from clients.local.training import Augmenter
 from fugas_app.cli import export
 from fugas_app.operations.status import status_of
 from fugas_app.report.wandb_logging import Track

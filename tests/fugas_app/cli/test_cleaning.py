@@ -16,8 +16,8 @@ from sqlalchemy import create_engine
 
 from clients.data.readers.sources import open_site
 from clients.exact.cache import VectorCache, cache_file
-from clients.protocol.run_setup import DataSettings
-from fugas_app.launch import node, temporary
+from clients.protocol.data_settings import DataSettings
+from fugas_app.launch import node, processes
 from fugas_app.launch.processes import Supervised
 from tests.sites import rows_from, write_rows
 from tests.support import command
@@ -26,14 +26,14 @@ from tests.support import command
 @pytest.fixture(autouse=True)
 def temp(tmp_path, monkeypatch):
     (folder := tmp_path / "temp").mkdir()
-    monkeypatch.setattr(temporary, "_parent", lambda: folder)
+    monkeypatch.setattr(processes, "_parent", lambda: folder)
     monkeypatch.setenv("FUGAS_CACHE", str(tmp_path / "cache"))
     return folder
 
 
 def abandon_a_folder(temp):
     """Leave it as `kill -9` of a node and all its processes does: whole, with its lock free."""
-    with temporary.private_folder() as folder:
+    with processes.private_folder() as folder:
         (folder / "values.npy").write_text("rows")
         return Path(shutil.copytree(folder, temp / "fugas-killed"))
 
@@ -42,9 +42,9 @@ def test_the_next_command_deletes_a_killed_ones_folder_and_no_other(temp, tmp_pa
     other = Path(tempfile.mkdtemp(prefix="fugas-", dir=temp))  # An earlier release takes no lock.
     elsewhere = abandon_a_folder(temp).rename(tmp_path / "elsewhere")
     (link := temp / "fugas-link").symlink_to(elsewhere)
-    with temporary.private_folder() as running:
+    with processes.private_folder() as running:
         killed = abandon_a_folder(temp)
-        with temporary.private_folder() as new:
+        with processes.private_folder() as new:
             assert set(temp.iterdir()) == {other, link, running, new}
             assert new.stat().st_mode & 0o077 == 0
     assert not killed.exists()

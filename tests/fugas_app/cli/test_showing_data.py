@@ -8,7 +8,7 @@ import pytest
 from clients.common.errors import InputError
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from tests.sites import LEAN, Sites, rows_from, watching, write_rows
 from tests.support import Recorder, command, forget, run, snapshot
 

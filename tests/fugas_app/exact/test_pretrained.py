@@ -14,7 +14,7 @@ from clients import build_model, predict_exact
 from clients.common.errors import InputError
 from clients.exact.backbones import Backbone, load_backbone
 from clients.exact.cache import cache_file
-from clients.protocol.run_setup import FinetuneSettings
+from clients.protocol.data_settings import FinetuneSettings
 from fugas_app.cli.export import export
 from fugas_app.settings.loading import build_settings
 from tests.exact_sites import EXACT, ExactSites, fresh_export, manual_code, messy_rows, verdict

@@ -10,9 +10,9 @@ import pytest
 import fugas_app
 from clients import predict_exact, prepare_rows
 from clients.common.errors import InputError
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.exact import EXACT as EXACT_KEY
 from clients.protocol.reader_rules import rules_of
-from clients.protocol.run_setup import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.settings.loading import build_settings
 from fugas_app.store.files import sha256_of

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from clients import build_model, prepare_rows
 from clients.common.errors import InputError
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.cli import export
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder

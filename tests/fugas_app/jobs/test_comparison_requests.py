@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from clients import build_model
 from clients.common.errors import InputError
 from clients.data.readers.sources import open_partition
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.cli import export
 from fugas_app.report.results import lines_of, read_results, summary_table
 from fugas_app.store.manifest_file import load_manifest

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from clients import build_model
 from clients.common.errors import InputError
+from clients.protocol.data_settings import DataSettings
 from clients.protocol.reader_rules import rules_of
-from clients.protocol.run_setup import DataSettings, Schema
+from clients.protocol.schema import Schema
 from fugas_app.cli import check, export
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder

@@ -10,7 +10,7 @@ from clients import UnlearningClient
 from clients.common.errors import InputError
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.store.manifest_file import load_manifest
 from tests import user_models
 from tests.grids import DeployedGrid

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from clients.node_config import WORKING_FOLDER, NodeConfig
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch import submit
 from fugas_app.store.files import JOB, WRITER_LOCK, locked

@@ -9,7 +9,7 @@ from flwr.app import Error, Message
 
 from clients.common.errors import InputError
 from clients.data.readers.sources import open_site
-from clients.protocol.run_setup import DataSettings
+from clients.protocol.data_settings import DataSettings
 from fugas_app.cli import export, report
 from fugas_app.cli.purge import purge_folder
 from fugas_app.errors import RunError

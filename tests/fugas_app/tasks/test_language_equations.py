@@ -15,8 +15,8 @@ from clients.local.objectives.language import GradDiffLoss, NpoLoss, SimNpoLoss
 from clients.local.problems.language import Language, token_measures
 from clients.local.quantisation import QuantisedLinear, four_bits
 from clients.local.state_dict import copy_of
+from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.instructions import REFERENCE
-from clients.protocol.run_setup import FinetuneSettings
 from results.tofu import metrics
 from tests import tiny_transformers as tiny
 

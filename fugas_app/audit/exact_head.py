@@ -1,4 +1,4 @@
-"""Check an exact head against the sums that its folder retains, by solving for it once more."""
+"""An exact head's stored results, and checking the head by solving for it once more."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,19 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.files import require_hash
 from fugas_app.store.integrity import current_phase
 from fugas_app.store.manifest import Manifest
+from fugas_app.store.phase import STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.site_sums import SiteSums, outdated_files
 from fugas_app.store.tensors import ModelCard, read_arrays
+from strategies import EXACT
 from strategies.exact.head import Head, solve_head
+
+VERDICT = "verdict.json"
+
+
+def head_phases(folder: SeedFolder) -> dict[str, PhaseFolder]:
+    """Return the folders of the head from before the request and after it, by stage."""
+    return {stage: PhaseFolder(folder.method(EXACT) / stage) for stage in ("original", STAGES[0])}
+
 
 _READING = {"missing", "not_missing", "date_format", "decimal"}
 _NEAR = 1e-6

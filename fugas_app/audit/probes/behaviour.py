@@ -1,10 +1,12 @@
-"""Does the trigger still call up its label, and do stamped images get their own back?"""
+"""How the model answers: to the trigger, on the leaving classes, and by the user's metrics."""
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from clients.protocol.instructions import Tally
 from fugas_app.audit.evidence import Baselines, Evidence
-from fugas_app.audit.measures import of_stamped
+from fugas_app.audit.measures import Share, of_stamped
 from fugas_app.audit.probes.base import CLEARLY, Check, Figures, Probe, Rank, share_check
 
 
@@ -58,3 +60,42 @@ class Backdoor(Probe):
                 f"THE BACKDOOR DID NOT TAKE: {figures}. A low ASR proves nothing here. Let the "
                 "attacker train in more rounds, or raise backdoor.size."
             )
+
+
+class Classes(Probe):
+    """The probe that measures accuracy on classes that leave wholly, mostly, or hardly at all."""
+
+    columns = ("f_acc", "c_acc", "r_acc")
+
+    def figures(self, model: Evidence, original: Evidence) -> Figures:
+        if not (model.class_groups.get("f_acc") or model.class_groups.get("c_acc")):
+            return {}
+        return {group: model.classes(group).value for group in model.class_groups}
+
+    def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
+        yield from share_check(
+            "f_acc",
+            "accuracy on the classes to forget",
+            Rank.CLASSES,
+            lambda evidence: evidence.classes("f_acc"),
+            model,
+            baselines,
+            unaided=Share(0, model.classes("f_acc").total),
+            least=0.05,
+        )
+
+
+PREFIX = "metric_"
+
+
+class OwnMetrics(Probe):
+    """The probe that averages the metrics of `audit.metrics` over the clients."""
+
+    def by_round(self, tallies: Sequence[Tally]) -> Figures:
+        figures: Figures = {}
+        if any(tally.own_problems for tally in tallies):
+            return {}  # A mean over the clients where it happened to work would mislead.
+        for name in sorted({name for tally in tallies for name in tally.own}):
+            values, weights = np.array([t.own[name] for t in tallies if name in t.own]).T
+            figures[PREFIX + name] = float(np.average(values, weights=weights))
+        return figures
