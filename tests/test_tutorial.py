@@ -1,5 +1,6 @@
 """Runs the tutorial's script, settings and commands as they stand on the page."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -19,7 +20,7 @@ def blocks(language):
 
 
 @pytest.mark.usefixtures("blank_figures")
-def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_leads_from_three_csv_files_to_a_certificate(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (script,), (settings,) = blocks("python"), blocks("toml")
     exec(script, {})
@@ -31,17 +32,16 @@ def test_the_tutorial_leads_from_three_csv_files_to_a_receipt(tmp_path, monkeypa
 
     out = tmp_path / "runs/model"
     found = receipt(out, 1)
-    before, after = found["audit"][0], found["audit"][-1]
+    after = found["audit"][-1]
     assert (found["status"], found["reference"]) == ("done", "ticket-17")
-    assert (found["forgotten"]["clients"], found["method"]["name"]) == (["west"], "fugas-undo")
-    assert before["verdict"] == "not-forgotten"
-    assert after["verdict"] == "forgotten"
+    assert (found["forgotten"]["clients"], found["method"]["name"]) == (["west"], "fast-retrain")
+    assert (found["verdict"], found["history"]["clients"]) == ("retrained", ["north", "south"])
     assert after["accuracy"] > 0.9
     assert found["export-sha256"] == sha256_of(tmp_path / "model.safetensors")
     assert not (out / found["model-before"]["folder"] / "model.safetensors").exists()
     assert "ticket-17" in (out / "report.html").read_text()
-    assert "as far as tests can tell" in (tmp_path / "ticket-17.html").read_text()
+    assert json.loads((tmp_path / "ticket-17.json").read_text())["outcome"] == "retrained"
 
-    explained = PAGE[PAGE.index("| In the receipt") : PAGE.index("| Verdict |")]
+    explained = PAGE[PAGE.index("| In the receipt") : PAGE.index("## 6.")]
     first_cells = " ".join(re.findall(r"^\| (`.*?`) \|", explained, re.MULTILINE))
-    assert {"status", "canary_z"} < set(re.findall("`(.*?)`", first_cells)) <= {*found, *after}
+    assert {"verdict", "history"} < set(re.findall("`(.*?)`", first_cells)) <= found.keys()
