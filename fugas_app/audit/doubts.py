@@ -36,20 +36,25 @@ def copies(removal: Removal, sketches: Sketches, left: Collection[str]) -> Itera
 
 
 def doubts_about(
-    manifest: Manifest, removal: Removal, holders: Collection[str], sketches: Sketches | None = None
+    manifest: Manifest, removal: Removal, audited: Removal, sketches: Sketches | None = None
 ) -> Iterator[Finding]:
     """Yield each sign that the sites which stay may still hold some of this data.
 
-    `sketches` describe the sites' data, where that is not as they last reported it.
+    `audited` is the data that has just been looked for. `sketches` describe the sites' data, where
+    that is not as they last reported it.
     """
-    left = manifest.requested().clients
+    # Not the inbox: a site whose request came during the attempt has taken part in its rounds.
+    left = {client for request in manifest.ledger for client in request.removal.clients}
     reported = {
         c: record.holding.sketch for c, record in manifest.clients.items() if record.holding
     }
     yield from copies(removal, {**reported, **(sketches or {})}, left)
-    concerned = manifest.clients if removal.classes else holders  # It may have relabelled a class.
+    concerned = manifest.clients if removal.classes else removal.samples  # Any may have relabelled.
     if vouched := [c for c in concerned if manifest.clients[c].vouched and c not in left]:
         yield finding("vouched", clients=vouched)
+    for seen in manifest.still_seen():
+        if seen.clean and removal.overlaps(seen.unlearned - audited):
+            yield finding("outlived", request=seen.number)
     if manifest.app and len(counts := manifest.app.partitions) > 1:
         yield finding("repartitioned", first=counts[0], second=counts[1])
 

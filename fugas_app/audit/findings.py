@@ -30,6 +30,11 @@ CATALOGUE = {
         "under other names or values, rests on the operator's word.",
         "That no site still holds removed records in another form rests on the operator's word.",
     ),
+    "outlived": Wording(
+        "A trace of the data of request {request} outlived a retraining, and was not looked for "
+        "again. Find how it got back in, and make that request again.",
+        "A test found signs of some of this data after an earlier retraining, and was not redone.",
+    ),
     "shaped-totals": Wording(
         "Forgotten data may have shaped how client {client} reads its other samples: {reason}.",
         "This data may have shaped the way in which a site prepares its other records.",

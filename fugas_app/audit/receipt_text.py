@@ -84,7 +84,7 @@ def summary_of(verdict: str, harm: str | None = None) -> str:
 def _what_next(receipt: Receipt, in_app: bool) -> str:
     after = receipt["audit"][-1]
     if receipt["verdict"] in PROVEN:
-        is_kept = not (receipt["purges-old-models"] or receipt["verdict"] == "exact")
+        is_kept = not receipt["purges-old-models"]
         return "The old models are kept. To delete them, run fugas purge." if is_kept else ""
     lead = "The request stays open. " if receipt["verdict"] in (DAMAGED, *STILL_SEEN) else ""
     if receipt["method"]["name"] in CERTAIN_METHODS:

@@ -12,7 +12,7 @@ from fugas_app.audit.receipt_text import Receipt
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import PROVEN, RETRAINED, STILL_SEEN, LedgerRequest
+from fugas_app.store.manifest_entries import CERTAIN, PROVEN, STILL_SEEN, LedgerRequest
 
 
 class Statement(NamedTuple):
@@ -108,25 +108,34 @@ class Case:
         return "seen-again" if self.verdict in PROVEN and self.seen_elsewhere else self.verdict
 
 
-def _retraining_for(manifest: Manifest, removal: Removal) -> LedgerRequest | None:
-    """The first retraining, for whichever request, that left all of this data out for certain."""
-    retrainings = (request for request in manifest.adopted() if request.verdict == RETRAINED)
-    return next((r for r in retrainings if removal and not removal - r.proves), None)
+def _certain_for(manifest: Manifest, removal: Removal, after: int = 0) -> LedgerRequest | None:
+    """The first attempt, for whichever request, that removed all of this data for certain."""
+    certain = (r for r in manifest.adopted() if r.verdict in CERTAIN and r.number > after)
+    return next((r for r in certain if removal and not removal - r.proves), None)
+
+
+def _attempt_for(manifest: Manifest, request: LedgerRequest) -> LedgerRequest:
+    """A request's last attempt gives way to later work that made the removal certain."""
+    if not request.closed:
+        return _certain_for(manifest, request.removal) or request
+    later = (other.notice for other in manifest.ledger[request.number :])
+    if request.verdict in CERTAIN or request.notice in later:
+        return request
+    return _certain_for(manifest, request.removal, after=request.number) or request
 
 
 def find_case(out: Path, manifest: Manifest, name: str) -> Case:
     """Look a request up by its number, or by its id if it has had no attempt yet."""
     for request in reversed(manifest.ledger):
         if name in (str(request.number), request.notice):
-            shared = None if request.closed else _retraining_for(manifest, request.removal)
-            return Case(out, manifest, request, shared or request)
+            return Case(out, manifest, request, _attempt_for(manifest, request))
     entered = {request.notice for request in manifest.ledger}
     waiting = {request.name: request for request in manifest.inbox if request.name not in entered}
     if name in waiting:
         asked = waiting[name]
         done = (r for r in reversed(manifest.ledger) if r.status == "done" and r.target)
         same = next((r for r in done if r.removal == asked.removal), None)
-        shared = _retraining_for(manifest, asked.removal) or same
+        shared = _certain_for(manifest, asked.removal) or same
         return Case(out, manifest, asked, None if asked.unread() else shared)
     known = [*(str(request.number) for request in manifest.ledger), *waiting]
     if not known:

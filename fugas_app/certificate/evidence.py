@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from clients.protocol.instructions import Removal
-from fugas_app.audit.findings import for_certificate
+from fugas_app.audit.findings import Finding, for_certificate
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import Case, Statement
-from fugas_app.store.manifest_entries import PROVEN, RETRAINED, STILL_SEEN
+from fugas_app.store.manifest_entries import RETRAINED, STILL_SEEN
 from strategies import EXACT, RETRAININGS
 
 _PLANTED = {
@@ -21,7 +20,9 @@ _PLANTED = {
 }
 _CHECKS = {"tracer": "tracer", "canary": "canaries"}
 """The key of each planted trace's check."""
-_OF_ONE_SITE = ("unmatched", "twins")
+_OF_ONE_LIST = ("unmatched", "twins")
+_MAY_BE_IN_USE = {"copies-found", "vouched", "outlived", "repartitioned"}
+"""The findings by which a retraining may have used the data after all."""
 
 
 def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
@@ -66,7 +67,8 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
 
 def _of_a_trained_model(case: Case, receipt: Receipt) -> Iterator[Statement]:
     retrained = receipt["method"]["name"] in RETRAININGS
-    if retrained and case.verdict not in STILL_SEEN:
+    is_doubted = _MAY_BE_IN_USE & {found["code"] for found in receipt["findings"]}
+    if retrained and not (is_doubted or case.verdict in STILL_SEEN):
         yield Statement(
             "left-out",
             "The new training did not use this data. That is known from how the model was made, "
@@ -116,26 +118,13 @@ def shown(case: Case) -> Iterator[Statement]:
         )
 
 
-def _may_cover(first: Removal, second: Removal) -> bool:
-    """A class may have records at any site."""
-    return second.overlaps(first) or bool(first.classes and (second.clients or second.samples))
-
-
-def _rests_on_unproven_work(case: Case) -> bool:
-    """An attempt passes over data that is unlearned already, even if no test vouched for that."""
-    attempt, manifest = case.attempt, case.manifest
-    if attempt is None or attempt.started_over or attempt.method.name == EXACT:
-        return False
-    before = manifest.model_copy(update={"ledger": manifest.ledger[: attempt.number - 1]})
-    if not case.removal - before.forgotten():  # A repeated request tests all of its data again.
-        return False
-    unproven = Removal()
-    for earlier in (request for request in before.since_retraining() if request.status == "done"):
-        if earlier.verdict in PROVEN:
-            unproven -= earlier.unlearned
-        else:
-            unproven |= earlier.unlearned
-    return _may_cover(case.removal, unproven) or _may_cover(unproven, case.removal)
+def _is_own(case: Case, found: Finding) -> bool:
+    """The receipt of a retraining also speaks of the lists of other people's requests."""
+    if found["code"] not in _OF_ONE_LIST:
+        return True
+    lists = (asked for asked in case.manifest.inbox if asked.name == found.get("notice"))
+    is_same = all(case.removal.overlaps(asked.removal) for asked in lists)
+    return is_same and bool(case.removal.samples.keys() & found["clients"])
 
 
 def _from_the_findings(case: Case, receipt: Receipt) -> Iterator[Statement]:
@@ -147,9 +136,7 @@ def _from_the_findings(case: Case, receipt: Receipt) -> Iterator[Statement]:
             findings.append({"code": "column-scales"})
     said = {}
     for found in findings:
-        # The receipt of a rebuild also speaks of the lists of other people's requests.
-        is_own = found["code"] not in _OF_ONE_SITE or case.removal.samples.keys() & found["clients"]
-        if is_own and (text := for_certificate(found)):
+        if _is_own(case, found) and (text := for_certificate(found)):
             said[found["code"]] = text
     yield from map(Statement._make, said.items())
 
@@ -161,7 +148,7 @@ def not_shown(case: Case) -> Iterator[Statement]:
     if case.verdict == "forgotten":
         text = "Tests are evidence, not proof. They cannot rule out a trace of a single record."
         yield Statement("no-proof", text)
-    if _rests_on_unproven_work(case):
+    if case.attempt and case.manifest.passes_over_unproven(case.attempt):
         yield Statement(
             "earlier-part",
             "Some of this data may have been left to earlier work, which tests did not confirm.",

@@ -46,6 +46,7 @@ _HEADLINES = {
     ),
 }
 _GAPS = {"copies-found", "unmatched", "partly-measured", "vouched", "earlier-part", "repartitioned"}
+_GAPS |= {"starting-point", "outlived"}
 """Reservations by which some of the very records may still be in the model."""
 
 
@@ -153,7 +154,7 @@ def done(case: Case) -> Iterator[Statement]:
         yield Statement(attempt.status, f"An attempt was entered in the record, and {state}.")
     else:
         if attempt is not case.asked:
-            text = "The work for another request took in all of this data, and is described here."
+            text = "Separate work took in all of this data, and is described here."
             yield Statement("shared-attempt", text)
         if case.adopted:
             yield _way(attempt)

@@ -54,10 +54,7 @@ def _undo_obstacle(run: Run) -> str | None:
 
 def is_repeat(run: Run) -> bool:
     """Whether the request names data that was unlearned before, which the audit must see again."""
-    if not (run.asked and run.removal):
-        return False
-    is_seen = any(run.removal.overlaps(request.unlearned) for request in run.manifest.still_seen())
-    return is_seen or not run.removal - run.manifest.forgotten()
+    return bool(run.asked and run.removal) and run.manifest.is_repeat(run.removal)
 
 
 def choose_method(run: Run) -> MethodChoice:
@@ -70,16 +67,15 @@ def choose_method(run: Run) -> MethodChoice:
         return MethodChoice(method, reason)
     default = resolve(DEFAULT_METHOD, job.settings)
     tried = [a for a in manifest.attempts_at(run.removal) if a.method.label == method.label]
-    if job.until_forgotten and tried and run.removal - manifest.proven():
-        return MethodChoice(default, f"{method.label} ended {tried[-1].verdict}, so it retrains.")
+    if job.until_forgotten and (tried or not _is_open(run)) and run.removal - manifest.proven():
+        return MethodChoice(default, "The data is not shown to be gone yet, so it retrains.")
     if method.name == UNDO and _is_open(run) and (cause := _undo_obstacle(run)):
         return MethodChoice(default, f"{UNDO} gave way to {DEFAULT_METHOD}, since {cause}.")
     return MethodChoice(method, reason)
 
 
 def _is_open(run: Run) -> bool:
-    is_seen = any(run.removal.overlaps(request.unlearned) for request in run.manifest.still_seen())
-    return is_seen or bool(run.removal - run.manifest.forgotten())
+    return run.manifest.sees(run.removal) or bool(run.removal - run.manifest.forgotten())
 
 
 def is_needed(run: Run, method: Method) -> bool:

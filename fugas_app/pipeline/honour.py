@@ -20,12 +20,13 @@ from fugas_app.settings.keys import Settings
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.integrity import current_phase, receipt_path
 from fugas_app.store.ledger import on_record, rounds_trained
-from fugas_app.store.manifest_entries import PROVEN, LedgerRequest, now
+from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.purge import erase, purgeable_in
 from fugas_app.store.recovery import commit
 from strategies import CERTAIN_METHODS, RETRAININGS
 
 _SCHEDULE = ("train", "unlearn", "recover", "audit")
+_INPUTS = ("removal", "before", "without")
 
 
 def honour(job: Job, out: Path, reporter: Reporter, backend_for: Callable[[Run], Backend]) -> str:
@@ -39,7 +40,7 @@ def honour(job: Job, out: Path, reporter: Reporter, backend_for: Callable[[Run],
                 reporter.say("A request to forget has come in. Its data is left out now.")
                 continue
             is_last = not request or request.method.name in CERTAIN_METHODS
-            if not (job.until_forgotten and request) or is_last or request.verdict in PROVEN:
+            if is_last or not (job.until_forgotten and run.removal - run.manifest.proven()):
                 break
     if request and request.status == "rejected":
         raise RejectedError(text)
@@ -99,7 +100,7 @@ def _entry(run: Run, asked: InboxRequest | None, choice: MethodChoice) -> Ledger
         trainings=len(manifest.trainings),
         started_over=not manifest.settings.is_exact and method.strategy.starts_over,
         clean=method.name in RETRAININGS,
-        without=job.without if method.name in RETRAININGS else (),
+        without=tuple(sorted(job.without)) if method.name in RETRAININGS else (),
         keeps_old=job.keep_old,
         requested_at=asked.made_at if asked else now(),
         notice=asked.name if asked else None,
@@ -117,10 +118,9 @@ def _enter(run: Run, request: LedgerRequest) -> LedgerRequest:
     if ledger and (last := ledger[-1]).status == "pending":
         # A setting that the stored request does not know had its default then.
         same = _schedule(Settings()) | last.schedule == request.schedule
-        same &= (last.removal, last.before) == (request.removal, request.before)
+        same &= all(getattr(last, k) == getattr(request, k) for k in _INPUTS)
         if same and request.method.same_as(last.method):
             last.notice, last.reference = request.notice, request.reference or last.reference
-            last.without = tuple(sorted({*last.without, *request.without}))
             last.clean, last.keeps_old = request.clean, request.keeps_old
             last.scale = last.scale or request.scale
             run.manifest.save(run.out)

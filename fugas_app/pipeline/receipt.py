@@ -46,14 +46,12 @@ def _verdict(request: LedgerRequest, outcome: Outcome, doubts: list[Finding]) ->
 def _also_proven(run: Run, request: LedgerRequest, outcome: Outcome) -> Removal:
     """A retraining leaves out all that was ever requested, unless there is cause for doubt."""
     manifest = run.manifest
-    returned = [seen.unlearned for seen in manifest.still_seen() if seen.clean]
     sound = (
         other.removal
         for other in manifest.ledger[: request.number]
-        if not any(doubts_about(manifest, other.removal, other.holders, outcome.sketches))
+        if not any(doubts_about(manifest, other.removal, request.unlearned, outcome.sketches))
     )
-    proven = reduce(Removal.__or__, sound, Removal())
-    return reduce(Removal.__sub__, returned, proven)
+    return reduce(Removal.__or__, sound, Removal())
 
 
 def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iterator[Finding]:
@@ -69,7 +67,8 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
     covered = {r.notice for r in manifest.ledger} if request.started_over else {request.notice}
     for asked in (asked for asked in manifest.inbox if asked.name in covered):
         for code, counts in (("unmatched", asked.unmatched), ("twins", asked.twins)):
-            yield from (finding(code, clients=[c], count=n) for c, n in (+Counter(counts)).items())
+            for client, count in (+Counter(counts)).items():
+                yield finding(code, clients=[client], count=count, notice=asked.name)
     if request.removal.clients or request.removal.samples:
         yield finding("copies")
     if not (request.started_over or request.method.name == EXACT):
@@ -83,7 +82,8 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
 def _adopt(run: Run, request: LedgerRequest, outcome: Outcome, folder: str) -> None:
     manifest = run.manifest
     if request.verdict in PROVEN:
-        request.proves = request.removal if request.clean else request.unlearned
+        if not manifest.passes_over_unproven(request):
+            request.proves = request.removal if request.clean else request.unlearned
         is_sound = outcome.is_measured and not outcome.harm
         request.purges = is_sound and not request.keeps_old
     if request.clean and not (outcome.trace or outcome.doubts):
@@ -119,7 +119,7 @@ def close_request(
     Neither counts until the caller has saved the manifest. `start` is what the model began from.
     """
     out, manifest, settled = run.out, run.manifest, run.manifest.settled()
-    doubts = [*doubts_about(manifest, request.removal, request.holders, outcome.sketches)]
+    doubts = [*doubts_about(manifest, request.removal, request.unlearned, outcome.sketches)]
     doubts += outcome.doubts
     findings = [*outcome.findings, *_common_findings(run, request, outcome)]
     if start:

@@ -25,6 +25,7 @@ from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest_entries import (
     CERTAIN,
     INCONCLUSIVE,
+    PROVEN,
     AppRecord,
     ClientRecord,
     Entry,
@@ -118,6 +119,15 @@ class Manifest(Entry):
             seen |= {number: self.ledger[number - 1] for number in request.sees}
         return [seen[number] for number in sorted(seen)]
 
+    def sees(self, removal: Removal) -> bool:
+        """Whether the audit still sees some of this data."""
+        seen = (request.unlearned for request in self.still_seen())
+        return any(removal.overlaps(part) or part.overlaps(removal) for part in seen)
+
+    def is_repeat(self, removal: Removal) -> bool:
+        """Whether a request for this data must work on all of it again, unlearned or not."""
+        return self.sees(removal) or not removal - self.forgotten()
+
     def since_retraining(self) -> list[LedgerRequest]:
         """List the attempts with a receipt that came after the last adopted clean retraining."""
         last = max((request.number for request in self.adopted() if request.clean), default=0)
@@ -127,6 +137,22 @@ class Manifest(Entry):
         """List those of them that covered all of this data, oldest first."""
         covering = (request for request in self.since_retraining() if not removal - request.removal)
         return [request for request in covering if removal.overlaps(request.unlearned)]
+
+    def passes_over_unproven(self, attempt: LedgerRequest) -> bool:
+        """Whether an attempt may leave some of its data to earlier work that proved nothing."""
+        before = self.model_copy(update={"ledger": self.ledger[: attempt.number - 1]})
+        if attempt.started_over or self.settings.is_exact:
+            return False
+        unproven = Removal()
+        for earlier in (r for r in before.since_retraining() if r.status == "done"):
+            if earlier.verdict in PROVEN:
+                unproven -= earlier.unlearned
+            else:
+                unproven |= earlier.unlearned
+        unproven = reduce(Removal.__or__, (r.unlearned for r in before.still_seen()), unproven)
+        if before.is_repeat(attempt.removal):
+            unproven -= attempt.removal
+        return _may_cover(attempt.removal, unproven) or _may_cover(unproven, attempt.removal)
 
     def methods_behind(self, request: LedgerRequest) -> list[str]:
         """Name the methods that led to a request's model: of adopted attempts, and its own."""
@@ -236,6 +262,11 @@ class Manifest(Entry):
 
 def _union(requests: Iterable[LedgerRequest | InboxRequest]) -> Removal:
     return reduce(Removal.__or__, (request.removal for request in requests), Removal())
+
+
+def _may_cover(first: Removal, second: Removal) -> bool:
+    """A class may have records at any site."""
+    return second.overlaps(first) or bool(first.classes and (second.clients or second.samples))
 
 
 def library_versions() -> dict[str, str]:
