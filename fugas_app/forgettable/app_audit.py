@@ -67,11 +67,9 @@ class Reading:
 class AppAudit:
     """Reads models at the sites, and judges them against the model from before the request."""
 
-    def __init__(
-        self, run: AppRun, arguments: StartArguments, leaving: Collection[str], last_round: int
-    ) -> None:
+    def __init__(self, run: AppRun, arguments: StartArguments, leaving: Collection[str]) -> None:
         self._run, self._arguments = run, arguments
-        self._leaving, self._round = leaving, last_round
+        self._leaving, self._round = leaving, run.last_round()
         self.before = self.read(run.current())
 
     def evaluated(self, arrays: Arrays) -> dict[str, Metrics]:
@@ -82,7 +80,7 @@ class AppAudit:
             name: 1.0 for name, on in fractions if name.endswith("fraction_evaluate") and on
         }
         config = copy.deepcopy(self._arguments.evaluate_config)
-        with run.without_waiting_for_leavers(), changed_for_now(run.strategy, everyone):
+        with run.choosing_sites(), changed_for_now(run.strategy, everyone):
             messages = list(run.strategy.configure_evaluate(self._round, record, config, run.grid))
         replies = run.grid.send_and_receive(messages, timeout=self._arguments.timeout)
         found = {

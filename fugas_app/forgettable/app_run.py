@@ -1,5 +1,6 @@
 """What a training and a request of a user's app share: the strategy, the grid and the folder."""
 
+import time
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -14,9 +16,10 @@ from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.own_app import SiteReply
 from clients.protocol.problems import NO_CLASS
 from fugas_app.audit.findings import finding, for_operator
+from fugas_app.errors import RunError, absence_error
 from fugas_app.events import Reporter
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
-from fugas_app.forgettable.packing import packed, unpacked
+from fugas_app.forgettable.packing import checksum, packed, unpacked, with_arrays
 from fugas_app.forgettable.site_grid import SiteGrid
 from fugas_app.forgettable.strategy_state import (
     changed_for_now,
@@ -24,14 +27,18 @@ from fugas_app.forgettable.strategy_state import (
     set_attributes,
     setting_of,
     unstorable,
+    unused_state,
 )
 from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
+from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import ClientRecord
+from fugas_app.store.manifest_entries import ClientRecord, LedgerRequest
 from fugas_app.store.phase import FIRST_STATE, INITIAL
 from fugas_app.store.tensors import read_arrays, write_arrays
+from strategies.core.updates import Vector
 
+WITHOUT = "without=[its id]"
 _TRAINED_WITH: WeakValueDictionary[tuple[int, str], Strategy] = WeakValueDictionary()
 """Holds a strategy under its `id` and a site, once it has seen that site's update."""
 
@@ -53,8 +60,8 @@ class AppRun:
         self, strategy: Strategy, grid: Grid, out: Path, manifest: Manifest, reporter: Reporter
     ) -> None:
         self.strategy, self.out, self.manifest, self.reporter = strategy, out, manifest, reporter
-        self.without: Collection[str] = ()
-        """The retained sites that a request is to do without."""
+        self._attempt: LedgerRequest | None = None
+        self._wait = 0.0
         self.grid = SiteGrid(grid, self.barred, reporter.warn)
         self.weight_key: str = setting_of(strategy, "weighted_by_key", "num-examples")
         if not (setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
@@ -64,14 +71,48 @@ class AppRun:
     def barred(self) -> Collection[str]:
         """The sites that are left out: above all those that asked, also from another process."""
         if inbox_names(self.out) != {request.name for request in self.manifest.inbox}:
-            self.manifest.inbox = read_inbox(self.out)
-        return {*self.manifest.requested().clients, *self.without}
+            known = {request.name: request for request in self.manifest.inbox}
+            self.manifest.inbox = [known.get(r.name, r) for r in read_inbox(self.out)]
+        without = self._attempt.without if self._attempt else ()
+        return {*self.manifest.requested().clients, *without}
 
-    def without_waiting_for_leavers(self) -> AbstractContextManager[None]:
-        """Lower the strategy's least numbers of nodes within a `with` block."""
-        left = len(self.barred())
-        lowered = lowered_minimums(self.strategy, left, len(self.manifest.clients) - left)
+    def absent(self) -> set[str]:
+        """The sites that have trained and are to stay, but are not connected."""
+        trained = {site for site, record in self.manifest.clients.items() if record.classes}
+        return trained - {*self.barred(), *self.grid.connected().values()}
+
+    def begin_attempt(self, request: LedgerRequest, wait: float) -> None:
+        """Give the sites that stay `wait` seconds to connect. From now on, rounds are for it."""
+        self._attempt, self._wait = request, wait
+        self._await_sites(needs_all=request.clean)
+
+    def _await_sites(self, needs_all: bool) -> None:
+        deadline = time.monotonic() + self._wait
+        while (absent := self.absent()) and time.monotonic() < deadline:
+            time.sleep(0.3)
+        if absent and needs_all:
+            raise absence_error(dict.fromkeys(sorted(absent), "it is not connected"), WITHOUT)
+        if not self.grid.get_node_ids():
+            raise RunError(f"no remaining site connected within {self._wait:g} s.")
+
+    def choosing_sites(self) -> AbstractContextManager[None]:
+        """A `with` block in which the strategy chooses among the sites that there are to be.
+
+        It would pass over a site that has dropped out, so a retraining waits for that one first.
+        """
+        away = set(self.barred())
+        if self._attempt and self._attempt.clean:
+            self._await_sites(needs_all=True)
+        elif self._attempt:
+            away |= self.absent()
+        lowered = lowered_minimums(self.strategy, len(away), len(self.manifest.clients) - len(away))
         return changed_for_now(self.strategy, lowered)
+
+    def last_round(self) -> int:
+        """The number by which the strategy knew the last round of the training."""
+        last = self.manifest.trainings[-1]
+        uncounted = 0 if last.goes_on else last.rounds_before
+        return max(rounds_trained(self.out, self.manifest) - uncounted, 1)
 
     @cached_property
     def summed(self) -> SummedArrays:
@@ -106,8 +147,29 @@ class AppRun:
         assert self.manifest.app is not None
         names = self.manifest.app.state
         if names and type(self.strategy).__name__ == self.manifest.app.strategy:
-            first = read_packed(self.out / FIRST_STATE)
+            # The strategy may have trained before it was first wrapped.
+            first = read_packed(self.out / FIRST_STATE) | unused_state(self.strategy)
             set_attributes(self.strategy, {n: first[n] for n in names if n in first}, cleared=names)
+
+    def replace_first_arrays(self, old: Arrays, new: Arrays) -> None:
+        """Put `new` where the strategy's first state has `old`, and drop what it had gathered."""
+        assert self.manifest.app is not None
+        shapes = {array.shape for array in old.values() if array.ndim}
+
+        def swapped(array: Vector) -> Vector:
+            same = (new[n] for n in old if array.any() and np.array_equal(old[n], array))
+            return next(same, array)
+
+        def emptied(array: Vector) -> Vector:
+            found = swapped(array)
+            return np.zeros_like(array) if found is array and array.shape in shapes else found
+
+        first, changing = read_packed(self.out / FIRST_STATE), self.manifest.app.state
+        anew = {n: with_arrays(v, emptied if n in changing else swapped) for n, v in first.items()}
+        self.save_if_grown(
+            [name for name in first if checksum(first[name]) != checksum(anew[name])]
+        )
+        write_packed(self.out / FIRST_STATE, anew)
 
     def uncleared(self) -> list[str]:
         """The strategy's attributes that may hold updates, and that `reset_strategy` must leave."""

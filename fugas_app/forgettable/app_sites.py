@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 from flwr.app import Message
-from flwr.common import Code, FitRes, Parameters, Status, ndarrays_to_parameters
+from flwr.common import Code, FitIns, FitRes, Parameters, Status, ndarrays_to_parameters
 from flwr.server.client_manager import ClientManager, SimpleClientManager
-from flwr.serverapp.strategy import FedAvg, FedAvgM
-from flwr.serverapp.strategy.fedopt import FedOpt
+from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi
 
 from clients.common.errors import quoted
 from clients.protocol.instructions import FIT, FitOrder, FitReport, Profile
@@ -16,7 +15,7 @@ from clients.protocol.problems import NO_CLASS
 from clients.protocol.run_setup import HandshakeReply
 from fugas_app.errors import RunError, absence_error
 from fugas_app.federation.admission import Member
-from fugas_app.forgettable.app_run import AppRun
+from fugas_app.forgettable.app_run import WITHOUT, AppRun
 from fugas_app.forgettable.arrays import Arrays, as_numpy, as_record
 from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.recorded_phase import RoundReplies
@@ -28,8 +27,8 @@ from strategies.core.quorum import ClientError
 from strategies.core.replies import views
 from strategies.core.updates import Weights
 
-WITHOUT = "without=[its id]"
 _EVERYONE = "the app's strategy"
+_OPTIMIZED_MEANS = {kind.aggregate_train for kind in (FedAvgM, FedAdam, FedYogi, FedAdagrad)}
 
 
 def require_whole_round(has_model: bool, missing: dict[str, str]) -> None:
@@ -43,9 +42,9 @@ def require_whole_round(has_model: bool, missing: dict[str, str]) -> None:
 class AppSites:
     """Each round, the app's strategy chooses and configures the sites, with its state cleared.
 
-    With `anew`, the rounds are configured as the training's first ones, and our strategy sees only
-    the app's own aggregate, so that a rule such as the median stays in force. Otherwise they are
-    configured as the training's `last_round`, and it sees each site's reply.
+    A retraining, which has an `error_of`, is configured as the training's first rounds were. Our
+    strategy then sees only the app's own aggregate, so that a rule such as the median stays in
+    force. Other rounds are configured as the training's last, and it sees each site's reply.
     """
 
     def __init__(
@@ -53,17 +52,16 @@ class AppSites:
         run: AppRun,
         arguments: StartArguments,
         start: Arrays,
-        error_of: Callable[[Arrays], float | None],
-        anew: bool,
-        last_round: int,
+        error_of: Callable[[Arrays], float | None] | None = None,
     ) -> None:
         self._run, self._arguments, self._error_of = run, arguments, error_of
-        self._anew, self._last_round, self._latest = anew, last_round, start
+        self._anew, self._latest = error_of is not None, start
         self._others = [name for name in start if name not in run.summed.shapes]
         self.layers = (*run.summed.shapes, *self._others)
         self.trainable = tuple(True if name in run.summed.shapes else None for name in self.layers)
+        self.start = self.weights(start)
         self._messages: list[Message] = []
-        self._number = 0
+        self._number = run.last_round()
 
     def weights(self, arrays: Arrays) -> Weights:
         """Put a model into the form that our strategies work on."""
@@ -81,16 +79,15 @@ class AppSites:
         """Have the app's strategy configure a round, and stand in for the sites that it chose."""
         run, config = self._run, copy.deepcopy(self._arguments.train_config)
         run.reset_strategy()
-        self._number, self._latest = (
-            number if self._anew else self._last_round,
-            self.arrays(parameters),
-        )
-        if not self._anew:
+        self._latest = self.arrays(parameters)
+        if self._anew:
+            self._number = number
+        else:
             settings = last_settings(run)
             set_attributes(run.strategy, settings["strategy"])
             config.update(settings["train"])
         record = as_record(self._latest)
-        with run.without_waiting_for_leavers():
+        with run.choosing_sites():
             self._messages = list(
                 run.strategy.configure_train(self._number, record, config, run.grid)
             )
@@ -104,10 +101,16 @@ class AppSites:
 
     def _aggregate(self, received: list[Message]) -> Arrays | None:
         strategy = self._run.strategy
-        if isinstance(strategy, FedOpt | FedAvgM):  # Our step takes the place of its optimizer's.
+        if type(strategy).aggregate_train in _OPTIMIZED_MEANS:  # Our step replaces the optimizer's.
             strategy = FedAvg(weighted_by_key=self._run.weight_key)
         arrays = strategy.aggregate_train(self._number, received)[0]
         return None if arrays is None else as_numpy(arrays)
+
+    def _reply(self, member: Member, fit: FitIns, arrays: Arrays, loss: float) -> FitRes:
+        slot = FitOrder.model_validate_json(str(fit.config[FIT])).slot
+        report = FitReport(slot=slot, loss=loss, processed=0, seconds=0, trainable=self.trainable)
+        trained, count = ndarrays_to_parameters(self.weights(arrays)), member.profile.count("keep")
+        return FitRes(Status(Code.OK, ""), trained, count, {FIT: report.model_dump_json()})
 
     def fit(
         self, strategy: UnlearningStrategy, fits: Fits, parameters: Parameters, measure: bool
@@ -119,40 +122,23 @@ class AppSites:
         found.expect(run, self._messages)
         received = run.grid.send_and_receive(self._messages, timeout=self._arguments.timeout)
         found.take_in(run, received)
-        samples, models, loss = round(sum(found.counts.values())), dict(found.arrays), 0.0
-        size = sum(array.nbytes for array in self._latest.values())
-        notes = {
-            "clients": sorted(models),
-            "samples": samples,
-            "bytes_sent": 2 * size * len(models),
-        }
+        models, loss, replies = found.arrays, 0.0, Replies(notes=found.row(self._latest))
         if self._anew:
             mean = None if found.missing else self._aggregate(received)
             require_whole_round(mean is not None, found.missing)
             models, loss = {_EVERYONE: mean or {}}, found.mean_loss()
-        replies = Replies(notes=notes)
+        missing = dict.fromkeys(() if self._anew else sorted(run.absent()), "it is not connected")
         for member, fit in fits:
-            arrays = models.get(member.client)
-            if arrays is None or (name := run.summed.mismatch(arrays)):
-                cause = f"its array {quoted(name)} has another shape" if arrays and name else ""
-                replies.failures.append(
-                    ClientError(
-                        member.client, cause or found.missing.get(member.client, "no reply")
-                    )
-                )
-                continue
-            slot = FitOrder.model_validate_json(str(fit.config[FIT])).slot
-            report = FitReport(
-                slot=slot, loss=loss, processed=0, seconds=0, trainable=self.trainable
-            )
-            trained, count = (
-                ndarrays_to_parameters(self.weights(arrays)),
-                member.profile.count("keep"),
-            )
-            result = FitRes(Status(Code.OK, ""), trained, count, {FIT: report.model_dump_json()})
-            replies.results.append((member, result))
+            if (site := member.client) not in models:
+                missing[site] = found.missing.get(site, "it did not answer")
+            elif name := run.summed.mismatch(models[site]):
+                missing[site] = f"its array {quoted(name)} has another shape"
+            else:
+                replies.results.append((member, self._reply(member, fit, models[site], loss)))
+        replies.failures = [ClientError(site, reason) for site, reason in missing.items()]
+        replies.notes |= {"missing": missing} if missing else {}
         return replies
 
     def held_out_error(self, parameters: Parameters) -> float | None:
         """Ask the app's evaluate handlers for a model's error."""
-        return self._error_of(self.arrays(parameters))
+        return self._error_of(self.arrays(parameters)) if self._error_of else None

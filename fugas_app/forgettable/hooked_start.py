@@ -147,7 +147,7 @@ class HookedStart:
         if self._is_done(server_round, "train", config):
             return []
         self._replies = RoundReplies()
-        with self._run.without_waiting_for_leavers():
+        with self._run.choosing_sites():
             messages = list(own(server_round, arrays, config, grid))
         self._replies.expect(self._run, messages)
         self._run.save_if_grown()
@@ -183,7 +183,7 @@ class HookedStart:
     ) -> Iterable[Message]:
         if self._is_done(server_round, "evaluate", config):
             return []
-        with self._run.without_waiting_for_leavers():
+        with self._run.choosing_sites():
             return list(own(server_round, arrays, config, grid))
 
     def _aggregate_evaluate(

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,12 @@ def packed(value: Any) -> dict[str, Vector]:
 def unpacked(arrays: Mapping[str, Vector]) -> Any:
     """Undo `packed`."""
     return _value(json.loads(arrays[_TREE].tobytes()), arrays)
+
+
+def with_arrays(value: Any, change: Callable[[Vector], Vector]) -> Any:
+    """Copy a value, with `change` applied to each array of floats in it."""
+    arrays = packed(value)
+    return unpacked(arrays | {n: change(a) for n, a in arrays.items() if a.dtype.kind == "f"})
 
 
 def checksum(value: Any) -> list[int] | None:

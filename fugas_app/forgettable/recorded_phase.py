@@ -22,7 +22,7 @@ from strategies.core.attribution import AdaptiveGain, Attribution
 from strategies.core.contributions import MOMENTUM, TOLERANCE, Contributions
 from strategies.core.replies import is_finite
 
-WILL_RETRAIN = f"So {UNDO} will give way to {DEFAULT_METHOD}."
+GIVES_WAY = f"So {UNDO} will give way to {DEFAULT_METHOD}."
 
 
 @dataclass
@@ -56,6 +56,14 @@ class RoundReplies:
                     self.losses[site] = loss
                 run.note_update(run.grid.sites[reply.metadata.src_node_id], self.counts[site])
         self.missing = {site: why for site, why in self.missing.items() if site not in self.arrays}
+
+    def row(self, sent: Arrays) -> Row:
+        """Say who answered a round that began from the model `sent`, and what that cost."""
+        return {
+            "samples": round(sum(self.counts.values())),
+            "clients": sorted(self.arrays),
+            "bytes_sent": 2 * len(self.arrays) * sum(array.nbytes for array in sent.values()),
+        }
 
     def mean_loss(self) -> float:
         """The sites' mean training loss, or 0 if they report none."""
@@ -121,7 +129,7 @@ class RecordedPhase:
     def _lose_sums(self, cause: str) -> None:
         self.sums = self.attribution = None
         drop_sums(self.folder.path)
-        self.run.reporter.warn(f"{cause}, so what each site adds is not recorded. {WILL_RETRAIN}")
+        self.run.reporter.warn(f"{cause}, so what each site adds is not recorded. {GIVES_WAY}")
 
     def _fault_in(self, replies: RoundReplies, new: Arrays) -> str | None:
         models = {f"the reply of site {quoted(s)}": arrays for s, arrays in replies.arrays.items()}
@@ -140,11 +148,7 @@ class RecordedPhase:
         adaptive: AdaptiveGain | None = None,
     ) -> Row:
         """Book a round that led to the model `new`, or that changed nothing. Returns its row."""
-        sent = sum(array.nbytes for array in self.arrays.values()) * len(replies.arrays)
-        row: Row = {
-            "samples": round(sum(replies.counts.values())),
-            "clients": sorted(replies.arrays),
-        }
+        row = replies.row(self.arrays)
         if replies.missing:
             row["missing"] = replies.missing
         if self.attribution and new is not None and (fault := self._fault_in(replies, new)):
@@ -161,11 +165,7 @@ class RecordedPhase:
                 row["own_weighting"] = True
             self._warn_of_gap(row["unattributed"])
         self.arrays = self.arrays if new is None else new
-        row |= {
-            "bytes_sent": 2 * sent,
-            "ended": time.time(),
-            "seconds": time.perf_counter() - replies.started,
-        }
+        row |= {"ended": time.time(), "seconds": time.perf_counter() - replies.started}
         self.rows.append(row)
         return row
 
@@ -175,7 +175,7 @@ class RecordedPhase:
             self.run.reporter.warn(
                 f"The sites' sums do not account for {share:.0%} of what the model has learnt, "
                 f"since the steps of {type(self.run.strategy).__name__} are not weighted sums of "
-                f"the sites' updates. {WILL_RETRAIN}"
+                f"the sites' updates. {GIVES_WAY}"
             )
 
     def save(self, state: dict[str, Any]) -> None:

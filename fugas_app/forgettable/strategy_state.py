@@ -10,7 +10,7 @@ from logging import Logger
 from pathlib import PurePath
 from typing import Any
 
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvgM, QFedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
 from fugas_app.forgettable.arrays import SummedArrays
@@ -18,6 +18,7 @@ from fugas_app.forgettable.packing import SCALARS, checksum
 from strategies.core.attribution import AdaptiveGain
 
 _MINIMUMS = ("min_available_nodes", "min_train_nodes", "min_evaluate_nodes")
+_GATHERED = ("current_arrays", "momentum_vector", "m_t", "v_t")
 
 
 def nested(strategy: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -59,6 +60,16 @@ def set_attributes(
         if (part := parts.get(path.removesuffix(name))) is not None:
             vars(part).pop(name, None)
             vars(part).update({name: values[path]} if path in values else {})
+
+
+def unused_state(strategy: Strategy) -> dict[str, None]:
+    """The state of Flower's own strategies as it is before they have ever trained."""
+    return {
+        prefix + name: None
+        for prefix, part in nested(strategy)
+        for name in _GATHERED
+        if isinstance(part, FedAvgM | FedOpt | QFedAvg) and name in vars(part)
+    }
 
 
 class Changes:
@@ -108,7 +119,7 @@ def changed_for_now(strategy: Strategy, values: Mapping[str, Any]) -> Iterator[N
 
 
 def lowered_minimums(strategy: Strategy, left: int, staying: int) -> dict[str, int]:
-    """FedAvg's least numbers of nodes, less the sites that have left. It would wait for ever."""
+    """FedAvg's least numbers of nodes, less the sites that are away. It would wait for ever."""
     return {
         path: max(value - left, staying)
         for path, value in attributes(strategy).items()

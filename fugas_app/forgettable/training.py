@@ -1,5 +1,6 @@
 """Train with a user's strategy: begin a folder, resume its training, or train it further."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +75,12 @@ def _open_phase(run: AppRun, record: TrainingRecord) -> tuple[RecordedPhase, Sta
         run.reset_strategy()
     if not record.goes_on:
         return phase, {}
-    return phase, read_packed(
-        parent.server_state
-    ) if parent and follows_training else last_settings(run)
+    if parent and follows_training:
+        return phase, read_packed(parent.server_state)
+    return phase, last_settings(run)
 
 
-def finished_rows(run: AppRun) -> list[Row]:
+def _finished_rows(run: AppRun) -> list[Row]:
     """The rounds of all finished trainings."""
     finished = (training for training in run.manifest.trainings if training.done)
     return [row for training in finished for row in PhaseFolder(run.out / training.folder).rows()]
@@ -161,7 +162,7 @@ def train(
     trained = rounds_trained(out, manifest)
     if last.done and total == trained:
         finished = RecordedPhase.finished(run, PhaseFolder(out / str(manifest.current)))
-        done = finished_rows(run) if is_total else []
+        done = _finished_rows(run) if is_total else []
         return HookedStart(finished, arguments, done, {}).run(len(done))
     if last.done:
         name = f"training-{len(manifest.trainings) + 1}"
@@ -177,7 +178,7 @@ def train(
     def number(row: Row, _: bool) -> None:
         row["round"] = record.rounds_before + len(phase.rows)
 
-    earlier = finished_rows(run) if record.goes_on else []
+    earlier = _finished_rows(run) if record.goes_on else []
     start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
     result = start.run(len(earlier) + total - record.rounds_before)
     _check_result(phase, result)
@@ -187,6 +188,7 @@ def train(
     return result
 
 
-def stored_configs(out: Path, record: TrainingRecord) -> dict[str, Any]:
-    """The "train" and "evaluate" configs that a training was last given."""
-    return dict(read_packed(out / record.folder / CONFIGS))
+def as_trained(arguments: StartArguments, out: Path, record: TrainingRecord) -> StartArguments:
+    """The arguments, with the configs that a training was last given."""
+    configs = read_packed(out / record.folder / CONFIGS)
+    return replace(arguments, train_config=configs["train"], evaluate_config=configs["evaluate"])

@@ -1,5 +1,6 @@
 """`Forgettable`, the public face of this package. docs/own-app.md describes it."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from clients.common.errors import InputError, quoted, quoted_list
 from fugas_app.events import Relay, printable
 from fugas_app.forgettable.app_run import AppRun
-from fugas_app.forgettable.arrays import as_numpy, as_record, read_named
+from fugas_app.forgettable.arrays import are_equal, as_numpy, as_record, read_named
 from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
 from fugas_app.forgettable.request import AppBackend
 from fugas_app.forgettable.strategy_state import nested
@@ -40,8 +41,6 @@ _CENTRAL_DP = (
     "Forgettable cannot be used with central differential privacy. It stores each site's updates, "
     "which that wrapper gives noise only once they are averaged. LocalDpMod at the sites works."
 )
-
-
 _METHODS = (DEFAULT_METHOD, RETRAIN, UNDO)
 
 Sites = str | int | Iterable[str | int]
@@ -100,6 +99,15 @@ class Forgettable:
     def summary(self) -> NoReturn:
         """Refuse to be wrapped in turn. A wrapper's `start` calls this before its first round."""
         raise InputError(f"Forgettable must be the outermost strategy. {_CENTRAL_DP}")
+
+    def _require_known(self, keywords: Iterable[str]) -> None:
+        """A request may never call `start`, so a misspelt keyword would go unnoticed."""
+        for name in keywords:
+            try:
+                inspect.signature(self.strategy.start).bind_partial(**{name: None})
+            except TypeError:
+                kind = type(self.strategy).__name__
+                raise InputError(f"neither forget nor {kind}.start takes {quoted(name)}.") from None
 
     def _found(self) -> Manifest | None:
         manifest = find_manifest(self.out, "federation")
@@ -213,10 +221,10 @@ class Forgettable:
                 f"max_accuracy_drop is a share from 0 to 1, such as 0.05, not {max_accuracy_drop}."
             )
         _require_flags(clean=clean, keep_old=keep_old, until_forgotten=until_forgotten)
-        changes: dict[str, Any] = {"audit.max-accuracy-drop": max_accuracy_drop}
-        changes |= {"federation.wait": max(wait, 1e-9)} | (
-            {"public-weights": True} if clean else {}
-        )
+        self._require_known(more)
+        changes = {"audit.max-accuracy-drop": max_accuracy_drop, "federation.wait": max(wait, 1e-9)}
+        if clean:
+            changes["public-weights"] = True
         job = self._job(
             sites,
             without,
@@ -234,5 +242,8 @@ class Forgettable:
             self._opened(grid, "forget") as app,
         ):
             backend = partial(AppBackend, app, arguments, fresh)
-            app.reporter.say(honour(job, self.out, app.reporter, backend))
+            closing = honour(job, self.out, app.reporter, backend)
+            (app.reporter.warn if app.manifest.open_requests() else app.reporter.say)(closing)
+            if fresh is not None and not are_equal(app.initial(), fresh):
+                app.reporter.warn("clean_arrays were not used, since nothing was retrained.")
         return self.current_arrays()

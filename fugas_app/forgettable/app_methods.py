@@ -1,0 +1,160 @@
+"""Make a request's new model in a user's app: by `fugas-undo`, `fast-retrain`, or a replay."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from flwr.common import ndarrays_to_parameters
+
+from fugas_app.forgettable.app_run import AppRun
+from fugas_app.forgettable.app_sites import AppSites, require_whole_round
+from fugas_app.forgettable.arrays import Arrays
+from fugas_app.forgettable.hooked_start import HookedStart, StartArguments
+from fugas_app.forgettable.recorded_phase import RecordedPhase
+from fugas_app.forgettable.training import as_trained
+from fugas_app.pipeline.choice import retained_counts
+from fugas_app.rounds.loop import Played, play
+from fugas_app.rounds.phases import Phase
+from fugas_app.store.integrity import current_phase
+from fugas_app.store.ledger import rounds_trained
+from fugas_app.store.manifest_entries import LedgerRequest
+from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
+from fugas_app.store.sum_files import SumFiles
+from strategies import RETRAIN
+from strategies.core.base import UnlearningStrategy
+from strategies.core.fedavg import Continue
+from strategies.core.plan import Goal, Plan, Training
+from strategies.fast_retrain import FastRetrain
+from strategies.fugas_undo import FugasUndo
+
+S = TypeVar("S", bound=UnlearningStrategy)
+
+
+class AppMethods:
+    """Runs our strategies on the app's sites, and leaves the finished model in `folder`."""
+
+    def __init__(self, app: AppRun, arguments: StartArguments, request: LedgerRequest) -> None:
+        self._app, self._arguments, self._request = app, arguments, request
+        self._trained = rounds_trained(app.out, app.manifest)
+        self.folder, self._fast_stages, self._relapse = (
+            PhaseFolder(app.out / request.folder / name) for name in (STAGES[0], "stages", RELAPSE)
+        )
+
+    def discard(self) -> None:
+        """Delete what an interrupted attempt has left."""
+        self._fast_stages.discard()
+        self.folder.discard()
+
+    def _strategy(
+        self,
+        kind: type[S],
+        sites: AppSites,
+        training: Training,
+        sums: SumFiles | None = None,
+        **options: Any,
+    ) -> S:
+        plan = Plan(
+            excluded=self._app.manifest.requested(),
+            trainable=sites.trainable,
+            layers=sites.layers,
+            transposed=tuple(sites.layers[place] for place in self._app.summed.transposed()),
+            training=training,
+            sums=sums,
+        )
+        first = ndarrays_to_parameters(sites.start)
+        return kind(self._request.removal, plan=plan, initial_parameters=first, **options)
+
+    def _play(
+        self,
+        strategy: UnlearningStrategy,
+        sites: AppSites,
+        folder: PhaseFolder,
+        rounds: int,
+        sums: SumFiles | None = None,
+    ) -> Played:
+        phase = Phase(folder.path.name, folder, type(strategy), rounds, 0, "")
+        return play(strategy, sites, phase, self._app.reporter, sums)
+
+    def undo(self) -> None:
+        """Take the leavers' sums back, and repair. It is short, so after a kill it begins again."""
+        app, leaving = self._app, self._request.removal
+        parent = current_phase(app.out, app.manifest)
+        phase = RecordedPhase(app, self.folder, app.current())
+        phase.begin(parent, without=leaving.clients)
+        sites = AppSites(app, self._arguments, phase.arrays)
+        sums = parent.sums(cached=False) or {}
+        training = Training(sites.weights(app.initial()), self._trained, sums=sums)
+        undo = self._strategy(FugasUndo, sites, training, phase.sums)
+        played = self._play(undo, sites, self.folder, undo.rounds(0), phase.sums)
+        phase.arrays, phase.rows = sites.arrays(played.parameters), played.rows
+        if undo.contributions is not None:
+            kept = retained_counts(app.manifest, leaving)
+            undo.contributions.balance(app.summed.vector(phase.arrays), kept)
+        phase.finish(undo.receipt_account(), undo.undone_clients(), played.diverged)
+
+    def trained_on(self, arrays: Arrays, rounds: int) -> Arrays:
+        """The model after a few more rounds, in which data that was only hidden would return."""
+        sites = AppSites(self._app, self._arguments, arrays)
+        strategy = self._strategy(Continue, sites, Training([], self._trained))
+        self._relapse.discard()
+        played = self._play(strategy, sites, self._relapse, rounds)
+        self._relapse.discard()
+        return sites.arrays(played.parameters)
+
+    def retrain(
+        self, first: Arrays, goal: Goal | None, error_of: Callable[[Arrays], float | None]
+    ) -> None:
+        """Train from the arrays `first`, or go on from where an interrupted attempt stopped."""
+        summed = self._app.summed
+        # Our step needs a model of floats that keeps its shape, which trees, for one, do not.
+        can_step = summed.shapes and not summed.mismatch(self._app.current())
+        if self.folder.done:  # It was killed during the audit.
+            pass
+        elif self._request.method.name == RETRAIN or not can_step:
+            self._replay(first, [])
+        else:
+            self._fast_retrain(AppSites(self._app, self._arguments, first, error_of), first, goal)
+        self._fast_stages.discard()
+
+    def _fast_retrain(self, sites: AppSites, first: Arrays, goal: Goal | None) -> None:
+        training = Training(sites.start, self._trained, goal=goal)
+        # How long a site trains in a round is the app's own affair.
+        strategy = self._strategy(FastRetrain, sites, training, server_only=True)
+        rounds = sum(stage.rounds for stage in strategy.stages([1]) if stage.recipe)
+        played = self._play(strategy, sites, self._fast_stages, rounds)
+        if not strategy.is_finished():  # Its last stage is the training, which the app must redo.
+            self._replay(first, played.rows)
+            return
+        phase = RecordedPhase(self._app, self.folder, sites.arrays(played.parameters))
+        phase.rows = played.rows
+        phase.finish(strategy.receipt_account())
+
+    def _replay(self, first: Arrays, tried: list[Row]) -> None:
+        """Redo each training by the app's own `start`, after the rounds that were `tried`."""
+        app, phase = self._app, RecordedPhase(self._app, self.folder, first, first)
+        if (state := phase.resume()) is None:
+            phase.begin(None)
+
+        def check(row: Row, has_model: bool) -> None:
+            require_whole_round(has_model, row.get("missing", {}))
+            row["round"] = len(tried) + len(phase.rows)
+
+        for training in app.manifest.trainings:
+            end = training.rounds_before + PhaseFolder(app.out / training.folder).summary().rounds
+            if len(phase.rows) >= end:
+                continue
+            begin = 0 if training.goes_on else training.rounds_before
+            arguments, done = as_trained(self._arguments, app.out, training), phase.rows[begin:]
+            app.reset_strategy()
+            start = HookedStart(phase, arguments, done, (state or {}) if done else {}, check)
+            start.run(end - begin)
+            state = start.state()
+        name = type(app.strategy).__name__
+        account = [f"The training was replayed in full with {name}, for {len(phase.rows)} rounds."]
+        if tried:
+            account.append(f"Before that, {len(tried)} faster rounds had fallen short.")
+        finite = (name for name, array in app.current().items() if np.isfinite(array).all())
+        is_sound = all(np.isfinite(phase.arrays.get(name, 0)).all() for name in finite)
+        phase.rows = [*tried, *phase.rows]
+        diverged = None if is_sound else "the new weights hold NaN or infinity"
+        phase.finish(account, diverged=diverged, replayed=True)
