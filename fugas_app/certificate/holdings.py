@@ -51,8 +51,9 @@ class Holdings:
         return {file for f in folders for name in names for file in (self._out / f).rglob(name)}
 
     def _has_models(self) -> bool:
-        names = ("model.safetensors", "checkpoint.safetensors", SERVER_STATE, f".*{DRAFT}")
-        old = any(file.parent != self._result for file in self._files(self._folders, *names))
+        names = ("model.safetensors", "checkpoint.safetensors", SERVER_STATE)
+        files = self._files(self._folders, *names, *(f".{name}{DRAFT}" for name in names))
+        old = any(file.parent != self._result for file in files)
         return old or (not self._manifest.settings.starts_clean and (self._out / INITIAL).exists())
 
     def _has_scores(self) -> bool:

@@ -11,9 +11,8 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import INITIAL
 from fugas_app.store.tensors import read_model
 from strategies import CERTAIN_METHODS, DEFAULT_METHOD, RETRAININGS, UNDO
-from strategies.core.contributions import Contributions
+from strategies.core.contributions import Contributions, obstacle
 from strategies.core.layout import flattened
-from strategies.fugas_undo import obstacle
 
 
 class MethodChoice(NamedTuple):
@@ -39,17 +38,14 @@ def _undo_obstacle(run: Run) -> str | None:
     current, first = current_phase(run.out, manifest), manifest.start_file(run.out, INITIAL)
     if not (sums := current.sums(cached=False)):
         return "the run keeps no sums (see record.sums)"
-    holders = manifest.holders(removal)
-    if not (manifest.settings.starts_clean or holders <= sums.keys()):
-        return "the data is not in the sums, and the first weights may know it"
     # Rounds with a robust rule, such as Krum, cannot be repaired by averaging.
     if any(row.get("own_weighting") for row in current.rows()):
         return "the app's strategy chooses among the updates"
     initial = flattened(read_model(first, trainable_only=True)) if first.exists() else None
     model = flattened(read_model(current.model, trainable_only=True))
-    return obstacle(
-        Contributions(sums, initial), model, holders, retained_counts(manifest, removal)
-    )
+    holders, kept = manifest.holders(removal), retained_counts(manifest, removal)
+    record = Contributions(sums, initial)
+    return obstacle(record, model, holders, kept, manifest.settings.starts_clean)
 
 
 def is_repeat(run: Run) -> bool:

@@ -119,7 +119,7 @@ def _enter(run: Run, request: LedgerRequest) -> LedgerRequest:
         # A setting that the stored request does not know had its default then.
         same = _schedule(Settings()) | last.schedule == request.schedule
         same &= all(getattr(last, k) == getattr(request, k) for k in _INPUTS)
-        if same and request.method.same_as(last.method):
+        if same and (request.method == last.method or request.method.same_as(last.method)):
             last.notice, last.reference = request.notice, request.reference or last.reference
             last.clean, last.keeps_old = request.clean, request.keeps_old
             last.scale = last.scale or request.scale

@@ -116,7 +116,8 @@ class PhaseFolder:
         try:
             if self.done:
                 self.weights()
-                return self.summary().inputs in (None, inputs)
+                # A purge deletes the scores of an interrupted request too.
+                return self.scores_file.exists() and self.summary().inputs in (None, inputs)
             checkpoint = self.checkpoint()
         except InputError:
             return False

@@ -76,11 +76,10 @@ def folders_up_to(manifest: Manifest, number: int) -> list[str]:
 
 
 def _later_scores(out: Path, manifest: Manifest) -> Iterator[Path]:
-    """An attempt that failed after the last honoured one may have scored forgotten data again."""
+    """An attempt that came after the last honoured one may have scored forgotten data again."""
     gone = manifest.forgotten()
     for attempt in manifest.ledger[_last_honoured(manifest) :]:
-        is_same = attempt.removal.overlaps(gone) or gone.overlaps(attempt.removal)
-        if is_same and attempt.status != "pending":
+        if attempt.removal.overlaps(gone) or gone.overlaps(attempt.removal):
             yield from (out / attempt.folder).rglob("scores.safetensors")
 
 
@@ -170,7 +169,7 @@ def erase(out: Path, manifest: Manifest, found: Purgeable) -> PurgeRecord:
     purge = _enter(out, manifest, found)
     manifest.save(out)
     for file in found.files:
-        file.unlink()
+        file.unlink(missing_ok=True)  # Finishing an interrupted command may have deleted it.
     for file in found.histories:
         write_arrays(file, {c: rows for c, rows in read_arrays(file)[0].items() if c not in left})
     for phase in found.recorded:
