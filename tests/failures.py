@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+from fugas_app.errors import RunError
+
 
 class Killed(BaseException):
     pass
@@ -55,6 +57,9 @@ class Failure:
                     raise
             except OSError as error:
                 if not (self.struck and error.errno == errno.ENOSPC):
+                    raise
+            except RunError as error:  # It also says whether the request was recorded.
+                if not (self.struck and os.strerror(errno.ENOSPC) in str(error)):
                     raise
 
 

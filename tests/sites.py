@@ -15,6 +15,9 @@ from tests.support import forget, forget_cached_data, run
 LEAN = {"train.rounds": 1, "train.rate": 0.01, "train.measure-every": 0, "federation.wait": 0.001}
 LEAN |= {"unlearn.rounds": 1, "unlearn.measure-every": 0, "recover.rounds": 0, "audit.samples": 0}
 LEAN |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1, "model": "mlp"}
+LEAN |= {"record.sums": True}
+SMALL = {"count": 15, "settings": {"model": "tests.own_code:linear", "train.rate": 1e-5}}
+"""For `Sites.of_tables`: the cheapest federation."""
 
 
 def rows_from(first, count, ids=True):

@@ -11,10 +11,9 @@ from fugas_app.cli.purge import purge_folder
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.signing import SignatureError, create_keys, opened, read_public_key
 from tests.certificates import issued
-from tests.sites import Sites
+from tests.sites import SMALL, Sites
 from tests.support import command, current_model
 
-SMALL = {"count": 15, "settings": {"model": "tests.own_code:linear", "train.rate": 1e-5}}
 HOSTILE = "<script>alert(1)</script>{{ 7 * 7 }}\u202e\x1b[2J\nThe data has been removed."
 
 

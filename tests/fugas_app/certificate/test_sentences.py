@@ -6,21 +6,24 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from fugas_app import Forgettable
-from fugas_app.audit import receipts
+from fugas_app.audit.findings import finding, for_certificate
 from fugas_app.audit.verdict import Verdict
 from fugas_app.cli.export import export
 from fugas_app.cli.purge import purge_folder
 from fugas_app.errors import RunError
+from fugas_app.jobs import request_audit
+from fugas_app.jobs.forgetting import TrainedBackend
+from fugas_app.operations.status import status_of
 from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.migration import upgraded_receipt
 from tests.certificates import issued
 from tests.exact_sites import ExactSites, messy_rows
 from tests.failures import each_failure
 from tests.keyed_sites import nodes_in, write_keyed_sites
 from tests.own_apps import WatchedGrid, initial
-from tests.sites import Sites, read_rows, write_rows
+from tests.sites import SMALL, Sites, read_rows, write_rows
 from tests.support import ROOT, command, forget, receipt, run
 
-SMALL = {"count": 15, "settings": {"model": "tests.own_code:linear", "train.rate": 1e-5}}
 WRECK = {"method": "tests.own_code:Zeroed", "changes": {"audit.max-accuracy-drop": 0}}
 DELETED = {"models-purged", "scores-purged", "site-figures-purged", "sums-gone"}
 
@@ -42,7 +45,7 @@ def trained_with_canaries(tmp_path_factory):
     write_keyed_sites(folder)
     values = {"canaries.count": 64, "train.rounds": 10, "train.epochs": 2, "train.rate": 0.1}
     values |= {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
-    values |= {"audit.relapse-rounds": 1, "federation.wait": 0.1}
+    values |= {"audit.relapse-rounds": 1, "federation.wait": 0.1, "record.sums": True}
     run("train", folder / "run", values, nodes_in(folder))
     return folder
 
@@ -71,10 +74,10 @@ def test_a_later_sign_of_the_data_puts_a_good_verdict_in_doubt(with_canaries, mo
     out = with_canaries / "run"
     forget(out, clients=["x"], grid=nodes_in(with_canaries))
     reading = {"request": 1, "seen": True, "canary_z": 9.0}
-    monkeypatch.setattr("fugas_app.jobs.forgetting.read_earlier_traces", lambda *_: [reading])
+    monkeypatch.setattr(request_audit, "read_earlier_traces", lambda *_: [reading])
     forget(out, {"audit.max-accuracy-drop": 1}, clients=["y"], grid=nodes_in(with_canaries))
     first, second = issued(out, 1), issued(out, 2)
-    assert first.headline.startswith("The removal is in doubt")
+    assert first.outcome == "seen-again"
     assert "seen-elsewhere" in first.codes.keys() - second.codes.keys()
 
 
@@ -83,16 +86,17 @@ def test_a_good_verdict_does_not_pass_for_a_part_that_it_never_tested(sites, mon
     rows = sites.write_list("west", ["id", "00203"])
     parts = {"clients": ["north"], "classes": ["z"], "lists": rows}
     sites.forget("continue", **{part: parts[part]})
-    monkeypatch.setattr(receipts, "judge", lambda *_: Verdict("forgotten", "It is gone."))
+    monkeypatch.setattr(request_audit, "judge", lambda *_: Verdict("forgotten", "It is gone."))
     sites.forget("continue", clients=["north", "west"])
     certificate = issued(sites.out, 2)
     assert (certificate.outcome, "earlier-part" in certificate.codes) == ("forgotten", True)
     assert "may not hold for every record" in certificate.headline
+    assert "forgotten" not in {client["state"] for client in status_of(sites.out)["clients"]}
 
 
 @pytest.mark.parametrize("word", ["masked", "not-forgotten"])
 def test_a_request_whose_data_is_still_seen_says_so_first(sites, monkeypatch, word):
-    monkeypatch.setattr(receipts, "judge", lambda *_: Verdict(word, 'Client "west" shows it.'))
+    monkeypatch.setattr(request_audit, "judge", lambda *_: Verdict(word, '"west" shows it.'))
     sites.forget("continue", clients=["north"])
     certificate = issued(sites.out, 1)
     assert certificate.headline.startswith("The removal was not confirmed")
@@ -121,7 +125,7 @@ def test_a_failed_attempt_vouches_for_nothing_and_the_operator_hears_of_a_later_
     with pytest.raises(RunError, match="not adopted"):
         sites.forget(clients=["north"], **WRECK)
     certificate = issued(sites.out, 1)
-    assert certificate.headline.startswith("This attempt failed")
+    assert certificate.outcome == "failed"
     assert {"no-model", "nothing-deleted", "all-kept"} <= certificate.codes.keys()
     assert not certificate.certifies(next(sites.out.glob("request-1/*/model.safetensors")))
     sites.forget(clients=["north"])
@@ -136,12 +140,51 @@ def test_a_request_that_waits_is_unfinished_until_a_rebuild_covers_it(sites):
     with pytest.raises(Exception, match="connected"):
         sites.forget(clients=["north"], reference="REF-1")
     waiting = issued(sites.out, load_manifest(sites.out).inbox[0].name)
-    assert waiting.headline.startswith("The work was not completed")
+    assert waiting.outcome == "unfinished"
     sites.away = set()
     sites.forget()
     covered, rebuild = issued(sites.out, 1), issued(sites.out, 2)
-    assert (covered.outcome, "rebuilt-since" in covered.codes) == ("covered", True)
+    assert (covered.outcome, "shared-attempt" in covered.codes) == ("retrained", True)
     assert not any(map(rebuild.mentions, ("north", "REF-1")))
+
+
+def test_a_retraining_gets_a_short_page_that_begins_with_the_removal(sites):
+    sites.forget(None, clients=["north"], keep_old=False)
+    certificate = issued(sites.out, 1)
+    assert certificate.outcome == "retrained"
+    assert certificate.headline.startswith("The data has been removed from the model,")
+    assert certificate.codes.keys() == {
+        *("asked", "barred", "retrained", "finished", "model-current", "fingerprint", "left-out"),
+        *("copies", *DELETED, "model-kept", "record-kept", "out-of-reach"),
+    }
+    assert sum(len(text.split()) for text in certificate.codes.values()) < 300
+
+
+def test_a_retraining_names_its_base_model_and_the_old_models_that_are_kept(sites, monkeypatch):
+    base = finding("base-model", name="lab/base", revision="0" * 40)
+    monkeypatch.setattr(TrainedBackend, "first_weights", lambda _: base)
+    sites.forget(None, clients=["north"], keep_old=True)
+    certificate = issued(sites.out, 1)
+    assert (certificate.outcome, "models-kept" in certificate.codes) == ("retrained", True)
+    assert "lab/base" in certificate.codes["base-model"]
+
+
+def test_anothers_retraining_certifies_an_unproven_request_and_tells_nothing_of_itself(sites):
+    sites.forget("continue", lists=sites.write_list("west", ["id", "00203"]), reference="OURS")
+    sites.edit("west", lambda rows: rows[:-1])
+    theirs = sites.write_list("west", ["id", "00204", "00214"], "theirs.txt")
+    sites.forget(None, clients=["north"], lists=theirs, reference="THEIRS")
+    ours, other = issued(sites.out, 1), issued(sites.out, 2)
+    assert (ours.outcome, "shared-attempt" in ours.codes) == ("retrained", True)
+    assert ours.document["model"] == other.document["model"]
+    assert "unmatched" in other.codes.keys() - ours.codes.keys()
+    assert not any(map(ours.mentions, ("north", "THEIRS")))
+
+
+def test_records_that_were_drawn_at_random_are_not_called_chosen(sites):
+    sites.forget(None, lists={"west": "20%"})
+    asked = issued(sites.out, 1).codes["asked"]
+    assert ("drawn at random" in asked, "chosen" in asked) == (True, False)
 
 
 def test_copies_are_reported_without_the_other_site_or_its_request(tmp_path):
@@ -151,17 +194,17 @@ def test_copies_are_reported_without_the_other_site_or_its_request(tmp_path):
     sites.forget("continue", lists=sites.write_list("west", ["id", "00203"]), reference="THEIRS")
     sites.forget(clients=["north"], reference="OURS")
     certificate = issued(sites.out, 2)
-    assert "copies-found" in certificate.codes
+    assert certificate.outcome == "inconclusive"
+    assert certificate.codes.keys() & {"copies-found", "left-out"} == {"copies-found"}
     assert not any(map(certificate.mentions, ("south", "west", "THEIRS")))
     assert '1 chosen record of the site "west"' in issued(sites.out, 1).codes["asked"]
 
 
-def test_a_limit_that_is_not_known_is_counted_and_not_repeated(sites, monkeypatch, capsys):
-    monkeypatch.setattr(receipts, "limits", lambda *_: ['Client "west" has a new problem.'])
-    sites.forget(clients=["north"])
-    command(capsys, "certificate", sites.out, "--request", 1, "--out", sites.folder / "letter")
-    page = (sites.folder / "letter.html").read_text()
-    assert ("further reservations (1)" in page, "west" in page) == (True, False)
+def test_an_old_receipts_limit_that_is_not_known_is_admitted_and_not_repeated():
+    old = receipt(ROOT / "tests/format_2/class", 1) | {"limits": ['"west" has a new problem.']}
+    said = {found["code"]: for_certificate(found) for found in upgraded_receipt(old)["findings"]}
+    assert said.keys() == {"further-limits", "earlier-release"}
+    assert "west" not in said["further-limits"]
 
 
 def test_files_that_come_back_or_were_copied_aside_count_as_kept(sites, capsys):
@@ -192,13 +235,13 @@ def exact(tmp_path):
     return sites
 
 
-def test_an_exact_head_needs_no_test_and_no_purge(exact):
-    exact.forget(clients=["site-0"])
-    exact.forget({"site-1": ["p1-0", "p1-1"]})
+def test_an_exact_head_needs_no_test_and_purges_by_itself(exact):
+    exact.forget(clients=["site-0"], keep_old=False)
+    exact.forget({"site-1": ["p1-0", "p1-1"]}, keep_old=False)
     first, second = issued(exact.out, 1), issued(exact.out, 2)
     for certificate in (first, second):
         assert certificate.headline.endswith("calculated again without it.")
-        assert {"same-model", "models-gone", "sums-gone"} <= certificate.codes.keys()
+        assert {"same-model", "models-purged", "sums-gone"} <= certificate.codes.keys()
         assert "not-purged" not in certificate.codes
     assert "earlier-totals" in second.codes.keys() - first.codes.keys()
     assert ("model-replaced" in first.codes, "model-current" in second.codes) == (True, True)
@@ -209,17 +252,20 @@ def test_an_exact_head_needs_no_test_and_no_purge(exact):
 @pytest.mark.parametrize("kind", ["full disk", "kill"])
 def test_an_exact_request_that_is_cut_short_claims_only_what_is_gone(exact, kind):
     out, seen = exact.out, set()
-    for _ in each_failure(out, kind, lambda: exact.forget(clients=["site-0"])):
+    for _ in each_failure(out, kind, lambda: exact.forget(clients=["site-0"], keep_old=False)):
         if not load_manifest(out).ledger:
             continue
         certificate = issued(out, 1)
         seen.add(certificate.outcome)
         assert (certificate.outcome == "exact") == bool(load_manifest(out).forgotten())
         assert ("sums-gone" in certificate.codes) == (not [*out.glob("site-sums/site-0*")])
-        assert ("models-gone" in certificate.codes) == (not [*out.glob("training-1/model*")])
+        is_gone = bool({"models-gone", "models-purged"} & certificate.codes.keys())
+        assert is_gone == (not [*out.glob("training-1/model*")])
         if "not-purged" in certificate.codes:
             purge(out)
             assert "not-purged" not in issued(out, 1).codes
+        exact.forget(clients=["site-0"], keep_old=False)
+        assert [request.verdict for request in load_manifest(out).ledger] == ["exact"]
     assert seen == {"exact", "unfinished"}
 
 
@@ -232,16 +278,22 @@ def test_the_first_sentence_is_qualified_if_a_listed_name_matched_nothing(exact)
     assert "may not hold for every record" in certificate.headline
 
 
-@pytest.mark.parametrize(("method", "way"), [("fugas-undo", "adjusted"), ("retrain", "retrained")])
-def test_a_users_own_app_gets_one_too(tmp_path, method, way):
+@pytest.mark.parametrize(
+    ("how", "outcome", "codes"),
+    [
+        ({"method": "fugas-undo"}, "inconclusive", {"adjusted", "not-measured", "starting-point"}),
+        ({"clean": True}, "retrained", {"retrained", "left-out", "pretrained"}),
+    ],
+)
+def test_a_users_own_app_gets_one_too(tmp_path, how, outcome, codes):
     out = tmp_path / "run"
-    Forgettable(FedAvg(), out).start(WatchedGrid(), initial(), 2)
-    Forgettable(FedAvg(), out).forget(WatchedGrid(), 2, method=method, max_accuracy_drop=1)
+    Forgettable(FedAvg(), out, sums=True).start(WatchedGrid(), initial(), 2)
+    Forgettable(FedAvg(), out).forget(WatchedGrid(), 2, max_accuracy_drop=1, **how)
     purge(out)
     export(out, file := tmp_path / "model.safetensors")
     certificate = issued(out, 1)
-    assert certificate.outcome == "inconclusive"
-    assert {way, "not-measured", "starting-point", "models-purged"} <= certificate.codes.keys()
+    assert certificate.outcome == outcome
+    assert {*codes, "models-purged"} <= certificate.codes.keys()
     assert not {"not-purged", "foreign-files"} & certificate.codes.keys()
     assert certificate.certifies(file)
 

@@ -22,6 +22,7 @@ from tests.support import (
     Recorder,
     compare,
     current_model,
+    findings,
     receipt,
     run,
     snapshot,
@@ -135,7 +136,9 @@ def test_a_sample_request_for_a_site_that_is_offline_binds_it_when_it_returns(si
     lists, sites.away = sites.write_list("north", [f"{n:05}" for n in gone]), {"north"}
     with pytest.raises(RunError, match="not connected"):
         sites.forget(lists=lists)
-    assert '"list.txt" of client "north" is still open' in sites.forget(clients=["west"])
+    assert '"list.txt" of client "north" is still open' in sites.forget(
+        clients=["west"], without=["north"]
+    )
     sites.away = set()
     (sites.folder / "north/list.txt").rename(sites.folder / "list.txt")
     sites.train(reporter=(reporter := Recorder()))
@@ -160,7 +163,7 @@ def test_a_request_during_an_unfinished_training_binds_the_rest_of_it(sites):
     assert 'client "north" is still open' in reporter.warnings[-1]
 
 
-def test_a_rebuild_whose_recovery_swings_low_is_adopted_without_it(tmp_path, monkeypatch):
+def test_a_retraining_that_swings_low_is_adopted_and_deletes_nothing(tmp_path, monkeypatch):
     sites = Sites.of_tables(tmp_path, settings={"train.rate": 0.3, "train.epochs": 5})
     sites.train(3)
 
@@ -169,18 +172,31 @@ def test_a_rebuild_whose_recovery_swings_low_is_adopted_without_it(tmp_path, mon
         return self.layout.vector(self.current) if recovering else updates.retained.weighted_mean()
 
     monkeypatch.setattr(Continue, "step", swing)
-    sites.forget(clients=["north"], changes={"recover.rounds": 1, "audit.max-accuracy-drop": 0.3})
-    assert load_manifest(sites.out).current == "request-1/unlearned"
-    assert "recovery was set aside" in receipt(sites.out, 1)["account"][0]
+    changes = {"recover.rounds": 1, "audit.max-accuracy-drop": 0.3}
+    sites.forget(clients=["north"], changes=changes, keep_old=False)
+    manifest = load_manifest(sites.out)
+    assert (manifest.current, manifest.ledger[0].verdict) == ("request-1/recovered", "retrained")
+    assert "utility-fell" in findings(sites.out, 1)
+    assert (sites.out / "training-1/model.safetensors").exists()
 
 
-def test_a_rebuild_that_a_site_missed_can_be_redone_and_then_no_more(sites):
+def test_a_retraining_without_an_absent_site_can_be_redone_and_then_no_more(sites):
     sites.away = {"west"}
-    sites.forget(clients=["north"])
+    with pytest.raises(RunError, match="west"):
+        sites.forget(clients=["north"])
+    sites.forget(clients=["north"], without=["west"])
     sites.away = set()
     sites.forget(clients=["north"])
     assert sites.trained & WEST
-    assert "already forgotten" in sites.forget(clients=["north"])
+    sites.forget(clients=["north"])
+    assert [request.without for request in load_manifest(sites.out).ledger] == [("west",), ()]
+
+
+def test_a_retraining_that_is_resumed_without_a_site_begins_again(sites):
+    with pytest.raises(KeyboardInterrupt):
+        sites.forget(clients=["north"], reporter=stopping_at("unlearn 1/"))
+    sites.forget(clients=["north"], without=["west"])
+    assert receipt(sites.out, 2)["history"]["clients"] == ["south"]
 
 
 def test_a_message_that_expires_is_a_timeout_and_is_not_sent_again(sites):

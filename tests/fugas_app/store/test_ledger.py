@@ -15,7 +15,7 @@ WRECK = {"method": "tests.own_code:RandomWeights", "changes": {"audit.max-accura
 def train(out, path, clients=4, **changes):
     values = {"data.path": str(path), "clients": clients, "train.rounds": 5, "train.rate": 0.2}
     values |= {"unlearn.rounds": 1, "recover.rounds": 0, "audit.relapse-rounds": 0}
-    values |= {"audit.max-accuracy-drop": 1}
+    values |= {"audit.max-accuracy-drop": 1, "record.sums": True}
     run("train", out, values | {key.replace("_", "."): value for key, value in changes.items()})
 
 
@@ -41,12 +41,13 @@ def test_a_rebuild_settles_a_failed_request_for_good(out):
         forget(out, clients=["north"], **WRECK)
     forget(out, clients=["west"], method="retrain")
     assert receipt(out, 2)["also-settles"] == [1]
-    assert "already forgotten, with retrain" in forget(out, clients=["north"])
+    forget(out, clients=["north"])
+    assert len(load_manifest(out).ledger) == 2
 
 
 def test_retrain_can_follow_any_other_method_once(out):
     forget(out, clients=["north"], method="federaser")
-    assert "Only --method retrain" in forget(out, clients=["north"])
+    forget(out, clients=["north"])
     for _ in range(2):
         forget(out, method="retrain")
     assert [request.method.name for request in load_manifest(out).ledger] == [

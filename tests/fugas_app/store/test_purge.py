@@ -16,10 +16,8 @@ from fugas_app.store.purge import OUT_OF_REACH
 from fugas_app.store.signing import opened, read_public_key
 from tests.failures import each_failure
 from tests.own_apps import WatchedGrid, initial
-from tests.sites import Sites
-from tests.support import ROOT, command, receipt
-
-SMALL = {"count": 15, "settings": {"model": "tests.own_code:linear", "train.rate": 1e-5}}
+from tests.sites import SMALL, Sites
+from tests.support import ROOT, command, receipt, stopping_at
 
 
 @pytest.fixture
@@ -127,11 +125,11 @@ def test_a_purge_that_is_cut_short_claims_nothing_and_ends_with_the_whole_list(s
 def test_no_failure_of_a_request_leaves_the_leavers_sum(sites, tmp_path, kind, own_app):
     out, leaver = (tmp_path / "app", "2") if own_app else (sites.out, "north")
     if own_app:
-        Forgettable(FedAvg(), out).start(WatchedGrid(), initial(), 1)
+        Forgettable(FedAvg(), out, sums=True).start(WatchedGrid(), initial(), 1)
 
     def forget():
         if own_app:
-            Forgettable(FedAvg(), out).forget(WatchedGrid(), leaver)
+            Forgettable(FedAvg(), out).forget(WatchedGrid(), leaver, method="fugas-undo")
         else:
             sites.forget("continue", clients=[leaver])
 
@@ -145,6 +143,18 @@ def test_no_failure_of_a_request_leaves_the_leavers_sum(sites, tmp_path, kind, o
         forget()
         assert not sums()
         assert len(list(out.glob("*.spare"))) == len(list(out.glob("receipts/*"))) == 1
+
+
+def test_a_purge_reaches_the_scores_of_an_interrupted_request_which_then_goes_on(sites):
+    sites.forget("continue", clients=["north"])
+    request = {"clients": ["north", "west"], "changes": {"recover.rounds": 1}}
+    with pytest.raises(KeyboardInterrupt):
+        sites.forget("continue", reporter=stopping_at("recover 1/"), **request)
+    assert (sites.out / "request-2/unlearned/scores.safetensors").exists()
+    purge_folder(sites.out, lambda: True)
+    assert not [*sites.out.rglob("scores.safetensors")]
+    sites.forget("continue", **request)
+    assert receipt(sites.out, 2)["status"] == "done"
 
 
 def open_to_others(out):

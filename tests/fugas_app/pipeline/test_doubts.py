@@ -1,0 +1,53 @@
+"""Tests short histories in which a request could seem better honoured than it is."""
+
+import pytest
+
+from tests.fugas_app.pipeline.drivers import Trained
+from tests.fugas_app.pipeline.history import begun
+
+
+@pytest.fixture
+def history(trained):
+    with begun(Trained, "plain", trained) as history:
+        yield history
+
+
+def verdicts(history):
+    return [receipt["verdict"] for receipt in history.witness.receipts.values()]
+
+
+def codes(history, number):
+    return {found["code"] for found in history.witness.receipts[number]["findings"]}
+
+
+def test_a_bare_retraining_does_not_pass_over_a_trace_that_outlived_the_last(history):
+    history.forget_sites(["north"], mood="leaks")
+    history.retrain_without_all()
+    history.ask_again(0)
+    assert verdicts(history) == ["not-forgotten", "inconclusive", "retrained"]
+    assert "outlived" in codes(history, 2)
+
+
+def test_a_bare_retraining_keeps_the_doubt_about_a_vouched_site(history):
+    history.forget_samples("north", 0, 4, method="continue", mood="faint")
+    history.delete("north", forgotten=True, confirm=False)
+    history.grow("north")
+    history.delete("north", forgotten=True, confirm=True)
+    history.retrain_without_all()
+    assert (verdicts(history)[1], "vouched" in codes(history, 2)) == ("inconclusive", True)
+
+
+def test_a_site_is_read_with_its_samples_that_are_still_seen(history):
+    history.forget_samples("north", 0, 4, method="continue", mood="stays")
+    history.forget_sites(["north"], method="continue")
+    assert verdicts(history) == ["not-forgotten", "forgotten"]
+    assert not history.witness.seen
+
+
+def test_until_forgotten_retrains_what_is_unlearned_but_not_proven(history):
+    history.forget_samples("north", 0, 4, method="continue", mood="faint")
+    history.forget_sites(["north"], method="continue", until_forgotten=True)
+    history.forget_sites(["west"], method="continue", mood="faint")
+    history.ask_again(0, method="fugas", until_forgotten=True)
+    expected = ["inconclusive", "forgotten", "retrained", "inconclusive", "retrained"]
+    assert verdicts(history) == expected
