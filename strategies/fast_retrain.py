@@ -17,11 +17,8 @@ from strategies.core.options import Options
 from strategies.core.spectral import SpectralStep
 from strategies.retrain import Retrain
 
-STAGES = (0.16, 0.14, 0.2)
-"""Each stage's share of the training's work."""
-WANTED_ROUNDS, SHORTEST = 16, 1 / 4
-"""Momentum needs rounds, so after a short training the first stage shortens them, to a quarter at
-most. Otherwise they stay whole: the step would lengthen the noise of a part of the samples too."""
+STAGES = ((0.16, 1 / 4), (0.14, 1), (0.2, 1))
+"""Each stage's share of the training's work, and its rounds' length beside the training's."""
 UNSCORED_STAGES = 2
 """How many stages run if the retained sites give no held-out score."""
 FEWEST_ROUNDS = 2
@@ -65,8 +62,7 @@ class FastRetrain(Retrain):
         recipes = [self.trained_recipe(number + 1) for number in range(self.training.rounds)]
         whole = sum(work(recipe.epochs, recipe.batch_size) for recipe in recipes)
         stages: list[Stage] = []
-        for share in STAGES if recipes else ():
-            length = 1 if stages else min(max(share * len(recipes) / WANTED_ROUNDS, SHORTEST), 1)
+        for share, length in STAGES if recipes else ():
             recipe = self._shortened(recipes[-1], length)
             paid = min(whole / work(recipe.epochs, recipe.batch_size), len(recipes) / length)
             if (rounds := math.floor(share * paid + 1e-9)) >= FEWEST_ROUNDS:
@@ -74,14 +70,15 @@ class FastRetrain(Retrain):
         return [*stages, Stage(len(recipes), None)]
 
     def _shortened(self, recipe: Recipe, length: float) -> Recipe:
-        """Fit the training's recipe to the spectral step. AdamW restarts, so its rounds stay."""
+        """The same samples go further in more and shorter rounds, unless each restarts AdamW."""
         server_rate = recipe.server_rate if recipe.server != "fedadam" else None
         recipe = recipe.changed(server=SPECTRAL, server_rate=server_rate)
         recipe = recipe.changed(schedule="constant", rate_decay=1)
         if self.options.server_only or recipe.optimizer != "sgd":
             return recipe
-        # Momentum at both ends is unstable, so a higher rate stands in for the clients' own.
-        rate = recipe.rate / math.sqrt(1 - recipe.momentum)
+        # Momentum at both ends is unstable, so a higher rate stands in for the clients' own. It is
+        # halved, since the step lengthens the noise of a short round too.
+        rate = recipe.rate / 2 / (1 - recipe.momentum) ** 0.75
         return recipe.changed(epochs=length * recipe.epochs, momentum=0, rate=rate)
 
     @cached_property
@@ -104,7 +101,8 @@ class FastRetrain(Retrain):
 
     def rounds(self, planned: int) -> int:
         if not self.memory:  # The most that any sites could need.
-            return math.ceil((1 + sum(STAGES)) * self.training.rounds) + WANTED_ROUNDS
+            shares = 1 + sum(share / length for share, length in STAGES)
+            return math.ceil(shares * self.training.rounds)
         begun = len(self._errors) + (not self.is_finished())
         return sum(stage.rounds for stage in self._plan[:begun])
 
@@ -121,6 +119,7 @@ class FastRetrain(Retrain):
     def take_score(self, error: float | None) -> None:
         errors = [*self._errors, math.nan if error is None else error]
         self.memory |= {"errors": np.array(errors), "played": np.array(0)}
+        SpectralStep(self.server_state).refine()
 
     def is_finished(self) -> bool:
         if not (errors := self._errors):

@@ -11,8 +11,8 @@ from clients.protocol.base_models import Instruction
 Augmentation = Literal["crop", "flip"]
 SPECTRAL = "spectral"
 """The server step of `fast-retrain`."""
-TAPER = 0.4
-"""Over this last share of its rounds, that step shrinks toward zero."""
+SHORTEST_TAPER, TAPERED_ROUNDS = 0.4, 64
+"""That step shrinks toward zero over the last 40% of a short run, and all through a long one."""
 
 
 class OptimizerSettings(Instruction):
@@ -99,8 +99,9 @@ class Recipe(OptimizerSettings, ServerSettings, RoundSchedule):
         if self.server != SPECTRAL or not self.horizon:
             return fixed
         left = max(self.horizon - passed, 1) / self.horizon
+        taper = min(max(self.horizon / TAPERED_ROUNDS, SHORTEST_TAPER), 1)
         return fixed.changed(
-            server_rate=(self.server_rate or 1) * min(left / TAPER, 1),
+            server_rate=(self.server_rate or 1) * min(left / taper, 1),
             server_momentum=max(1 - 1.6 / math.sqrt(self.horizon), 0),
         )
 

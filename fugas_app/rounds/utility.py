@@ -10,8 +10,8 @@ from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import Utility
 from strategies.core.plan import Goal
 
-LEARNING_CURVE = 0.35
-"""With n samples, the error is taken to go as n to the minus this power."""
+LEARNING_CURVE, STEEPEST_CURVE = 0.15, 0.35
+"""With n samples, the error goes as n to the minus this power: as a rule, and at most."""
 
 
 def held_out_error(tallies: Collection[Tally]) -> float | None:
@@ -37,14 +37,15 @@ def retained_part(tallies: Mapping[str, Tally], barred: Removal) -> dict[str, Ta
 
 
 def goal_of(tallies: Collection[Tally], samples_then: int, samples_now: int) -> Goal | None:
-    """Aim at the error in these tallies of a model that was trained on `samples_then` samples."""
+    """Aim at the error in these tallies, as it would be after a training on fewer samples."""
     if (error := held_out_error(tallies)) is None:
         return None
     margin, noise = 0.015 * abs(error), 0.015 * abs(error)
     if not any(tally.means for tally in tallies):
         margin, noise = 0.005, math.sqrt(error * (1 - error) / measures.accuracy(tallies).total)
     fewer = max(samples_then / max(samples_now, 1), 1)
-    return Goal(error, margin, noise + abs(error) * (fewer**LEARNING_CURVE - 1))
+    usual, most = (abs(error) * (fewer**power - 1) for power in (LEARNING_CURVE, STEEPEST_CURVE))
+    return Goal(error + usual, margin, noise + most - usual)
 
 
 def note_utility(

@@ -15,12 +15,14 @@ GAIN = 50.0
 """γ: the factor on a layer's weakest directions. Its strongest keeps its length."""
 REACH = 0.2
 """The most that a step may move a layer, as a share of the layer's own length."""
+FINE_REACH = 0.05
+"""The same for a model that has settled once, which longer steps would shake apart."""
 RISE = 1.25
 """A loss that is this many times its running mean shows that the steps were too long."""
-MOST_STRIDE = 10.0
+MOST_STRIDE = 20.0
 """The largest factor on the whole step, for clients whose rate is far too low."""
 _MOST_ROWS = 1024
-_VELOCITY, _STRIDE, _TRUST, _LOSS = "velocity", "stride", "trust", "loss"
+_VELOCITY, _STRIDE, _TRUST, _LOSS, _REACH = "velocity", "stride", "trust", "loss", "reach"
 
 
 def lengthened(matrix: Vector, gain: float) -> Vector:
@@ -54,9 +56,13 @@ class SpectralStep:
 
     def back_off(self) -> None:
         """Drop the momentum, and from now on keep closer to FedAvg."""
-        trust = self.trust
-        self.state.clear()
-        self.state[_TRUST] = np.array(trust / 2)
+        self.state[_TRUST] = np.array(self.trust / 2)
+        for key in (_VELOCITY, _STRIDE, _LOSS):
+            self.state.pop(key, None)
+
+    def refine(self) -> None:
+        """Keep all further steps short."""
+        self.state[_REACH] = np.array(FINE_REACH)
 
     def watch(self, loss: float) -> None:
         """Take in the clients' mean loss in a round, and back off if it has jumped."""
@@ -84,6 +90,7 @@ class SpectralStep:
         step = momentum * velocity
         step += update
         step *= stride
+        reach = float(self.state.get(_REACH, REACH))
         ends = np.cumsum([layer.size for layer in layers])[:-1]
         parts = zip(layers, np.split(update, ends), np.split(step, ends), strict=True)
         with single_threaded():
@@ -91,7 +98,7 @@ class SpectralStep:
                 if layer.ndim > 1 and layer.size:
                     own[:] = lengthened(own.reshape(len(layer), -1), GAIN).reshape(-1)
                     # A layer that starts at zero, as LoRA's second factor does, must get going.
-                    most = max(REACH * norm(layer.reshape(-1)), norm(plain) / (1 - momentum))
+                    most = max(reach * norm(layer.reshape(-1)), norm(plain) / (1 - momentum))
                     own *= min(1, most / (norm(own) or 1))
                 own[:] = rate * (plain + self.trust * (own - plain))
         return step
