@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.common import ndarrays_to_parameters
 
+from clients.protocol.instructions import MOST_SAMPLES
+from clients.protocol.recipe import Recipe
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.app_sites import AppSites, require_whole_round
 from fugas_app.forgettable.arrays import Arrays
 from fugas_app.forgettable.hooked_start import HookedStart, StartArguments
 from fugas_app.forgettable.recorded_phase import RecordedPhase
-from fugas_app.forgettable.training import as_trained
+from fugas_app.forgettable.training import as_trained, finished_rows
 from fugas_app.pipeline.choice import retained_counts
 from fugas_app.rounds.loop import Played, play
 from fugas_app.rounds.phases import Phase
@@ -20,12 +22,10 @@ from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
 from fugas_app.store.sum_files import SumFiles
-from strategies import RETRAIN
+from strategies import RETRAIN, FastRetrain, FugasUndo
 from strategies.core.base import UnlearningStrategy
 from strategies.core.fedavg import Continue
 from strategies.core.plan import Goal, Plan, Training
-from strategies.fast_retrain import FastRetrain
-from strategies.fugas_undo import FugasUndo
 
 S = TypeVar("S", bound=UnlearningStrategy)
 
@@ -45,6 +45,11 @@ class AppMethods:
         self._fast_stages.discard()
         self.folder.discard()
 
+    def _recipe(self) -> Recipe:
+        """Describe a site's round as one step, which decays the weights as training's did."""
+        decays = [row["decay"] for row in finished_rows(self._app) if "decay" in row]
+        return Recipe(rate=1, weight_decay=max([0, *decays[-1:]]), batch_size=MOST_SAMPLES)
+
     def _strategy(
         self,
         kind: type[S],
@@ -54,6 +59,7 @@ class AppMethods:
         **options: Any,
     ) -> S:
         plan = Plan(
+            recipe=self._recipe(),
             excluded=self._app.manifest.requested(),
             trainable=sites.trainable,
             layers=sites.layers,

@@ -80,7 +80,7 @@ def _open_phase(run: AppRun, record: TrainingRecord) -> tuple[RecordedPhase, Sta
     return phase, last_settings(run)
 
 
-def _finished_rows(run: AppRun) -> list[Row]:
+def finished_rows(run: AppRun) -> list[Row]:
     """The rounds of all finished trainings."""
     finished = (training for training in run.manifest.trainings if training.done)
     return [row for training in finished for row in PhaseFolder(run.out / training.folder).rows()]
@@ -162,7 +162,7 @@ def train(
     trained = rounds_trained(out, manifest)
     if last.done and total == trained:
         finished = RecordedPhase.finished(run, PhaseFolder(out / str(manifest.current)))
-        done = _finished_rows(run) if is_total else []
+        done = finished_rows(run) if is_total else []
         return HookedStart(finished, arguments, done, {}).run(len(done))
     if last.done:
         name = f"training-{len(manifest.trainings) + 1}"
@@ -178,7 +178,7 @@ def train(
     def number(row: Row, _: bool) -> None:
         row["round"] = record.rounds_before + len(phase.rows)
 
-    earlier = _finished_rows(run) if record.goes_on else []
+    earlier = finished_rows(run) if record.goes_on else []
     start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
     result = start.run(len(earlier) + total - record.rounds_before)
     _check_result(phase, result)
