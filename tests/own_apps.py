@@ -11,13 +11,16 @@ from fugas_app.store.manifest_file import load_manifest
 from results.local_grid import LocalGrid
 
 WIDTH, HIDDEN = 24, 12
+COUNT = "norm.num_batches_tracked"
+ALL_FOUR = {"min_available_nodes": 4, "min_train_nodes": 4, "min_evaluate_nodes": 4}
 
 
 def initial(seed=0):
     rng = np.random.default_rng(seed)
     shapes = {"hidden": (HIDDEN, WIDTH), "bias": (HIDDEN,), "head": (HIDDEN,)}
     arrays = {name: rng.normal(size=shape).astype("f4") / 5 for name, shape in shapes.items()}
-    return record(arrays | {"norm.num_batches_tracked": np.array(0)})
+    statistics = {"norm.running_mean": np.zeros(WIDTH, "f4"), COUNT: np.array(0)}
+    return record(arrays | statistics)
 
 
 def record(arrays):
@@ -52,7 +55,8 @@ def trained(w, inputs, targets, rate=0.1, decay=0.0):
         back = np.outer(error, w["head"]) * (1 - hidden**2)
         slopes = {"hidden": back.T @ inputs, "bias": back.sum(0), "head": hidden.T @ error}
         w = w | {name: w[name] - rate * (g + decay * w[name]) for name, g in slopes.items()}
-    return w | {"norm.num_batches_tracked": w["norm.num_batches_tracked"] + 3}
+    mean = (w["norm.running_mean"] + inputs.mean(0)) / 2
+    return w | {"norm.running_mean": mean, COUNT: w[COUNT] + 3}
 
 
 def client_app(decay=0.0, mods=(site_mod,), train_mods=(), evaluates=True, data=None):
@@ -105,5 +109,20 @@ def killed_in_round(number, kind="train"):
     return kill
 
 
+def killed_at_message(count):
+    """Stops the run in place of the message of this number, of whatever kind."""
+    left = iter(range(count, -1, -1))
+
+    def kill(site, message):
+        if next(left, None) == 1:
+            raise KeyboardInterrupt
+
+    return kill
+
+
 def last_receipt(out):
     return json.loads((out / load_manifest(out).ledger[-1].receipt_file).read_text())
+
+
+def last_findings(out):
+    return {found["code"]: found for found in last_receipt(out)["findings"]}

@@ -71,7 +71,11 @@ def fit(strategy: Strategy, grid: Grid, rounds: int) -> ArrayRecord:
 def main(grid: Grid, context: Context) -> None:
     out, site, rounds = (context.run_config[key] for key in ("out", "forget", "num-server-rounds"))
     strategy = Forgettable(FedAvg(min_train_nodes=3, min_available_nodes=3), out)  # FUGAS
-    arrays = strategy.forget(grid, site) if site != "" else fit(strategy, grid, rounds)  # FUGAS
+    if site == "":
+        arrays = fit(strategy, grid, rounds)
+    else:
+        print(f"Forgetting site {site}. The first weights are random, so they are clean.")
+        arrays = strategy.forget(grid, site, clean=True)  # FUGAS
     inputs = samples(1, held_out=True)[0]
     with_it, without = (
         predict(arrays.to_numpy_ndarrays(), x)[0] for x in (inputs + np.eye(8)[-1], inputs)

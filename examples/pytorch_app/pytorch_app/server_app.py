@@ -25,6 +25,8 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     strategy = FedAvgM(server_momentum=0.5, min_train_nodes=4, min_available_nodes=4)
     strategy = Forgettable(strategy, out=config["out"])  # FUGAS
-    site = config["forget"]
-    arrays = strategy.forget(grid, site) if site != "" else train(strategy, grid, config)  # FUGAS
+    if config["forget"] == "":
+        arrays = train(strategy, grid, config)
+    else:  # The first weights are random, so they are clean of the sites' data.
+        arrays = strategy.forget(grid, config["forget"], clean=True)  # FUGAS
     print(f"The model has {len(arrays)} arrays.")

@@ -109,7 +109,7 @@ def test_a_hook_that_shows_nothing_gives_no_verdict(hook, mods, cause, tmp_path)
     arrays = initial()
     arrays["norm.num_batches_tracked"] = type(arrays["head"])(np.zeros(1))
     audit_hook(app := client_app(train_mods=mods))(hook)
-    Forgettable(FedAvg(), tmp_path).start(WatchedGrid(app), arrays, 6)
+    Forgettable(FedAvg(), tmp_path, sums=True).start(WatchedGrid(app), arrays, 6)
     Forgettable(FedAvg(), tmp_path).forget(WatchedGrid(app), 1, method="fugas-undo")
     row = last_receipt(tmp_path)["audit"][-1]
     assert row["verdict"] == "inconclusive"

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from clients import TracedDataset, audit_hook, site_mod
 from clients.common.errors import InputError
 from fugas_app import Forgettable
+from fugas_app.store.manifest_file import load_manifest
 from tests.own_apps import WatchedGrid, last_receipt, record, values
 
 Pair = namedtuple("Pair", "image label")
@@ -106,7 +107,7 @@ def classifier(strength):
 def test_canaries_give_a_verdict_with_no_tracer_or_a_blind_one(strength, tmp_path):
     app = classifier(strength)
     start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})
-    Forgettable(FedAvg(fraction_evaluate=0), tmp_path).start(WatchedGrid(app), start, 8)
+    Forgettable(FedAvg(fraction_evaluate=0), tmp_path, sums=True).start(WatchedGrid(app), start, 8)
     Forgettable(FedAvg(fraction_evaluate=0), tmp_path).forget(
         WatchedGrid(app), 1, method="fugas-undo"
     )
@@ -119,7 +120,7 @@ def test_canaries_give_a_verdict_with_no_tracer_or_a_blind_one(strength, tmp_pat
 
 def test_a_trace_does_not_vouch_for_rounds_from_before_the_hook(tmp_path, monkeypatch):
     def wrapped():
-        return Forgettable(FedAvg(fraction_evaluate=0), tmp_path)
+        return Forgettable(FedAvg(fraction_evaluate=0), tmp_path, sums=True)
 
     app = classifier(0)
     start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})
@@ -127,10 +128,23 @@ def test_a_trace_does_not_vouch_for_rounds_from_before_the_hook(tmp_path, monkey
         patch.setattr("clients.own_app.audit_hook.APPS", WeakSet())
         wrapped().start(WatchedGrid(app), start, 1)
     wrapped().start(WatchedGrid(app), start, 8)
-    wrapped().forget(WatchedGrid(app), 1)
+    wrapped().forget(WatchedGrid(app), 1, method="fugas-undo")
     after = last_receipt(tmp_path)["audit"][-1]
     assert after["verdict"] == "inconclusive"
     assert 'site "1" had trained before it had an audit hook' in after["reason"]
-    wrapped().forget(WatchedGrid(app), 1, method="retrain")
-    wrapped().forget(WatchedGrid(app), 2)
+    wrapped().forget(WatchedGrid(app), 1, method="retrain", clean=True)
+    wrapped().forget(WatchedGrid(app), 2, method="fugas-undo")
     assert last_receipt(tmp_path)["audit"][-1]["verdict"] == "forgotten"
+
+
+def test_canaries_that_outlive_a_retraining_overrule_the_word_that_arrays_are_clean(tmp_path):
+    app, strategy = classifier(0), FedAvg(fraction_evaluate=0)
+    start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})
+    learnt = strategy.start(WatchedGrid(app), start, 8).arrays
+    Forgettable(strategy, tmp_path).start(WatchedGrid(app), learnt, 2, clean=True)
+    Forgettable(strategy, tmp_path).forget(WatchedGrid(app), 1)
+    assert last_receipt(tmp_path)["verdict"] == "not-forgotten"
+    assert load_manifest(tmp_path).open_requests()
+    Forgettable(strategy, tmp_path).forget(WatchedGrid(app), 1, clean_arrays=start)
+    assert last_receipt(tmp_path)["verdict"] == "retrained"
+    assert not load_manifest(tmp_path).open_requests()

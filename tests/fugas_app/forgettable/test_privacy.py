@@ -48,7 +48,7 @@ def test_central_dp_is_refused_inside_and_outside(wrap, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["handler", "before", "after"])
-def test_local_dp_adds_its_noise_in_training_and_in_repair(place, tmp_path):
+def test_local_dp_adds_its_noise_in_training_and_in_every_request(place, tmp_path):
     mods = {"before": [local_dp(), site_mod], "after": [site_mod, local_dp()]}.get(
         place, [site_mod]
     )
@@ -57,8 +57,9 @@ def test_local_dp_adds_its_noise_in_training_and_in_repair(place, tmp_path):
         values(initial()) | {"norm.num_batches_tracked": np.zeros(1), "idle": np.zeros(99)}
     )
     grid, strategy = WatchedGrid(app), flower.FedAvg(fraction_evaluate=0)
-    Forgettable(strategy, tmp_path).start(grid, arrays, 6)
-    Forgettable(strategy, tmp_path).forget(grid, 0)
-    assert last_receipt(tmp_path)["method"]["name"] == "fugas-undo"
+    Forgettable(strategy, tmp_path, sums=True).start(grid, arrays, 10, clean=True)
+    for site, method in enumerate(("fugas-undo", "fast-retrain")):
+        Forgettable(strategy, tmp_path).forget(grid, site, method=method)
+        assert last_receipt(tmp_path)["method"]["name"] == method
     idle = [values(r.content["arrays"])["idle"] for r in grid.replies if "arrays" in r.content]
-    assert len({noise.tobytes() for noise in idle}) == len(idle) == 6 * 4 + 4 * 3
+    assert len({noise.tobytes() for noise in idle}) == len(idle) == 10 * 4 + 4 * 3 + 2 * 2

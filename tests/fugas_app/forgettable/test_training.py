@@ -12,6 +12,7 @@ from flwr.serverapp import strategy as flower
 
 from clients.common.errors import InputError
 from fugas_app import Forgettable
+from fugas_app.forgettable.recorded_phase import GIVES_WAY
 from fugas_app.operations.status import status_of
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
@@ -83,7 +84,7 @@ def run(strategy, grid, rounds=6, arrays=None, seen=None):
 def test_training_is_untouched_and_says_at_once_whether_the_sums_suffice(name, tmp_path, caplog):
     make, results = (LINEAR | NOT_LINEAR)[name], []
     rounds = 5 if name in LINEAR else 1
-    for strategy in (make(), Forgettable(make(), tmp_path)):
+    for strategy in (make(), Forgettable(make(), tmp_path, sums=True)):
         random.seed(0)
         results.append(run(strategy, WatchedGrid(client_app(decay=0.1), range(7)), rounds))
     assert bits(results[1].arrays) == bits(results[0].arrays)
@@ -91,7 +92,7 @@ def test_training_is_untouched_and_says_at_once_whether_the_sums_suffice(name, t
     assert hasattr(results[1], "own_loop") == (name == "own")
     gap = PhaseFolder(tmp_path / "training-1").rows()[-1]["unattributed"]
     assert gap < 1e-3 if name in LINEAR else gap > 0.05
-    assert ("will retrain" in caplog.text) == (name in NOT_LINEAR)
+    assert (GIVES_WAY in caplog.text) == (name in NOT_LINEAR)
     assert status_of(tmp_path)["app"]["must-retrain"] == (name in NOT_LINEAR)
 
 
@@ -102,12 +103,13 @@ def test_a_killed_training_resumes_and_extends_to_the_same_result(name, kind, tm
     whole = run(LINEAR[name](), WatchedGrid(app), 8)
     with pytest.raises(KeyboardInterrupt):
         run(
-            Forgettable(LINEAR[name](), tmp_path), WatchedGrid(app, meddle=killed_in_round(5, kind))
+            Forgettable(LINEAR[name](), tmp_path, sums=True),
+            WatchedGrid(app, meddle=killed_in_round(5, kind)),
         )
     grid = WatchedGrid(app)
-    run(Forgettable(LINEAR[name](), tmp_path), grid, 6, initial(seed=1), seen)
-    longer = run(Forgettable(LINEAR[name](), tmp_path), grid, 8, initial(seed=2), seen)
-    again = run(Forgettable(LINEAR[name](), tmp_path), grid, 8)
+    run(Forgettable(LINEAR[name](), tmp_path, sums=True), grid, 6, initial(seed=1), seen)
+    longer = run(Forgettable(LINEAR[name](), tmp_path, sums=True), grid, 8, initial(seed=2), seen)
+    again = run(Forgettable(LINEAR[name](), tmp_path, sums=True), grid, 8)
     assert (len(grid.trained), seen) == (4 * 4, [5, 6, 7, 8])
     assert bits(again.arrays) == bits(longer.arrays) == bits(whole.arrays)
     assert repr(again) == repr(longer) == repr(whole)
@@ -115,8 +117,15 @@ def test_a_killed_training_resumes_and_extends_to_the_same_result(name, kind, tm
     assert status_of(tmp_path)["problems"] == []
 
 
+def test_by_default_it_trains_as_the_bare_strategy_and_keeps_no_sums(tmp_path, caplog):
+    ends = [run(s, WatchedGrid(), 2) for s in (MOMENTUM(), Forgettable(MOMENTUM(), tmp_path))]
+    assert bits(ends[1].arrays) == bits(ends[0].arrays)
+    assert not list(tmp_path.rglob("sums"))
+    assert not caplog.records
+
+
 def test_given_its_current_arrays_it_trains_that_many_rounds_more(tmp_path):
-    bare, wrapped = MOMENTUM(), Forgettable(MOMENTUM(), tmp_path)
+    bare, wrapped = MOMENTUM(), Forgettable(MOMENTUM(), tmp_path, sums=True)
     ends = [run(s, WatchedGrid(), 2, run(s, WatchedGrid(), 3).arrays) for s in (bare, wrapped)]
     assert bits(ends[1].arrays) == bits(ends[0].arrays) == bits(wrapped.current_arrays())
     assert status_of(tmp_path)["app"] == {"strategy": "FedAvgM", "must-retrain": False}
@@ -126,7 +135,7 @@ def test_given_its_current_arrays_it_trains_that_many_rounds_more(tmp_path):
 
 @pytest.mark.parametrize("decay", [0, 0.02, 0.2])
 def test_the_sums_follow_a_decay_that_the_server_is_not_told(decay, tmp_path):
-    run(Forgettable(flower.FedAvg(), tmp_path), WatchedGrid(client_app(decay)), 10)
+    run(Forgettable(flower.FedAvg(), tmp_path, sums=True), WatchedGrid(client_app(decay)), 10)
     phase = PhaseFolder(tmp_path / "training-1")
     shares = [row["decay"] for row in phase.rows()]
     assert shares == pytest.approx([1 - (1 - 0.1 * decay) ** 3] * 10, abs=1e-5)
@@ -155,7 +164,9 @@ def test_an_app_with_no_evaluate_handler_and_named_sites_works(tmp_path):
         context.node_config["client-id"] = f" clinic-e\u0301{place}"
     run(Forgettable(flower.FedAvg(fraction_evaluate=0), tmp_path), grid, 10)
     assert sorted(load_manifest(tmp_path).clients) == [f"clinic-é{n}" for n in range(4)]
-    Forgettable(flower.FedAvg(fraction_evaluate=0), tmp_path).forget(grid, "clinic-e\u03012")
+    Forgettable(flower.FedAvg(fraction_evaluate=0), tmp_path).forget(
+        grid, "clinic-e\u03012", clean=True
+    )
     assert load_manifest(tmp_path).forgotten().clients == ("clinic-é2",)
 
 
@@ -220,7 +231,7 @@ def test_memory_grows_neither_with_rounds_nor_with_the_sites_that_sit_a_round_ou
         random.seed(0)
         tracemalloc.start()
         # Flower's records refer to themselves, so only the collector frees them.
-        wrapped = Forgettable(strategy, tmp_path / f"{sites}-{rounds}")
+        wrapped = Forgettable(strategy, tmp_path / f"{sites}-{rounds}", sums=True)
         wrapped.start(grid, arrays, rounds, evaluate_fn=lambda *_: [gc.collect(), None][1])
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
