@@ -65,7 +65,8 @@ class ExactSites:
         for client, names in (samples or {}).items():
             lists[client] = f"list-{len(load_manifest(self.out).ledger)}.txt"
             (self.folder / client / lists[client]).write_text("\n".join(map(str, names)))
-        self.said = forget(self.out, changes, lists=lists, method=None, grid=self.grid(), **what)
+        what = {"method": None, "keep_old": False} | what
+        self.said = forget(self.out, changes, lists=lists, grid=self.grid(), **what)
         return receipt(self.out, len(load_manifest(self.out).ledger))
 
     def export(self):
@@ -82,6 +83,10 @@ def fresh_export(folder, sites, settings=None):
 
 def verdict(receipt):
     return receipt["audit"][-1]["verdict"], receipt["audit"][-1]["reason"]
+
+
+def codes(receipt):
+    return {found["code"] for found in receipt["findings"]}
 
 
 def manual_code(page, containing):

@@ -15,7 +15,6 @@ from fugas_app.jobs.connect import connect_clients
 from fugas_app.jobs.exact.rounds import ExactRounds, Solution, shaped_sums, store_head
 from fugas_app.pipeline.choice import is_needed
 from fugas_app.pipeline.run import Outcome, Run
-from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import EXACT_METHOD
 from fugas_app.store.integrity import current_phase
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -28,13 +27,6 @@ from strategies.exact.strategy import NothingLeftError
 _OLD_HEAD = Verdict("not-forgotten", "This is the head from before the request.")
 
 
-def base_of(settings: Settings) -> Finding | None:
-    """Say what a head's features come from, unless they are the samples' own values."""
-    if is_from_a_folder(settings):
-        return on_the_word(settings)
-    return None if settings.model == "auto" else finding("pretrained")
-
-
 class ExactBackend:
     """Solves the head anew. A request for whole clients needs no node, and has no `federation`."""
 
@@ -42,12 +34,8 @@ class ExactBackend:
 
     def __init__(self, federation: Federation | None, run: Run) -> None:
         assert run.asked is not None
-        self.federation, self.run, self.asked, self.manifest = (
-            federation,
-            run,
-            run.asked,
-            run.manifest,
-        )
+        self.federation, self.run = federation, run
+        self.asked, self.manifest = run.asked, run.manifest
         self._sums = SiteSums.of(run.out, run.manifest)
         self._before = dict(self._sums.entries)
         lists = Removal(samples=dict.fromkeys(run.asked.target.sample_lists, ()))
@@ -65,9 +53,9 @@ class ExactBackend:
         connect_clients(
             federation, run.job, run.out, self.manifest, self._scope, self.asked, others
         )
-        for client in (
-            sorted(self.due) if self.asked.unread() or is_needed(run, EXACT_METHOD) else ()
-        ):
+        if not (self.asked.unread() or is_needed(run, EXACT_METHOD)):
+            return
+        for client in sorted(self.due):
             if client not in federation.members or not federation.members[client].connected:
                 reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
                 raise RunError(
@@ -76,8 +64,16 @@ class ExactBackend:
                 )
 
     def first_weights(self) -> Finding | None:
-        """Say what the head's features come from."""
-        return base_of(self.manifest.settings)
+        """Say what the head's features come from, unless they are the samples' own values."""
+        settings = self.manifest.settings
+        if is_from_a_folder(settings):
+            return on_the_word(settings)
+        if not settings.is_pretrained:
+            return None
+        # Only the sites load the model, and they know it by the hash of its weights.
+        backbone = next(iter(self._before.values())).facts.space.backbone
+        revision = f"sha256:{backbone['weights-sha256']}"
+        return finding("base-model", name=settings.model.partition(":")[2], revision=revision)
 
     def prepare(self, request: LedgerRequest) -> None:
         """Solve already, since only the sums show whether the request leaves any data."""

@@ -15,9 +15,20 @@ from clients.common.errors import InputError
 from clients.exact.backbones import Backbone, load_backbone
 from clients.exact.cache import cache_file
 from clients.protocol.data_settings import FinetuneSettings
+from fugas_app.audit.findings import finding
 from fugas_app.cli.export import export
 from fugas_app.settings.loading import build_settings
-from tests.exact_sites import EXACT, ExactSites, fresh_export, manual_code, messy_rows, verdict
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.site_sums import SiteSums
+from tests.exact_sites import (
+    EXACT,
+    ExactSites,
+    codes,
+    fresh_export,
+    manual_code,
+    messy_rows,
+    verdict,
+)
 from tests.sites import LEAN
 from tests.support import current_model, run
 from tests.tiny_image_models import picture, saved, write_pictures
@@ -53,14 +64,14 @@ def test_text_is_exact_and_the_cache_forgets_with_its_site(tmp_path, monkeypatch
     before = cached(cache)
     assert cache.stat().st_mode & 0o077 == 0
     with mock.patch.object(Backbone, "vector", autospec=True, side_effect=Backbone.vector) as calls:
-        word, reason = verdict(sites.forget({"a": ["t0", "t1", "t2"]}))
+        doubted = sites.forget({"a": ["t0", "t1", "t2"]})
     assert {call.args[1] for call in calls.call_args_list} == {"a"}, "only a trial, for its width"
-    assert word == "inconclusive"
-    assert "from a folder" in reason
+    assert (doubted["verdict"], "starting-point" in codes(doubted)) == ("inconclusive", True)
     assert len(gone := before - cached(cache)) == 3
     assert not any(vector in cache.read_bytes() for vector in gone)
 
-    assert verdict(sites.forget(clients=["c"], changes={"public-weights": True}))[0] == "exact"
+    vouched = sites.forget(clients=["c"], changes={"public-weights": True})
+    assert (vouched["verdict"], "pretrained" in codes(vouched)) == ("exact", True)
     monkeypatch.setenv("FUGAS_CACHE", str(tmp_path / "fresh-cache"))
     left = {"a": rows(1)[:2:-1], "b": rows(2)}
     assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left, settings)
@@ -102,6 +113,21 @@ def test_pictures_are_exact_and_the_export_predicts(tmp_path, monkeypatch, famil
         )
         exec(code, names := run_manual("exact.md", "def from_features"))
         assert names["chances"] == pytest.approx(list(answers[0].values()), abs=0.01)
+
+
+def test_a_backbone_from_the_hub_is_named_and_casts_no_doubt(tmp_path):
+    rows = [{"text": text, "label": name} for text, name in zip(*sentences(20), strict=True)]
+    settings = {"model": save(tmp_path / "bert", "bert"), "data.text-column": "text"}
+    sites = ExactSites(tmp_path, {"a": rows[:10], "b": rows[10:]}, settings)
+    sites.train()
+    manifest = load_manifest(sites.out)  # A client's leaving loads no model.
+    manifest.settings = manifest.settings.model_copy(update={"model": "hf:maker/bert"})
+    manifest.save(sites.out)
+    receipt = sites.forget(clients=["b"])
+    weights = SiteSums.of(sites.out, load_manifest(sites.out)).facts()["a"].space.backbone
+    revision = f"sha256:{weights['weights-sha256']}"
+    assert receipt["verdict"] == "exact"
+    assert receipt["findings"][0] == finding("base-model", name="maker/bert", revision=revision)
 
 
 def test_sites_with_other_weights_are_refused(tmp_path):

@@ -14,15 +14,26 @@ from clients.protocol.data_settings import DataSettings
 from clients.protocol.exact import EXACT as EXACT_KEY
 from clients.protocol.reader_rules import rules_of
 from fugas_app.errors import RunError
+from fugas_app.operations.status import status_of
 from fugas_app.settings.loading import build_settings
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.signing import opened, read_public_key
 from fugas_app.store.tensors import read_arrays, read_facts, write_arrays
 from strategies.core.errors import RoundError
-from tests.exact_sites import EXACT, ExactSites, fresh_export, manual_code, messy_rows, verdict
+from tests.certificates import issued
+from tests.exact_sites import (
+    EXACT,
+    ExactSites,
+    codes,
+    fresh_export,
+    manual_code,
+    messy_rows,
+    verdict,
+)
 from tests.sites import LEAN, write_rows
-from tests.support import Recorder, command, compare, current_model, forget, receipt, run
+from tests.support import Recorder, command, compare, current_model, forget, models_in, receipt, run
 
 ROWS = {"north": messy_rows(1, 60, "abd"), "south": messy_rows(2, 60), "west": messy_rows(3, 60)}
 
@@ -64,6 +75,37 @@ def test_a_client_leaves_with_no_node_and_no_superlink(sites, tmp_path, capsys):
     assert "could not be proved" not in said
     assert "is left to purge" in command(capsys, "purge", sites.out)[1]
     assert "has the same bits" in command(capsys, "verify", sites.out)[1]
+
+
+def test_the_old_head_and_sums_go_with_a_signed_receipt(sites):
+    old = {f"site-sums/{name}" for name in stored(sites.out)}
+    sites.forget({"south": ["p2-0"]}, clients=["north"])
+    old -= {f"site-sums/{name}" for name in stored(sites.out)}
+    content = (sites.out / "receipts/purge-1.json").read_bytes()
+    signed = opened(content, read_public_key(sites.out / "signing.pub"))
+    assert signed["last-receipt-sha256"] == sha256_of(sites.out / "receipts/request-1.json")
+    assert signed["deleted"]["models"] == ["training-1/model.safetensors"]
+    assert (len(old), set(signed["deleted"]["sums"])) == (2, {*old, "training-1/sites.json"})
+    assert not any(
+        (sites.out / name).exists() for names in signed["deleted"].values() for name in names
+    )
+    assert {"models-purged", "sums-gone"} <= issued(sites.out, 1).codes.keys()
+
+
+def test_keep_old_keeps_the_old_head_until_a_purge_but_never_its_sums(sites, capsys):
+    old = current_model(sites.out).read_bytes()
+    assert command(capsys, "forget", sites.out, "--client", "north", "--keep-old")[0] == 0
+    sites.write("east", messy_rows(4))
+    sites.train()
+    assert models_in(sites.out)["training-1/model.safetensors"] == old
+    assert sorted(name.partition("-")[0] for name in stored(sites.out)) == ["east", "south", "west"]
+    status = status_of(sites.out)
+    assert (status["problems"], status["purges"]) == ([], [])
+    assert status["next"][0].endswith(f"fugas purge {sites.out}")
+    assert {"models-kept", "sums-gone"} <= issued(sites.out, 1).codes.keys()
+    assert command(capsys, "purge", sites.out, "--yes")[0] == 0
+    assert (len(models_in(sites.out)), status_of(sites.out)["next"]) == (1, [])
+    assert "models-purged" in issued(sites.out, 1).codes
 
 
 def test_only_the_sites_concerned_send_sums_and_a_new_site_needs_one_round(sites):
@@ -117,9 +159,14 @@ def test_copies_at_another_site_are_not_called_exact_even_once_its_files_have_lo
     sites.train()
     sites.write("mirror", messy_rows(5, 10))
     sites.forget({"south": ["p2-0"]})  # Its handshake sees the new files, but its sums stay.
-    word, reason = verdict(sites.forget(clients=["north"]))
-    assert word == "inconclusive"
-    assert '"mirror" holds some of the same samples' in reason
+    doubted = sites.forget(clients=["north"])
+    assert doubted["verdict"] == "inconclusive"
+    assert doubted["findings"][0] == {
+        "code": "copies-found",
+        "clients": ["mirror"],
+        "client": "north",
+    }
+    assert (len(models_in(sites.out)), len(stored(sites.out))) == (1, 3)
     sites.train()
     assert verdict(sites.forget(clients=["north"]))[0] == "exact"
 
@@ -129,10 +176,13 @@ def test_samples_that_cannot_be_found_are_exact_only_if_the_site_has_lost_as_man
     assert verdict(sites.forget({"south": ["p2-0", "p2-1"]}))[0] == "exact"
     left = ROWS | {"south": ROWS["south"][2:]}
     assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
-    word, reason = verdict(sites.forget({"west": ["p3-999"]}, confirmed=["west"]))
-    assert word == "inconclusive"
-    assert "operator's word" in reason
-    assert verdict(sites.forget({"west": ["p3-999"]})) == (word, reason)
+    for how in ({"confirmed": ["west"]}, {}):
+        doubted = sites.forget({"west": ["p3-999"]}, **how)
+        assert doubted["verdict"] == "inconclusive"
+        assert doubted["findings"][0] == {"code": "vouched", "clients": ["west"]}
+    # The word of that site bears on a class too, but not on another site's leaving.
+    assert sites.forget(classes=["d"])["findings"][0] == {"code": "vouched", "clients": ["west"]}
+    assert sites.forget(clients=["north"])["verdict"] == "exact"
 
 
 def test_edited_samples_do_not_come_back(sites):
@@ -167,9 +217,8 @@ def test_forgotten_rows_do_not_decide_how_the_others_are_read(tmp_path, values):
 def test_dates_that_only_a_forgotten_row_explains_are_not_called_exact(tmp_path):
     sites = ExactSites(tmp_path, {"only": cells("25/03/2024", "01/02/2024")})
     sites.train()
-    word, reason = verdict(sites.forget({"only": ["line", 2]}))
-    assert word == "inconclusive"
-    assert "could not be read as they were" in reason
+    doubted = sites.forget({"only": ["line", 2]})
+    assert (doubted["verdict"], "shaped-totals" in codes(doubted)) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("others", "word"), [("utf-8", "inconclusive"), ("cp1252", "exact")])
@@ -197,8 +246,8 @@ def test_a_json_key_that_only_forgotten_rows_had_is_not_called_exact(
     sites.sources["only"] = tmp_path / "data.jsonl"
     sites.sources["only"].write_text("\n".join(map(json.dumps, rows)))
     sites.train()
-    found, reason = verdict(sites.forget(classes=["c"]))
-    assert (found, "would lack a column" in reason) == (word, word != "exact")
+    found = sites.forget(classes=["c"])
+    assert (found["verdict"], "shaped-totals" in codes(found)) == (word, word != "exact")
 
 
 @pytest.mark.parametrize("shape", [(5,), (4, 4, 3)])
@@ -297,7 +346,7 @@ def test_what_an_exact_head_cannot_do_is_refused(sites):
             build_settings(None, EXACT | {key: value})
     for key, value in [("train.mode", "rounds"), ("exact.features", 8), ("data.missing", "-9")]:
         with pytest.raises(InputError, match=f"a different run: {key}"):
-            sites.forget(clients=["west"], changes={key: value})
+            fugas_app.forget(sites.out, "west", settings={key: value})
     with pytest.raises(InputError, match="takes no --method"):
         forget(sites.out, clients=["west"], method="retrain")
     with pytest.raises(InputError, match="add exact to --methods"):
@@ -330,14 +379,6 @@ def test_an_export_predicts_with_the_package_and_without(sites, monkeypatch):
         predict_exact(file, [known[0] | {"age": "old", "dose": 1}])
     with pytest.raises(InputError, match="predict_exact"):
         prepare_rows(file, known)
-
-
-def test_an_inconclusive_receipt_says_that_it_could_have_been_exact(tmp_path):
-    sites = ExactSites(tmp_path, ROWS)
-    run("train", sites.out, LEAN, sites.grid())
-    forget(sites.out, clients=["west"], grid=sites.grid())
-    assert verdict(receipt(sites.out, 1))[0] == "inconclusive"
-    assert "could have been exact" in json.dumps(receipt(sites.out, 1)["limits"])
 
 
 @pytest.mark.slow
