@@ -15,7 +15,7 @@ from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import FORMAT_VERSION, Manifest
 from fugas_app.store.manifest_entries import PROVEN, STILL_SEEN, LedgerRequest
 from fugas_app.store.phase import PhaseFolder
-from strategies import EXACT, FUGAS_PAPER, RETRAININGS
+from strategies import EXACT, FUGAS_PAPER, RETRAININGS, UNDO
 
 _FINDINGS = {
     "not-measured": "forgetting itself was not measured",
@@ -38,13 +38,26 @@ _FINDINGS = {
     "trusts-sites": "trusts the sites",
     "earlier-totals": "^The old sums less the new",
     "site-cache": "must delete its cache",
-    "evidence-only": "^The audit is evidence|^Canaries are made-up|^Each attempt is a chance"
-    "|^The model was trained anew without|no copy at another client|would go unnoticed"
-    "|^Copies of its samples|centre and scale were taken anew|was not checked|less well"
-    "|^The method was told|^The settings of early|^This could have been exact"
-    "|^The data of request|^The clients are shares of one data set",
+    "app-state": "keeps outside those arrays",
+    "repartitioned": "^The sites have trained with num-partitions",
+    "evidence-only": "^The audit is evidence",
+    "canaries": "^Canaries are made-up",
+    "looks": "^Each attempt is a chance",
+    "copies": "no copy at another client|would go unnoticed|^Copies of its samples",
+    "utility-unknown": "was not checked",
+    "utility-fell": "serves the remaining sites less well",
+    "missed-rounds": "may serve it less well",
+    "told-poison": "^The method was told",
+    "assumed-recipe": "^The settings of early",
+    "earlier-unread": "^The data of request.* could not be looked for",
+    "earlier-seen": "^The data of request(?!.* could not be looked for)",
+    "pooled": "^The clients are shares of one data set",
 }
 """Formats 1 to 3 gave a receipt's limits as sentences alone. These patterns find their codes."""
+_NO_LIMIT = re.compile(
+    "^The model was trained anew without|^The first weights were drawn anew"
+    "|centre and scale were taken anew|^This could have been exact"
+)
 _RESTS_ON = {
     "The tracer's z is": "tracer",
     "The canaries' z is": "canaries",
@@ -64,7 +77,8 @@ def upgraded_receipt(receipt: dict[str, Any]) -> dict[str, Any]:
         bare = _NAME.sub("", sentence)  # A client's name must not pass for a part of the sentence.
         codes = [code for code, pattern in _FINDINGS.items() if re.search(pattern, bare)]
         named = [client for client in receipt["forgotten"]["samples"] if quoted(client) in sentence]
-        findings += [{"code": code, "clients": named} for code in codes or ["further-limits"]]
+        unknown = [] if _NO_LIMIT.search(bare) else ["further-limits"]
+        findings += [{"code": code, "clients": named} for code in codes or unknown]
     if receipt["format-version"] == 1:  # It had no tracer, and exported the stored file as it was.
         findings.append({"code": "no-planted-test"})
         receipt["export-sha256"] = receipt["model-after"]["sha256"]
@@ -84,6 +98,8 @@ def migrate(out: Path, manifest: Manifest) -> None:
         _add_recipes_and_hashes(out, manifest)
     if manifest.format_version < 4:
         _leave_fugas_paper_unclipped(manifest)
+        for name in RETIRED:  # Its options would be refused as unknown settings.
+            (manifest.settings.model_extra or {}).pop(name, None)
         record = manifest.settings.record.model_copy(update={"sums": True})
         manifest.settings = manifest.settings.model_copy(update={"record": record})
         for request in manifest.ledger:
@@ -93,7 +109,8 @@ def migrate(out: Path, manifest: Manifest) -> None:
 
 
 def _add_verdict(out: Path, manifest: Manifest, request: LedgerRequest) -> None:
-    if request.status == "pending" and request.method.name in RETIRED:
+    # The checkpoint of an earlier `fugas-undo` may be of a shrinking, which nothing can finish.
+    if request.status == "pending" and request.method.name in (*RETIRED, UNDO):
         request.status = "abandoned"
     request.clean = request.method.name in RETRAININGS and manifest.settings.starts_clean
     files = (out / request.receipt_file, out / request.folder / ".receipt.json")
@@ -106,7 +123,7 @@ def _add_verdict(out: Path, manifest: Manifest, request: LedgerRequest) -> None:
             request.sees = tuple(r["request"] for r in receipt["earlier-requests"] if r["seen"])
             if request.verdict in STILL_SEEN and not request.clean:
                 request.sees += (request.number,)
-            if request.verdict in PROVEN:
+            if request.verdict in PROVEN and not manifest.passes_over_unproven(request):
                 request.proves = request.unlearned
 
 

@@ -7,17 +7,19 @@ import re
 import shutil
 from functools import partial
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-import fugas_app
 from clients import build_model, prepare_rows
 from clients.common.errors import InputError
-from fugas_app.settings.methods import Method
+from fugas_app.operations.status import status_of
+from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
+from tests.certificates import issued
 from tests.support import (
     ROOT,
     Recorder,
@@ -34,12 +36,8 @@ pytestmark = pytest.mark.usefixtures("blank_figures")
 
 FEDERATIONS = {"federation": "east", "decayed": "north", "class": "east", "text": "0"}
 """Those of format 2 that have no open request, each with the client that leaves next."""
-DRY_RUN = ("--method", "fugas-undo", "--dry-run", "--json")
-CORRECTED = {
-    "decayed/next": "the release took back sums that weight decay had not reached",
-    "class/next": "the release took back sums that shrinking had not reached",
-}
-"""Models in format_2/expected, such as "decayed/next", that differ on purpose, each with why."""
+FROM_A_FOLDER = {"public-weights": True}
+"""The word that a retraining needs if the run's base model is a folder."""
 
 
 @pytest.fixture
@@ -121,12 +119,15 @@ def assert_holds(found, expected, place="facts"):
         assert found == expected, place
 
 
-def assert_weights(file, name):
-    """On another processor they differ in their last digits."""
-    found, expected = load_file(file), load_file(f"expected/{name}.safetensors")
-    distance = max(float((found[key] - array).abs().max()) for key, array in expected.items())
-    assert found.keys() == expected.keys()
-    assert (distance > 1e-4) == (name in CORRECTED), f"{name} is off by {distance}"
+def as_today(status):
+    """Change what a release said to what is no longer claimed of a request that proved nothing."""
+    unproven = [r for r in status["requests"] if r.get("verdict") == "inconclusive"]
+    for client in status["clients"]:
+        if client["state"] == "forgotten" and unproven:
+            client["state"] = "left, not proven"
+    status["next"] = [ANY] * len(unproven) + status["next"]
+    for request in status["requests"]:  # Each of these is an interrupted `fugas-undo`.
+        request["state"] = request["state"].replace("pending", "abandoned")
 
 
 def logits_of(file, facts):
@@ -153,7 +154,8 @@ def facts_of(fugas, out):
     status = json.loads(fugas("status", out, "--json"))
     status["next"] = [re.search(r"fugas .*", step)[0] for step in status["next"]]
     found = {"status": status, "verify": json.loads(fugas("verify", out, "--json"))}
-    found["export"] = exported(fugas, out, file := Path(f"{out}-model.safetensors"))
+    flags = ["--force"] if any(request["open"] for request in status["requests"]) else []
+    found["export"] = exported(fugas, out, file := Path(f"{out}-model.safetensors"), *flags)
     if settings_of(out)["tracer.strength"]:
         flags = ["--run", out, "--client", "north", "--model", "small.py:small", "--json"]
         found["check"] = json.loads(fugas("check", file, *flags))
@@ -165,6 +167,11 @@ def figures_in_report(fugas, out):
     fugas("report", out)
     page = (out / "report.html").read_text().partition("All settings")[0]
     return sorted({*re.findall(r"\b[0-9a-f]{64}\b|(?<=>)-?\d[\d.,]*%?(?=</td>)", page)})
+
+
+def limits_in(certificate):
+    sections = (section for section in certificate["sections"] if section["id"] == "limits")
+    return {statement["code"] for section in sections for statement in section["statements"]}
 
 
 def expected_of(name):
@@ -210,6 +217,14 @@ def test_a_federation_exports_its_model_and_honours_a_further_request(stored, fu
     assert {file: file.read_bytes() for file in receipts} == receipts
 
 
+def test_a_federation_of_the_first_format_takes_a_default_request(stored, fugas):
+    forget(out := stored / "federation", clients=["east"], method=None, keep_old=False)
+    assert (receipt(out, 3)["verdict"], known_classes(out)) == ("retrained", "abc")
+    fugas("export", out, file := stored / "model.safetensors")
+    assert issued(out, 3).certifies(file)
+    assert status_of(out)["problems"] == []
+
+
 def test_a_pending_request_resumes_where_it_stood(stored):
     out, reporter = stored / "pending", Recorder()
     forget(out, clients=["north"], method=None, reporter=reporter)
@@ -249,26 +264,34 @@ def test_a_ledger_of_fingerprints_keeps_its_rows_out_or_stops_the_run(stored):
 def test_a_federation_says_what_the_release_said_of_it(stored, fugas, name):
     expected = expected_of(name)
     figures = expected.pop("report")
+    as_today(expected["status"])
     assert_holds(facts_of(fugas, stored / name), expected)
     assert set(figures) <= set(figures_in_report(fugas, stored / name))
 
 
 @format_2
-@pytest.mark.parametrize(("name", "client"), FEDERATIONS.items())
-def test_a_federation_takes_a_request_by_its_sums_and_trains_on(stored, fugas, name, client):
-    out = stored / name
+@pytest.mark.parametrize(("name", "client"), [*FEDERATIONS.items(), ("pending", "north")])
+def test_a_federation_takes_a_default_request_and_trains_on(stored, fugas, name, client):
+    out, changes = stored / name, FROM_A_FOLDER if name == "text" else {}
     receipts = {file: file.read_bytes() for file in out.glob("receipts/*")}
-    preview = json.loads(fugas("forget", out, "--client", client, *DRY_RUN))
-    assert preview["has-record"]
-    forget(out, clients=[client])
-    issued = receipt(out, len(receipts) + 1)
-    assert (issued["status"], issued["method"]["label"]) == ("done", "fugas-undo")
-    assert issued["model-before"]["sha256"] == expected_of(name)["status"]["sha256"]
-    assert issued["previous-receipt-sha256"] == expected_of(name)["verify"]["head"]
+    forget(out, changes, clients=[client], method=None, keep_old=False)
+    manifest = load_manifest(out)
+    new = receipt(out, len(manifest.ledger))
+    assert (new["verdict"], new["method"]["label"]) == ("retrained", "fast-retrain")
+    assert new["model-before"]["sha256"] == expected_of(name)["status"]["sha256"]
+    assert new["previous-receipt-sha256"] == expected_of(name)["verify"]["head"]
+    assert manifest.proven(certainly=True) == manifest.requested()
+    fugas("export", out, file := stored / "new.safetensors")
+    assert issued(out, new["request"]).certifies(file)
     train_on(out)
-    assert_weights(current_model(out), f"{name}/next")
     fugas("verify", out)
     assert {file: file.read_bytes() for file in receipts} == receipts
+
+
+@format_2
+def test_sums_that_left_out_the_decay_are_not_taken_back(stored):
+    forget(out := stored / "decayed", clients=["north"], method="fugas-undo")
+    assert receipt(out, 1)["method"]["name"] == "fast-retrain"
 
 
 @format_2
@@ -276,41 +299,71 @@ def test_a_federation_takes_a_request_by_its_sums_and_trains_on(stored, fugas, n
 def test_a_purge_knows_whether_the_sums_carry_forgotten_data(stored, fugas, name, keeps_sums):
     fugas("purge", name, "--yes")
     fugas("verify", name)
-    preview = json.loads(fugas("forget", name, "--client", "east", *DRY_RUN))
-    assert preview["has-record"] == keeps_sums
+    assert (current_model(stored / name).parent / "sums").exists() == keeps_sums
 
 
 @format_2
-def test_an_interrupted_undoing_resumes_with_its_memory_and_goes_on(stored):
-    out, reporter = stored / "pending", Recorder()
-    forget(out, clients=["north"], method=None, reporter=reporter)
-    assert reporter.progress[0].endswith("unlearn 3/5")
-    assert [request["status"] for request in manifest_of(out)["ledger"]] == ["done"]
-    assert_weights(current_model(out), "pending/resumed")
-    assert fugas_app.forget(out, ["east"]) == receipt(out, 2)
-    status = fugas_app.train(settings={"train.rounds": 7}, out=out)
-    assert (status["rounds-trained"], status["problems"]) == (7, [])
-    assert_weights(current_model(out), "pending/next")
-
-
-@format_2
-def test_a_comparison_exports_its_models_and_undoes_again_from_its_sums(stored, fugas):
-    out, reporter, expected = stored / "comparison", Recorder(), expected_of("comparison")
+def test_a_comparison_exports_its_models(stored, fugas):
+    out, expected = stored / "comparison", expected_of("comparison")
     for method, facts in expected["export"].items():
         file = stored / f"{method}.safetensors"
         assert_holds(exported(fugas, out, file, "--method", method), facts)
     assert set(expected["report"]) <= set(figures_in_report(fugas, out))
-    run("compare", out, settings_of(out), reporter=reporter, redo=["fugas-undo"])
-    assert {"fugas-undo" in text for text in reporter.progress} == {True}
-    fugas("export", out, file := stored / "again.safetensors", "--method", "fugas-undo")
-    assert_weights(file, "comparison/fugas-undo")
 
 
-def test_an_interrupted_request_of_a_removed_method_takes_the_default(stored):
-    manifest = load_manifest(out := stored / "pending")
-    manifest.ledger[-1].method = Method(label="fugas-auto", name="fugas-auto", options={})
-    manifest.save(out)
+EARLY = {"earlier-release", "no-planted-test"}
+UNCONFIRMED = {"evidence-only", *EARLY}
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "number", "codes", "admitted"),
+    [
+        (1, "federation", 1, UNCONFIRMED, {"column-scales", "copies"}),
+        (1, "federation", 2, UNCONFIRMED, {"column-scales", "no-proof", "copies"}),
+        (
+            2,
+            "federation",
+            1,
+            {*UNCONFIRMED, "column-scales", "copies"},
+            {"column-scales", "copies"},
+        ),
+        (2, "federation", 2, {*UNCONFIRMED, "column-scales"}, {"column-scales", "copies"}),
+        (2, "class", 1, UNCONFIRMED, set()),
+    ],
+)
+def test_an_old_receipt_gets_its_codes_and_its_certificate_admits_them(
+    stored, name, number, codes, admitted
+):
+    out = stored / name
+    upgraded = read_receipt(out, load_manifest(out).ledger[number - 1])
+    assert {found["code"] for found in upgraded["findings"]} == codes
+    assert limits_in(issued(out, number).document) == EARLY | admitted
+
+
+def rename_last_method(out, name):
+    """Make the run one whose last request had used this method."""
+    manifest = manifest_of(out)
+    request, method = manifest["ledger"][-1], {"label": name, "name": name, "options": {"rate": 1}}
+    request["method"] = method
+    manifest["settings"][name] = method["options"]
+    if (file := out / f"receipts/{request['folder']}.json").exists():
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"method": method}))
+        request["receipt-sha256"] = sha256_of(file)
+    for file in out.glob("manifest.*"):
+        file.write_text(json.dumps(manifest))
+
+
+@format_2
+@pytest.mark.parametrize(("name", "state"), [("class", "done"), ("pending", "abandoned")])
+def test_a_run_that_used_a_removed_method_opens_and_takes_a_request(stored, fugas, name, state):
+    rename_last_method(out := stored / name, "fugas-auto")
+    for words in (("verify", out), ("report", out)):
+        fugas(*words)
+    assert [(r["method"], r["state"]) for r in status_of(out)["requests"]] == [
+        ("fugas-auto", state)
+    ]
+    assert issued(out, 1).outcome == ("inconclusive" if state == "done" else "unfinished")
     with pytest.raises(InputError, match="fugas-auto"):
         forget(out, clients=["north"], method="fugas-auto")
     forget(out, clients=["north"], method=None)
-    assert [request.status for request in load_manifest(out).ledger] == ["abandoned", "done"]
+    assert (receipt(out, 2)["verdict"], status_of(out)["problems"]) == ("retrained", [])

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import re
 from importlib import import_module
 from unittest import mock
 
@@ -51,6 +52,12 @@ def test_a_name_takes_every_call_that_it_took(name, parameters):
     assert list(signature.parameters)[: len(placed)] == placed
     signature.bind(**dict.fromkeys(named))
     signature.bind(**{key: 0 for key, _, optional in parameters if key in named and not optional})
+
+
+def test_each_name_that_has_gone_is_in_the_changelog():
+    code = " ".join(re.findall("`(.+?)`", (ROOT / "CHANGELOG.md").read_text()))
+    last_words = {re.findall(r"[\w-]+", name.removesuffix(".start"))[-1] for name in REMOVED}
+    assert last_words <= set(re.findall(r"[\w-]+", code))
 
 
 class Peeking(Objective):
