@@ -21,7 +21,8 @@ STAGES = ((0.16, 1 / 4), (0.14, 1), (0.2, 1))
 """Each stage's share of the training's work, and its rounds' length beside the training's."""
 UNSCORED_STAGES = 2
 """How many stages run if the retained sites give no held-out score."""
-FEWEST_ROUNDS = 2
+FEWEST_ROUNDS = 4
+"""A shorter stage could not reach the goal, and is left out."""
 
 
 class FastRetrainOptions(Options):
