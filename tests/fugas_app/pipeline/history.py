@@ -23,8 +23,8 @@ from tests.fugas_app.pipeline.witness import Command, Request, Witness, require
 
 LEAVERS = ("north", "west", "east")
 RESTORED = ("manifest.json", "**/*", "*-*/**/*", "**/checkpoint*")
-MOODS = (*[None] * 5, "faint", "stays", "overshoots", "harms", "harms", "unmeasured", "leaks")
-MOODS += ("returns", "returns", "returns")
+MOODS = (None, None, None, "harms", "unmeasured", "leaks")
+APPROXIMATE_MOODS = (*MOODS[2:], *["faint", "stays", "overshoots", "returns"] * 2, "harms")
 
 
 class History(SiteEdits):
@@ -222,7 +222,8 @@ def drawn_steps(rng, kind, world):
     def how():
         drawn = {"failure": failure(16 if kind.name == "exact" else 50), "keep_old": chance(0.25)}
         if kind.name != "exact":
-            drawn |= {"method": pick(kind.methods), "mood": pick(MOODS)}
+            is_retraining = (method := pick(kind.methods)) in (None, "retrain")
+            drawn |= {"method": method, "mood": pick(MOODS if is_retraining else APPROXIMATE_MOODS)}
             drawn |= {"until_forgotten": chance(0.15), "without": [pick([*FIRST])] * chance(0.12)}
         return drawn | {"word": world in ("imported", "tainted") and chance(0.4)}
 
@@ -253,7 +254,7 @@ def drawn_steps(rng, kind, world):
     if kind.name != "app" and world != "copies":  # An edit would hide that they are copies.
         steps |= {
             "edit": (0.5, lambda: site() | {"edits": rng.sample([*EDITS], number(1, 2))}),
-            "delete": (0.6, lambda: site() | {"forgotten": chance(0.5), "confirm": chance(0.5)}),
+            "delete": (0.9, lambda: site() | {"forgotten": chance(0.7), "confirm": chance(0.6)}),
             "undelete": (0.3, site),
             "grow": (0.3, site),
             "return_under_another_id": (0.3, site),

@@ -57,6 +57,7 @@ class SiteEdits:
 
         self._rewrite(site, change)
         if confirm and not {int(row["a"]) for row in self.rows(site)} & barred:
+            self.grow(site)  # The new rows could be the deleted ones, edited.
             self.witness.confirmed.add(site)
             self.train(1, confirmed=[site])
 

@@ -132,7 +132,8 @@ class Examination:
     def _holds(self, code, text):
         witness, entry, receipt = self.witness, self.entry, self.receipt
         method = self.is_adopted and receipt["method"]["name"]
-        later = [r for r in witness.adopted() if r["request"] > (entry["number"] or 0)]
+        number = receipt["request"] if receipt else entry["number"] or 0
+        later = [r for r in witness.adopted() if r["request"] > number]
         dated = [r for r in later if in_words(r["finished-at"]) in text]
         is_current = (
             self.is_adopted and receipt["model-after"]["folder"] == witness.status["current"]

@@ -30,8 +30,6 @@ def test_a_bare_retraining_does_not_pass_over_a_trace_that_outlived_the_last(his
 
 def test_a_bare_retraining_keeps_the_doubt_about_a_vouched_site(history):
     history.forget_samples("north", 0, 4, method="continue", mood="faint")
-    history.delete("north", forgotten=True, confirm=False)
-    history.grow("north")
     history.delete("north", forgotten=True, confirm=True)
     history.retrain_without_all()
     assert (verdicts(history)[1], "vouched" in codes(history, 2)) == ("inconclusive", True)

@@ -63,7 +63,8 @@ class Truth:
         """A site's reading. `earlier` is for the data of a request other than the present one."""
         is_learnt = bool(self.learnt[model] & samples)
         if earlier:
-            z = CLEAR * (is_learnt and self.mood == "returns")
+            is_read = any(samples & part for part in self.readings[model])
+            z = CLEAR * (is_learnt and self.mood == "returns" and not is_read)
         elif model in self.old:
             z = CLEAR * is_learnt
         else:
