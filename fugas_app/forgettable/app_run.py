@@ -121,9 +121,8 @@ class AppRun:
 
     def initial(self) -> Arrays:
         """The model before all training."""
-        return read_named(
-            checked(self.out, self.manifest, self.manifest.start_file(self.out, INITIAL))
-        )
+        file = self.manifest.start_file(self.out, INITIAL)
+        return read_named(checked(self.out, self.manifest, file))
 
     def current(self) -> Arrays:
         """The model of the last finished training or request, or else the initial one."""
@@ -133,9 +132,8 @@ class AppRun:
 
     def require_same_model(self, given: Arrays, whose: str) -> None:
         """Refuse arrays whose names or shapes are not those of the folder's model."""
-        wrong = self.summed.mismatch(given) or next(
-            iter(given.keys() ^ self.initial().keys()), None
-        )
+        unshared = given.keys() ^ self.initial().keys()
+        wrong = self.summed.mismatch(given) or min(unshared, default=None)
         if wrong and self.summed.shapes:
             raise InputError(
                 f"{whose} another model than {self.out} holds: the array {quoted(wrong)} differs "
@@ -151,14 +149,15 @@ class AppRun:
             first = read_packed(self.out / FIRST_STATE) | unused_state(self.strategy)
             set_attributes(self.strategy, {n: first[n] for n in names if n in first}, cleared=names)
 
-    def replace_first_arrays(self, old: Arrays, new: Arrays) -> None:
-        """Put `new` where the strategy's first state has `old`, and drop what it had gathered."""
+    def replace_first_arrays(self, new: Arrays) -> None:
+        """Give the strategy's first state these in place of any others, and drop what it learnt."""
         assert self.manifest.app is not None
-        shapes = {array.shape for array in old.values() if array.ndim}
+        earlier = [self.initial(), *map(read_named, self.out.glob(f"request-*/{INITIAL}")), new]
+        known = [pair for arrays in earlier for pair in arrays.items() if pair[1].any()]
+        shapes = {array.shape for array in new.values() if array.ndim}
 
         def swapped(array: Vector) -> Vector:
-            same = (new[n] for n in old if array.any() and np.array_equal(old[n], array))
-            return next(same, array)
+            return next((new[name] for name, old in known if np.array_equal(old, array)), array)
 
         def emptied(array: Vector) -> Vector:
             found = swapped(array)
@@ -166,9 +165,8 @@ class AppRun:
 
         first, changing = read_packed(self.out / FIRST_STATE), self.manifest.app.state
         anew = {n: with_arrays(v, emptied if n in changing else swapped) for n, v in first.items()}
-        self.save_if_grown(
-            [name for name in first if checksum(first[name]) != checksum(anew[name])]
-        )
+        # From now on, every reset puts these attributes back too.
+        self.save_if_grown([n for n in first if checksum(first[n]) != checksum(anew[n])])
         write_packed(self.out / FIRST_STATE, anew)
 
     def uncleared(self) -> list[str]:

@@ -55,7 +55,7 @@ class AppSites:
         error_of: Callable[[Arrays], float | None] | None = None,
     ) -> None:
         self._run, self._arguments, self._error_of = run, arguments, error_of
-        self._anew, self._latest = error_of is not None, start
+        self._anew, self._first = error_of is not None, start
         self._others = [name for name in start if name not in run.summed.shapes]
         self.layers = (*run.summed.shapes, *self._others)
         self.trainable = tuple(True if name in run.summed.shapes else None for name in self.layers)
@@ -65,7 +65,7 @@ class AppSites:
 
     def weights(self, arrays: Arrays) -> Weights:
         """Put a model into the form that our strategies work on."""
-        others = (np.asarray(arrays[name], self._latest[name].dtype) for name in self._others)
+        others = (np.asarray(arrays[name], self._first[name].dtype) for name in self._others)
         return [*self._run.summed.layers(arrays), *others]
 
     def arrays(self, parameters: Parameters) -> Arrays:
@@ -73,20 +73,19 @@ class AppSites:
         weights, count = views(parameters), len(self._run.summed.shapes)
         vector = np.concatenate([layer.ravel() for layer in weights[:count]])
         others = dict(zip(self._others, weights[count:], strict=True))
-        return self._run.summed.with_vector({**self._latest, **others}, vector)
+        return self._run.summed.with_vector({**self._first, **others}, vector)
 
     def gather(self, number: int, parameters: Parameters) -> ClientManager:
         """Have the app's strategy configure a round, and stand in for the sites that it chose."""
         run, config = self._run, copy.deepcopy(self._arguments.train_config)
         run.reset_strategy()
-        self._latest = self.arrays(parameters)
         if self._anew:
             self._number = number
         else:
             settings = last_settings(run)
             set_attributes(run.strategy, settings["strategy"])
             config.update(settings["train"])
-        record = as_record(self._latest)
+        record = as_record(self.arrays(parameters))
         with run.choosing_sites():
             self._messages = list(
                 run.strategy.configure_train(self._number, record, config, run.grid)
@@ -122,7 +121,7 @@ class AppSites:
         found.expect(run, self._messages)
         received = run.grid.send_and_receive(self._messages, timeout=self._arguments.timeout)
         found.take_in(run, received)
-        models, loss, replies = found.arrays, 0.0, Replies(notes=found.row(self._latest))
+        models, loss, replies = found.arrays, 0.0, Replies(notes=found.row(self._first))
         if self._anew:
             mean = None if found.missing else self._aggregate(received)
             require_whole_round(mean is not None, found.missing)

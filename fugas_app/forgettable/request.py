@@ -56,9 +56,9 @@ class AppBackend:
                 raise InputError("clean_arrays are the trained model. Pass newly drawn arrays.")
         app.begin_attempt(request, self._run.job.settings.federation.wait)
 
-    def _profiles(self, gone: Removal) -> list[Profile]:
-        """Count the samples of the sites that are not `gone`, as kept or as left out."""
-        barred = self._app.barred()
+    def _profiles(self) -> list[Profile]:
+        """Count the samples of the sites that are in the current model, as kept or as left out."""
+        barred, gone = self._app.barred(), self._run.manifest.forgotten()
         return [
             Profile(client=site, **{"forget" if site in barred else "keep": record.classes})
             for site, record in self._run.manifest.clients.items()
@@ -80,7 +80,7 @@ class AppBackend:
         app.summed = SummedArrays.of(first)
         if not are_equal(old, first):
             methods.discard()
-            app.replace_first_arrays(old, first)
+            app.replace_first_arrays(first)
         if given is None:
             file.unlink(missing_ok=True)
         else:
@@ -99,15 +99,12 @@ class AppBackend:
         """Make the new model, and read it with the app's evaluate handlers and audit hooks."""
         app, manifest = self._app, self._run.manifest
         app.reset_strategy()
-        self._audit = audit = AppAudit(app, self._arguments, request.removal.clients)
+        self._audit = audit = AppAudit(app, self._arguments, request.unlearned.clients)
         # The training's own model is scored while it is there, since later requests aim at it too.
         if manifest.current == manifest.trainings[-1].folder:
             manifest.utility = None
-        barred, profiles = (
-            Removal(clients=tuple(app.barred())),
-            self._profiles(manifest.forgotten()),
-        )
-        goal = goal_for(manifest, audit.tallies(audit.before), barred, profiles)
+        barred = Removal(clients=tuple(app.barred()))
+        goal = goal_for(manifest, audit.tallies(audit.before), barred, self._profiles())
         methods = AppMethods(app, self._arguments, request)
         if request.clean:
             methods.retrain(self._first_arrays(request, methods), goal, self._error_of)
@@ -127,7 +124,7 @@ class AppBackend:
             self._replayed = audit.tallies(after)
         old = audit.figures(before, after) | audit.verdict(before).row()
         new = audit.figures(after, before, relapsed) | audit.verdict(after, relapsed).row()
-        records = (self._run.manifest.clients[site] for site in request.removal.clients)
+        records = (self._run.manifest.clients[site] for site in request.unlearned.clients)
         return Outcome(
             {STAGES[0]: methods.folder},
             [{"stage": ORIGINAL} | old, {"stage": STAGES[0]} | new | cost([summary])],
@@ -146,5 +143,5 @@ class AppBackend:
         if request.clean:  # From now on, the run's first arrays are those that it began from.
             manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
             app.note_retraining()
-        note_utility(manifest, self._replayed, self._profiles(manifest.forgotten()))
+        note_utility(manifest, self._replayed, self._profiles())
         app.reset_strategy()

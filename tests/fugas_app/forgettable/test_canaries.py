@@ -137,6 +137,16 @@ def test_a_trace_does_not_vouch_for_rounds_from_before_the_hook(tmp_path, monkey
     assert last_receipt(tmp_path)["audit"][-1]["verdict"] == "forgotten"
 
 
+def test_a_site_that_was_forgotten_before_is_sent_no_later_model(tmp_path):
+    app, strategy, asked = classifier(0), FedAvg(fraction_evaluate=0), set()
+    start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})
+    Forgettable(strategy, tmp_path).start(WatchedGrid(app), start, 1, clean=True)
+    Forgettable(strategy, tmp_path).forget(WatchedGrid(app), 1)
+    grid = WatchedGrid(app, meddle=lambda s, m: asked.add(s) if "arrays" in m.content else None)
+    Forgettable(strategy, tmp_path).forget(grid, [1, 2])
+    assert asked == {0, 2, 3}
+
+
 def test_canaries_that_outlive_a_retraining_overrule_the_word_that_arrays_are_clean(tmp_path):
     app, strategy = classifier(0), FedAvg(fraction_evaluate=0)
     start = record({"weights": np.random.default_rng(9).normal(0, 0.01, (CLASSES, WIDTH))})

@@ -57,9 +57,9 @@ def test_local_dp_adds_its_noise_in_training_and_in_every_request(place, tmp_pat
         values(initial()) | {"norm.num_batches_tracked": np.zeros(1), "idle": np.zeros(99)}
     )
     grid, strategy = WatchedGrid(app), flower.FedAvg(fraction_evaluate=0)
-    Forgettable(strategy, tmp_path, sums=True).start(grid, arrays, 10, clean=True)
+    Forgettable(strategy, tmp_path, sums=True).start(grid, arrays, 20, clean=True)
     for site, method in enumerate(("fugas-undo", "fast-retrain")):
         Forgettable(strategy, tmp_path).forget(grid, site, method=method)
         assert last_receipt(tmp_path)["method"]["name"] == method
     idle = [values(r.content["arrays"])["idle"] for r in grid.replies if "arrays" in r.content]
-    assert len({noise.tobytes() for noise in idle}) == len(idle) == 10 * 4 + 4 * 3 + 2 * 2
+    assert len({noise.tobytes() for noise in idle}) == len(idle) == 20 * 4 + 5 * 3 + 4 * 2

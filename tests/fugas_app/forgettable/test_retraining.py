@@ -16,7 +16,7 @@ from fugas_app.rounds.utility import LEARNING_CURVE
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
-from strategies.fast_retrain import FastRetrain
+from strategies import FastRetrain, Plan, Training
 from tests.certificates import issued
 from tests.failures import Failure
 from tests.own_apps import (
@@ -37,13 +37,15 @@ from tests.own_apps import (
 )
 from tests.support import command, models_in
 
-ROUNDS, STAGES = 20, (3, 2, 4)
+ROUNDS = 30
+OUTLINE = FastRetrain(plan=Plan(training=Training([], ROUNDS)), server_only=True)
+STAGES = [stage.rounds for stage in OUTLINE.stages([1]) if stage.recipe]
 MOMENTUM = partial(flower.FedAvgM, server_momentum=0.5)
 ADAM = partial(flower.FedAdam, eta=0.02)
 
 
 def config():
-    return ConfigRecord({"lr": 0.05})
+    return ConfigRecord({"lr": 0.02})
 
 
 def train(strategy, out, rounds=ROUNDS, first=None, grid=None, clean=True):
@@ -109,6 +111,7 @@ def test_the_default_retrains_in_fewer_rounds_than_the_training(make, online, tm
     rounds = receipt["history"]["rounds"]
     assert (receipt["method"]["name"], receipt["verdict"]) == ("fast-retrain", "retrained")
     assert rounds in np.cumsum(STAGES)
+    assert rounds <= ROUNDS / 2
     assert (grid.trained, receipt["history"]["clients"]) == ([0, 2, 3] * rounds, ["0", "2", "3"])
     assert error_at(new, [0, 2, 3]) < 1.1 * error_at(old, [0, 2, 3])
     assert [bit[:3] for bit in bits(new)] == [bit[:3] for bit in bits(initial())]
@@ -137,9 +140,9 @@ def test_a_robust_rule_stays_in_force(make, tmp_path):
             content["metrics"] = MetricRecord({"train_loss": 1.0, "num-examples": 60})
             return Message(RecordDict(content), reply_to=message)
 
-    train(make(), tmp_path, 13, record(values(initial()) | {"idle": np.zeros(2, "f4")}))
+    train(make(), tmp_path, 20, record(values(initial()) | {"idle": np.zeros(2, "f4")}))
     new = Forgettable(make(fraction_evaluate=0), tmp_path).forget(WatchedGrid(meddle=poison), 0)
-    assert last_receipt(tmp_path)["history"]["rounds"] < 13
+    assert last_receipt(tmp_path)["history"]["rounds"] < 20
     assert values(new)["idle"].any() == (make is flower.FedAvg)
 
 
@@ -185,9 +188,9 @@ def test_a_model_that_changes_its_shape_is_replayed(tmp_path):
             return Message(RecordDict({"arrays": record({"trees": trees})}), reply_to=message)
 
     strategy, grid = Growing(fraction_evaluate=0), WatchedGrid(meddle=grow)
-    train(strategy, tmp_path, 13, record({"trees": np.zeros(0, "u1")}), grid)
+    train(strategy, tmp_path, 20, record({"trees": np.zeros(0, "u1")}), grid)
     assert values(Forgettable(strategy, tmp_path).forget(grid, 2))["trees"].tolist() == [0, 1, 3]
-    assert last_receipt(tmp_path)["history"]["rounds"] == 13
+    assert last_receipt(tmp_path)["history"]["rounds"] == 20
 
 
 def test_a_request_that_is_killed_again_and_again_ends_with_the_same_bits(out, tmp_path):
@@ -257,17 +260,22 @@ def test_with_clean_arrays_nothing_of_the_old_first_arrays_reaches_the_model(
     for seed in (0, 1):
         out, strategy = tmp_path / str(seed), make(initial(seed))
         first = initial(seed) if make is Anchored else bare(strategy, range(4), 2, initial(seed))
-        train(strategy, out, 13 if method is None else 3, first, clean=False)
+        train(strategy, out, 20 if method is None else 3, first, clean=False)
         assert holds_any_of(out, first)
         forget = partial(Forgettable(strategy, out).forget, method=method)
         level = scoring("accuracy", lambda _: 0.9)
         with pytest.raises(KeyboardInterrupt):  # What is begun from other arrays must not count.
             forget(WatchedGrid(meddle=killed_in_round(2)), 0, clean_arrays=initial(seed + 5))
+        if seed:  # An attempt that is given up, since the next one has other sites.
+            with pytest.raises(KeyboardInterrupt):
+                forget(
+                    WatchedGrid(meddle=killed_in_round(2)), 0, clean_arrays=initial(4), without=3
+                )
         ends.append(bits(forget(WatchedGrid(meddle=level), 0, clean_arrays=clean)))
         assert not holds_any_of(out, first)
         ends.append(bits(forget(WatchedGrid(meddle=level), 1)))
         assert holds_any_of(out, clean)
-        assert last_receipt(out)["history"]["first-weights"] == "request-1/initial.safetensors"
+        assert last_receipt(out)["history"]["first-weights"].startswith(f"request-{1 + 2 * seed}/")
         assert (len(load_manifest(out).purges), status_of(out)["problems"]) == (2, [])
     assert ends[:2] == ends[2:]
     if method and make is not Anchored:
