@@ -1,7 +1,7 @@
 """Take back what only the leaving clients added to the model, and repair until it is whole."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from clients.common.errors import quoted_list
 from clients.protocol.recipe import Recipe
 from strategies.core.base import UnlearningStrategy
-from strategies.core.contributions import START, Contributions
+from strategies.core.contributions import START, Contributions, obstacle
 from strategies.core.errors import RoundError
 from strategies.core.layout import Layout, flattened
 from strategies.core.options import Options
@@ -25,23 +25,6 @@ LOSS_SURGE = 1
 
 # The keys of `memory`.
 _PIECE, _END, _LOSS, _UNDONE, _SURGE = "piece", "end", "loss:", "undone:", "surge"
-
-
-def obstacle(
-    record: Contributions, model: Vector, holders: Collection[str], kept: Mapping[str, int]
-) -> str | None:
-    """Say why the `holders`' sums cannot be taken out of `model`, if they cannot.
-
-    `kept` counts the samples that each client retains.
-    """
-    if not record:
-        return "there is no record of what each client added"
-    if 2 * sum(kept.get(client, 0) for client in holders) > sum(kept.values()):
-        return "the clients with this data also hold most of the rest"
-    fits = all(entry.vector.shape == model.shape for entry in record.values())
-    if not fits or record.unattributed(model) is not None:
-        return "the recorded sums do not add up to the model"
-    return None
 
 
 class FugasUndoOptions(Options):
@@ -90,7 +73,8 @@ class FugasUndo(UnlearningStrategy):
         holders |= {client for client, profile in profiles.items() if profile.forget}
         record = Contributions(self.training.sums, self.initial_vector())
         kept = {client: profile.count("keep") for client, profile in profiles.items()}
-        if cause := obstacle(record, self.layout.vector(self.current), holders, kept):
+        model = self.layout.vector(self.current)
+        if cause := obstacle(record, model, holders, kept, self.training.drawn):
             raise RoundError(f"FugasUndo cannot be used, since {cause}. Use FastRetrain")
         self.memory = {_LOSS + client: np.array(entry.loss) for client, entry in record.items()}
         self.memory |= {_UNDONE + client: np.zeros(0) for client in holders & set(record)}

@@ -38,12 +38,11 @@ from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays, read_model
 from strategies import EXACT, RETRAIN, UNDO
-from strategies.core.contributions import Contributions
+from strategies.core.contributions import Contributions, obstacle
 from strategies.core.fedavg import Continue, Train
 from strategies.core.layout import Layout
 from strategies.core.plan import Training
 from strategies.core.updates import Weights
-from strategies.fugas_undo import obstacle
 
 CONTINUATIONS = 3
 
@@ -284,12 +283,11 @@ class Comparison:
             origin = self._start(record, method)
             if origin.done and not origin.summary().diverged:
                 known = self._with_sums(training, record, method)
-                if cause := self._obstacle(case, method, known, Layout(card.trainable), origin):
+                phases, layout = self._phases(case, method, known), Layout(card.trainable)
+                if phases[0].due and (cause := self._obstacle(case, method, known, layout, origin)):
                     federation.reporter.warn(f"{prefix}{method.label} has no row, since {cause}.")
                     continue
-                runner(method.label).run_all(
-                    self._phases(case, method, known), origin.weights(), known
-                )
+                runner(method.label).run_all(phases, origin.weights(), known)
                 tracker.complete(method_track(audit, method.label))
         tracker.complete(method_track(audit, ORIGINAL))
         for phase in landscapes:
@@ -330,7 +328,7 @@ class Comparison:
         record = Contributions(known.sums, layout.vector(known.initial))
         holders = [profile.client for profile in profiles if profile.forget]
         kept = {profile.client: profile.count("keep") for profile in profiles}
-        return obstacle(record, layout.vector(origin.weights()), holders, kept)
+        return obstacle(record, layout.vector(origin.weights()), holders, kept, known.drawn)
 
     def _fetch_pictures(self, folder: SeedFolder) -> None:
         """A few images for the report. A client sends them only from a known public data set."""

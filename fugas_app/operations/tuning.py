@@ -119,6 +119,8 @@ def search(
     shown = _SHOWN if settings.data.has_classes else ("loss", "forget_loss", "canary_z")
     for label in tries:
         line = Line(label, "unlearned", [row for row in rows if row["method"] == label])
+        if not line.rows:
+            raise InputError(f"{label} cannot honour this request, so there is nothing to tune.")
         distance = fmean(gap(row, retrain[row["seed"], row["request"]]) for row in line.rows)
         found.append({"method": label, **{c: line.mean(c) for c in shown}, "gap": distance})
     for method, own in grids.items():

@@ -66,8 +66,10 @@ class Contributions(Mapping[str, Sum]):
 
     def unattributed(self, model: Vector, tolerance: float = TOLERANCE) -> Vector | None:
         """What the model holds that is in nobody's sum, or None if the identity holds."""
+        if (total := self.total()).size not in (1, model.size):  # They are another model's sums.
+            return model
         learnt = self.start(model) - model
-        rest = learnt - self.total()
+        rest = learnt - total
         return rest if norm(rest) > tolerance * norm(learnt) + _ROUNDING * norm(model) else None
 
     def add(
@@ -214,3 +216,25 @@ def _parts(updates: RoundUpdates, weights: Vector, model: Vector) -> Iterator[tu
             update[np.abs(update) <= rounding * np.abs(model)] = 0
         update *= weight
         yield client, update
+
+
+def obstacle(
+    record: Contributions,
+    model: Vector,
+    holders: Collection[str],
+    kept: Mapping[str, int],
+    drawn: bool = True,
+) -> str | None:
+    """Say why the `holders`' sums cannot be taken out of `model`, if they cannot.
+
+    `kept` counts the samples that each client retains. `drawn` is as in `Training`.
+    """
+    if not record:
+        return "there is no record of what each client added"
+    if not (drawn or all(client in record for client in holders)):
+        return "the data is not in the sums, and the first weights may know it"
+    if 2 * sum(kept.get(client, 0) for client in holders) > sum(kept.values()):
+        return "the clients with this data also hold most of the rest"
+    if record.unattributed(model) is not None:
+        return "the recorded sums do not add up to the model"
+    return None

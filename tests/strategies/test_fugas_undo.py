@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from strategies import FugasUndo, Plan, Recipe, Train, Training
+from strategies import FugasUndo, Plan, Recipe, RoundError, Train, Training
 from strategies.core.contributions import Sum
 from tests.strategies.scripted_clients import Bench
 
@@ -44,40 +44,32 @@ def test_a_round_of_repair_that_diverges_is_dropped_and_the_rest_are_clipped():
     assert "diverged and was dropped" in undo.strategy.receipt_account()[1]
 
 
-def test_learning_again_takes_at_most_three_tenths_of_the_training():
-    undo = undoing({})
-    rounds = len(play_out(undo, lambda n: dict.fromkeys("rs", 1 if n == 1 else 2)))
-    assert rounds - 1 == 30  # The round that shrinks asks no client.
-
-
 def test_the_repair_ends_with_the_loss():
     undo = undoing(SUMS, counts={"r": 30, "s": 10})
     path = play_out(undo, lambda n: {"r": 1.2 if n == 5 else 1.01, "s": 3.04})
     # Nobody else moved the first weight, so it goes back at once.
     assert_allclose(path, [[7, 1], [7, 0], [7, -1], [7, -2], [7, -3], [7, -3.5]])
-    assert "5 rounds of repair, the training loss was back" in undo.strategy.receipt_account()[-1]
+    assert undo.strategy.memory["end"].tolist() == [5, False]
 
 
 @pytest.mark.parametrize(("trained", "most"), [(3, 4), (40, 7), (160, 13)])
-def test_a_repair_that_does_not_get_there_ends_too_and_says_so(trained, most):
+def test_a_repair_that_does_not_get_there_ends_too_and_notes_that(trained, most):
     undo = undoing(SUMS, trained)
     assert len(play_out(undo, lambda _: {"r": 1.5, "s": 3.5})) == 1 + most
-    assert "still above" in undo.strategy.receipt_account()[-1]
+    assert undo.strategy.memory["end"].tolist() == [most, True]
     assert "f" not in [asked.client for asked in undo.asked]
 
 
-def test_without_a_record_it_shrinks_and_regains_the_loss_that_it_found():
-    undo = undoing({})
-    path = play_out(undo, lambda n: dict.fromkeys("rs", 1 if n in (1, 8) else 2))
-    assert_allclose(path[:3], [[1, 0], [1, 0.9], [1, -0.1]])
-    assert (len(path), undo.strategy.undone_clients()) == (8, [])
-    assert "no record" in undo.strategy.receipt_account()[0]
-
-
-def test_imported_weights_may_know_a_client_that_never_trained_here():
-    undo = undoing({"r": SUMS["r"]}, drawn=False, counts={"r": 30, "s": 10})
-    play_out(undo, lambda _: {"r": 1, "s": 1})
-    assert "no record" in undo.strategy.receipt_account()[0]
+@pytest.mark.parametrize(
+    "how",
+    [{"sums": {}}, {"sums": {"r": SUMS["r"]}, "drawn": False}],
+    ids=["no record", "imported weights may know a client that never trained here"],
+)
+def test_it_refuses_data_that_its_record_cannot_take_back(how):
+    undo = undoing(**how)
+    with pytest.raises(RoundError, match="FastRetrain"):
+        undo.play(lambda _, __, arrays: arrays)
+    assert not undo.asked
 
 
 def test_a_client_that_never_trained_has_nothing_to_take_back():

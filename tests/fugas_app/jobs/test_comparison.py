@@ -226,3 +226,24 @@ def test_a_stride_spares_the_model_that_a_rate_wrecks_at_eight_times_the_steps(t
     by_rate, by_stride = (rows[label, "unlearned"] for label in values["methods"].split(","))
     assert by_rate["accuracy"] < original["accuracy"] - 0.05 < by_stride["accuracy"]
     assert by_stride["asr"] < 0.1 < 0.7 < original["asr"]
+
+
+@pytest.mark.slow
+def test_sums_are_recorded_only_once_a_compared_method_needs_them(tmp_path):
+    values = QUICK | {"record.sums": False, "recover.rounds": 0, "audit.relapse-rounds": 0}
+    later, at_once = tmp_path / "later", tmp_path / "at-once"
+    compare(later, values | {"methods": "continue"})
+    assert not list(later.rglob("sums"))
+    for out in (later, at_once):
+        rows = compare(out, values | {"methods": "continue,fugas-undo"})
+        assert rows["fugas-undo", "unlearned"]["status"] == "finished"
+    assert models_in(later) == models_in(at_once)
+    compare(later, values | {"methods": "fugas-undo"}, reporter=(reporter := Recorder()))
+    assert not reporter.progress
+
+
+def test_fugas_undo_gets_no_row_where_it_would_give_way(tmp_path):
+    values = QUICK | {"methods": "continue,fugas-undo", "record.gigabytes": 0, "recover.rounds": 0}
+    rows = compare(tmp_path, values, reporter=(reporter := Recorder()))
+    assert {method for method, _ in rows} == {"original", "continue"}
+    assert sum("fugas-undo" in warning for warning in reporter.warnings) == 1

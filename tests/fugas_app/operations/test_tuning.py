@@ -4,6 +4,7 @@ import csv
 
 import pytest
 
+from clients.common.errors import InputError
 from fugas_app.operations import tuning
 from fugas_app.report.results import read_results
 from tests.support import TINY, command
@@ -40,6 +41,12 @@ def test_an_outside_method_is_tuned_on_a_grid_of_several_keys(tmp_path, capsys):
         if row["stage"] == "unlearned"
     }
     assert work["rate=1e-6@epochs=2"] == 2 * work["rate=1e-5@epochs=1"] == 2 * 2 * 240
+
+
+def test_a_method_that_cannot_honour_the_request_is_not_tuned(tmp_path):
+    values = TINY | {"out": str(tmp_path), "seeds": "100", "train.rounds": 1, "forget-classes": "3"}
+    with pytest.raises(InputError, match="nothing to tune"):
+        tuning.search(None, values, ["fugas-undo"], {"ridge": ["1"]}, in_process=True)
 
 
 def test_a_best_value_inside_the_grid_is_on_no_edge():

@@ -8,7 +8,7 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters
 from flwr.server.strategy import FedAdam, FedAvg, FedAvgM
 from numpy.testing import assert_allclose
 
-from strategies import FugasUndo, Plan, Recipe, Train, Training
+from strategies import FugasUndo, Plan, Recipe, RoundError, Train, Training
 from strategies.core.contributions import Contributions
 from tests.strategies.scripted_clients import Bench
 
@@ -114,10 +114,9 @@ def test_sums_that_do_not_add_up_draw_a_warning_and_are_not_taken_back(how, capl
     assert caplog.text.count("their sums do not add up") == 1
     undo = FugasUndo(["f"], plan=Plan(training=Training([START], 8, sums=sums), sums=sums))
     undoing = Bench(undo, bench.weights, COUNTS)
-    while not undo.is_finished():
+    with pytest.raises(RoundError, match="do not add up"):
         undoing.play(pushing())
-    assert "did not add up to the model, so all" in undo.receipt_account()[0]
-    assert Contributions(sums, START).unattributed(undoing.weights[0], tolerance=0) is None
+    assert sums["f"].vector.any()
 
 
 @pytest.mark.parametrize("settings", [*LINEAR, {"server": "fedadam", "weight_decay": 0.3}])
