@@ -17,6 +17,7 @@ from fugas_app.events import printable
 
 _LINE_EVERY = 15
 _COLOURS = {
+    "retrained": "green",
     "exact": "green",
     "forgotten": "green",
     "masked": "yellow",

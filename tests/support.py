@@ -139,6 +139,11 @@ def receipt(out, number):
     return json.loads((out / f"receipts/request-{number}.json").read_text())
 
 
+def findings(out, number):
+    """A receipt's findings, by their codes."""
+    return {found["code"]: found for found in receipt(out, number)["findings"]}
+
+
 def predict(out, values):
     """With the plain torch module, on raw values."""
     model = build_model("mlp", values.shape[1:], len(load_manifest(out).form.classes))

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pydantic import NonNegativeInt
 
@@ -50,6 +50,12 @@ class Inventory(Instruction):
     def size(self) -> int:
         """The number of the site's samples."""
         return sum(self.counts.values())
+
+    def naming_only(self, classes: Collection[str]) -> "Inventory":
+        """Count the samples of all other classes under an empty name, which no label has."""
+        counts = {name: count for name, count in self.counts.items() if name in classes}
+        rest = self.size - sum(counts.values())
+        return self.model_copy(update={"counts": counts | ({"": rest} if rest else {})})
 
     def resembles(self, sketch: Iterable[str]) -> bool:
         """Tell whether another sketch is of much the same data. One equal band may be chance."""

@@ -12,12 +12,15 @@ from clients.common.errors import quoted, quoted_list
 from clients.data.preview import row_line
 from clients.protocol.instructions import Removal
 from fugas_app import terminal
+from fugas_app.audit.doubts import doubts_about
+from fugas_app.audit.findings import for_operator
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import CLEAR
 from fugas_app.events import Reporter
 from fugas_app.operations import preflight
 from fugas_app.pipeline.choice import choose_method, is_needed, is_repeat, retained_counts
 from fugas_app.pipeline.run import Run
+from fugas_app.rounds.first_weights import origin_of
 from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
@@ -29,9 +32,8 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.site_sums import SiteSums
 from fugas_app.store.training_history import training_behind
-from strategies import CERTAIN_METHODS, DEFAULT_METHOD, EXACT
+from strategies import CERTAIN_METHODS, DEFAULT_METHOD, EXACT, RETRAININGS
 from strategies.core.plan import Plan
-from strategies.fast_retrain import FastRetrain
 
 _SAMPLES_SHOWN = 20
 
@@ -79,9 +81,11 @@ def _cost(run: Run, method: Method) -> dict[str, Any]:
     phases = method_phases(method, out, settings, training, "", PhaseFolder(out), run.removal)
     rounds = {phase.title.rpartition(": ")[2]: phase.rounds for phase in phases}
     if method.name == DEFAULT_METHOD:  # It goes on past its first stage only if it must.
-        outline = FastRetrain(plan=Plan(training=training), **method.options)
-        stages = outline.stages(retained_counts(manifest, run.removal).values())
-        rounds["unlearn"], first = sum(stage.rounds for stage in stages), stages[0].rounds
+        outline: Any = method.strategy(plan=Plan(training=training), **method.options)
+        left_out = run.removal | Removal(clients=run.job.without)
+        stages = outline.stages(retained_counts(manifest, left_out).values())
+        first = sum((rounds | {"unlearn": stages[0].rounds}).values())
+        rounds["unlearn"] = sum(stage.rounds for stage in stages)
     else:
         first = sum(rounds.values())
     rows = [row for t in manifest.trainings for row in PhaseFolder(out / t.folder).rows()]
@@ -108,6 +112,22 @@ def _expected_evidence(run: Run, method: Method, covered: Counter[str]) -> dict[
     }
 
 
+def _certainty(run: Run, method: Method) -> dict[str, Any]:
+    """What the folder already shows to stand between a certain method and its verdict."""
+    manifest, removal, doubts = run.manifest, run.removal, []
+    if method.name in CERTAIN_METHODS:
+        doubts = list(doubts_about(manifest, removal, manifest.holders(removal)))
+    start = origin_of(manifest) if method.name in RETRAININGS else None
+    stops = start if start and start["code"] == "starting-point" else None
+    return {
+        "is-certain": method.name in CERTAIN_METHODS and not (doubts or stops),
+        "doubts": doubts,
+        "stops": stops,
+        "without": run.job.without if method.name in RETRAININGS else (),
+        "may-purge": not run.job.keep_old,
+    }
+
+
 def preview(job: Job) -> dict[str, Any]:
     """Work out what the job's request would cover and cost, and what its audit could show."""
     out = Path(str(job.settings.out))
@@ -118,6 +138,8 @@ def preview(job: Job) -> dict[str, Any]:
         named, lists = again[-1], {}
     named |= Removal(samples=dict.fromkeys(lists, ("unread",)))
     asked = InboxRequest(target=job.target, removal=named) if job.target else None
+    if job.settings.public_weights:
+        manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
     run = Run(out, manifest, job, Reporter(), asked)
     new = run.removal - manifest.forgotten()
     if job.superlink is None:
@@ -126,6 +148,7 @@ def preview(job: Job) -> dict[str, Any]:
     covered = _covered(manifest, new)
     covered += Counter({client: found["training-samples"] for client, found in listed.items()})
     method, reason = choose_method(run)
+    is_due = not run.removal or is_needed(run, method)  # Only unread lists may name the data.
     facts = {
         "clients": new.clients,
         "classes": new.classes,
@@ -133,11 +156,11 @@ def preview(job: Job) -> dict[str, Any]:
         "listed": listed,
         "unread-lists": {client: lists[client] for client in sorted(lists.keys() - listed.keys())},
         "unknown-ids": unknown_ids(job, manifest.clients) if job.superlink else [],
-        "already-forgotten": not is_needed(run, method),
-        "repeats-a-request": is_repeat(run) and is_needed(run, method),
+        "already-forgotten": not is_due,
+        "repeats-a-request": is_repeat(run) and is_due,
         "method": method.label,
         "method-reason": reason,
-        "is-certain": method.name in CERTAIN_METHODS,
+        **_certainty(run, method),
     }
     if method.name == EXACT:
         holders = SiteSums.of(out, manifest).holders(named)
@@ -206,6 +229,12 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
             "would be refused, unless a new node with that id is connected."
         )
     yield from _method_sentences(facts)
+    if facts["stops"]:
+        yield f"The request would be recorded, and stop. {for_operator(facts['stops'])}"
+    for doubt in facts["doubts"]:
+        yield f"The verdict would be inconclusive. {for_operator(doubt)}"
+    if facts["may-purge"]:
+        yield "Once the data is shown to be gone, the old models are deleted. See --keep-old."
     yield "Nothing was recorded or changed."
 
 
@@ -218,7 +247,9 @@ def _method_sentences(facts: dict[str, Any]) -> Iterator[str]:
             yield "No site would be asked for its sums."
         return
     needs = "must stay connected" if facts["needs-the-holders"] else "are needed only for the audit"
-    who = "Every retained client must be connected." if facts["is-certain"] else ""
+    retrains = facts["method"].partition("@")[0] in RETRAININGS
+    but = f" but {quoted_list(facts['without'])}" if facts["without"] else ""
+    who = f"Every retained client{but} must be connected." if retrains else ""
     yield f"Method: {facts['method']}. " + (who or f"The clients that hold the data {needs}.")
     if facts["method-reason"]:
         yield facts["method-reason"]
@@ -228,7 +259,7 @@ def _method_sentences(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Rounds, at most: {rounds}. Training took {facts['rounds-trained']}."
     if facts["may-go-on-to-retrain"]:
         yield f"That is the first attempt. {DEFAULT_METHOD} may follow."
-    if not facts["is-certain"]:
+    if not retrains:
         yield from _on_evidence(facts)
 
 

@@ -40,6 +40,13 @@ def check_sample_list(
         )
 
 
+def without_lost_labels(manifest: Manifest, inventory: Inventory) -> Inventory:
+    """A label that only forgotten rows had must not stay on record, though its site keeps them."""
+    if manifest.settings.is_exact:  # Its classes are not fixed beforehand.
+        return inventory
+    return inventory.naming_only({*manifest.form.classes, *manifest.requested().classes})
+
+
 @dataclass(frozen=True)
 class ReturnGuard:
     """Stops a federation's job if forgotten data seems to be back, or a new request comes in."""
@@ -148,4 +155,4 @@ class ReturnGuard:
                 "other samples. Those are left out too, until they get ids of their own."
             )
         record.absent = sorted(set(record.absent) - asked | set(now.missing))
-        record.holding = now.model_copy(update={"missing": ()})
+        record.holding = without_lost_labels(self.manifest, now.model_copy(update={"missing": ()}))

@@ -13,6 +13,7 @@ from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.readiness import note_canaries
 from fugas_app.errors import MistakenRequestError, RunError, absence_error
 from fugas_app.federation.members import NOT_CONNECTED, Federation
+from fugas_app.federation.return_guard import without_lost_labels
 from fugas_app.jobs.connect import connect_clients, record_clients
 from fugas_app.jobs.fresh_start import fresh_start, retained_form
 from fugas_app.jobs.request_audit import BEFORE, audit_request
@@ -185,7 +186,7 @@ class TrainedBackend:
         return audit_request(federation, self.run, request, baselines)
 
     def adopt(self, request: LedgerRequest) -> None:
-        """Note the new model's canaries, schema, first weights and utility."""
+        """Note the new model's canaries, schema, first weights, class counts and utility."""
         out, manifest = self.out, self.manifest
         note_canaries(manifest, current_phase(out, manifest).scores().tallies)
         if request.scale:
@@ -193,6 +194,11 @@ class TrainedBackend:
             for name in (INITIAL, FROZEN):
                 if (file := out / request.folder / name).exists():
                     checked(out, manifest, file)
+        for profile in self._profiles if request.clean else ():
+            record = manifest.clients[profile.client]
+            if profile.client not in manifest.requested().clients:  # A leaver's go with the purge.
+                record.classes, record.former_classes = dict(profile.keep), []
+                record.holding = record.holding and without_lost_labels(manifest, record.holding)
         first = PhaseFolder(out / request.folder / STAGES[0])
         is_best = first.summary().replayed and not request.without
         note_utility(manifest, first.scores().tallies if is_best else None, self._profiles)

@@ -110,7 +110,9 @@ def _train(federation: Federation, job: Job, out: Path, tracker: Tracker) -> Man
         before = rounds_trained(out, manifest)
         manifest.trainings.append(TrainingRecord(folder=name, rounds_before=before))
     note_recipe(manifest.trainings[-1], rounds_trained(out, manifest), settings.recipe())
-    manifest.settings = settings
+    # The operator's word on the first weights lasts, even if a preset or a file lacks it.
+    is_vouched = settings.public_weights or manifest.settings.public_weights
+    manifest.settings = settings.model_copy(update={"public_weights": is_vouched})
     manifest.save(out)
     if fresh:
         card.write(start, initial)

@@ -3,10 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from clients.common.references import is_reference
-from clients.local.model_setup import seeded_model
 from fugas_app.audit.doubts import is_from_a_folder, on_the_word
 from fugas_app.audit.findings import Finding, finding
 from fugas_app.settings.keys import Settings
@@ -30,6 +27,10 @@ def hub_revision(settings: Settings) -> str | None:
 
 def _loads_weights(manifest: Manifest) -> bool:
     """Whether the user's function gives some weights that two seeds agree on, and no rule set."""
+    from torch.nn.parameter import is_lazy
+
+    from clients.local.model_setup import seeded_model
+
     settings = manifest.settings
     one, other = (
         seeded_model(settings.model, manifest.form, settings.finetune, settings.data, seed)
@@ -38,7 +39,7 @@ def _loads_weights(manifest: Manifest) -> bool:
     learnt = {name for name, _ in one.named_parameters()}
     theirs = other.state_dict()
     for name, value in one.state_dict().items():
-        if torch.nn.parameter.is_lazy(value) or not (name in learnt or ".running_" in f".{name}"):
+        if is_lazy(value) or not (name in learnt or ".running_" in f".{name}"):
             continue
         # Constants, and such patterns as the identity, have two values at most.
         spread = (value - value.mean()).norm() if len(value.unique()) > 2 else 0

@@ -16,7 +16,7 @@ from clients.common.errors import quoted
 from clients.protocol.instructions import MEASURE, SCORES, MeasureOrder, Tally, Trace
 from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import alarm_among, z_of
-from fugas_app.errors import RunError
+from fugas_app.errors import RunError, absence_error
 from fugas_app.federation.admission import Member
 from fugas_app.federation.members import KEY_CHANGED, Call, Federation
 from fugas_app.federation.transport import Failure
@@ -106,14 +106,15 @@ def collect_scores(
                 raise RunError(f"client {quoted(member.client)} sent malformed scores") from None
             continue
         reason = answer.reason if isinstance(answer, Failure) else "its reply is malformed"
+        if federation.needs_everyone and member.profile.keep:
+            raise absence_error({member.client: reason})
         problems.append(f"client {quoted(member.client)} could not be measured: {reason}")
-        if member.profile.forget:
+        if member.profile.forget and not federation.needs_everyone:  # A retraining needs no audit.
             raise RunError(f"forgetting {problems[-1]}")
     # Without a retained client there is no accuracy, and nothing to reject a ruined model by.
     keeping = [member.client for member, _ in calls if member.profile.keep]
-    if len(tallies) < math.ceil(quorum * len(calls) - 1e-9) or (
-        keeping and not tallies.keys() & keeping
-    ):
+    needed = 0 if federation.needs_everyone else math.ceil(quorum * len(calls) - 1e-9)
+    if len(tallies) < needed or (keeping and not tallies.keys() & keeping):
         raise RunError(f"too few clients answered: {'; '.join(problems[:5])}")
     failed = {
         problem: client for client, tally in tallies.items() for problem in tally.own_problems

@@ -196,6 +196,8 @@ def _check_together(settings: Settings) -> None:
             f"train.momentum is for sgd, and train.optimizer is {quoted(train.optimizer)}, which "
             "has a momentum of its own. Set train.momentum=0."
         )
+    if train.server_rate and train.server == "fedavg":
+        raise InputError("train.server-rate is for a server optimizer. Set train.server too.")
 
 
 def from_run_config(run_config: Mapping[str, Any]) -> Settings:

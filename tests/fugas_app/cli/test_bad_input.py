@@ -86,6 +86,7 @@ def fugas(line, monkeypatch, capsys):
         ("train --out trained --set train.rounds=1", "trained for 2 rounds"),
         ("train --out trained --set model=resnet18", "holds a different run"),
         ("compare --set train.optimizer=adamw --set train.momentum=0.9", "train.momentum is for"),
+        ("train --set train.server-rate=0.1", "train.server-rate is for"),
         ("compare --set train.optimizer=adam", "train.optimizer cannot be"),
         ("compare --set train.rate-decay=1.5", "train.rate-decay cannot be"),
         ("compare --set data.augment=crop,rotate", "data.augment cannot be"),
