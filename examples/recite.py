@@ -49,7 +49,8 @@ def main(folder: Path) -> None:
     """Train, let the north clinic withdraw, and show what each of the two models recites."""
     write_sites(folder / "sites")
     run = folder / "run"
-    fugas_app.train("language", {"data.path": folder / "sites", "canaries.count": 8}, run)
+    settings = {"data.path": folder / "sites", "canaries.count": 8, "record.sums": True}
+    fugas_app.train("language", settings, run)
     before = recite(run, folder / "before")
     # A third of so few notes leaves, which may cost more than the tenth that the preset allows.
     fugas_app.forget(run, "north", method="fugas-undo", settings={"audit.max-loss-rise": 0.5})

@@ -18,8 +18,10 @@ from fugas_app.audit.measures import accuracy
 from fugas_app.report.results import write_csv
 from fugas_app.settings.loading import build_settings
 from fugas_app.store.phase import PhaseFolder
+from strategies import UNDO
 
 SEEDS = (0, 1, 2)
+SUMS = {"record.sums": True}
 
 
 def pooled_accuracy(folder: str) -> float:
@@ -45,9 +47,9 @@ def main(folder: str) -> None:
     rows, pooled = [], pooled_accuracy(folder)
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as out:
-            fugas_app.train("heart", {"data.path": folder, "seeds": seed}, out)
+            fugas_app.train("heart", {"data.path": folder, "seeds": seed, **SUMS}, out)
             tallies = PhaseFolder(Path(out, "training-1")).scores().tallies.values()
-            receipt = fugas_app.forget(out, clients="processed.va") or {}
+            receipt = fugas_app.forget(out, clients="processed.va", method=UNDO) or {}
             row = {"seed": seed, "pooled": pooled, "federated": accuracy(tallies).value}
         before, after = receipt["audit"][0], receipt["audit"][-1]
         rows.append(

@@ -46,6 +46,7 @@ COLUMNS = (
     *("final_z", "accuracy", "samples_processed", "verdict"),
 )
 _COMMON = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
+_COMMON |= {"record.sums": True}
 _HOW: dict[str, Any] = {"in_process": True, "report": False}
 
 
@@ -88,7 +89,7 @@ def _rows(regime: Regime, seed: int, trained: Path, method: str) -> Iterator[Row
             "run": regime.name,
             "rounds": receipt["schedule"]["train.rounds"],
             "seed": seed,
-            "method": method,
+            "method": receipt["method"]["label"],  # Where fugas-undo gives way, the row says so.
             "request": request,
             "original_z": before["tracer_z"],
             "final_z": final.get(receipt["request"]),

@@ -19,7 +19,7 @@ from fugas_app.store.phase import RELAPSE, PhaseFolder
 from strategies import RETRAIN, UNDO
 
 PRESET = "digits-traced"
-SETTINGS = {"clients": 6, "train.measure-every": 0, "unlearn.measure-every": 0}
+SETTINGS = {"clients": 6, "train.measure-every": 0, "unlearn.measure-every": 0, "record.sums": True}
 _HOW: dict[str, Any] = {"in_process": True, "report": False}
 COLUMNS = (
     "seed",
@@ -48,7 +48,8 @@ def _request(trained: Path) -> RequestSpec:
 def _honour(trained: Path, target: RequestSpec, method: str) -> Path:
     """Honour the request in a copy of the trained run, and return the request's folder."""
     out = shutil.copytree(trained, trained.with_name(method))
-    commands.forget(commands.request_job(out, {}, None, target=target, method=method, **_HOW))
+    request = {"target": target, "method": method, "keep_old": True}  # Its scores are read below.
+    commands.forget(commands.request_job(out, {}, None, **request, **_HOW))
     return out / "request-1"
 
 
