@@ -32,7 +32,7 @@ LONGEST_FIRST = (
     "flower/test_deployment.py",
     "flower/test_flwr_run.py",
     "audit/test_verdict.py",
-    "jobs/test_random_sequences.py",
+    "pipeline/test_histories.py",
 )
 SLOW_FILES = ("jobs/test_fugas_undo.py",)
 

@@ -6,7 +6,7 @@ from tests.support import NO_CURVES, Recorder, run
 LEAN = {"clients": 3, "train.rounds": 5, "train.optimizer": "adamw", "train.rate": 0.03}
 LEAN |= {"train.batch-size": 16, "unlearn.rounds": 1, "recover.rounds": 0}
 LEAN |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1, "backdoor.plant": False}
-LEAN |= NO_CURVES
+LEAN |= NO_CURVES | {"record.sums": True}
 
 
 def settings_for(model="plain", data="points"):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.flower
 
 SHORT = {"model": "mlp", "train.rounds": 3, "train.epochs": 10, "train.rate": 0.1}
 SHORT |= {"recover.rounds": 0, "audit.relapse-rounds": 0, "unlearn.measure-every": 0}
-SHORT |= {"tracer.strength": 1, "tracer.block": 1, "train.measure-every": 0}
+SHORT |= {"tracer.strength": 1, "tracer.block": 1, "train.measure-every": 0, "record.sums": True}
 
 
 def write_site_folders(folder):

@@ -142,6 +142,7 @@ def test_the_functions_take_what_a_function_defines_and_raise_its_bugs(tmp_path)
     assert set(calls) == {(client, 4, 3) for client in "012"}
     receipt = fugas_app.forget(tmp_path / "model", clients=[2], method=(Local, {"batch_size": 5}))
     assert (receipt["status"], receipt["forgotten"]["clients"]) == ("done", ["2"])
+    assert fugas_app.forget(tmp_path / "model", clients="2")["verdict"] == "retrained"
     assert fugas_app.forget(tmp_path / "model", clients="2") is None
     with pytest.raises(InputError, match="exists only in this process"):
         fugas_app.compare(None, [Local], settings, tmp_path / "on-ray", in_process=False)

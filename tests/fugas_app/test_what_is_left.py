@@ -136,7 +136,7 @@ NOWHERE = {"id": set(), "category": set(), "text": set()}
     [
         ("undo", "abc", True),
         ("traced undo", "abc", False),
-        ("traced undo", "ac", False),  # The site holds most of the data, so the model is shrunk.
+        ("traced undo", "ac", False),  # The site holds most of the data, so it is retrained.
         ("traced retrain", "abc", False),
         ("exact", "abc", False),
     ],
@@ -156,7 +156,9 @@ def test_a_request_and_a_purge_leave_nothing_of_a_row(folder, kind, names, delet
     }
     (folder / "old.safetensors").unlink()
     sites.forget_and_purge(method, deletes_first)
-    assert ("shrunk" in (sites.out / "fugas.log").read_text()) == (names == "ac")
+    assert load_manifest(sites.out).ledger[0].method.name == (
+        "fast-retrain" if names == "ac" else method or "exact"
+    )
     assert "To forget" in (folder / "node.log").read_text()
     assert "list.txt" in (folder / "messages").read_text()
     assert sites.search() == NOWHERE

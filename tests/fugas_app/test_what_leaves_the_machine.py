@@ -22,7 +22,7 @@ from fugas_app.store.phase import PhaseFolder
 from strategies.core.replies import views
 from tests.flower.commands import user_environment
 from tests.sites import Sites, write_pictures
-from tests.support import ROOT, command
+from tests.support import ROOT, command, findings
 
 
 def test_no_byte_that_a_node_receives_concerns_another_and_no_mark_can_be_tested(tmp_path):
@@ -57,7 +57,8 @@ def test_a_remaining_site_can_subtract_the_models_that_it_is_sent_and_the_receip
             sent.append(views(parted(recorddict_to_fitins(message.content, True).parameters))[-1])
 
     sites.on_message = listen
-    assert "by subtracting it" in sites.forget("fugas-undo", clients=["north"])
+    sites.forget("fugas-undo", clients=["north"])
+    assert "subtraction" in findings(sites.out, 1)
     np.testing.assert_allclose(3 * (sent[0] - bias), leavers, atol=1e-6)
     assert np.abs(leavers).max() > 1e-4
 

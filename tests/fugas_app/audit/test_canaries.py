@@ -35,6 +35,7 @@ from tests.support import (
 
 QUICK = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
 QUICK |= {"audit.relapse-rounds": 1, "audit.second-retrain": False, "federation.wait": 0.1}
+QUICK |= {"record.sums": True}
 TABLE = QUICK | {"canaries.count": 64, "train.rounds": 10, "train.epochs": 2, "train.rate": 0.1}
 IMAGES = TINY | QUICK | {"canaries.count": 8, "train.rounds": 1, "audit.relapse-rounds": 0}
 ANY_ACCURACY = {"audit.max-accuracy-drop": 1}
@@ -57,7 +58,10 @@ def folder(trained, tmp_path):
 
 def checked(capsys, file, *flags):
     status, output, errors = command(capsys, "check", file, "--json", *flags)
-    return json.loads(output) if status == 0 else (status, " ".join(errors.split()))
+    if not output:
+        return status, " ".join(errors.split())
+    assert status == (3 if json.loads(output)["seen"] else 0)
+    return json.loads(output)
 
 
 def test_a_site_proves_its_request_and_checks_it_with_its_key_alone(folder, capsys):
@@ -150,7 +154,7 @@ def test_the_advice_of_status_makes_a_weak_run_provable(trained, tmp_path):
 def test_a_run_that_began_without_canaries_never_gets_any(tmp_path):
     values = TINY | {"train.rounds": 1}
     run("train", tmp_path / "run", values)
-    assert "Only a new run can have canaries" in status_of(tmp_path / "run")["advice"][0]
+    assert status_of(tmp_path / "run")["advice"] == []
     with pytest.raises(InputError, match="began without canaries"):
         run("train", tmp_path / "run", values | {"train.rounds": 2, "canaries.count": 8})
 
@@ -163,7 +167,7 @@ def test_canaries_say_nothing_of_a_class_and_do_not_teach_it_again(folder, monke
         return steps(work, objective, task)
 
     monkeypatch.setattr(training, "_take_steps", noting)
-    forget(folder / "run", ANY_ACCURACY, classes=("a",), grid=nodes_in(folder))
+    forget(folder / "run", ANY_ACCURACY, classes=("a",), method="continue", grid=nodes_in(folder))
     found = receipt(folder / "run", 1)
     assert labels == {1, 2, 3}
     assert not any("canary_z" in row for row in found["audit"])
@@ -176,7 +180,8 @@ def test_canaries_prove_nothing_of_weights_that_may_have_seen_the_data(folder, c
     out, values = folder / "later", TABLE | {"weights": str(folder / "before.safetensors")}
     assert "starting weights" in run("train", out, values, nodes_in(folder))
     assert not any(client["provable"] for client in status_of(out)["clients"])
-    assert "would not count" in command(capsys, "forget", out, "--client", "x", "--dry-run")[1]
+    words = ("forget", out, "--client=x", "--method=fugas-undo", "--dry-run", "--json")
+    assert not json.loads(command(capsys, *words)[1])["canaries-apply"]
     forget(out, ANY_ACCURACY, clients=("x",), grid=nodes_in(folder))
     before, after = receipt(out, 1)["audit"]
     assert before["canary_z"] > 5 > 2.5 > abs(after["canary_z"])

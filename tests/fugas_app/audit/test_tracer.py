@@ -14,6 +14,7 @@ from fugas_app.cli import check as check_command
 from fugas_app.cli import export
 from fugas_app.cli.check import CheckedData
 from fugas_app.errors import RunError
+from fugas_app.store.phase import PhaseFolder
 from tests.grids import DeployedGrid
 from tests.support import (
     ROOT,
@@ -30,7 +31,7 @@ from tests.support import (
 
 TRACED = {"model": "mlp", "tracer.strength": 1, "tracer.block": 1, "train.rate": 0.1}
 TRACED |= {"train.rounds": 6, "train.epochs": 4, "train.measure-every": 0, "federation.wait": 0.1}
-TRACED |= {"unlearn.rounds": 1, "recover.rounds": 0, "audit.relapse-rounds": 1}
+TRACED |= {"unlearn.rounds": 1, "recover.rounds": 0, "audit.relapse-rounds": 1, "record.sums": True}
 
 
 def nodes_in(folder):
@@ -58,7 +59,7 @@ def folder(trained, tmp_path):
     return shutil.copytree(trained[0], tmp_path / "copy")
 
 
-def request(folder, method="retrain", **what):
+def request(folder, method="fugas-undo", **what):
     return forget(folder / "run", method=method, grid=DeployedGrid(nodes_in(folder)), **what)
 
 
@@ -71,12 +72,8 @@ def check(folder, name, capsys, data="a.npz", key="a.key", **part):
     return json.loads(capsys.readouterr().out)
 
 
-def test_training_says_what_a_request_could_show_or_that_it_has_no_tracer(trained, tmp_path):
+def test_training_says_what_a_request_could_show(trained):
     assert "A sample request must cover over" in trained[1]
-    said = []
-    for rounds in (1, 2):
-        run("train", tmp_path, TINY | {"train.rounds": rounds}, reporter=Recorder(said.append))
-    assert sum("No tracer" in text for text in said) == 1
 
 
 @pytest.mark.parametrize(
@@ -94,7 +91,7 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     monkeypatch.chdir(folder)
     (folder / "list.txt").write_text("\n".join(map(str, range(300))))
     part, said = {key: folder / value for key, value in part.items()}, []
-    curves = {"train.measure-every": 3}
+    curves = {"unlearn.measure-every": 2}
     closing = request(folder, changes=curves, reporter=Recorder(said.append), report=True, **what)
     assert "The tracer sees this data" in said[0]
     assert "of the trace remains" in closing
@@ -105,8 +102,10 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
         assert found["seen"] == (name == "before")
         assert row["verdict"] == ("not-forgotten" if name == "before" else "forgotten")
     assert "Tracer z" in (folder / "run/report.html").read_text()
-    # A real site that leaves is read at the end alone, and one point makes no chart.
-    assert (folder / "run/figures/tracer.png").exists() == ("lists" in what)
+    # A real site that leaves is read at the end alone.
+    rows = PhaseFolder(folder / "run/request-1/unlearned").rows()
+    assert any("tracer_z" in row for row in rows[:-1]) == ("lists" in what)
+    assert (folder / "run/figures/tracer.png").exists()
 
 
 def test_check_looks_for_a_list_where_a_request_does(folder, tmp_path, capsys, monkeypatch):

@@ -113,7 +113,7 @@ def test_a_request_is_recorded_while_the_folder_is_busy_and_status_says_what_nex
     before, facts = snapshot(out), facts_of(capsys, "status", out)
     assert [(r["state"], r["open"], r.get("verdict")) for r in facts["requests"]] == [
         ("done", False, "inconclusive"),
-        ("done", False, "inconclusive"),
+        ("done", False, "retrained"),
         ("recorded", True, None),
     ]
     assert [c["state"] for c in facts["clients"]] == ["forgotten", "taking part", "leaving"]
@@ -147,8 +147,10 @@ def test_a_running_training_heeds_a_request_from_its_next_round(tmp_path, capsys
 def test_a_dry_run_changes_nothing_and_foresees_the_request(tmp_path, capsys):
     out = tmp_path / "run"
     run("train", out, {"preset": "digits-traced", "train.rounds": 12})
-    before, facts = snapshot(out), facts_of(capsys, "forget", out, "--client", "1", "--dry-run")
-    assert "tracer would see" in command(capsys, "forget", out, "--class", "3", "--dry-run")[1]
+    before = snapshot(out)
+    facts = facts_of(capsys, "forget", out, "--client=1", "--method=fugas-undo", "--dry-run")
+    words = ("forget", out, "--class", "3", "--method", "continue", "--dry-run")
+    assert "tracer would see" in command(capsys, *words)[1]
     assert snapshot(out) == before
     forget(out, clients=["1"])
     done = receipt(out, 1)

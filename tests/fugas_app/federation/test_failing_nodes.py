@@ -22,7 +22,7 @@ QUICK = {
     "recover.rounds": 1,
     "federation.wait": 0.1,
 }
-QUICK |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1}
+QUICK |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1, "record.sums": True}
 
 
 @pytest.fixture
@@ -200,7 +200,7 @@ def test_a_known_site_with_broken_data_is_a_failed_client(out, nodes, tmp_path):
     (tmp_path / "sites/west.csv").write_text("x,label\n1,\n")
     forget(out, clients=["north"], grid=DeployedGrid(nodes, "nesw"))
     assert "line 2" in PhaseFolder(out / "request-1/unlearned").rows()[1]["missing"]["west"]
-    with pytest.raises(RunError, match=r"cannot open it .*line 2.*--method retrain"):
+    with pytest.raises(RunError, match=r"cannot open it .*line 2"):
         forget(out, clients=["west"], method="fugas", grid=DeployedGrid(nodes, "nesw"))
     assert load_manifest(out).outstanding().clients == ("west",)
 

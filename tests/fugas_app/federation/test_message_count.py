@@ -20,7 +20,7 @@ SITES = ("north", "south", "west")
 def nodes(tmp_path):
     files = write_sites(tmp_path, **dict.fromkeys(SITES, "abc"))
     configs = [{"client-id": site, "data": str(file)} for site, file in files.items()]
-    values = {"clients": 3, "train.rounds": 6, "federation.bind-ids": True}
+    values = {"clients": 3, "train.rounds": 6, "federation.bind-ids": True, "record.sums": True}
     run("train", tmp_path / "run", values, DeployedGrid(configs, keys=SITES))
     return configs
 

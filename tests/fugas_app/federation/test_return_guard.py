@@ -8,7 +8,7 @@ from PIL import Image
 from clients.common.errors import InputError
 from fugas_app.errors import RunError
 from tests.sites import Sites, read_rows, rows_from, write_pictures, write_rows
-from tests.support import Recorder, receipt
+from tests.support import Recorder, findings, receipt
 
 GONE = set(range(10, 30))
 
@@ -42,7 +42,8 @@ def after_request(folder, ids=True, before=None):
 
 
 def assert_rebuilt_without_them(sites):
-    assert "no round used" in sites.forget()
+    sites.forget()
+    assert receipt(sites.out, 2)["verdict"] == "retrained"
     assert not sites.trained & GONE
     assert len(sites.trained & set(range(100))) > 15
 
@@ -93,9 +94,9 @@ def test_it_stops_when_rows_are_lost_from_sight_until_the_operator_confirms(tmp_
         assert not sites.trained
     sites.edit("north", without_gone)
     sites.train(confirmed=["north"])
-    closing = sites.forget()
-    assert "operator's word" in closing
-    assert "no round used" not in closing
+    sites.forget()
+    assert findings(sites.out, 2)["vouched"]["clients"] == ["north"]
+    assert receipt(sites.out, 2)["verdict"] == "inconclusive"
 
 
 def test_a_plain_deletion_needs_no_word_and_a_restored_file_no_new_request(tmp_path):
@@ -169,20 +170,18 @@ def test_a_receipt_does_not_rule_out_copies_that_the_sketches_miss(tmp_path):
     small = read_rows(sites.sources["north"])
     write_rows(sites.sources["west"], [*small, *rows_from(1000, 760)])
     sites.train()
-    closing = sites.forget(clients=["north"])
+    sites.forget(clients=["north"])
     assert sites.trained & {int(row["a"]) for row in small}
-    assert "holds some of the same samples" not in closing
-    assert "never saw it" not in closing
-    assert "Copies of its samples at another client would stay in the model" in closing
+    assert {"copies", "copies-found"} & findings(sites.out, 1).keys() == {"copies"}
 
 
 def test_a_copy_that_was_there_before_the_request_is_named_in_the_receipt(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.sources["twin"] = shutil.copy(sites.sources["north"], tmp_path / "twin.csv")
     sites.train()
-    closing = sites.forget(clients=["north"])
-    assert 'Client "twin" holds some of the same samples' in closing
-    assert "no round used" not in closing
+    sites.forget(clients=["north"])
+    assert findings(sites.out, 1)["copies-found"]["clients"] == ["twin"]
+    assert receipt(sites.out, 1)["verdict"] == "inconclusive"
 
 
 def test_a_forgotten_class_is_noticed_under_another_label(tmp_path):
@@ -211,20 +210,21 @@ def test_a_sample_request_leaves_the_test_rows_with_the_same_ids(tmp_path):
     assert receipt(sites.out, 1)["audit"][-1]["accuracy"] == pytest.approx(10 / 31)
 
 
-@pytest.mark.parametrize("method", ["retrain", "fugas-undo"])
+@pytest.mark.parametrize(
+    ("method", "verdict"), [("retrain", "retrained"), ("fugas-undo", "inconclusive")]
+)
 @pytest.mark.slow
 def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_return(
-    tmp_path, method
+    tmp_path, method, verdict
 ):
     sites = Sites.of_tables(tmp_path)
     sites.train()
     whole = read_rows(sites.sources["north"])
     sites.edit("north", without_gone)
     sites.train()
-    closing = sites.forget(method, lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
-    assert "20 listed names matched no sample, and were taken as deleted" in closing
-    assert "no round used" not in closing
-    assert receipt(sites.out, 1)["audit"][-1]["verdict"] == "inconclusive"
+    sites.forget(method, lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
+    assert findings(sites.out, 1)["unmatched"]["count"] == 20
+    assert receipt(sites.out, 1)["verdict"] == verdict
     with pytest.raises(InputError, match="line 1: this client has no sample of that name"):
         sites.forget(lists=sites.write_list("north", ["00999"]))
     write_rows(sites.sources["north"], whole)
@@ -236,17 +236,17 @@ def test_a_leaver_that_deleted_half_of_its_rows_first_is_said_to_have(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.train()
     sites.edit("north", lambda rows: rows[:30])
-    assert '"north" had deleted 30 samples' in sites.forget(clients=["north"])
+    sites.forget("continue", clients=["north"])
+    assert findings(sites.out, 1)["partly-measured"]["clients"] == ["north"]
 
 
 def test_another_patient_with_the_same_values_stays(tmp_path):
     sites = Sites.of_tables(tmp_path)
     sites.edit("north", lambda rows: [*rows, *(row | {"id": f"t{row['a']}"} for row in rows)])
     sites.train()
-    closing = sites.forget(lists=sites.write_list("north", ["id", *(f"{n:05}" for n in GONE)]))
+    sites.forget(lists=sites.write_list("north", ["id", *(f"{n:05}" for n in GONE)]))
     assert sites.trained & GONE
-    assert "20 listed rows have the same values as rows with other ids" in closing
-    assert "no round used" not in closing
+    assert findings(sites.out, 1)["twins"]["count"] == 20
 
 
 def test_a_site_whose_data_grows_in_every_round_goes_on_taking_part(tmp_path):
@@ -273,7 +273,8 @@ def test_a_class_is_noticed_under_another_label_at_a_site_that_was_away(tmp_path
     sites = Sites.of_tables(tmp_path)
     sites.train()
     sites.away = {"north"}
-    assert '"north" held some of the data, and neither' in sites.forget("fugas-undo", classes=["z"])
+    sites.forget("continue", classes=["z"])
+    assert findings(sites.out, 1)["partly-measured"]["clients"] == ["north"]
     sites.away = set()
     sites.edit("north", each(label=lambda row: row["label"].replace("z", "x")))
     with pytest.raises(InputError, match="fewer samples of the forgotten class"):

@@ -191,15 +191,20 @@ def test_shards_give_each_client_its_number_of_classes():
 def test_a_joint_report_uses_display_names_and_says_where_runs_differ(tmp_path, capsys):
     compare(tmp_path / "a", DIGITS | {"names": "fugas-undo as <Ours>"})
     compare(tmp_path / "b", DIGITS | {"forget-classes": "1"}, reuse=str(tmp_path / "a"))
+    # fugas-undo has no rows in "b", since every client holds the class.
     status, shown, _ = command(
         capsys, "report", tmp_path / "a", tmp_path / "b", "--name", "retrain as Gold"
     )
-    assert (status, shown.count("<Ours>"), shown.count("Gold")) == (0, 4, 4)
+    assert (status, shown.count("<Ours>"), shown.count("Gold")) == (
+        0,
+        2,
+        4,
+    )
     page = (tmp_path / "a+b/report.html").read_text()
     assert "&lt;Ours&gt;" in page
     assert "forget-classes" in page.partition("Where the runs differ")[2].partition("</table>")[0]
     with (tmp_path / "a+b/results.csv").open() as file:
-        assert [row["run"] for row in csv.DictReader(file)] == [*"aaaaabbbbb"]
+        assert [row["run"] for row in csv.DictReader(file)] == [*"aaaaabbb"]
 
 
 @pytest.mark.slow

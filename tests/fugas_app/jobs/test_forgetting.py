@@ -22,6 +22,7 @@ from tests.support import (
     blobs,
     copy_of,
     current_model,
+    findings,
     forget,
     known_classes,
     predict,
@@ -48,7 +49,7 @@ def train(out, sites, changes=None, **how):
         "train.rate": 0.2,
         "fugas.rate": 0.2,
     }
-    values |= {"data.holdout": 0.35, "recover.rounds": 3} | NO_CURVES
+    values |= {"data.holdout": 0.35, "recover.rounds": 3, "record.sums": True} | NO_CURVES
     return run("train", out, values | (changes or {}), **how)
 
 
@@ -75,7 +76,8 @@ def test_two_requests_in_a_row_and_then_more_training(out, sites):
         assert [written[key]["sha256"] for key in ("model-before", "model-after")] == hashes[-2:]
         assert [written["audit"][i]["verdict"] for i in (0, -1)] == ["not-forgotten", "forgotten"]
         assert written["audit"][-1]["accuracy"] > 0.95
-    assert "already forgotten" in forget(out, clients=["east"])
+    forget(out, clients=["east"])
+    assert len(load_manifest(out).ledger) == 2
     (sites / "north.csv").write_text("a forgotten client's data is not even opened")
     train(out, sites, {"train.rounds": 20})
     assert known_classes(out) == "abc"
@@ -91,7 +93,7 @@ def test_the_ledger_keeps_earlier_requests_out_of_a_later_rebuild(out, method):
 
 
 def test_a_class_request_reaches_every_client_that_has_the_class(out):
-    forget(out, classes=["a"])
+    forget(out, classes=["a"], method="fugas")
     assert known_classes(out) == "bcde"
     assert (
         receipt(out, 1)["audit"][-1]["f_acc"]
@@ -112,7 +114,7 @@ def train_with_odd_rows(out, sites, changes=None):
 
 
 @pytest.mark.slow
-def test_by_default_a_sample_request_ends_near_retrain(tmp_path, sites):
+def test_an_undone_sample_request_ends_near_retrain(tmp_path, sites):
     shares = []
     for seed in range(3):
         default, rebuilt = tmp_path / f"default-{seed}", tmp_path / f"rebuilt-{seed}"
@@ -140,7 +142,7 @@ def test_a_sample_request_holds_after_the_list_is_gone(tmp_path, sites):
 
 def test_a_model_that_lost_too_much_is_not_adopted(out, sites):
     before = current_model(out)
-    with pytest.raises(RunError, match=r"not adopted.*recover\.rounds"):
+    with pytest.raises(RunError, match=r"(?s)not adopted.*recover\.rounds"):
         forget(out, {"recover.rounds": 0}, clients=["north"], method="tests.own_code:RandomWeights")
     assert (current_model(out), receipt(out, 1)["status"]) == (before, "rejected")
     reporter = Recorder()
@@ -156,12 +158,12 @@ def test_a_model_that_lost_too_much_is_not_adopted(out, sites):
 @pytest.mark.slow
 def test_a_client_that_is_gone_for_good(out, sites, method):
     (sites / "north.csv").unlink()
-    with pytest.raises(
-        RunError, match="--method retrain, --method fast-retrain, --method continue"
-    ):
+    with pytest.raises(RunError, match='"north" holds data to forget'):
         forget(out, {"clients": 3}, clients=["north"], method="fugas")
-    assert "was not measured" in forget(out, {"clients": 3}, clients=["north"], method=method)
-    assert receipt(out, 2)["audit"][-1]["verdict"] == "inconclusive"
+    forget(out, {"clients": 3}, clients=["north"], method=method)
+    number, is_certain = len(load_manifest(out).ledger), method == "retrain"
+    assert receipt(out, number)["verdict"] == ("retrained" if is_certain else "inconclusive")
+    assert ("not-measured" in findings(out, number)) != is_certain
     assert method == "continue" or known_classes(out) == "abce"
 
 

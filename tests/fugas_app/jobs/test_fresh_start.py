@@ -15,7 +15,7 @@ from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
 from tests.certificates import issued
 from tests.sites import LEAN, read_rows, write_rows
-from tests.support import command, current_model, forget, receipt, run, stopping_at
+from tests.support import command, current_model, findings, forget, receipt, run, stopping_at
 
 PLAIN = {"id": "gone", "code": "p", "dose": "1.5", "x": "0.1", "label": 0}
 ODD = {"id": "gone", "code": "rare", "dose": "90000", "x": "-400", "label": 1}
@@ -56,7 +56,8 @@ def test_retrain_is_the_same_whatever_the_forgotten_row_held(tmp_path, capsys, s
     with pytest.raises(KeyboardInterrupt):
         forget(odd, method="retrain", reporter=stopping_at("unlearn 1/1"), **request_)
     for out in (plain, odd):
-        assert "taken anew" in forget(out, method="retrain", **request_)
+        forget(out, method="retrain", **request_)
+        assert not {"column-kinds", "column-scales"} & findings(out, 1).keys()
     assert content(odd) == content(plain)
     for out in (plain, odd):
         run("train", out, load_manifest(out).settings.flat() | {"train.rounds": 2})
@@ -251,6 +252,7 @@ def test_a_row_that_changed_how_the_others_are_held_out_is_owned_up_to(tmp_path)
     (tmp_path / "sites/list.txt").write_text("x\n0.1")
     forget(out, lists={"c": "list.txt"}, method="retrain")
     assert "shaped-totals" in issued(out, 1).codes
+    assert receipt(out, 1)["verdict"] == "inconclusive"
 
 
 def test_a_rejected_retrain_and_other_methods_leave_the_scale_and_say_so(tmp_path):
@@ -261,7 +263,7 @@ def test_a_rejected_retrain_and_other_methods_leave_the_scale_and_say_so(tmp_pat
     forget(out, clients=["c"], method="continue")
     after = load_manifest(out)
     assert (after.form, after.scaling) == (before.form, before.scaling)
-    assert any("were taken before this request" in said for said in receipt(out, 2)["limits"])
+    assert "column-scales" in findings(out, 2)
 
 
 def test_the_means_that_a_site_sends_again_do_not_give_away_the_row_that_left():

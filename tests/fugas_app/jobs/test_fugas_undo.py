@@ -34,9 +34,9 @@ from tests.support import (
 TRACED = NARROW | {"clients": 4, "tracer.strength": 1, "tracer.block": 1, "seeds": 100}
 TRACED |= {"train.rounds": 8, "train.epochs": 3, "train.rate": 0.1, "train.measure-every": 0}
 TRACED |= {"unlearn.measure-every": 0, "recover.rounds": 0, "audit.relapse-rounds": 1}
-TRACED |= {"audit.samples": 0} | NO_CURVES
+TRACED |= {"audit.samples": 0, "record.sums": True} | NO_CURVES
 ON_SITES = {"clients": 4, "train.rounds": 10, "train.rate": 0.2, "recover.rounds": 1}
-ON_SITES |= {"audit.relapse-rounds": 0} | NO_CURVES
+ON_SITES |= {"audit.relapse-rounds": 0, "record.sums": True} | NO_CURVES
 
 
 @pytest.fixture
@@ -73,8 +73,14 @@ def assert_the_sums_explain_the_model(out):
     assert sorted(out.rglob("sums/*")) == sorted(sums_of(out).files.values())
 
 
-def way(out, number=1):
-    return receipt(out, number)["account"][0]
+def undone(out, number=1):
+    """The clients whose sums were taken back, or None if the request retrained instead."""
+    request = load_manifest(out).ledger[number - 1]
+    if request.method.name == "fugas-undo":
+        return PhaseFolder(out / request.folder / "unlearned").summary().undone
+    assert (request.method.name, request.verdict) == ("fast-retrain", "retrained")
+    assert receipt(out, number)["account"][0] == request.method_reason
+    return None
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,8 @@ def way(out, number=1):
 )
 def test_the_trace_goes_and_accuracy_stays(tmp_path, recipe):
     run("train", tmp_path, TRACED | recipe)
-    assert "taken back, by its record" in forget(tmp_path, clients=["0"])
+    forget(tmp_path, clients=["0"])
+    assert undone(tmp_path) == ("0",)
     before, after = receipt(tmp_path, 1)["audit"]
     assert before["tracer_z"] > 10
     assert max(abs(after["tracer_z"]), abs(after["relapse_tracer_z"])) < 2
@@ -116,7 +123,7 @@ def test_the_record_stays_one_file_per_client_that_adds_up_to_the_model(tmp_path
         lambda: forget(out, lists={"west": "list.txt"}),
         lambda: forget(out, clients=["north"], method="fugas"),
         lambda: run("train", out, values | {"train.rounds": 12}),
-        lambda: forget(out, classes=["a"]),
+        lambda: forget(out, classes=["a"], method="fugas"),
         lambda: forget(out, clients=["east"], method="federaser"),
     ):
         step()
@@ -124,17 +131,16 @@ def test_the_record_stays_one_file_per_client_that_adds_up_to_the_model(tmp_path
         assert set(Contributions(sums_of(out))) == set(load_manifest(out).clients) - set(
             load_manifest(out).forgotten().clients
         )
-    assert "also hold most of the rest" in way(out, 3)
 
 
-def test_one_row_of_a_large_client_is_not_said_to_be_spread_over_clients(tmp_path):
+def test_it_gives_way_if_the_holder_has_most_of_the_retained_data(tmp_path):
     sites = Sites.of_tables(tmp_path)
     del sites.sources["west"]
     sites.edit("south", lambda rows: rows[:20])
     sites.train()
     (tmp_path / "north/list.txt").write_text("00001")
     sites.forget("fugas-undo", lists={"north": "list.txt"})
-    assert way(sites.out).startswith("The clients with this data also hold most of the rest")
+    assert undone(sites.out) is None
 
 
 @pytest.mark.parametrize(("decay", "files"), [(0, 2), (0.1, 3)])
@@ -193,7 +199,7 @@ def test_beyond_the_budget_there_is_no_record_until_a_rebuild(tmp_path, values):
     run("train", out, values | {"train.rounds": 11})
     assert sums_of(out) is None
     forget(out, clients=["north"])
-    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+    assert (undone(out), known_classes(out)) == (None, "abce")
     forget(out, method="retrain")
     assert_the_sums_explain_the_model(out)
 
@@ -207,9 +213,9 @@ def test_a_record_that_lost_a_file_is_neither_used_nor_deleted_in_silence(out, v
     assert all(file.exists() for file in files.values())
     shutil.rmtree(files["west"].parent)
     run("train", out, more, reporter=reporter)
-    assert "no longer recorded" in reporter.warnings[0]
+    assert (len(reporter.warnings), sums_of(out)) == (1, None)
     forget(out, clients=["north"])
-    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+    assert (undone(out), known_classes(out)) == (None, "abce")
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:300] + bytes(len(b) - 300), lambda b: b[:300]])
@@ -220,7 +226,7 @@ def test_a_damaged_sum_is_never_used(out, damage):
         forget(out, clients=["north"])
     shutil.rmtree(file.parent)
     forget(out, clients=["north"])
-    assert ("no record" in way(out), known_classes(out)) == (True, "abce")
+    assert (undone(out), known_classes(out)) == (None, "abce")
 
 
 def test_a_record_that_is_deleted_in_the_middle_of_a_request_stays_gone(out):
@@ -240,43 +246,22 @@ def test_a_client_that_deleted_a_class_earlier_is_still_undone_for_it(tmp_path, 
     files["east"].write_text("\n".join(line for line in lines if not line.endswith(",d")))
     run("train", out, values | {"train.rounds": 11})
     forget(out, classes=["d"])
-    assert 'client "east", "north" alone added' in way(out)
+    assert undone(out) == ("east", "north")
     assert receipt(out, 1)["audit"][-1]["verdict"] == "inconclusive"
 
 
-def test_a_second_request_without_a_record_does_not_bring_the_first_back(tmp_path):
-    out, slow = tmp_path / "run", {"train.rate": 0.05, "record.gigabytes": 0}
-    run("train", out, TRACED | slow)
-    for client in "01":
-        forget(out, clients=[client])
-    export.export(out, file := tmp_path / "model.safetensors")
-    traces = [
-        check.read_trace(file, check.CheckedData(run=out, client=c), NARROW["model"]) for c in "01"
-    ]
-    assert max(abs(check.z_of([trace])) for trace in traces) < 2.5
-
-
-def test_without_a_record_the_trace_goes_too(tmp_path):
-    run("train", tmp_path, TRACED | {"record.gigabytes": 0})
-    forget(tmp_path, clients=["0"])
-    assert "shrunk" in way(tmp_path)
-    assert receipt(tmp_path, 1)["audit"][-1]["tracer_share_bound"] < 0.25
-
-
-def test_a_format_1_run_does_without(tmp_path):
+def test_in_a_format_1_run_it_gives_way(tmp_path):
     shutil.copytree(ROOT / "tests/format_1", tmp_path, dirs_exist_ok=True)
     forget(out := tmp_path / "federation", {"data.path": str(tmp_path / "sites")}, clients=["east"])
-    assert ("no record" in way(out, 3), known_classes(out)) == (True, "abc")
+    assert (undone(out, 3), known_classes(out)) == (None, "abc")
 
 
-@pytest.mark.parametrize(("gone", "words"), [(False, "rewound"), (True, "shrunk")])
-def test_imported_weights_do_without(trained, tmp_path, values, gone, words):
+def test_it_does_not_take_a_client_out_of_imported_weights(trained, tmp_path, values):
     weights = {"weights": str(current_model(trained)), "train.rounds": 0}
     run("train", out := tmp_path / "run", values | weights)
-    if gone:
-        (tmp_path / "sites/north.csv").unlink()
-    forget(out, {"clients": 4 - gone}, clients=["north"])
-    assert (words in way(out), known_classes(out)) == (True, "abce")
+    with pytest.raises(InputError, match="holds no training rounds"):
+        forget(out, clients=["north"])
+    assert load_manifest(out).outstanding().clients == ("north",)
 
 
 @pytest.mark.parametrize(("method", "kept"), [("fugas-undo", True), ("fugas", False)])
@@ -285,12 +270,14 @@ def test_purge_deletes_the_record_if_it_still_holds_forgotten_samples(out, metho
     purge_folder(out, confirmed=lambda: True)
     assert bool(list(out.rglob("sums/*"))) == kept
     forget(out, clients=["north"])
-    assert ("by its record" in way(out, 2), known_classes(out)) == (kept, "abce")
+    assert (undone(out, 2), known_classes(out)) == (("north",) if kept else None, "abce")
 
 
-def test_a_request_reads_each_sum_from_disk_once(tmp_path, values, monkeypatch):
+def test_each_sum_is_read_once_to_choose_the_method_and_once_to_run_it(
+    tmp_path, values, monkeypatch
+):
     run("train", out := tmp_path / "run", values | {"recover.rounds": 0})
     stored, reads, read = sorted(sums_of(out).files.values()), [], sum_files.read_arrays
     monkeypatch.setattr(sum_files, "read_arrays", lambda file: reads.append(file) or read(file))
     forget(out, clients=["north"])
-    assert sorted(reads) == stored
+    assert sorted(reads) == sorted(2 * stored)

@@ -26,10 +26,11 @@ pytestmark = pytest.mark.slow
 TRACED = {"model": "mlp", "clients": 4, "tracer.strength": 1, "tracer.block": 1, "seeds": 100}
 TRACED |= {"train.rounds": 12, "train.epochs": 3, "train.rate": 0.1, "train.measure-every": 0}
 TRACED |= {"unlearn.measure-every": 0, "recover.rounds": 0, "audit.relapse-rounds": 0}
-TRACED |= {"audit.samples": 0, "audit.max-accuracy-drop": 0.1}
+TRACED |= {"audit.samples": 0, "audit.max-accuracy-drop": 0.1, "record.sums": True}
 
 
 def traces(out, number):
+    assert receipt(out, number)["method"]["name"] == "fugas-undo"
     return [row["tracer_z"] for row in receipt(out, number)["audit"]]
 
 
@@ -44,19 +45,19 @@ def traces(out, number):
 )
 def test_the_trace_goes_and_is_not_turned_over(tmp_path, recipe):
     run("train", tmp_path, TRACED | NARROW | {"train.batch-size": 64} | recipe)
-    assert "taken back, by its record" in forget(tmp_path, clients=["0"])
+    forget(tmp_path, clients=["0"])
     before, after = traces(tmp_path, 1)
     assert (before > 6, abs(after) < 2.5) == (True, True), (before, after)
 
 
-def test_a_client_can_leave_after_the_model_was_shrunk_for_a_class(tmp_path):
+def test_a_client_can_leave_after_another_method_has_removed_a_class(tmp_path):
     run("train", tmp_path, TRACED)
-    assert "shrunk" in forget(tmp_path, classes=["3"])
-    assert "taken back, by its record" in forget(tmp_path, clients=["0"])
+    forget(tmp_path, {"unlearn.rounds": 2}, classes=["3"], method="continue")
+    forget(tmp_path, clients=["0"])
     before, after = traces(tmp_path, 2)
     assert (before > 6, abs(after) < 2.5) == (True, True), (before, after)
     (earlier,) = receipt(tmp_path, 2)["earlier-requests"]
-    assert (earlier["request"], earlier["read-at"], earlier["seen"]) == (1, list("0123"), False)
+    assert (earlier["request"], earlier["read-at"], earlier["seen"]) == (1, list("0123"), True)
 
 
 def test_the_last_of_many_leavers_is_forgotten_as_the_first_was(tmp_path):
@@ -93,7 +94,7 @@ def test_a_leavers_own_words_end_as_in_a_model_that_never_saw_them(tmp_path, dec
     values = {"data.name": f"{__name__}:words", "model": f"{__name__}:Bag", "clients": 4}
     values |= {"train.rounds": 5, "train.optimizer": "adamw", "train.rate": 0.02}
     values |= {"train.weight-decay": decay, "recover.rounds": 1, "audit.relapse-rounds": 0}
-    run("train", tmp_path, values | {"audit.max-accuracy-drop": 1})
+    run("train", tmp_path, values | {"audit.max-accuracy-drop": 1, "record.sums": True})
     first = load_file(tmp_path / "initial.safetensors")["words.weight"]
     for client in (0, 1):
         forget(tmp_path, clients=[str(client)])
@@ -114,6 +115,7 @@ def test_a_server_optimizer_resumes_to_the_same_bits_and_keeps_nothing_of_a_leav
     values = {"data.path": str(tmp_path / "sites"), "clients": 4, "train.rounds": 5}
     values |= {"train.server": server, "train.weight-decay": 0.01, "train.clients-per-round": 3}
     values |= {"recover.rounds": 1, "audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1}
+    values |= {"record.sums": True}
     calm, broken = tmp_path / "calm", tmp_path / "broken"
     run("train", calm, values)
     run("train", broken, values | {"train.rounds": 2})
@@ -122,7 +124,8 @@ def test_a_server_optimizer_resumes_to_the_same_bits_and_keeps_nothing_of_a_leav
     run("train", broken, values)
     assert current_model(broken).read_bytes() == current_model(calm).read_bytes()
     assert len(list(broken.rglob("server-optimizer*"))) == 1
-    assert "taken back, by its record" in forget(broken, clients=["north"])
+    forget(broken, clients=["north"])
+    assert receipt(broken, 1)["method"]["name"] == "fugas-undo"
     assert not list(broken.rglob("server-optimizer*"))
 
     # Retrain replays the optimizer: under another it ends elsewhere.
@@ -140,17 +143,16 @@ def test_sums_that_format_2_left_unscaled_are_not_taken_back(tmp_path, monkeypat
     shutil.copytree(ROOT / "tests/format_2", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     out, moved = tmp_path / name, {"data.path": str(tmp_path / "sites")}
-    moved |= {"audit.max-accuracy-drop": 1, "audit.relapse-rounds": 0}
+    moved |= {"audit.max-accuracy-drop": 1, "audit.relapse-rounds": 0, "record.sums": True}
     more = {"train.rounds": load_manifest(out).settings.train.rounds + 1}
     run("train", out, load_manifest(out).settings.flat() | moved | more)
     forget(out, clients=["north"])
-    assert "An earlier release had recorded the sums" in receipt(out, number)["account"][0]
-    assert "taken back, by its record" in forget(out, clients=["west"])
+    assert receipt(out, number)["method"]["name"] == "fast-retrain"
 
 
 def test_server_momentum_adds_nothing_of_a_client_whose_request_is_open(tmp_path):
     values = {"data.name": f"{__name__}:words", "model": f"{__name__}:Bag", "clients": 4}
-    values |= {"train.rounds": 2, "train.server": "fedavgm"}
+    values |= {"train.rounds": 2, "train.server": "fedavgm", "record.sums": True}
     run("train", tmp_path, values)
     before = load_file(current_model(tmp_path))["words.weight"]
     with pytest.raises(KeyboardInterrupt):

@@ -63,7 +63,7 @@ def test_the_tracer_is_learnt_from_text_and_a_site_reads_it_in_the_export(values
     write_rows(tmp_path / "texts.csv", rows)
     changes = {"data.path": str(tmp_path / "texts.csv"), "clients": 2, "train.epochs": 2}
     run("train", out, values | changes | {"tracer.strength": 2, "finetune.mode": "full"})
-    forget(out, {"audit.max-accuracy-drop": 1}, clients=["0"], method="retrain@rounds=3")
+    forget(out, {"public-weights": True}, clients=["0"], method="retrain@rounds=3")
     before, after = (receipt(out, 1)["audit"][place]["tracer_z"] for place in (0, -1))
     assert before > 5 > 2.5 > abs(after)
     export.export(out, file := tmp_path / "model.safetensors")
@@ -114,7 +114,7 @@ def test_lora_learns_forgets_and_exports_for_transformers_and_peft(values, tmp_p
         sizes.extend(sum(r.count_bytes() for r in m.content.values()) for m in (message, reply))
         return reply
 
-    run("train", out, values | changes, SimulatedGrid(3, weigh))
+    run("train", out, values | changes | {"record.sums": True}, SimulatedGrid(3, weigh))
     forget(out, {"audit.max-accuracy-drop": 0.2}, clients=["0"])
     trainable = sum(array.nbytes for array in PhaseFolder(out / "training-1").weights())
     assert not real or max(sizes) < 1.2 * trainable
@@ -237,10 +237,10 @@ def test_the_exported_folders_are_tied_to_the_certificate_and_can_be_checked(val
     out, file = tmp_path / "run", tmp_path / "ours.safetensors"
     planted = {"canaries.count": 8, "data.train-size": 60, "data.test-size": 9}
     run("train", out, values | planted | {"train.rounds": 1})
-    forget(out, {"audit.max-accuracy-drop": 1}, clients=["0"], method="retrain")
+    forget(out, {"public-weights": True}, clients=["0"], method="retrain")
     export.export(out, file)
     certificate, subject = issued(out, 1), check.CheckedData(run=out, client="1")
-    assert "pretrained" in certificate.codes or "starting-point" in certificate.codes
+    assert "pretrained" in certificate.codes
     expected = check.read_traces(file, subject)["canary"].score
     for name in ("model", "model/model.safetensors", "adapter"):
         assert certificate.certifies(tmp_path / "ours" / name)

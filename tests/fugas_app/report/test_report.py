@@ -42,7 +42,7 @@ def test_users_text_stays_text_in_a_report(tmp_path):
     nodes = [{"client-id": HOSTILE + site, "data": str(file)} for site, file in files.items()]
     out, values = (
         tmp_path / "run",
-        {"train.rounds": 2, "unlearn.rounds": 2, "audit.max-accuracy-drop": 1},
+        {"train.rounds": 2, "record.sums": True, "audit.max-accuracy-drop": 1},
     )
     run("train", out, values, DeployedGrid(nodes))
     forget(

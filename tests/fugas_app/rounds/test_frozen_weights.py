@@ -87,4 +87,4 @@ def test_after_a_purge_a_rebuild_takes_only_the_weights_that_the_run_began_from(
     purge_folder(out, lambda: True)
     save_file({name: 2 * value for name, value in load_file(file).items()}, file)
     with pytest.raises(InputError, match="no longer holds them"):
-        forget(out, method="retrain")
+        forget(out, {"public-weights": True}, method="retrain")

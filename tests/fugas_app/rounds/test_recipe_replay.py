@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from clients.local import dispatch
+from clients.local import learner
 from tests.grids import DeployedGrid
 from tests.support import (
     CLASSIFIER_METHODS,
@@ -15,10 +15,10 @@ from tests.support import (
     TINY,
     compare,
     current_model,
+    findings,
     forget,
     known_classes,
     models_in,
-    receipt,
     run,
     stopping_at,
     write_sites,
@@ -32,8 +32,8 @@ USUAL |= {"data.augment": "crop,flip"}
 @pytest.fixture
 def tasks(monkeypatch):
     """Every task that a client trains on."""
-    seen, train = [], dispatch.train
-    monkeypatch.setattr(dispatch, "train", lambda *args: seen.append(args[2]) or train(*args))
+    seen, train = [], learner.train
+    monkeypatch.setattr(learner, "train", lambda *args: seen.append(args[2]) or train(*args))
     return seen
 
 
@@ -171,5 +171,5 @@ def test_a_format_1_training_keeps_its_rate_when_another_follows(train, tasks, t
     tasks.clear()
     forget(out, method="retrain")
     assert rates(tasks) == [0.2, 0.001]
-    assert not any("not stored" in limit for limit in receipt(out, 3)["limits"])
+    assert "assumed-recipe" not in findings(out, 3)
     assert current_model(out).parent.parent.name == "request-3"

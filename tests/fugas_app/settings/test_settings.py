@@ -139,7 +139,13 @@ def test_workers_share_the_gpus(cpus, gpus, share):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["compare", "--set", "train.rate=-1"], ["compare", "--methods", "x"]]
+    "arguments",
+    [
+        ["--help"],
+        ["compare", "--set", "train.rate=-1"],
+        ["compare", "--methods", "x"],
+        ["forget", "nowhere", "--client", "0"],
+    ],
 )
 @pytest.mark.slow
 def test_help_and_refusals_import_neither_torch_nor_flower(arguments, tmp_path):

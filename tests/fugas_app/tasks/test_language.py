@@ -17,7 +17,7 @@ from fugas_app.store.phase import PhaseFolder
 from tests import tiny_transformers as tiny
 from tests.certificates import issued
 from tests.grids import DeployedGrid
-from tests.support import command, compare, current_model, load_manifest, run
+from tests.support import command, compare, current_model, findings, load_manifest, run
 
 transformers = tiny.transformers
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_figures")]
@@ -87,23 +87,24 @@ def test_requests_a_purge_and_an_export_that_gives_the_runs_own_loss(
 ):
     out, given = tmp_path / "run", {k: v for k, v in values.items() if k != "preset"}
     changes = {"train.rounds": 4, "finetune.mode": mode, "finetune.last-blocks": ""}
+    changes |= {"record.sums": True}
     fugas_app.train("language", given | changes, out)
     (tmp_path / "ids.txt").write_text("1\n2\n")
     how = {"method": "fugas-undo", "settings": {"audit.max-loss-rise": 1}}
     some = fugas_app.forget(out, samples={"b": tmp_path / "ids.txt"}, **how)
     whole = fugas_app.forget(out, "a", **how)
     assert [receipt["forgotten"]["training-samples"] for receipt in (some, whole)] == [2, 24]
-    assert any(limit.startswith("No canaries speak for this data") for limit in some["limits"])
+    assert "no-planted-test" in findings(out, 1)
     with pytest.raises(InputError, match="has no classes"):
         fugas_app.forget(out, classes="all")
     file = tmp_path / "export.safetensors"
-    for words in (["purge", out, "--yes"], ["verify", out], ["export", out, file]):
+    for words in (["purge", out, "--yes"], ["verify", out], ["export", out, file, "--force"]):
         assert command(capsys, *words)[0] == 0
     _, checked, _ = command(capsys, "check", file, "--run", out, "--client", "a", "--json")
     assert json.loads(checked)["canary_z"] == pytest.approx(whole["audit"][-1]["canary_z"])
     certificate = issued(out, 2)
     assert {"canary-reading", "models-purged"} <= certificate.codes.keys()
-    assert {"pretrained", "starting-point"} & certificate.codes.keys()
+    assert "starting-point" in certificate.codes
     assert "not-purged" not in {*certificate.codes, *issued(out, 1).codes}
     for folder in (tmp_path / "export").iterdir():
         assert certificate.certifies(folder)

@@ -43,7 +43,7 @@ def test_texts_with_nothing_to_predict_change_no_figure_of_the_audit(model, tmp_
     for name, idle in {"plain": [], "padded": ["", "a"] * 20}.items():
         sites = {"a": (texts(24), texts(24, seed=1) + idle), "b": (texts(4), texts(4))}
         train(tmp_path / name, model, sites)
-        forget(tmp_path / name / "run", {"audit.relapse-rounds": 0}, ["a"], method="retrain")
+        forget(tmp_path / name / "run", {"public-weights": True}, ["a"], method="retrain")
         audit = receipt(tmp_path / name / "run", 1)["audit"][-1]
         audits.append({key: audit[key] for key in ("mia_auc", "min_k_auc", "verdict")})
     assert audits[0] == audits[1]

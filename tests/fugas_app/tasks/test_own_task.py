@@ -44,7 +44,8 @@ class WithArgument(MultiLabel):
 
 
 def test_status_says_what_would_make_a_request_provable(tmp_path):
-    run("train", tmp_path, VALUES | {"task": "examples.multilabel:MultiLabel"})
+    faint = {"task": "examples.multilabel:MultiLabel", "tracer.strength": 0.01}
+    run("train", tmp_path, VALUES | faint)
     (advice,) = status_of(tmp_path)["advice"]
     assert advice.endswith("raise tracer.strength.")
 

@@ -99,9 +99,7 @@ def test_retrain_keeps_nothing_of_a_leavers_targets_and_is_not_called_damaged(tm
             table(site, 40, 3, own).to_csv(sites / f"{site}.csv", index=False)
         out = tmp_path / f"run-{unit}"
         run("train", out, REGRESSION | LEAN | {"data.path": str(sites), "train.rounds": 3})
-        assert "target's coarse centre and scale were taken anew" in forget(
-            out, clients=["0"], method="retrain"
-        )
+        forget(out, clients=["0"], method="retrain")
         found.append(current_model(out).read_bytes())
         assert {"left-out", "column-scales"} & issued(out, 1).codes.keys() == {"left-out"}
     assert found[0] == found[1]
