@@ -1,4 +1,4 @@
-"""Forget a site of plain_app.py under each of Flower's strategies, and write forgettable.csv.
+"""Forget a site of plain_app.py by the default method and by `fugas-undo`; write forgettable.csv.
 
 Usage: python -m results.forgettable FOLDER. A run that is stopped goes on from where it was.
 """
@@ -9,25 +9,29 @@ import logging
 import random
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from flwr.serverapp import strategy as flower
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, AdamW
 
 from fugas_app import Forgettable
+from fugas_app.errors import RejectedError
+from fugas_app.forgettable.arrays import as_record, read_named
 from fugas_app.report.results import Row, write_csv
 from fugas_app.store.files import file_name, write_whole
-from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.manifest_file import load_manifest
+from fugas_app.store.phase import STAGES, PhaseFolder
 from results.local_grid import LocalGrid
 from results.plain_app import Optimizer, PlainApp, cnn, mlp
+from strategies import DEFAULT_METHOD, UNDO
 
 ROUNDS = 50
 COLUMNS = (
-    *("strategy", "training", "seed", "method", "rounds", "decay", "unattributed"),
+    *("strategy", "training", "seed", "asked", "method", "verdict", "rounds"),
     *("original_z", "z", "retrain_z", "accuracy", "retrain_accuracy"),
 )
 
@@ -46,12 +50,10 @@ TRAININGS: dict[str, tuple[Optimizer, Any]] = {
     "SGD, decay": (partial(SGD, lr=0.2, weight_decay=0.02), mlp),
     "CNN, momentum, decay": (partial(SGD, lr=0.05, momentum=0.9, weight_decay=0.01), cnn),
     "CNN, AdamW": (partial(AdamW, lr=0.005, weight_decay=0.5), cnn),
-    "Adam, L2": (partial(Adam, lr=0.005, weight_decay=0.001), mlp),
 }
 _MAIN: dict[str, Callable[[], flower.Strategy]] = {
     "FedAvg": flower.FedAvg,
     "FedAvgM": partial(flower.FedAvgM, server_momentum=0.9, server_learning_rate=0.3),
-    "FedProx": partial(flower.FedProx, proximal_mu=0.1),
     "FedAdam": partial(flower.FedAdam, eta=0.03),
 }
 CASES = [
@@ -62,48 +64,49 @@ CASES = [
     ),
     Case(flower.FedAvg, "FedAvg", "CNN, momentum, decay"),
     Case(flower.FedAvg, "FedAvg", "CNN, AdamW"),
-    Case(flower.FedAvg, "FedAvg", "Adam, L2"),
     Case(
         partial(flower.FedAvg, fraction_train=0.5), "FedAvg, half the sites a round", "SGD, decay"
     ),
-    Case(partial(flower.FedYogi, eta=0.01), "FedYogi"),
-    Case(partial(flower.FedAdagrad, eta=0.05), "FedAdagrad"),
-    Case(partial(flower.QFedAvg, client_learning_rate=0.2, q=0.01), "QFedAvg"),
-    Case(partial(flower.MultiKrum, num_nodes_to_select=3), "MultiKrum"),
     Case(flower.Krum, "Krum"),
     Case(flower.FedMedian, "FedMedian"),
-    Case(partial(flower.FedTrimmedAvg, beta=0.25), "FedTrimmedAvg"),
 ]
 
 
-def measure(case: Case, seed: int, out: Path) -> Row:
-    """Train, forget a site in a new run, and retrain without it by the bare strategy."""
+def measure(case: Case, seed: int, folder: Path) -> list[Row]:
+    """Train once, forget a site by each method, and retrain without it by the bare strategy."""
     app = PlainApp(seed, *TRAININGS[case.training])
-    leaver = seed % app.sites
+    leaver, trained = seed % app.sites, folder / "trained"
 
     def grid(without: int | None = None) -> Any:
         random.seed(seed)  # Flower samples the nodes with it.
         staying = [{"partition-id": site} for site in range(app.sites) if site != without]
         return LocalGrid(app.client(), staying)
 
-    shutil.rmtree(out, ignore_errors=True)
-    original = Forgettable(case.strategy(), out).start(grid(), app.initial(), ROUNDS).arrays
-    rows = PhaseFolder(out / "training-1").rows()
-    unlearned = Forgettable(case.strategy(), out).forget(grid(), leaver)
-    receipt = json.loads((out / "receipts/request-1.json").read_bytes())
-    retrained = unlearned
-    if receipt["method"]["name"] != "retrain":
-        retrained = case.strategy().start(grid(leaver), app.initial(), ROUNDS).arrays
-    shutil.rmtree(out)
-    return {
-        **{"strategy": case.name, "training": case.training, "seed": seed},
-        **{"method": receipt["method"]["name"], "rounds": receipt["audit"][-1]["rounds"]},
-        "decay": float(np.mean([row["decay"] for row in rows])),
-        "unattributed": rows[-1]["unattributed"],
-        **{"original_z": app.z(original, leaver), "z": app.z(unlearned, leaver)},
-        "retrain_z": app.z(retrained, leaver),
-        **{"accuracy": app.accuracy(unlearned), "retrain_accuracy": app.accuracy(retrained)},
-    }
+    def unscored() -> flower.Strategy:
+        strategy: Any = case.strategy()
+        strategy.fraction_evaluate = 0  # Only a request reads the sites' scores.
+        return strategy
+
+    shutil.rmtree(folder, ignore_errors=True)
+    training = Forgettable(unscored(), trained, sums=True)
+    original = training.start(grid(), app.initial(), ROUNDS, clean=True).arrays
+    retrained = unscored().start(grid(leaver), app.initial(), ROUNDS).arrays
+    common = {"strategy": case.name, "training": case.training, "seed": seed}
+    common |= {"original_z": app.z(original, leaver), "retrain_z": app.z(retrained, leaver)}
+    common["retrain_accuracy"] = app.accuracy(retrained)
+    rows = []
+    for method in (DEFAULT_METHOD, UNDO):
+        out = shutil.copytree(trained, folder / method)
+        with suppress(RejectedError):  # Its model is measured all the same.
+            Forgettable(case.strategy(), out).forget(grid(), leaver, method=method)
+        (request,) = load_manifest(out).ledger
+        phase = PhaseFolder(out / request.folder / STAGES[0])
+        arrays = as_record(read_named(phase.model))
+        row = {"asked": method, "method": request.method.name, "verdict": request.verdict}
+        row |= {"z": app.z(arrays, leaver), "accuracy": app.accuracy(arrays)}
+        rows.append(common | row | {"rounds": sum("clients" in each for each in phase.rows())})
+    shutil.rmtree(folder)
+    return rows
 
 
 def main() -> None:
@@ -121,8 +124,9 @@ def main() -> None:
             file = given.folder / f"{file_name(f'{case.name} {case.training} {seed}')}.json"
             if not file.exists():
                 write_whole(file, json.dumps(measure(case, seed, given.folder / "run")))
-            rows.append(json.loads(file.read_bytes()))
-            print({k: round(v, 3) if isinstance(v, float) else v for k, v in rows[-1].items()})
+            for row in json.loads(file.read_bytes()):
+                rows.append(row)
+                print({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
     write_csv(given.folder / "forgettable.csv", COLUMNS, rows)
 
 

@@ -6,27 +6,40 @@ from statistics import fmean
 
 from fugas_app.report.results import Row
 from fugas_app.report.tables import markdown
+from fugas_app.store.manifest_entries import DAMAGED
+from strategies import DEFAULT_METHOD, UNDO
 
 _HEADINGS = [
-    *("Strategy", "Sites' training", "Seeds", "Decay found", "Nobody's", "Method", "Rounds"),
-    *("z before", "z after", "Farthest z", "Retrain: z", "Accuracy"),
+    *("Strategy", "Sites' training", "Seeds", "z before", "Retrain: z"),
+    *(
+        f"{name}: {figure}"
+        for name in ("Default", "Undo")
+        for figure in ("rounds", "z", "accuracy")
+    ),
 ]
 
 
-def _cells(rows: list[Row]) -> list[str]:
-    def mean(column: str) -> float:
-        return fmean(float(row[column]) for row in rows)
+def _mean(rows: list[Row], column: str) -> float:
+    return fmean(float(row[column]) for row in rows)
 
-    return [
-        *(rows[0]["strategy"], rows[0]["training"], str(len(rows)), f"{mean('decay'):.3f}"),
-        f"{mean('unattributed'):.0%}",
-        ", ".join(sorted({row["method"] for row in rows})),
-        f"{mean('rounds'):.0f}",
-        *(f"{z:.1f}" for z in (mean("original_z"), mean("z"))),
-        f"{max((float(row['z']) for row in rows), key=abs):.1f}",
-        f"{mean('retrain_z'):.1f}",
-        f"{mean('accuracy') - mean('retrain_accuracy'):+.3f}",
-    ]
+
+def _method_cells(rows: list[Row]) -> list[str]:
+    if all(row["method"] != row["asked"] for row in rows):
+        return ["gives way", "", ""]
+    rounds = sorted(int(row["rounds"]) for row in rows)
+    span = str(rounds[0]) if rounds[0] == rounds[-1] else f"{rounds[0]} to {rounds[-1]}"
+    if rejected := sum(row["verdict"] == DAMAGED for row in rows):
+        span += f", {rejected} rejected"
+    gain = _mean(rows, "accuracy") - _mean(rows, "retrain_accuracy")
+    return [span, f"{_mean(rows, 'z'):.1f}", f"{gain:+.3f}"]
+
+
+def _cells(rows: list[Row]) -> list[str]:
+    cells = [rows[0]["strategy"], rows[0]["training"], str(len({row["seed"] for row in rows}))]
+    cells += [f"{_mean(rows, column):.1f}" for column in ("original_z", "retrain_z")]
+    for method in (DEFAULT_METHOD, UNDO):
+        cells += _method_cells([row for row in rows if row["asked"] == method])
+    return cells
 
 
 def forgettable_table(file: Path) -> str:
