@@ -43,7 +43,7 @@ def _settings(
     source: str | None, overrides: Flat, kind: Kind, reuse: Path | None = None
 ) -> tuple[Settings, Path]:
     """Without a preset or file, a folder that holds a run supplies its own settings."""
-    defaults = {"recover.rounds": "auto"} if kind == "federation" else {}
+    defaults: Flat = {"recover.rounds": "auto"} if kind == "federation" else {}
     settings = build_settings(source, overrides, defaults)
     name = Path(source or settings.preset or "run").stem
     if source is None and settings.preset is None:
@@ -58,6 +58,10 @@ def _settings(
     if kind == "federation":
         name += "-train"
     out = Path(settings.out or os.path.abspath(Path("runs") / name))
+    stored = find_manifest(out, kind) if kind == "federation" else None
+    if stored and stored.settings.record.sums and (source or overrides.get("preset")):
+        # A preset that says nothing of the sums must not end their record.
+        settings = build_settings(source, overrides, defaults | {"record.sums": True})
     return settings.model_copy(update={"out": str(out)}), out
 
 

@@ -205,3 +205,16 @@ def test_help_has_no_escaped_brackets(capsys, name):
     text = command(capsys, name, "--help")[1]
     assert "[required]" in text or "[default: " in text
     assert "\\[" not in text
+
+
+def test_a_file_that_is_silent_on_the_sums_does_not_end_their_record(tmp_path, capsys):
+    (file := tmp_path / "run.toml").write_text('model = "mlp"\nclients = 2\ndata.train-size = 40')
+    kept = []
+    for rounds, sums in ((1, "true"), (2, None), (3, "false")):
+        flags = [f"--set=train.rounds={rounds}", *([f"--set=record.sums={sums}"] if sums else [])]
+        assert (
+            command(capsys, "train", file, "--out", tmp_path / "run", "--in-process", *flags)[0]
+            == 0
+        )
+        kept.append((tmp_path / f"run/training-{rounds}/sums").exists())
+    assert kept == [True, True, False]
