@@ -108,3 +108,18 @@ def test_after_a_round_that_diverges_it_begins_again_with_more_care():
     assert np.array_equal(bench.play(lambda *_: [np.full(2, np.nan)]), FIRST)
     bench.play(descend)
     assert bench.metrics["server_trust"] == 0.5
+
+
+def test_a_later_stage_moves_a_layer_less_than_the_first():
+    first = [np.ones((4, 4))]
+    plan = Plan(training=Training(first, 50, goal=Goal(0)))
+    bench, shares = Bench(strategy := FastRetrain(["f"], plan=plan), first, COUNTS), [[]]
+    while len(shares) < 3:
+        before = bench.weights[0]
+        after = bench.play(lambda client, task, arrays: [0.99 * arrays[0]])[0]
+        shares[-1].append(np.linalg.norm(after - before) / np.linalg.norm(before))
+        if strategy.wants_score():
+            strategy.take_score(1)
+            shares.append([])
+    assert max(shares[0]) > 0.1
+    assert max(shares[1]) == pytest.approx(0.05, rel=1e-3)

@@ -44,7 +44,7 @@ def test_it_reaches_retrains_accuracy_where_a_short_retrain_does_not(tmp_path):
 
 def sites(folder, **changes):
     write_sites(folder / "sites")
-    values = NO_CURVES | {"data.path": str(folder / "sites"), "train.rounds": 15, "clients": 4}
+    values = NO_CURVES | {"data.path": str(folder / "sites"), "train.rounds": 30, "clients": 4}
     run("train", folder / "run", values | {"recover.rounds": 0, "audit.samples": 0} | changes)
     return folder / "run"
 
@@ -61,7 +61,7 @@ def test_it_resumes_in_any_stage_and_a_replay_becomes_the_next_goal(tmp_path):
         with_goal(out, -1)  # No model can reach it.
     forget(once, clients=["north"], method="fast-retrain")
     rounds = receipt(once, 1)["audit"][-1]["rounds"]
-    for number in (3, rounds - 18, rounds - 15, rounds - 14, rounds):
+    for number in (3, rounds - 38, rounds - 33, rounds - 30, rounds - 29, rounds):
         stop = stopping_at(f"unlearn {number}/")
         with pytest.raises(KeyboardInterrupt):
             forget(stopped, clients=["north"], method="fast-retrain", reporter=stop)
@@ -70,23 +70,26 @@ def test_it_resumes_in_any_stage_and_a_replay_becomes_the_next_goal(tmp_path):
     assert {"retrained", "left-out"} <= issued(once, 1).codes.keys()
     assert load_manifest(once).utility.tallies.keys() == {"east", "south", "west"}
     forget(once, clients=["east"], method="fast-retrain")
-    assert receipt(once, 2)["audit"][-1]["rounds"] < 15
+    assert receipt(once, 2)["audit"][-1]["rounds"] < 30
 
 
 def test_the_goal_stays_the_last_trainings_and_no_sums_are_claimed(tmp_path):
-    out = sites(tmp_path)
+    out = sites(tmp_path, **{"record.sums": True})
     trained = load_manifest(out).utility
     forget(out, clients=["north"], method="fast-retrain")
     del trained.tallies["north"]
     assert load_manifest(out).utility == trained
     assert not list(out.rglob("sums"))
-    forget(out, {"audit.max-accuracy-drop": 1}, clients=["east"], method="fugas-undo")
-    assert receipt(out, 2)["status"] == "done"
+    forget(out, clients=["east"], method="fugas-undo")
+    assert receipt(out, 2)["method"]["name"] == "fast-retrain"
 
 
 @pytest.mark.slow
 def test_training_with_the_spectral_step_is_faster_and_can_be_retrained(tmp_path):
-    short, accuracy = DIGITS | {"train.rounds": 10, "methods": "retrain,fast-retrain"}, {}
+    short, accuracy = (
+        DIGITS | {"train.rounds": 10, "methods": "retrain,fast-retrain", "record.sums": True},
+        {},
+    )
     for server in ("fedavg", "spectral"):
         rows = compare(tmp_path / server, short | {"train.server": server})
         accuracy[server] = [row["accuracy"] for row in rows.values()]
@@ -113,7 +116,7 @@ class Mixed(torch.nn.Module):
 
 @pytest.mark.slow
 def test_it_retrains_a_model_with_every_kind_of_layer(tmp_path):
-    out = sites(tmp_path, model=f"{__name__}:Mixed", **{"record.gigabytes": 0})
+    out = sites(tmp_path, model=f"{__name__}:Mixed", **{"train.rounds": 15})
     forget(out, clients=["north"], method="fast-retrain")
     first, last = (read_arrays(f)[0] for f in (out / "request-1" / INITIAL, current_model(out)))
     assert receipt(out, 1)["audit"][-1]["accuracy"] > 0.9
@@ -132,7 +135,7 @@ def test_a_transformer_loses_the_class_that_only_the_leaver_had(tmp_path, capsys
     values |= {"data.path": str(tmp_path / "sites"), "data.text-column": "text", "clients": 2}
     values |= {"train.optimizer": "adamw", "train.rate": 0.01, "train.rounds": 15}
     run("train", out := tmp_path / "run", values | {"recover.rounds": 0, "train.batch-size": 16})
-    forget(out, clients=["a"], method="fast-retrain")
+    forget(out, {"public-weights": True}, clients=["a"], method="fast-retrain")
     assert receipt(out, 1)["audit"][-1]["accuracy"] > 0.9
     for words in (["purge", out, "--yes"], ["export", out, tmp_path / "new.safetensors"]):
         assert command(capsys, *words)[0] == 0
@@ -144,5 +147,6 @@ def test_the_allowance_grows_with_the_share_of_the_data_that_left():
     tallies = [Tally(keep={"a": (300, 400), "b": (500, 600)})]
     same, half = goal_of(tallies, 100, 100), goal_of(tallies, 100, 50)
     np.testing.assert_allclose(same, (0.2, 0.005, np.sqrt(0.2 * 0.8 / 1000)))
-    assert half.allowance - same.allowance == pytest.approx(0.2 * (2**0.35 - 1))
+    assert half.error == pytest.approx(0.2 * 2**0.15)
+    assert half.error + half.allowance - same.allowance == pytest.approx(0.2 * 2**0.35)
     assert goal_of([Tally()], 100, 50) is None
