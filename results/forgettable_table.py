@@ -31,12 +31,12 @@ def _method_cells(rows: list[Row]) -> list[str]:
     if rejected := sum(row["verdict"] == DAMAGED for row in rows):
         span += f", {rejected} rejected"
     gain = _mean(rows, "accuracy") - _mean(rows, "retrain_accuracy")
-    return [span, f"{_mean(rows, 'z'):.1f}", f"{gain:+.3f}"]
+    return [span, f"{_mean(rows, 'z'):z.1f}", f"{gain:+.3f}"]
 
 
 def _cells(rows: list[Row]) -> list[str]:
     cells = [rows[0]["strategy"], rows[0]["training"], str(len({row["seed"] for row in rows}))]
-    cells += [f"{_mean(rows, column):.1f}" for column in ("original_z", "retrain_z")]
+    cells += [f"{_mean(rows, column):z.1f}" for column in ("original_z", "retrain_z")]
     for method in (DEFAULT_METHOD, UNDO):
         cells += _method_cells([row for row in rows if row["asked"] == method])
     return cells
