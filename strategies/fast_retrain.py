@@ -21,8 +21,10 @@ STAGES = ((0.16, 1 / 4), (0.14, 1), (0.2, 1))
 """Each stage's share of the training's work, and its rounds' length beside the training's."""
 UNSCORED_STAGES = 2
 """How many stages run if the retained sites give no held-out score."""
-FEWEST_ROUNDS = 4
-"""A shorter stage could not reach the goal, and is left out."""
+FEWEST_ROUNDS = 3
+"""A shorter stage could not reach the goal, so its work goes to the next."""
+SETTLING_ROUNDS = 8
+"""After a stage of this many rounds, the model has settled, and later steps are kept short."""
 
 
 class FastRetrainOptions(Options):
@@ -62,12 +64,14 @@ class FastRetrain(Retrain):
 
         recipes = [self.trained_recipe(number + 1) for number in range(self.training.rounds)]
         whole = sum(work(recipe.epochs, recipe.batch_size) for recipe in recipes)
-        stages: list[Stage] = []
+        stages, unspent = list[Stage](), 0.0
         for share, length in STAGES if recipes else ():
             recipe = self._shortened(recipes[-1], length)
             paid = min(whole / work(recipe.epochs, recipe.batch_size), len(recipes) / length)
-            if (rounds := math.floor(share * paid + 1e-9)) >= FEWEST_ROUNDS:
+            unspent += share
+            if (rounds := math.floor(unspent * paid + 1e-9)) >= FEWEST_ROUNDS:
                 stages.append(Stage(rounds, recipe.lasting(rounds)))
+                unspent = 0
         return [*stages, Stage(len(recipes), None)]
 
     def _shortened(self, recipe: Recipe, length: float) -> Recipe:
@@ -118,9 +122,10 @@ class FastRetrain(Retrain):
         return self._played >= self._stage.rounds
 
     def take_score(self, error: float | None) -> None:
+        if self._played >= SETTLING_ROUNDS:
+            SpectralStep(self.server_state).refine()
         errors = [*self._errors, math.nan if error is None else error]
         self.memory |= {"errors": np.array(errors), "played": np.array(0)}
-        SpectralStep(self.server_state).refine()
 
     def is_finished(self) -> bool:
         if not (errors := self._errors):

@@ -33,7 +33,7 @@ def played(strategy, errors=(), train=descend):
     return bench, ends
 
 
-@pytest.mark.parametrize("rounds", [1, 5, 13, 100, 301])
+@pytest.mark.parametrize("rounds", [1, 5, 13, 19, 100, 301])
 @pytest.mark.parametrize("kept", [[1], [20, 33], [500, 40, 7000]])
 @pytest.mark.parametrize(
     "recipe", [{}, {"epochs": 3}, {"epochs": 0.3, "momentum": 0.9}, {"optimizer": "adamw"}]
@@ -45,10 +45,16 @@ def test_the_stages_keep_to_their_work_and_to_fewer_rounds(rounds, kept, recipe)
     *fast, replay = strategy_of(rounds=rounds, **recipe).stages(kept)
     shares = [s.rounds * work(s.recipe) / (rounds * work(Recipe(**recipe))) for s in fast]
     assert replay == (rounds, None)
-    assert sum(shares[:1]) <= 0.2
+    assert sum(shares[:1]) <= 0.2 or rounds < 19  # Or else a stage has too few rounds.
     assert sum(shares) <= 0.5 + 1e-9
     assert sum(stage.rounds for stage in fast) < rounds
     assert len(fast) == 3 or rounds < 100
+
+
+@pytest.mark.parametrize(("trained", "planned"), [(5, []), (8, [4]), (12, [3]), (20, [3, 6])])
+def test_a_stage_of_too_few_rounds_gives_its_work_to_the_next(trained, planned):
+    *fast, _ = strategy_of(rounds=trained, optimizer="adamw").stages([100])
+    assert [stage.rounds for stage in fast] == planned
 
 
 @pytest.mark.parametrize(
