@@ -41,7 +41,7 @@ class Driver:
 
     def __init__(self, folder, world, truth):
         self.folder, self.out, self.world, self.truth = folder, folder / "run", world, truth
-        self.away, self.rounds = set(), 4 if world == "long" else 1
+        self.away, self.rounds = set(), 8 if world == "long" else 1
 
     def on_model(self, file, weights):
         """A file of weights has been written."""
@@ -106,7 +106,6 @@ class Trained(Tables):
         settings = LEAN | SMALL["settings"] | {"tracer.strength": 0.1, "train.rounds": self.rounds}
         settings |= {"audit.max-accuracy-drop": 0.05, "record.sums": self.world != "no sums"}
         settings |= {
-            "long": {"train.batch-size": 4},
             "plain": {"recover.rounds": 1},
             "imported": {"weights": str(self._imported)},
         }.get(self.world, {})

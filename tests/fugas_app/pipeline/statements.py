@@ -4,6 +4,7 @@ import json
 import math
 import re
 from datetime import datetime
+from itertools import combinations
 
 from fugas_app.store.files import sha256_of
 from fugas_app.store.tensors import read_arrays
@@ -127,7 +128,9 @@ class Examination:
         readings = self.truth.readings[self.truth.model_in[self.model]]
         own = [z for part, z in readings.items() if part <= self.samples]
         said = float(re.findall(r"-?\d+\.\d", text)[-1])
-        return any(abs(said - z * math.sqrt(n)) < 0.06 for z in own for n in range(1, len(own) + 1))
+        # Some of those readings may have been made for other requests.
+        pools = (pool for n in range(len(own)) for pool in combinations(own, n + 1))
+        return any(abs(said - sum(pool) / math.sqrt(len(pool))) < 0.06 for pool in pools)
 
     def _holds(self, code, text):
         witness, entry, receipt = self.witness, self.entry, self.receipt

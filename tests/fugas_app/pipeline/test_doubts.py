@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.fugas_app.pipeline.drivers import Trained
+from fugas_app.store.phase import PhaseFolder
+from tests.fugas_app.pipeline.drivers import App, Trained
 from tests.fugas_app.pipeline.history import begun
 
 
@@ -18,6 +19,14 @@ def verdicts(history):
 
 def codes(history, number):
     return {found["code"] for found in history.witness.receipts[number]["findings"]}
+
+
+@pytest.mark.parametrize("kind", [Trained, App])
+def test_the_long_world_is_retrained_by_the_fast_stages(trained, kind):
+    with begun(kind, "long", trained) as history:
+        history.forget_sites(["north"])
+        assert verdicts(history) == ["retrained"]
+        assert not PhaseFolder(history.out / "request-1/unlearned").summary().replayed
 
 
 def test_a_bare_retraining_does_not_pass_over_a_trace_that_outlived_the_last(history):

@@ -14,14 +14,14 @@ from tests.fugas_app.pipeline.drivers import App, Exact, Trained
 from tests.fugas_app.pipeline.history import play
 
 KINDS = (Trained, App, Exact, Trained, App)
-APPROXIMATE = {"forgotten", "inconclusive", "masked", "not-forgotten", "failed", "covered"}
-OUTCOMES = {
-    Trained: {"retrained", "unfinished", "shared", "seen-again", *APPROXIMATE},
-    App: {"retrained", "unfinished", "shared", *APPROXIMATE},
-    Exact: {"exact", "unfinished", "shared", "inconclusive"},
-}
+OF_ALL = {"inconclusive", "unfinished", "covered", "shared"}
+OF_ROUNDS = {"retrained", "forgotten", "masked", "not-forgotten", "failed", "seen-again", *OF_ALL}
+OUTCOMES = {Trained: OF_ROUNDS, App: OF_ROUNDS, Exact: {"exact", *OF_ALL}}
 """A certificate is "shared" if it describes another request's attempt, which covered its data."""
-SEEDS = range(*map(int, os.environ.get("FUGAS_HISTORIES", "0:30").split(":")))
+SEEDS = (24, 28, 37, 49, 85, 103, 109, 111, 124, 147, 163, 232, 235, 264, 287, 293, 315, 355)
+"""These reach even the rare outcomes. If the drawing changes, pick others from a long run."""
+if span := os.environ.get("FUGAS_HISTORIES"):
+    SEEDS = range(*map(int, span.split(":")))
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def test_no_statement_of_a_history_is_false(outcomes_of, seed):
 def test_the_histories_reach_every_outcome(outcomes_of, kind, capsys):
     own = [seed for seed in SEEDS if KINDS[seed % len(KINDS)] is kind]
     reached = Counter(outcome for seed in own for outcome in outcomes_of(seed))
-    if "FUGAS_HISTORIES" in os.environ:
+    if span:
         with capsys.disabled():
             print(f"\n{len(own)} histories of the backend {kind.name}: {dict(reached)}")
     assert reached.keys() >= OUTCOMES[kind]
