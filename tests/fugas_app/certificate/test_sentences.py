@@ -306,7 +306,7 @@ def test_a_users_own_app_gets_one_too(tmp_path, how, outcome, codes):
         ("format_2/federation", 2, "inconclusive", {"models-gone", "no-planted-test"}),
         ("format_2/class", 1, "inconclusive", {"models-kept", "model-current"}),
         ("format_1/pending", 1, "unfinished", {"pending", "all-kept"}),
-        ("format_2/pending", 1, "unfinished", {"pending", "all-kept"}),
+        ("format_2/pending", 1, "unfinished", {"abandoned", "all-kept"}),
     ],
 )
 def test_a_run_of_an_earlier_release_claims_only_what_it_recorded(
