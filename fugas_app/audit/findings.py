@@ -48,7 +48,7 @@ CATALOGUE = {
     # What the new model was made from.
     "pretrained": Wording(
         "That the first weights never saw this data is the operator's word.",
-        "The model builds on a ready-made one. That it never saw this data is the operator's word.",
+        "That the model's starting point never saw this data is the operator's word.",
     ),
     "base-model": Wording(
         "The base model {name}, at revision {revision}, is not covered.",

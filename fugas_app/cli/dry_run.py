@@ -228,12 +228,13 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
             f"{flag} names {quoted(client)}, which is not yet a client of this run. The request "
             "would be refused, unless a new node with that id is connected."
         )
-    yield from _method_sentences(facts)
+    if not facts["already-forgotten"]:
+        yield from _method_sentences(facts)
     if facts["stops"]:
         yield f"The request would be recorded, and stop. {for_operator(facts['stops'])}"
     for doubt in facts["doubts"]:
         yield f"The verdict would be inconclusive. {for_operator(doubt)}"
-    if facts["may-purge"]:
+    if facts["may-purge"] and not (facts["stops"] or facts["doubts"]):
         yield "Once the data is shown to be gone, the old models are deleted. See --keep-old."
     yield "Nothing was recorded or changed."
 

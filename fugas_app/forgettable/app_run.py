@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,7 +19,7 @@ from clients.protocol.problems import NO_CLASS
 from fugas_app.audit.findings import finding, for_operator
 from fugas_app.errors import RunError, absence_error
 from fugas_app.events import Reporter
-from fugas_app.forgettable.arrays import Arrays, SummedArrays, read_named
+from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, read_named
 from fugas_app.forgettable.packing import checksum, packed, unpacked, with_arrays
 from fugas_app.forgettable.site_grid import SiteGrid
 from fugas_app.forgettable.strategy_state import (
@@ -29,6 +30,7 @@ from fugas_app.forgettable.strategy_state import (
     unstorable,
     unused_state,
 )
+from fugas_app.store.files import sha256_of
 from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import rounds_trained
@@ -62,7 +64,7 @@ class AppRun:
         self.strategy, self.out, self.manifest, self.reporter = strategy, out, manifest, reporter
         self._attempt: LedgerRequest | None = None
         self._wait = 0.0
-        self.grid = SiteGrid(grid, self.barred, reporter.warn)
+        self.grid = SiteGrid(grid, self._hidden, reporter.warn)
         self.weight_key: str = setting_of(strategy, "weighted_by_key", "num-examples")
         if not (setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
             self.grid.handshake_types.reverse()  # The app may well have no evaluate handler.
@@ -76,15 +78,32 @@ class AppRun:
         without = self._attempt.without if self._attempt else ()
         return {*self.manifest.requested().clients, *without}
 
+    def _hidden(self) -> Collection[str]:
+        """A request uses only sites that have trained. A new one could be a leaver, renamed."""
+        connected = {found.site for found in self.grid.sites.values()} if self._attempt else set()
+        return {*self.barred(), *(connected - self._trained_sites())}
+
+    def _trained_sites(self) -> set[str]:
+        return {site for site, record in self.manifest.clients.items() if record.classes}
+
+    def has_trained(self, arrays: Arrays) -> bool:
+        """Whether these arrays are a model that the run has made, even one that is purged."""
+        with TemporaryDirectory() as folder:
+            self.summed.write(file := Path(folder) / "arrays", arrays)
+            digest = sha256_of(file)
+        models = (h for name, h in self.manifest.hashes.items() if not name.endswith(INITIAL))
+        return digest in models or are_equal(self.current(), arrays)
+
     def absent(self) -> set[str]:
         """The sites that have trained and are to stay, but are not connected."""
-        trained = {site for site, record in self.manifest.clients.items() if record.classes}
-        return trained - {*self.barred(), *self.grid.connected().values()}
+        return self._trained_sites() - {*self.barred(), *self.grid.connected().values()}
 
     def begin_attempt(self, request: LedgerRequest, wait: float) -> None:
         """Give the sites that stay `wait` seconds to connect. From now on, rounds are for it."""
         self._attempt, self._wait = request, wait
         self._await_sites(needs_all=request.clean)
+        if new := set(self._hidden()) - set(self.barred()):
+            self.reporter.warn(f"Site {quoted_list(new)} has never trained, and takes no part.")
 
     def _await_sites(self, needs_all: bool) -> None:
         deadline = time.monotonic() + self._wait
@@ -100,7 +119,7 @@ class AppRun:
 
         It would pass over a site that has dropped out, so a retraining waits for that one first.
         """
-        away = set(self.barred())
+        away = set(self._hidden()) & self.manifest.clients.keys() | set(self.barred())
         if self._attempt and self._attempt.clean:
             self._await_sites(needs_all=True)
         elif self._attempt:

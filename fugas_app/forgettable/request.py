@@ -52,8 +52,8 @@ class AppBackend:
         app.require_strategy_free_of(app.manifest.requested().clients)
         if given is not None:
             app.require_same_model(given, "clean_arrays are of")
-            if app.summed.shapes and are_equal(app.current(), given):
-                raise InputError("clean_arrays are the trained model. Pass newly drawn arrays.")
+            if app.summed.shapes and app.has_trained(given):
+                raise InputError("clean_arrays are a model of this run. Pass newly drawn arrays.")
         app.begin_attempt(request, self._run.job.settings.federation.wait)
 
     def _profiles(self) -> list[Profile]:

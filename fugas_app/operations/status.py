@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import InputError, natural_order
+from clients.common.errors import InputError, natural_order, quoted_list
+from fugas_app.audit.doubts import doubts_about
+from fugas_app.audit.findings import for_operator
 from fugas_app.audit.readiness import advice, canary_readings, is_provable
 from fugas_app.audit.receipt_text import describe_purge, subject_of
 from fugas_app.audit.verification import verify
@@ -19,6 +21,7 @@ from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.purge import OUT_OF_REACH, purgeable_in
 from fugas_app.store.sum_files import SUMS
+from strategies import RETRAIN
 from strategies.core.contributions import TOLERANCE
 
 Facts = dict[str, Any]
@@ -38,11 +41,25 @@ def _flags(request: LedgerRequest | InboxRequest) -> list[str]:
     return flags
 
 
+def _current_attempt(manifest: Manifest) -> LedgerRequest | None:
+    """The attempt that made the current model, unless a training has followed it."""
+    last = next(reversed(manifest.adopted()), None)
+    return last if last and last.trainings == len(manifest.trainings) else None
+
+
+def _left_out(manifest: Manifest) -> set[str]:
+    """The retained clients that the last retraining did without, and no training has had since."""
+    later = [r for r in manifest.adopted() if r.clean and r.trainings == len(manifest.trainings)]
+    return set(later[-1].without if later else ()) - set(manifest.requested().clients)
+
+
 def _client(
     manifest: Manifest, client: str, seen: list[LedgerRequest], canaries: dict[str, float | None]
 ) -> Facts:
     record, requested = manifest.clients[client], manifest.requested()
     state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
+    if client in _left_out(manifest):
+        state = "left out of the current model"
     if client in requested.clients:
         state = "left, not proven" if client in manifest.forgotten().clients else "leaving"
     if client in manifest.proven().clients:
@@ -70,9 +87,11 @@ def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxReques
         facts |= {"number": None, "id": request.name}
         return facts | {"state": state, "open": is_open, "made": request.made_at}
     purge = manifest.purge_of(request.number) if request in manifest.settled() else None
+    is_covered = request.status == "abandoned" and not request.removal - manifest.forgotten()
     return facts | {
         "number": request.number,
-        "state": request.status,
+        "state": "covered by another" if is_covered else request.status,
+        "utility-fell": request.harmed,
         "open": is_open,
         "made": request.requested_at,
         "method": request.method.label,
@@ -98,6 +117,15 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
         yield f"Mend the folder: {_command('verify', out)}"
         return
     yield from _steps_in_app(out, manifest) if manifest.app else _commands(out, manifest)
+    again = (
+        'forget(..., method="retrain")'
+        if manifest.app
+        else _command("forget", out, "--method", RETRAIN)
+    )
+    if away := _left_out(manifest):
+        yield f"The model lacks client {quoted_list(away)}. Once it is back, retrain: {again}"
+    elif (last := _current_attempt(manifest)) and last.harmed:
+        yield f"Utility fell with request {last.number}. Before you purge, consider: {again}"
     if manifest.unfinished_purge():
         yield f"Finish the purge that was cut short: {_command('purge', out)}"
     elif any(facts["state"] == "done" for facts in requests) and any(purgeable_in(out, manifest)):
@@ -134,7 +162,9 @@ def _commands(out: Path, manifest: Manifest) -> Iterator[str]:
         yield f"Honour the open request: {_command('forget', out, *_flags(request))}"
     for request in _unproven(manifest):
         again = _command("forget", out, *_flags(request))
-        yield f"Request {request.number} is not proven. To make it certain: {again}"
+        doubts = doubts_about(manifest, request.removal, request.removal)
+        causes = "".join(f" {for_operator(doubt)} Mend that first." for doubt in doubts)
+        yield f"Request {request.number} is not proven.{causes} To make it certain: {again}"
 
 
 def _app(out: Path, manifest: Manifest, sound: bool) -> Facts:

@@ -10,7 +10,7 @@ from fugas_app.store.ledger import interrupted_request, method_for
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.phase import INITIAL
 from fugas_app.store.tensors import read_model
-from strategies import CERTAIN_METHODS, DEFAULT_METHOD, RETRAININGS, UNDO
+from strategies import CERTAIN_METHODS, DEFAULT_METHOD, RETRAIN, RETRAININGS, UNDO
 from strategies.core.contributions import Contributions, obstacle
 from strategies.core.layout import flattened
 
@@ -87,4 +87,5 @@ def is_needed(run: Run, method: Method) -> bool:
     # One rebuild can follow another: by another rule, or with a site that the last did without.
     last = manifest.adopted()[-1]
     is_other = run.job.method is not None and not method.same_as(last.method)
-    return is_other or bool(set(last.without) - set(run.job.without))
+    is_mending = last.harmed and run.job.method == RETRAIN  # It may have had the wrong settings.
+    return is_other or is_mending or bool(set(last.without) - set(run.job.without))

@@ -116,6 +116,7 @@ def _enter(run: Run, request: LedgerRequest) -> LedgerRequest:
     """Put the attempt into the ledger, unless it goes on with one that was interrupted."""
     ledger = run.manifest.ledger
     if ledger and (last := ledger[-1]).status == "pending":
+        request.keeps_old |= last.keeps_old and last.removal == request.removal
         # A setting that the stored request does not know had its default then.
         same = _schedule(Settings()) | last.schedule == request.schedule
         same &= all(getattr(last, k) == getattr(request, k) for k in _INPUTS)

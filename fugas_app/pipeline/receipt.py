@@ -60,6 +60,9 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
         yield finding("utility-fell", reason=outcome.harm.reason)
     if not outcome.is_measured:
         yield finding("utility-unknown")
+    left = manifest.requested().clients
+    if vouched := [c for c, record in manifest.clients.items() if record.vouched and c not in left]:
+        yield finding("vouched", clients=vouched)
     if request.without:
         yield finding("without", clients=request.without)
     if away := {client for row in rounds for client in row.get("missing", ())}:
@@ -80,11 +83,13 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
 
 
 def _adopt(run: Run, request: LedgerRequest, outcome: Outcome, folder: str) -> None:
-    manifest = run.manifest
+    manifest, request.harmed = run.manifest, bool(outcome.harm)
     if request.verdict in PROVEN:
         if not manifest.passes_over_unproven(request):
             request.proves = request.removal if request.clean else request.unlearned
-        is_sound = outcome.is_measured and not outcome.harm
+        # Beside a model that was harmed, another poor one would look sound.
+        harmed = any(earlier.harmed for earlier in manifest.ledger[manifest.purged :])
+        is_sound = outcome.is_measured and not harmed
         request.purges = is_sound and not request.keeps_old
     if request.clean and not (outcome.trace or outcome.doubts):
         request.proves |= _also_proven(run, request, outcome)
@@ -122,6 +127,7 @@ def close_request(
     doubts = [*doubts_about(manifest, request.removal, request.unlearned, outcome.sketches)]
     doubts += outcome.doubts
     findings = [*outcome.findings, *_common_findings(run, request, outcome)]
+    findings = [found for found in findings if found not in doubts]
     if start:
         (doubts if start["code"] == "starting-point" else findings).insert(0, start)
     if request.method.name not in CERTAIN_METHODS:

@@ -106,7 +106,16 @@ class Manifest(Entry):
         """Return the data that is shown to be gone: by any verdict, or by one that is certain."""
         proofs = (r.proves for r in self.adopted() if r.verdict in CERTAIN or not certainly)
         gone = reduce(Removal.__or__, proofs, Removal())
-        return reduce(Removal.__sub__, (request.unlearned for request in self.still_seen()), gone)
+        gone = reduce(Removal.__sub__, (request.unlearned for request in self.still_seen()), gone)
+        # A proof lapses while a site that stays holds much the same data.
+        left, held = self.requested().clients, {c: r.holding for c, r in self.clients.items()}
+        kept = [(client, own.sketch) for client, own in held.items() if own and client not in left]
+        returned = [
+            client
+            for client in (*gone.clients, *gone.samples)
+            if (own := held[client]) and any(c != client and own.resembles(s) for c, s in kept)
+        ]
+        return gone - Removal(clients=tuple(returned))
 
     def still_seen(self) -> list[LedgerRequest]:
         """List the attempts whose data the audit saw when it last looked for it."""

@@ -172,6 +172,8 @@ class LedgerRequest(Entry):
     """The data that it showed to be gone. A retraining can do that for other requests too."""
     sees: tuple[int, ...] = ()
     """The numbers of the requests whose data its audit saw, its own included."""
+    harmed: bool = False
+    """Whether utility fell past the audit's limit."""
     purges: bool = False
     """Whether the old models are to go by themselves, once its model is stored."""
     keeps_old: bool = False

@@ -395,3 +395,18 @@ def test_its_certificate_is_for_the_export_and_verify_checks_its_history(out, tm
     status, _, errors = command(capsys, "verify", out)
     assert status
     assert str(phase.rounds_file) in errors
+
+
+def test_an_earlier_model_of_the_run_is_refused_as_clean_arrays_even_once_purged(out):
+    stale = wrapped(out).current_arrays()
+    wrapped(out).forget(WatchedGrid(), 3)
+    assert not PhaseFolder(out / "training-1").model.exists()
+    with pytest.raises(InputError):
+        wrapped(out).forget(WatchedGrid(), 2, clean_arrays=stale)
+    assert len(load_manifest(out).ledger) == 1
+
+
+@pytest.mark.parametrize("method", [None, "retrain"])
+def test_a_site_that_never_trained_takes_no_part_in_a_request(method, out):
+    wrapped(out).forget(grid := WatchedGrid(sites=[0, 1, 2, 7]), 3, method=method)
+    assert set(grid.trained) == {0, 1, 2}
