@@ -50,7 +50,8 @@ class History(SiteEdits):
         return has_ended
 
     def train(self, more, failure=None, **how):
-        if self.driver.away != FIRST.keys():  # An app's strategy would wait for ever.
+        barred, online = self.witness.barred(), FIRST.keys() - self.driver.away
+        if any(all_of(site) - barred for site in online):  # An app's strategy would wait for ever.
             self._give(Command("train"), lambda: self.driver.train(more, **how), failure)
 
     def _ask(self, request, reference=None, mood=None, failure=None, **how):
