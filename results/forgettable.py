@@ -102,7 +102,7 @@ def measure(case: Case, seed: int, folder: Path) -> list[Row]:
         (request,) = load_manifest(out).ledger
         phase = PhaseFolder(out / request.folder / STAGES[0])
         arrays = as_record(read_named(phase.model))
-        row = {"asked": method, "method": request.method.name, "verdict": request.verdict}
+        row: Row = {"asked": method, "method": request.method.name, "verdict": request.verdict}
         row |= {"z": app.z(arrays, leaver), "accuracy": app.accuracy(arrays)}
         rows.append(common | row | {"rounds": sum("clients" in each for each in phase.rows())})
     shutil.rmtree(folder)

@@ -116,7 +116,7 @@ def _certainty(run: Run, method: Method) -> dict[str, Any]:
     """What the folder already shows to stand between a certain method and its verdict."""
     manifest, removal, doubts = run.manifest, run.removal, []
     if method.name in CERTAIN_METHODS:
-        doubts = list(doubts_about(manifest, removal, manifest.holders(removal)))
+        doubts = list(doubts_about(manifest, removal, removal if run.asked else Removal()))
     start = origin_of(manifest) if method.name in RETRAININGS else None
     stops = start if start and start["code"] == "starting-point" else None
     return {

@@ -88,8 +88,8 @@ class AppMethods:
         phase = RecordedPhase(app, self.folder, app.current())
         phase.begin(parent, without=leaving.clients)
         sites = AppSites(app, self._arguments, phase.arrays)
-        sums = parent.sums(cached=False) or {}
-        training = Training(sites.weights(app.initial()), self._trained, sums=sums)
+        first = sites.weights(app.initial())
+        training = Training(first, self._trained, sums=parent.sums(cached=False) or {})
         undo = self._strategy(FugasUndo, sites, training, phase.sums)
         played = self._play(undo, sites, self.folder, undo.rounds(0), phase.sums)
         phase.arrays, phase.rows = sites.arrays(played.parameters), played.rows

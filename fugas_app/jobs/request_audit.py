@@ -118,7 +118,7 @@ def audit_request(
         findings=list(_on_the_schema(manifest, request)),
         blind_spots=list(_blind_spots(manifest, request, scoring, rows[-1], baselines)),
         harm=damage(evidence[last], baselines, limits.max_accuracy_drop, limits.max_loss_rise),
-        is_measured=all({"accuracy", "loss"} & row.keys() for row in rows),
+        is_measured=all({"accuracy", "loss"} & row.keys() for row in (rows[0], rows[-1])),
         trace=planted_trace(evidence[last], baselines),
     )
     for client in request.scale.in_doubt if request.scale else ():

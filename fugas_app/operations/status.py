@@ -48,9 +48,9 @@ def _current_attempt(manifest: Manifest) -> LedgerRequest | None:
 
 
 def _left_out(manifest: Manifest) -> set[str]:
-    """The retained clients that the last retraining did without, and no training has had since."""
-    later = [r for r in manifest.adopted() if r.clean and r.trainings == len(manifest.trainings)]
-    return set(later[-1].without if later else ()) - set(manifest.requested().clients)
+    """The retained clients that the current model was retrained without."""
+    last = _current_attempt(manifest)
+    return set(last.without if last else ()) - set(manifest.requested().clients)
 
 
 def _client(

@@ -124,7 +124,11 @@ class Manifest(Entry):
             if request.clean:  # Only a trace that has outlived one retraining outlives the next.
                 seen = {number: r for number, r in seen.items() if r.clean}
             if request.verdict not in (INCONCLUSIVE, None):  # Seeing nothing clears nothing.
-                seen = {number: r for number, r in seen.items() if r.unlearned - request.unlearned}
+                seen = {
+                    number: r
+                    for number, r in seen.items()
+                    if r.unlearned - request.unlearned or (r.clean and not request.clean)
+                }
             seen |= {number: self.ledger[number - 1] for number in request.sees}
         return [seen[number] for number in sorted(seen)]
 
@@ -150,7 +154,7 @@ class Manifest(Entry):
     def passes_over_unproven(self, attempt: LedgerRequest) -> bool:
         """Whether an attempt may leave some of its data to earlier work that proved nothing."""
         before = self.model_copy(update={"ledger": self.ledger[: attempt.number - 1]})
-        if attempt.started_over or self.settings.is_exact:
+        if attempt.clean or self.settings.is_exact:
             return False
         unproven = Removal()
         for earlier in (r for r in before.since_retraining() if r.status == "done"):
@@ -161,6 +165,9 @@ class Manifest(Entry):
         unproven = reduce(Removal.__or__, (r.unlearned for r in before.still_seen()), unproven)
         if before.is_repeat(attempt.removal):
             unproven -= attempt.removal
+        # No test can vouch for data that has got back into a retraining.
+        returned = (r.unlearned for r in before.still_seen() if r.clean)
+        unproven = reduce(Removal.__or__, returned, unproven)
         return _may_cover(attempt.removal, unproven) or _may_cover(unproven, attempt.removal)
 
     def methods_behind(self, request: LedgerRequest) -> list[str]:

@@ -239,7 +239,10 @@ class Witness:
             return False
         last = adopted[-1]
         is_wanted = last["verdict"] in PROVEN and not self.commands[last["request"]].keep_old
-        return is_wanted and self.is_sound(last)
+        is_due = is_wanted and self.is_sound(last)
+        # After a fall in utility, it waits for the operator's own purge.
+        falls = (f["code"] == "utility-fell" for r in adopted[:-1] for f in r["findings"])
+        return None if is_due and any(falls) else is_due
 
     def _check_deletions(self, before, command, new):
         """An exact head always deletes its old head, unless it was asked to keep that."""
@@ -259,12 +262,14 @@ class Witness:
 
     def _check_clients(self):
         barred, current = self.barred(), self.status["sha256"]
+        used = {site for site, _ in self.truth.learnt.get(self.truth.model_in.get(current), ())}
         for client in (client for client in self.status["clients"] if client["id"] in FIRST):
             own = all_of(client["id"])
             is_unlearned = own <= self.honoured.keys()
             has_no_copy = self.truth.is_clean(current, own) or own & self.passed
             checks = {
                 "taking part": not own <= barred,
+                "left out of the current model": client["id"] not in used and not own <= barred,
                 "waiting to read a list": own & barred,
                 "leaving": own <= barred and not is_unlearned,
                 "left, not proven": is_unlearned,
