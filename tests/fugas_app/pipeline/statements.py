@@ -146,7 +146,10 @@ class Examination:
             "no-attempt": lambda: entry["number"] is None,
             "shared-attempt": lambda: self.honoured <= receipt["request"] != entry["number"],
             "pending": lambda: entry["state"] == "pending",
-            "abandoned": lambda: entry["state"] == "abandoned",
+            "abandoned": lambda: (
+                entry["state"] in ("abandoned", "covered by another")
+                and entry["number"] is not None
+            ),
             "rejected": lambda: receipt["status"] == "rejected",
             "no-model": lambda: not (method or self.model),
             "finished": lambda: in_words(receipt["finished-at"]) in text,

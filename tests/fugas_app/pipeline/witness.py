@@ -58,6 +58,8 @@ class Witness:
         """The sites whose files have been changed, and those that the operator has vouched for."""
         self.has_word = driver.world not in ("imported", "tainted")
         self.is_restored, self.outcomes = False, set()
+        self._may_keep_old = False
+        """Whether a command with --keep-old was cut short, so that its request may still keep."""
         self.status, self._texts, self._protected = None, {}, set()
         self._has_first = self._was_cut_short = False
 
@@ -113,6 +115,7 @@ class Witness:
         new = [self._take_in(entry, command) for entry in self._newly_closed()]
         self._check_current(before, command, [r for r in new if r["status"] == "done"])
         self._check_deletions(before, command, new)
+        self._may_keep_old |= command.keep_old and not command.has_ended
         self._check_clients()
         self._check_requests()
         self._check_problems(command)
@@ -242,7 +245,7 @@ class Witness:
         is_due = is_wanted and self.is_sound(last)
         # After a fall in utility, it waits for the operator's own purge.
         falls = (f["code"] == "utility-fell" for r in adopted[:-1] for f in r["findings"])
-        return None if is_due and any(falls) else is_due
+        return None if is_due and (any(falls) or self._may_keep_old) else is_due
 
     def _check_deletions(self, before, command, new):
         """An exact head always deletes its old head, unless it was asked to keep that."""
@@ -285,6 +288,8 @@ class Witness:
         for entry in entries:
             receipt = self.receipts.get(entry["number"], {})
             require(entry.get("verdict") == receipt.get("verdict"), "status: verdict", entry)
+            if entry["state"] == "covered by another" and entry["reference"]:
+                require(self.samples_of(entry) <= self.honoured.keys(), "status: covered", entry)
             if entry["reference"] and entry["reference"] not in still_open:
                 require(self.samples_of(entry) <= self.honoured.keys(), "status: closed", entry)
             if entry.get("purged") and receipt in adopted and not self.is_restored:
