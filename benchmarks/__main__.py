@@ -22,6 +22,7 @@ BENCHMARKS = {
         rounds.memory,
         rounds.skew,
         rounds.speed,
+        rounds.accuracy,
         deployed.deployed,
         deployed.idle,
     )

@@ -65,7 +65,7 @@ def main() -> None:
     for name, make in STRATEGIES.items():
         bare, sites = seconds_of(make(fraction_evaluate=0))
         with tempfile.TemporaryDirectory(dir=sys.argv[1]) as out:
-            wrapped, _ = seconds_of(Forgettable(make(fraction_evaluate=0), out))
+            wrapped, _ = seconds_of(Forgettable(make(fraction_evaluate=0), out, sums=True))
         print(
             f"{name}: the sites take {sites:.2f} s. The server takes {bare * 1000:.0f} ms bare, "
             f"and {wrapped * 1000:.0f} ms wrapped: {(wrapped - bare) / (sites + bare):.1%} more."

@@ -73,6 +73,7 @@ def _bare_round(data: Path, gigabytes: float) -> float:
     """Seconds of a round with next to no data, so that the server's part shows."""
     settings = {"model": "cnn4", "data.path": data, "data.train-size": 20, "data.test-size": 20}
     settings |= {"train.rounds": 12, "train.measure-every": 0, "record.gigabytes": gigabytes}
+    settings["record.sums"] = True
     with (
         tempfile.TemporaryDirectory() as out,
         redirect_stdout(StringIO()),

@@ -1,21 +1,28 @@
 """Benchmarks that run whole simulations."""
 
+import json
 import os
+import re
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import psutil
 
-from benchmarks.sides import Watch, ends_of, spread, train, train_pfl, train_stock
+from benchmarks.sides import Watch, ends_of, run_stock, spread, train, train_pfl, train_stock
 from fugas_app.launch.processes import private_folder
 from fugas_app.launch.submit import start_private_superlink
 from fugas_app.store.phase import Row
 
 WORKERS = min(os.cpu_count() or 1, 10)
 TURNS, ROUNDS = 3, 2
+RACE_IMAGES, RACE_ROUNDS = 5000, 100
+SPECTRAL_ROUNDS = (8, 10, 12, 15, 18, 22, 27, 33, 40)
 CNN4 = {"model": "cnn4", "train.rounds": ROUNDS}
 
 
@@ -24,8 +31,9 @@ def simulate(data: Path, settings: dict[str, object], watch: Watch | None = None
     return train({"data.path": data, "workers": WORKERS} | settings, watch=watch)
 
 
-def simulate_stock(data: Path, rounds: int = ROUNDS, device: str = "cpu") -> list[float]:
-    """Run the stock app as a Ray simulation, and return the time at which each round ended."""
+@contextmanager
+def stock_simulation(device: str = "cpu") -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Start a SuperLink for the stock app, and yield the flags and environment of `flwr run`."""
     with private_folder() as work:
         link, env, port = start_private_superlink(work, tuned=False)
         with link:
@@ -34,8 +42,45 @@ def simulate_stock(data: Path, rounds: int = ROUNDS, device: str = "cpu") -> lis
             if device == "cuda":
                 share = 1000 // WORKERS / 1000
                 nodes += f" client-resources-num-gpus={share} init-args-num-gpus=1"
-            config = {"data": str(data), "clients": 10, "rounds": rounds, "device": device}
-            return train_stock(config, "--federation-config", nodes, env=env)
+            yield ["--federation-config", nodes], env
+
+
+def simulate_stock(data: Path, rounds: int = ROUNDS, device: str = "cpu") -> list[float]:
+    """Run the stock app as a Ray simulation, and return the time at which each round ended."""
+    config = {"data": str(data), "clients": 10, "rounds": rounds, "device": device}
+    with stock_simulation(device) as (flags, env):
+        return train_stock(config, *flags, env=env)
+
+
+def accuracy(data: Path) -> Iterator[str]:
+    """Time how soon stock Flower's strategies, and the spectral step, reach one accuracy.
+
+    Clients train alike on both sides. Each time is the rounds times their median length.
+    """
+    with private_folder() as work, np.load(data) as whole:
+        arrays: dict[str, Any] = {n: whole[n][:RACE_IMAGES] for n in whole if n[:2] in ("x_", "y_")}
+        np.savez(part := work / "part.npz", **arrays)
+        config = {"data": str(part), "model": "cnn-small", "rounds": RACE_ROUNDS, "race": True}
+        with stock_simulation() as (flags, env):
+            log = run_stock(config, *flags, env=env)
+        if not (line := re.search(r"race: (\{.*\})", log)):
+            sys.exit(f"the stock app failed:\n{log}")
+        aim, reached = json.loads(line[1]).values()
+        for name, (rounds, seconds) in reached.items():
+            yield f"stock {name} reaches {aim:.3f} in {rounds} rounds, {seconds:.1f} s"
+        # The step tapers, so the number of rounds is set in advance. Only the last try is timed.
+        for rounds in SPECTRAL_ROUNDS:
+            settings = {"model": "cnn-small", "train.server": "spectral", "train.rounds": rounds}
+            if train({"data.path": part} | settings, "--in-process")[-1]["accuracy"] >= aim:
+                break
+        rows = simulate(part, settings)
+    seconds = rounds * median(np.diff(ends_of(rows)))
+    rivals = [time for name, (_, time) in reached.items() if name != "FedAvg"]
+    yield (
+        f"spectral reaches {rows[-1]['accuracy']:.3f} in {rounds} rounds, {seconds:.1f} s: "
+        f"{reached['FedAvg'][1] / seconds:.1f}x less than FedAvg (target 8x)"
+        + (f", and {min(rivals) / seconds:.1f}x less than the best rival" if rivals else "")
+    )
 
 
 def speed(data: Path) -> Iterator[str]:
@@ -45,7 +90,7 @@ def speed(data: Path) -> Iterator[str]:
     """
     sides = {
         "stock Flower": partial(simulate_stock, data),
-        "FUGAS": lambda: ends_of(simulate(data, CNN4)),
+        "FUGAS": lambda: ends_of(simulate(data, CNN4 | {"record.sums": True})),
         "pfl": partial(train_pfl, data, ROUNDS, WORKERS),
     }
     turns = [{name: np.diff(side()).mean() for name, side in sides.items()} for _ in range(TURNS)]

@@ -65,11 +65,16 @@ def ends_of(rows: Sequence[Row]) -> list[float]:
     return [row["ended"] for row in rows]
 
 
-def train_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str]) -> list[float]:
-    """Run the stock app with `config` as its run config. Returns when each round ended."""
+def run_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str]) -> str:
+    """Run the stock app with `config` as its run config, and return its log."""
     command = ["flwr", "run", str(Path(__file__).with_name("stock_app")), "--stream", *flags]
     command += ["--run-config", " ".join(f"{key}={json.dumps(v)}" for key, v in config.items())]
-    log = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+def train_stock(config: Mapping[str, object], *flags: str, env: Mapping[str, str]) -> list[float]:
+    """Train with the stock app. Returns when each round ended."""
+    log = run_stock(config, *flags, env=env)
     if log.count(f"{config['clients']} results and 0 failures") != config["rounds"]:
         sys.exit(f"the stock app failed:\n{log}")
     return _ends_in(log)

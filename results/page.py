@@ -6,6 +6,7 @@ from fugas_app.report.results import lines_of, read_csv
 from fugas_app.report.tables import markdown
 from results import canary_tables, paper_tables, task_tables
 from results.experiment import FOLDER, TITLES, Experiment, work
+from results.fast import tables as fast_tables
 from results.forgettable_table import forgettable_table
 from results.regime_table import regime_table
 
@@ -37,6 +38,7 @@ def render() -> str:
     return template.render(
         Experiment=Experiment,
         canaries=canary_tables,
+        fast=fast_tables,
         paper=paper_tables,
         tasks=task_tables,
         request_kinds=request_kinds(),

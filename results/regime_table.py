@@ -35,11 +35,10 @@ def _cells(name: str, rows: list[Row]) -> list[str]:
     before, after, relapse = (_mean(ours, key) for key in ("original_z", *readings[:2]))
     gain, pufs_gain = (_mean(own, "accuracy") - _mean(retrain, "accuracy") for own in (ours, puf))
     work = _mean(ours, "samples_processed") / _mean(retrain, "samples_processed")
-    allowed = 0.3 if ours[0]["request"].startswith("class") else 0.1
     misses = {
         "z": abs(farthest) >= 3 or max(abs(after), abs(relapse)) > 1.5,
         "accuracy": abs(gain) > 0.02,
-        "work": ours[0]["rounds"] >= 100 and round(work, 3) > allowed,
+        "work": ours[0]["rounds"] >= 100 and round(work, 3) > 0.1,
     }
     return [
         name,

@@ -173,11 +173,13 @@ class Witness:
         verdict, method, truth = receipt["verdict"], receipt["method"]["name"], self.truth
         read = [z for part, z in truth.readings[self._model(receipt)].items() if part <= samples]
         is_clean = truth.is_clean(receipt["model-after"]["sha256"], samples)
+        # From the same first weights, it can remake the very model in which a trace was read.
+        cites_a_trace = any(finding["code"] == "outlived" for finding in receipt["findings"])
         checks = {
             "retrained": method in RETRAININGS and is_clean and self.has_word and CLEAR not in read,
             "exact": method == "exact" and is_clean,
             "forgotten": read and max(map(abs, read)) < 2.5,
-            "inconclusive": CLEAR not in read,
+            "inconclusive": CLEAR not in read or bool(cites_a_trace and receipt["still-open"]),
             "masked": any(read),
             "not-forgotten": any(read),
             "damaged": method not in RETRAININGS and not self.is_sound(receipt),

@@ -1,0 +1,1 @@
+"""`fast-retrain` beside Retrain, in many regimes of training."""
