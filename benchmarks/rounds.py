@@ -71,8 +71,13 @@ def accuracy(data: Path) -> Iterator[str]:
         # The step tapers, so the number of rounds is set in advance. Only the last try is timed.
         for rounds in SPECTRAL_ROUNDS:
             settings = {"model": "cnn-small", "train.server": "spectral", "train.rounds": rounds}
-            if train({"data.path": part} | settings, "--in-process")[-1]["accuracy"] >= aim:
+            found = train({"data.path": part} | settings, "--in-process")[-1]["accuracy"]
+            yield f"spectral ends at {found:.3f} after {rounds} rounds"
+            if found >= aim:
                 break
+        else:
+            yield f"spectral does not reach {aim:.3f} (target: 8x sooner than FedAvg)"
+            return
         rows = simulate(part, settings)
     seconds = rounds * median(np.diff(ends_of(rows)))
     rivals = [time for name, (_, time) in reached.items() if name != "FedAvg"]
