@@ -98,12 +98,20 @@ class AppSites:
             manager.register(Member(HandshakeReply(profile=profile), 0))
         return manager
 
-    def _aggregate(self, received: list[Message]) -> Arrays | None:
+    def _aggregate(self, received: list[Message], sent: Arrays) -> Arrays | None:
         strategy = self._run.strategy
         if type(strategy).aggregate_train in _OPTIMIZED_MEANS:  # Our step replaces the optimizer's.
             strategy = FedAvg(weighted_by_key=self._run.weight_key)
         arrays = strategy.aggregate_train(self._number, received)[0]
-        return None if arrays is None else as_numpy(arrays)
+        if arrays is None:
+            return None
+        if self._run.summed.mismatch(mean := as_numpy(arrays)):
+            return mean
+        # Averaging rounds a weight that no site has moved, and our step would lengthen that.
+        for name in self._run.summed.shapes:
+            is_rounding = np.abs(mean[name] - sent[name]) <= 4 * np.spacing(np.abs(sent[name]))
+            mean[name] = np.where(is_rounding, sent[name], mean[name])
+        return mean
 
     def _reply(self, member: Member, fit: FitIns, arrays: Arrays, loss: float) -> FitRes:
         slot = FitOrder.model_validate_json(str(fit.config[FIT])).slot
@@ -123,7 +131,7 @@ class AppSites:
         found.take_in(run, received)
         models, loss, replies = found.arrays, 0.0, Replies(notes=found.row(self._first))
         if self._anew:
-            mean = None if found.missing else self._aggregate(received)
+            mean = None if found.missing else self._aggregate(received, self.arrays(parameters))
             require_whole_round(mean is not None, found.missing)
             models, loss = {_EVERYONE: mean or {}}, found.mean_loss()
         missing = dict.fromkeys(() if self._anew else sorted(run.absent()), "it is not connected")

@@ -124,7 +124,9 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
     )
     if away := _left_out(manifest):
         yield f"The model lacks client {quoted_list(away)}. Once it is back, retrain: {again}"
-    elif (last := _current_attempt(manifest)) and last.harmed:
+    elif (
+        (last := _current_attempt(manifest)) and last.harmed and not manifest.purge_of(last.number)
+    ):
         yield f"Utility fell with request {last.number}. Before you purge, consider: {again}"
     if manifest.unfinished_purge():
         yield f"Finish the purge that was cut short: {_command('purge', out)}"

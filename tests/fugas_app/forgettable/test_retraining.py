@@ -156,7 +156,9 @@ def test_its_last_stage_replays_the_apps_training_and_a_fall_keeps_the_old_model
     assert (receipt["verdict"], receipt["purges-old-models"]) == ("retrained", False)
     assert last_findings(tmp_path)["utility-fell"]["reason"] in receipt["summary"]
     assert PhaseFolder(tmp_path / "training-1").model.exists()
-    assert status_of(tmp_path)["next"][0].endswith(f"fugas purge {tmp_path}")
+    status = status_of(tmp_path)
+    assert (status["requests"][0]["utility-fell"], len(status["next"])) == (True, 2)
+    assert status["next"][-1].endswith(f"fugas purge {tmp_path}")
     assert "models-kept" in issued(tmp_path, 1).codes
 
 
@@ -291,7 +293,7 @@ def test_a_strategy_that_trained_before_it_was_wrapped_brings_nothing_of_that(tm
 
 def test_arrays_that_cannot_be_clean_are_refused(out):
     other = record(values(initial()) | {"head": np.zeros(3, "f4")})
-    for arrays, cause in ((wrapped(out).current_arrays(), "trained model"), (other, '"head"')):
+    for arrays, cause in ((wrapped(out).current_arrays(), "model of this run"), (other, '"head"')):
         with pytest.raises(InputError, match=f"{cause}.*is on record"):
             wrapped(out).forget(WatchedGrid(), 0, clean_arrays=arrays)
     assert not load_manifest(out).ledger

@@ -156,10 +156,10 @@ def test_a_label_that_only_the_forgotten_row_had_is_in_no_file(tmp_path, capsys)
         run("train", out, load_manifest(out).settings.flat() | {"train.rounds": 14})
 
 
-def assert_old_models_wait_for_a_purge(capsys, out):
+def assert_old_models_wait_for_a_purge(capsys, out, advised=("purge",)):
     assert receipt(out, 1)["verdict"] == "retrained"
     assert old_models(out) == {"training-1/model.safetensors"}
-    assert [step.split()[-2] for step in status_of(capsys, out)["next"]] == ["purge"]
+    assert [step.split()[-2] for step in status_of(capsys, out)["next"]] == [*advised]
     assert {"models-kept", "not-purged"} <= issued(out, 1).codes.keys()
     assert command(capsys, "purge", out, "--yes")[0] == 0
     assert (old_models(out), status_of(capsys, out)["next"]) == (set(), [])
@@ -176,7 +176,7 @@ def test_a_fall_in_utility_is_adopted_stands_in_the_summary_and_deletes_nothing(
     before, after = (row["accuracy"] for row in receipt(out, 1)["audit"])
     assert before > 0.95 > 0.7 > after
     assert findings(out, 1)["utility-fell"]["reason"] in receipt(out, 1)["summary"]
-    assert_old_models_wait_for_a_purge(capsys, out)
+    assert_old_models_wait_for_a_purge(capsys, out, advised=("--method", "purge"))
 
 
 def test_nothing_is_deleted_if_utility_was_not_measured(tmp_path, capsys):
