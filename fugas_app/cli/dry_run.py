@@ -139,7 +139,7 @@ def preview(job: Job) -> dict[str, Any]:
     named |= Removal(samples=dict.fromkeys(lists, ("unread",)))
     asked = InboxRequest(target=job.target, removal=named) if job.target else None
     if job.settings.public_weights:
-        manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
+        manifest.vouch_for_first_weights()
     run = Run(out, manifest, job, Reporter(), asked)
     new = run.removal - manifest.forgotten()
     if job.superlink is None:

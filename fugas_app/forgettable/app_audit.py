@@ -115,12 +115,13 @@ class AppAudit:
 
     def tallies(self, reading: Reading) -> dict[str, Tally]:
         """Each site's accuracy or loss as our own clients would count it; or else the server's."""
-        found, earlier = {}, self.before.means(self.before)
+        found, means = {}, self.before.means(self.before)
+        earlier = {name.removeprefix("server_"): value for name, value in means.items()}
         for site, (metrics, weight) in reading.metrics.items():
             loss, count = metrics.get(loss_name(metrics) or "", math.nan), round(weight)
             count = count if count > 1 else _NOMINAL_SAMPLES
-            known = metrics | {name.removeprefix("server_"): v for name, v in earlier.items()}
-            if (accuracy := accuracy_in(metrics, known)) is not None and math.isfinite(accuracy):
+            accuracy = accuracy_in(metrics, metrics | earlier)
+            if accuracy is not None and math.isfinite(accuracy):
                 found[site] = Tally(keep={NO_CLASS: (round(accuracy * count), count)})
             elif math.isfinite(loss):
                 found[site] = Tally(means={LOSS: (loss, count)})

@@ -141,7 +141,7 @@ class AppBackend:
         """Note the new first arrays and the new goal, and which traces now cover every round."""
         app, manifest = self._app, self._run.manifest
         if request.clean:  # From now on, the run's first arrays are those that it began from.
-            manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
+            manifest.vouch_for_first_weights()
             app.note_retraining()
         note_utility(manifest, self._replayed, self._profiles())
         app.reset_strategy()

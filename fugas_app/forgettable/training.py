@@ -152,7 +152,7 @@ def train(
     if manifest.current is None and not rounds_trained(out, manifest):
         _store_beginning(run, given, clean)
     elif clean and not manifest.settings.public_weights and are_equal(run.initial(), given):
-        manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
+        manifest.vouch_for_first_weights()
         manifest.save(out)
     run.require_same_model(given, "the arrays given are of")
     run.require_strategy_free_of(manifest.forgotten().clients)

@@ -1,7 +1,7 @@
 """Work out where a federation stands: its model, its clients, its requests and what to do next."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -53,19 +53,26 @@ def _left_out(manifest: Manifest) -> set[str]:
     return set(last.without if last else ()) - set(manifest.requested().clients)
 
 
+def _client_states(manifest: Manifest) -> dict[str, str]:
+    """Each client's state. A later group takes the place of an earlier one."""
+    groups: dict[str, Iterable[str]] = {
+        "taking part": manifest.clients,
+        "waiting to read a list": manifest.unread_lists(),
+        "left out of the current model": _left_out(manifest),
+        "leaving": manifest.requested().clients,
+        "left, not proven": manifest.forgotten().clients,
+        "forgotten": manifest.proven().clients,
+        "left, but the audit still sees its data": [
+            client for request in manifest.still_seen() for client in request.unlearned.clients
+        ],
+    }
+    return {client: state for state, clients in groups.items() for client in clients}
+
+
 def _client(
-    manifest: Manifest, client: str, seen: list[LedgerRequest], canaries: dict[str, float | None]
+    manifest: Manifest, client: str, state: str, canaries: dict[str, float | None]
 ) -> Facts:
     record, requested = manifest.clients[client], manifest.requested()
-    state = "waiting to read a list" if client in manifest.unread_lists() else "taking part"
-    if client in _left_out(manifest):
-        state = "left out of the current model"
-    if client in requested.clients:
-        state = "left, not proven" if client in manifest.forgotten().clients else "leaving"
-    if client in manifest.proven().clients:
-        state = "forgotten"
-    if any(client in request.unlearned.clients for request in seen):
-        state = "left, but the audit still sees its data"
     return {
         "id": client,
         "state": state,
@@ -185,7 +192,7 @@ def status_of(out: Path) -> Facts:
     made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
     requests = [_request(out, manifest, request) for request in made]
     problems = verify(out, manifest, solve=False).problems
-    seen = manifest.still_seen()
+    states = _client_states(manifest)
     canaries = {} if manifest.app else canary_readings(out, manifest)
     trained = None
     with suppress(InputError):
@@ -199,7 +206,7 @@ def status_of(out: Path) -> Facts:
         "superlink": manifest.superlink,
         "app": manifest.app and _app(out, manifest, sound=not problems),
         "clients": [
-            _client(manifest, c, seen, canaries)
+            _client(manifest, c, states[c], canaries)
             for c in sorted(manifest.clients, key=natural_order)
         ],
         "requests": requests,

@@ -36,8 +36,8 @@ class Run:
         manifest = load_manifest(out, "federation")
         require_ready(out, manifest)
         finish_interrupted(out, manifest, reporter.warn)
-        if job.settings.public_weights:  # The operator's word holds for later requests too.
-            manifest.settings = manifest.settings.model_copy(update={"public_weights": True})
+        if job.settings.public_weights:
+            manifest.vouch_for_first_weights()
         asked = next((entry for entry in manifest.inbox if entry.name == inbox_name), None)
         return cls(out, manifest, job, reporter, asked)
 

@@ -98,6 +98,10 @@ class Manifest(Entry):
         """Return all data that the current model has unlearned."""
         return _union(self.settled())
 
+    def vouch_for_first_weights(self) -> None:
+        """Note, for all later requests too, that the first weights never saw the sites' data."""
+        self.settings = self.settings.model_copy(update={"public_weights": True})
+
     def adopted(self) -> list[LedgerRequest]:
         """List the attempts whose model was put into use."""
         return [request for request in self.ledger if request.status == "done"]
@@ -153,20 +157,20 @@ class Manifest(Entry):
 
     def passes_over_unproven(self, attempt: LedgerRequest) -> bool:
         """Whether an attempt may leave some of its data to earlier work that proved nothing."""
-        before = self.model_copy(update={"ledger": self.ledger[: attempt.number - 1]})
         if attempt.clean or self.settings.is_exact:
             return False
-        unproven = Removal()
+        before = self.model_copy(update={"ledger": self.ledger[: attempt.number - 1]})
+        unproven, seen = Removal(), before.still_seen()
         for earlier in (r for r in before.since_retraining() if r.status == "done"):
             if earlier.verdict in PROVEN:
                 unproven -= earlier.unlearned
             else:
                 unproven |= earlier.unlearned
-        unproven = reduce(Removal.__or__, (r.unlearned for r in before.still_seen()), unproven)
+        unproven = reduce(Removal.__or__, (r.unlearned for r in seen), unproven)
         if before.is_repeat(attempt.removal):
             unproven -= attempt.removal
         # No test can vouch for data that has got back into a retraining.
-        returned = (r.unlearned for r in before.still_seen() if r.clean)
+        returned = (r.unlearned for r in seen if r.clean)
         unproven = reduce(Removal.__or__, returned, unproven)
         return _may_cover(attempt.removal, unproven) or _may_cover(unproven, attempt.removal)
 
