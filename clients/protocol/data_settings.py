@@ -51,6 +51,8 @@ class DataSettings(Section):
     ignore_columns: Annotated[tuple[str, ...], Listed] = ()
     columns: Annotated[tuple[str, ...], Listed] = ()
     id_column: str | None = None
+    shared_ids: bool = False
+    """An id means the same person at every site, and the sites share one key for ids."""
     text_column: str | None = None
     prompt_column: str | None = None
     client_column: str | None = None

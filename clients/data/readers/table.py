@@ -21,7 +21,7 @@ from clients.common.errors import (
 from clients.data.samples import PROMPT, TEXT, Array, Samples, Stream, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
-from clients.data.tables.columns import MISSING, Columns
+from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import common_column
 from clients.data.tables.formats import column_name, is_named_like_an_id, shard_files
 from clients.data.tables.labels import (
@@ -39,7 +39,6 @@ from clients.data.tables.table_file import (
     TableFile,
     any_cell_contains,
     as_text,
-    first_cells_as_text,
     is_flat,
     where,
 )
@@ -134,24 +133,16 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
             raise InputError(f"{place}, {table.unit} {line}: a NUL character is not text.")
 
 
-def _counts_rows(cells: Cells) -> bool:
-    """Tell whether a column has many whole numbers, each in one row or in one run of rows."""
-    first = first_cells_as_text(cells)
-    known = first.filter(pc.invert(pc.is_in(pc.utf8_lower(first), pa.array(MISSING))))
-    if not pc.all(pc.match_substring_regex(known, r"^[0-9]+([.,]0*)?$")).as_py():
-        return False
-    return 10 <= len(pc.unique(known)) == len(pc.run_end_encode(known).values)
-
-
 def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) -> Iterator[str]:
-    categories, lacks_id = set(map(column_name, data.categories)), not table.id_column(data)
+    """Go by the columns' titles alone, since a mileage or a clock has the values of an id."""
+    categories = set(map(column_name, data.categories))
     for name, title, cells in zip(table.header, table.titles, table.columns, strict=True):
         if name not in features or name in categories:
             continue
         is_index = name in table.index and not pa.types.is_temporal(cells.type)
-        if is_index or is_named_like_an_id(title) or (lacks_id and _counts_rows(cells)):
+        if is_index or is_named_like_an_id(title):
             yield (
-                f"The column {quoted(name)} looks like an id, but is used as a feature. Make it "
+                f"The column {quoted(name)} is named like an id, but is used as a feature. Make it "
                 "data.id-column, or list it in data.ignore-columns."
             )
 

@@ -43,7 +43,7 @@ def test_train_repeats_the_warnings_and_the_dry_run_shows_the_rows(tmp_path, cap
     run("train", out, values, reporter=(reporter := Recorder()))
     inspected = json.loads(command(capsys, "inspect", sites, "--json")[1])["sites"]
     warnings = [warning for site in inspected for warning in site["warnings"]]
-    assert any('"memberid" looks like an id' in warning for warning in warnings)
+    assert any('"memberid" is named like an id' in warning for warning in warnings)
     assert all(warning in "".join(reporter.warnings) for warning in warnings)
 
     before = snapshot(out)

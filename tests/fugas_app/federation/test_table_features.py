@@ -86,11 +86,17 @@ def test_a_column_of_ids_is_warned_of_or_names_the_rows(tmp_path, column):
     write_rows(
         file := tmp_path / "a.csv", [{column: n, "x": n % 2, "label": n % 2} for n in range(60)]
     )
-    assert (
-        "looks like an id" in trained_accuracy(tmp_path / "run", settings_for("auto", file))[1][0]
-    )
+    assert "like an id" in trained_accuracy(tmp_path / "run", settings_for("auto", file))[1][0]
     site = open_site(str(file), "c", DataSettings(id_column=column))
     assert (site.columns, site.train.has_ids, site.cautions) == (("x",), True, ())
+
+
+@pytest.mark.parametrize(("first", "step"), [(0, 1), (31_000, 977), (1_750_000_000, 60)])
+def test_a_column_is_never_called_an_id_for_its_values(tmp_path, first, step):
+    rows = [{"mileage": first + n * step, "label": n % 2} for n in range(60)]
+    write_rows(file := tmp_path / "a.csv", rows)
+    site = open_site(str(file), "c", DataSettings())
+    assert (site.columns, site.train.has_ids, site.cautions) == (("mileage",), False, ())
 
 
 def test_a_column_to_ignore_must_exist_at_some_site_and_kinds_must_agree(tmp_path):
@@ -134,3 +140,14 @@ def test_a_sites_broken_table_leaves_no_cell_in_the_folder_and_a_late_site_is_re
     run("train", out, values | {"clients": 5, "train.rounds": 2})
     assert PhaseFolder(out / "training-2").rows()[0]["missing"].keys() == {"a", "b"}
     assert not any(b"Jane" in file.read_bytes() for file in out.rglob("*") if file.is_file())
+
+
+def test_a_run_can_begin_to_share_its_ids_but_not_cease_to(tmp_path):
+    write_rows(file := tmp_path / "a.csv", [{"x": n % 3, "label": n % 2} for n in range(60)])
+    values = settings_for("auto", file) | {"train.rounds": 1}
+    run("train", out := tmp_path / "run", values)
+    assert not load_manifest(out).settings.data.shared_ids
+    run("train", out, values | {"data.shared-ids": True, "train.rounds": 2})
+    assert load_manifest(out).settings.data.shared_ids
+    with pytest.raises(InputError, match=r"data\.shared-ids"):
+        run("train", out, values | {"data.shared-ids": False, "train.rounds": 3})
