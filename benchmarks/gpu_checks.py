@@ -9,18 +9,22 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
 
 from benchmarks import rounds, sides
+from clients.exact.backbones import load_backbone
+from clients.local import gpu
+from clients.protocol.data_settings import FinetuneSettings
 from fugas_app.operations import commands
 from fugas_app.settings.job import RequestSpec
 from fugas_app.store.files import sha256_of
@@ -31,7 +35,7 @@ from fugas_app.store.tensors import read_model
 
 PRESET = "digits-traced"
 SETTINGS = {"train.measure-every": 0, "unlearn.measure-every": 0, "unlearn.rounds": 3}
-SETTINGS |= {"audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1}
+SETTINGS |= {"record.sums": True, "audit.relapse-rounds": 0, "audit.max-accuracy-drop": 1}
 CNN = {"model": "cnn-small", "data.train-size": 640, "train.rounds": 6, "train.epochs": 1}
 CNN |= {"train.rate": 0.03}  # At the preset's rate, its training magnifies every rounding error.
 MODELS: dict[str, dict[str, Any]] = {"mlp": {"model": "mlp"}, "cnn-small": CNN}
@@ -59,14 +63,9 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
+def _without_tf32() -> AbstractContextManager[Any]:
     """Recent GPUs round a convolution's inputs to 10 bits, which would hide a real difference."""
-    usual, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = usual
+    return mock.patch.object(gpu, "repeatable", partial(gpu.repeatable, tf32=False))
 
 
 @dataclass(frozen=True)
@@ -86,12 +85,12 @@ class Runs:
         """Make an empty folder for one run."""
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def train(self, device: str, **changes: Any) -> Path:
+    def train(self, device: str, preset: str = PRESET, **changes: Any) -> Path:
         """Train a new federation in this process, and return its folder."""
         out = self.new_folder()
         settings = self.settings(device, out=str(out), **changes)
         with _quietly():
-            commands.train(PRESET, settings, None, in_process=True, report=False)
+            commands.train(preset, settings, None, in_process=True, report=False)
         return out
 
     def trained_on_cpu(self, model: str) -> Path:
@@ -104,7 +103,7 @@ class Runs:
     def forget(self, device: str, trained: Path, method: str) -> tuple[Path, dict[str, Any]]:
         """Forget client 0 in a copy of a federation. Returns that copy, and the receipt."""
         out = Path(shutil.copytree(trained, self.new_folder(), dirs_exist_ok=True))
-        request = {"target": RequestSpec(clients=("0",)), "method": method}
+        request = {"target": RequestSpec(clients=("0",)), "method": method, "keep_old": True}
         job = commands.request_job(
             out, {"device": device}, None, in_process=True, report=False, **request
         )
@@ -190,9 +189,71 @@ def repeat(runs: Runs) -> Iterator[Finding]:
         first, second = (runs.train(runs.device, **changes) for _ in range(2))
         yield _ran_on(runs.device, first, model)
         yield _same_bits(first, second, f"{model}, trained twice")
-        for method in ("fugas", "fugas-undo"):
+        for method in ("fugas", "fugas-undo", "fast-retrain"):
             once, again = (runs.forget(runs.device, first, method)[0] for _ in range(2))
             yield _same_bits(once, again, f"{model}, {method} twice")
+
+
+def _tiny_models(folder: Path) -> tuple[str, str]:
+    """Save a language model and an image model with random weights, and return their names."""
+    import tokenizers
+    import transformers
+
+    vocabulary = {str(word): word for word in range(100)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    text, pictures = folder / "text", folder / "pictures"
+    torch.manual_seed(0)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(
+        text
+    )
+    sizes = {"vocab_size": 100, "n_embd": 128, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2LMHeadModel(config).save_pretrained(text)
+    transformers.ResNetModel(transformers.ResNetConfig(depths=[1] * 4)).save_pretrained(pictures)
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 64}).save_pretrained(pictures)
+    return f"hf:{text}", f"hf:{pictures}"
+
+
+def _texts(count: int) -> list[str]:
+    rng = np.random.default_rng(0)
+    return [" ".join(map(str, rng.integers(1, 100, rng.integers(8, 16)))) for _ in range(count)]
+
+
+def features(runs: Runs, count: int = 512) -> Iterator[Finding]:
+    """Compare an exact head's features with the CPU's, and with those among other samples."""
+    pictures = list(np.random.default_rng(0).random((count, 32, 32, 3), np.float32))
+    for model, samples in zip(
+        _tiny_models(runs.new_folder()), (_texts(count), pictures), strict=True
+    ):
+        what, is_text = Path(model).name, samples is not pictures
+        expected = load_backbone(model, is_text, FinetuneSettings(), "cpu").vectors(samples[:32])
+        backbone = load_backbone(model, is_text, FinetuneSettings(), runs.device)
+        found = np.stack(backbone.vectors(samples))
+        error = np.abs(found[:32] - expected).max() / np.abs(expected).max()
+        yield Finding(error < 1e-4, f"{what}: features are within {error:.0e} of the CPU's")
+        same = np.array_equal(backbone.vectors(samples[::-3]), found[::-3])
+        yield Finding(
+            same, f"{what}: other samples change {'none' if same else 'some'} of their bits"
+        )
+
+
+def language(runs: Runs) -> Iterator[Finding]:
+    """Fine-tune a language model with LoRA and forget a client, twice, and compare the bits."""
+    folder = runs.new_folder()
+    (folder / "texts.csv").write_text("\n".join(["text", *_texts(120)]))
+    changes = {
+        "model": _tiny_models(folder)[0],
+        "data.path": str(folder / "texts.csv"),
+        "clients": 3,
+    }
+    changes |= {"preset": "language", "data.split": "iid", "canaries.count": 4}
+    changes |= {"public-weights": True} | SHORT
+    first, second = (runs.train(runs.device, **changes) for _ in range(2))
+    yield _ran_on(runs.device, first, "a language model")
+    yield _same_bits(first, second, "trained twice")
+    once, again = (runs.forget(runs.device, first, "fast-retrain")[0] for _ in range(2))
+    yield _same_bits(once, again, "fast-retrain twice")
 
 
 def sharing(runs: Runs, workers: int = rounds.WORKERS) -> Iterator[Finding]:
@@ -240,6 +301,8 @@ CHECKS: dict[str, Callable[[Runs], Iterator[Finding]]] = {
     "fugas-undo": partial(unlearning, "fugas-undo"),
     "audit": audit,
     "repeat": repeat,
+    "features": features,
+    "language": language,
     "sharing": sharing,
     "speed": speed,
 }

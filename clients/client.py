@@ -48,17 +48,25 @@ class LearnerClient(NumPyClient):
         """Return the learner that a message with this config is meant for."""
         raise NotImplementedError
 
+    @contextmanager
+    def _working(self, config: Config) -> Iterator["Learner"]:
+        from clients.local.gpu import repeatable
+
+        learner = self.learner(config)
+        with repeatable(learner.evaluator.train.device):
+            yield learner
+
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
         """Do the task in `config`, after measuring the received model if that is asked for too."""
-        learner = self.learner(config)
         scope = scope_in(config)
         metrics: Config = {}
-        if MEASURE in config:
-            learner.load(parameters)
-            metrics[MEASURE] = learner.evaluator.tally(scope, MeasureOrder()).model_dump_json()
         order = FitOrder.model_validate_json(str(config[FIT])) if FIT in config else self.default()
         training_round = int(config.get(TRAINING_ROUND, 0))
-        arrays, count, report = learner.fit(parameters, order, scope, training_round)
+        with self._working(config) as learner:
+            if MEASURE in config:
+                learner.load(parameters)
+                metrics[MEASURE] = learner.evaluator.tally(scope, MeasureOrder()).model_dump_json()
+            arrays, count, report = learner.fit(parameters, order, scope, training_round)
         return arrays, count, metrics | {FIT: report.model_dump_json()}
 
     def default(self) -> FitOrder:
@@ -67,14 +75,14 @@ class LearnerClient(NumPyClient):
 
     def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
         """Measure the model. Flower's "loss" is the error rate on retained held-out data."""
-        learner = self.learner(config)
         scope = scope_in(config)
         order = MeasureOrder.model_validate_json(str(config.get(MEASURE, "{}")))
-        learner.load(parameters)
         metrics: Config = {}
-        if order.scores and (scores := learner.evaluator.scores(scope, order.scores)):
-            metrics[SCORES] = save(scores)
-        tally = learner.evaluator.tally(scope, order)  # Last, since it may run a user's metric.
+        with self._working(config) as learner:
+            learner.load(parameters)
+            if order.scores and (scores := learner.evaluator.scores(scope, order.scores)):
+                metrics[SCORES] = save(scores)
+            tally = learner.evaluator.tally(scope, order)  # Last: it may run a user's metric.
         metrics[MEASURE] = tally.model_dump_json()
         correct = sum(hits for hits, _ in tally.keep.values())
         total = sum(count for _, count in tally.keep.values())
@@ -114,22 +122,18 @@ class UnlearningClient(LearnerClient):
     def learner(self, config: Config) -> "Learner":
         return self._learner
 
-    def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Config]:
-        with self._adapted():
-            return super().fit(parameters, config)
-
-    def evaluate(self, parameters: NDArrays, config: Config) -> tuple[float, int, Config]:
-        with self._adapted():
-            return super().evaluate(parameters, config)
-
     @contextmanager
-    def _adapted(self) -> Iterator[None]:
+    def _working(self, config: Config) -> Iterator["Learner"]:
         """Hook the model so that it returns logits, only during a task, since it is the user's."""
         from clients.local.model_adapter import adapt, find_call_style
 
         model, evaluator = self._learner.model, self._learner.evaluator
-        with generators_restored(), adapt(model, find_call_style(model, evaluator.first_inputs())):
-            yield
+        with (
+            generators_restored(),
+            super()._working(config) as learner,
+            adapt(model, find_call_style(model, evaluator.first_inputs())),
+        ):
+            yield learner
 
     @generators_restored()
     def get_properties(self, config: Config) -> Config:

@@ -48,7 +48,6 @@ if TYPE_CHECKING:
     from clients.local.problems import Problem
 
 PICTURE_COUNT = 8
-MOST_BYTES_ON_GPU = 1 << 29
 
 
 def close_data() -> None:
@@ -115,6 +114,7 @@ def check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
 
 
 def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
+    from clients.local.gpu import repeatable
     from clients.local.model_check import try_out
     from clients.local.model_setup import adapt_to_inputs, site_model
 
@@ -128,7 +128,8 @@ def _check_model(node_config: NodeConfig, setup: Setup) -> HandshakeReply:
     except InputError as error:
         return HandshakeReply(profile=profile, error=str(error))
     try:
-        cautions = tuple(try_out(evaluator, reseeded, bool(setup.canaries.count)))
+        with repeatable(evaluator.train.device):
+            cautions = tuple(try_out(evaluator, reseeded, bool(setup.canaries.count)))
         return HandshakeReply(profile=profile, cautions=cautions)
     except InputError as error:
         return HandshakeReply(profile=profile, error=f"the model {quoted(setup.model)} {error}")
@@ -170,6 +171,8 @@ class NodeClient(LearnerClient):
         return NodeConfig.of({**self._node_config, **played}, setup, bool(played)), setup
 
     def learner(self, config: Config) -> "Learner":
+        from clients.local.batches import MOST_BYTES_ON_GPU
+
         node_config, setup = self._read_config(config)
         learners = _learners(setup)
         marked = node_config.client in scope_in(config).barred.samples

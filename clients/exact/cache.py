@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,6 @@ import numpy as np
 from clients.common.errors import InputError
 from clients.data.samples import Array
 from clients.data.shared_cache import CACHE, cache_folder
-
-_WRITE_EVERY = 256
 
 
 def cache_file(model: str, client: str) -> Path:
@@ -43,7 +41,7 @@ class VectorCache:
     """Vectors by the digests of their model and their sample, in a private file."""
 
     def __init__(self, file: Path, model: str) -> None:
-        self._model, self._unwritten = model, 0
+        self._model = model
         try:
             file.parent.mkdir(0o700, parents=True, exist_ok=True)
             file.touch(0o600)
@@ -59,18 +57,19 @@ class VectorCache:
                 "name another folder."
             ) from None
 
-    def vector(self, sample: bytes, compute: Callable[[], Array]) -> Array:
-        """Return the vector of the sample with this digest, and compute it only if it is new."""
+    def vectors(
+        self, samples: Sequence[bytes], compute: Callable[[list[int]], Sequence[Array]]
+    ) -> list[Array]:
+        """Return the vectors of the samples with these digests. `compute` gets new ones' places."""
         query = "SELECT vector FROM vectors WHERE sample = ? AND model = ?"
-        if found := self._base.execute(query, (sample, self._model)).fetchone():
-            return np.frombuffer(found[0], "<f4")
-        vector = compute().astype("<f4")
-        entry = sample, self._model, vector.tobytes()
-        self._base.execute("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", entry)
-        self._unwritten += 1
-        if self._unwritten % _WRITE_EVERY == 0:
+        found = [self._base.execute(query, (sample, self._model)).fetchone() for sample in samples]
+        if new := [place for place, row in enumerate(found) if row is None]:
+            for place, vector in zip(new, compute(new), strict=True):
+                found[place] = (vector.astype("<f4").tobytes(),)
+            entries = [(samples[place], self._model, *found[place]) for place in new]
+            self._base.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", entries)
             self._base.commit()
-        return vector
+        return [np.frombuffer(row[0], "<f4") for row in found]
 
     def keep_only(self, samples: Iterable[bytes]) -> None:
         """Delete every other sample's vectors, whichever model they are from."""
@@ -81,6 +80,5 @@ class VectorCache:
         self._base.commit()
 
     def close(self) -> None:
-        """Write what is new, and close the file."""
-        self._base.commit()
+        """Close the file."""
         self._base.close()

@@ -74,7 +74,7 @@ class SiteFeatures:
                     "data.text-column, or set model=auto for a table's columns."
                 )
             self._backbone = load_backbone(order.model, is_text, setup.finetune, setup.device)
-            trial = self._backbone.vector("a" if is_text else np.zeros((8, 8, 3), np.float32))
+            (trial,) = self._backbone.vectors(["a" if is_text else np.zeros((8, 8, 3), np.float32)])
             facts = {"shape": trial.shape, "backbone": self._backbone.facts}
             self._cache = VectorCache(cache, self._backbone.digest)
         elif len(shape) == 1:
@@ -92,11 +92,11 @@ class SiteFeatures:
             used = np.union1d(used, used_inputs(_values(chunk), categories))
         return used
 
-    def _vector(self, samples: Samples, place: int) -> Array:
+    def _vectors(self, samples: Samples, places: Sequence[int]) -> list[Array]:
         assert self._backbone is not None
         if samples.is_text:
-            return self._backbone.vector(samples[place : place + 1].inputs()[0][TEXT])
-        return self._backbone.vector(from_0_to_1(samples.one(place)))
+            return self._backbone.vectors([item[TEXT] for item in samples.inputs()[places]])
+        return self._backbone.vectors([from_0_to_1(samples.one(place)) for place in places])
 
     def of(
         self, samples: Samples, kinds: Sequence[Kind], inputs: Array, arrays: Mapping[str, Array]
@@ -107,10 +107,9 @@ class SiteFeatures:
             return column_features(_values(samples), categories, inputs, arrays)
         if self._cache is None:
             return vector_features(_values(samples).reshape(len(samples), -1), arrays)
-        vectors = [
-            self._cache.vector(digest, partial(self._vector, samples, place))
-            for place, digest in enumerate(content_digests(samples))
-        ]
+        vectors = self._cache.vectors(
+            list(content_digests(samples)), partial(self._vectors, samples)
+        )
         return vector_features(np.stack(vectors), arrays)
 
     def forget_all_but(self, *kept: Samples) -> None:

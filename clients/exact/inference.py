@@ -30,7 +30,7 @@ def _vectors(facts: dict[str, Any], samples: list[Any], model: str | None) -> Ar
     if not is_text:  # A picture of PIL's may have a palette, or a channel for transparency.
         pictures = (each.convert("RGB") if hasattr(each, "convert") else each for each in samples)
         samples = [from_0_to_1(np.atleast_3d(picture)) for picture in pictures]
-    return np.stack([backbone.vector(sample) for sample in samples])
+    return np.stack(backbone.vectors(samples))
 
 
 def predict_exact(

@@ -16,6 +16,7 @@ from clients.data.samples import DictInputs, Samples, Stream
 from clients.protocol.instructions import batches_per_epoch
 
 Transform = Callable[[Tensor], Tensor]
+MOST_BYTES_ON_GPU = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _collated(items: Sequence[dict[str, Any]] | np.ndarray, device: torch.device
 
 
 class BatchLoader:
-    """Serves samples as tensors. A GPU gets its own copy once; a CPU indexes the shared array."""
+    """Serves samples as tensors. A GPU gets a copy once if they are few, and else each batch."""
 
     def __init__(
         self,
@@ -67,21 +68,19 @@ class BatchLoader:
         self._source: Tensor | Stream
         if isinstance(samples.source, Stream):
             self._source = samples.source
-        elif device.type == "cpu":
+        elif (
+            device.type == "cpu"
+            or not 0 < len(rows) * samples.source[:1].nbytes <= MOST_BYTES_ON_GPU
+        ):
             with warnings.catch_warnings(action="ignore"):  # Read-only, and only ever read.
                 self._source = torch.from_numpy(samples.source)
         else:
             self._source = torch.from_numpy(samples.inputs()).to(device)
             rows = np.arange(len(rows))
             self.bytes_on_gpu = self._source.numel() * self._source.element_size()
-        self._rows = torch.from_numpy(rows).to("cpu" if self.streams else device)
+        self._rows = torch.from_numpy(rows).to(device if self.bytes_on_gpu else "cpu")
         self._scale = 1 / (255 * torch.tensor(std, device=device))
         self._shift = -255 * torch.tensor(mean, device=device) * self._scale
-
-    @property
-    def streams(self) -> bool:
-        """Whether samples are read on demand, and not from one array in memory."""
-        return isinstance(self._source, Stream)
 
     def batch(self, indices: Tensor, augment: Transform | None = None) -> Batch:
         """Gather samples as the model takes them: bytes normalised, and images N×C×H×W."""
@@ -91,7 +90,7 @@ class BatchLoader:
         if isinstance(self._source, Stream):
             inputs = torch.from_numpy(self._source[rows.numpy()]).to(self.device)
         else:
-            inputs = self._source.index_select(0, rows)
+            inputs = self._source.index_select(0, rows).to(self.device)
         if augment is not None:
             inputs = augment(inputs)
         if inputs.dtype == torch.uint8:

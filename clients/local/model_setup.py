@@ -1,6 +1,5 @@
 """Build a site's model as the server has it, on its device."""
 
-import os
 from typing import Any
 
 import torch
@@ -93,20 +92,6 @@ def _keep_frozen_layers_here(model: nn.Module, sent: SentLayers) -> None:
         )
 
 
-def make_gpu_repeatable() -> None:
-    """Ask torch for GPU kernels that give the same result each time, and to warn of any other."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    # use_deterministic_algorithms does the same, but imports the compiler, which takes seconds.
-    torch.set_deterministic_debug_mode("warn")
-    # It would cost a kernel for each new tensor, and helps only code that reads unwritten memory.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    # Where torch only warns, the fused attention kernels keep their unordered backward pass.
-    torch.backends.cuda.enable_flash_sdp(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> nn.Module:
     """Build the run's model on a device. Another `seed` gives a copy for `try_out` alone."""
     assert setup.agreed is not None
@@ -115,8 +100,6 @@ def site_model(setup: Setup, device: torch.device, seed: int | None = None) -> n
     )
     if setup.residence and seed is None:
         _keep_frozen_layers_here(model, setup.residence)
-    if device.type == "cuda":
-        make_gpu_repeatable()
     model.to(device)
     return model.to(memory_format=torch.channels_last) if runs_channels_last(setup.model) else model
 

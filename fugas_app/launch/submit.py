@@ -31,7 +31,7 @@ from fugas_app.store.files import JOB, LOG, WRITER_LOCK, is_locked
 Event = dict[str, Any]
 
 _PACKAGES = ("fugas_app", "strategies", "clients")
-_MOST_WORKERS_PER_GPU = 8
+MOST_WORKERS_PER_GPU = 8
 _MOST_FED = 32
 """Flower feeds its workers from a thread pool of Python's default size."""
 # Training frees and allocates the same few megabytes at every step. Left alone, glibc gives them
@@ -69,10 +69,16 @@ def write_bundle(folder: Path, job_file: Path) -> None:
     (folder / "pyproject.toml").write_text(content, encoding="utf-8")
 
 
-def federation_config(settings: Settings, cpus: int, gpus: int, own_ray: bool = True) -> str:
+def federation_config(
+    settings: Settings,
+    cpus: int,
+    gpus: int,
+    own_ray: bool = True,
+    per_gpu: int = MOST_WORKERS_PER_GPU,
+) -> str:
     """Build `--federation-config`: one CPU per worker, and an equal share of any GPU."""
     clients = settings.clients or DEFAULT_CLIENTS
-    workers = settings.workers or min(cpus, clients, gpus * _MOST_WORKERS_PER_GPU or cpus)
+    workers = settings.workers or min(cpus, clients, gpus * per_gpu or cpus)
     workers = min(workers, _MOST_FED, cpus + 4) if own_ray else workers
     # A share is rounded down, so that all of a GPU's workers fit on it.
     gpu_share = 1000 // math.ceil(workers / gpus) / 1000 if gpus else 0.0
@@ -147,13 +153,19 @@ def start_private_superlink(
     return Supervised(command, env, work / "superlink.log", work, work, signs_off=False), env, port
 
 
-def submit(job: Job, work: Path, gpus: int, on_event: Callable[[Event], None]) -> Event:
+def submit(
+    job: Job,
+    work: Path,
+    gpus: int,
+    on_event: Callable[[Event], None],
+    per_gpu: int = MOST_WORKERS_PER_GPU,
+) -> Event:
     """Run the job to its end. Returns the closing event, which has the exit status."""
     job_file = Path(str(job.settings.out), JOB)
     write_bundle(work / "app", job_file)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     own_ray = job.superlink is None and not os.environ.get("RAY_ADDRESS")
-    resources = federation_config(job.settings, cpus, gpus, own_ray)
+    resources = federation_config(job.settings, cpus, gpus, own_ray, per_gpu)
     tail: deque[str] = deque(maxlen=25)
     run_id = None
     with ExitStack() as stack:

@@ -6,6 +6,7 @@ from typing import Any
 
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_defined_here
+from clients.protocol.run_setup import Setup
 from fugas_app import terminal
 from fugas_app.errors import BAD_INPUT, RunError
 from fugas_app.events import Relay
@@ -65,7 +66,8 @@ def _settings(
     return settings.model_copy(update={"out": str(out)}), out
 
 
-def _prepared(job: Job, out: Path, manifest: Manifest | None) -> Job:
+def _prepared(job: Job, out: Path, manifest: Manifest | None) -> tuple[Job, Setup | None]:
+    """Check what can be checked here. Returns the job, and a simulation's setup."""
     from clients.node import close_data
     from fugas_app.launch.submit import connection
     from fugas_app.operations import preflight
@@ -75,7 +77,7 @@ def _prepared(job: Job, out: Path, manifest: Manifest | None) -> Job:
             raise InputError(
                 f"this run is on the SuperLink {quoted(job.superlink)}, not in process."
             )
-        return job.model_copy(update={"tls": not connection(job.superlink).get("insecure")})
+        return job.model_copy(update={"tls": not connection(job.superlink).get("insecure")}), None
     close_data()
     clients = preflight.count_clients(job.settings, manifest)
     job = job.model_copy(update={"settings": job.settings.model_copy(update={"clients": clients})})
@@ -83,8 +85,7 @@ def _prepared(job: Job, out: Path, manifest: Manifest | None) -> Job:
         check_comparison(job.settings, out, job.redo)
     if job.reuse:
         check_reuse(job.settings, Path(job.reuse))
-    preflight.try_out(job, manifest)
-    return job
+    return job, preflight.try_out(job, manifest)
 
 
 def _run_here(job: Job, watcher: terminal.Watcher) -> str:
@@ -113,14 +114,15 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
     from fugas_app.operations import preflight
 
     with private_folder() as work, scratch_folder(None if job.in_process else work):
-        job = _prepared(job, out, manifest)
+        job, setup = _prepared(job, out, manifest)
         with locked(out, COMMAND_LOCK), terminal.watching() as watcher:
             with locked(out, WRITER_LOCK, patience=3):  # Is a run still going on a SuperLink?
                 pass
             if job.in_process:
                 return _run_here(job, watcher)
             gpus = preflight.count_gpus(job.settings, remote=job.superlink is not None)
-            closing = submit(job, work, gpus, watcher)
+            per_gpu = preflight.workers_per_gpu(job.settings, setup) if gpus else 0
+            closing = submit(job, work, gpus, watcher, per_gpu)
     if closing["status"]:
         raise (InputError if closing["status"] == BAD_INPUT else RunError)(closing["text"])
     return str(closing["text"])

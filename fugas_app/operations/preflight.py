@@ -22,6 +22,7 @@ from clients.protocol.run_setup import HandshakeReply, Setup
 from clients.site_cache import close_sites, site_at
 from fugas_app.federation.return_guard import check_sample_list
 from fugas_app.federation.schema import agree_on_schema
+from fugas_app.launch.submit import MOST_WORKERS_PER_GPU
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
 from fugas_app.settings.name_checks import require_known_ids
@@ -56,6 +57,26 @@ def count_gpus(settings: Settings, remote: bool = False) -> int:
     # Real nodes may have GPUs that this machine lacks.
     device = choose_device("auto" if remote else settings.device)
     return torch.cuda.device_count() if device.type == "cuda" else 0
+
+
+def workers_per_gpu(settings: Settings, setup: Setup | None) -> int:
+    """Count the workers that fit on one of this machine's GPUs, with the model in `setup`."""
+    import torch
+
+    from clients.exact.backbones import load_backbone
+    from clients.local.gpu import worker_bytes
+    from clients.local.model_setup import site_model
+
+    if setup is None or not torch.cuda.is_available():
+        return MOST_WORKERS_PER_GPU
+    model = torch.nn.Module()
+    if not settings.is_exact:
+        model = site_model(setup, torch.device("cpu"), setup.seed)
+    elif settings.model != "auto":
+        is_text = bool(settings.data.text_column)
+        model = load_backbone(settings.model, is_text, setup.finetune, "cpu").network
+    memory = torch.cuda.get_device_properties(0).total_memory
+    return min(max(memory // worker_bytes(model), 1), MOST_WORKERS_PER_GPU)
 
 
 def _node_configs(setup: Setup) -> Iterator[NodeConfig]:
@@ -104,8 +125,11 @@ def preview_lists(job: Job, manifest: Manifest) -> dict[str, dict[str, Any]]:
     return previews
 
 
-def try_out(job: Job, manifest: Manifest | None) -> None:
-    """Open every client's data and try an unusual model, raising what the run would raise."""
+def try_out(job: Job, manifest: Manifest | None) -> Setup:
+    """Open every client's data and try an unusual model, raising what the run would raise.
+
+    Returns the setup that the clients will get.
+    """
     settings = job.settings
     comparing = job.command == "compare"
     check_ids(job, manifest)
@@ -138,7 +162,7 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
                 _check_lists(job, handshake, record)
             handshakes.append(handshake)
         if federated:
-            return
+            return setup
         agreed = agree_on_schema(handshakes, settings, seed if comparing else None)
         form = agreed.form
         lists = [t.sample_lists for t in agreed.requests if t.sample_lists]
@@ -150,14 +174,13 @@ def try_out(job: Job, manifest: Manifest | None) -> None:
                 node_config, setup, scope, own_lists
             ).listings.values():
                 check_sample_list(node_config.client, sample_list)
+    setup = setup.model_copy(update={"agreed": form, "trigger": agreed.trigger, "device": "cpu"})
     usual = settings.model in ("auto", "cnn-small", "cnn4") and min(form.shape[1:], default=0) >= 16
     if not settings.is_exact and (settings.weights or not usual):
         from clients.node import check_model
         from fugas_app.rounds.initial_model import initial_model
 
         initial_model(settings, form, seed)
-        setup = setup.model_copy(
-            update={"agreed": form, "trigger": agreed.trigger, "device": "cpu"}
-        )
         if problem := check_model(next(_node_configs(setup)), setup).error:
             raise InputError(problem)
+    return setup

@@ -54,7 +54,7 @@ def test_the_next_command_deletes_a_killed_ones_folder_and_no_other(temp, tmp_pa
 def test_clean_deletes_abandoned_folders_and_cached_features(temp, capsys):
     killed, file = abandon_a_folder(temp), cache_file("model", "north")
     with closing(VectorCache(file, "digest")) as cache:
-        cache.vector(b"sample", lambda: np.ones(3))
+        cache.vectors([b"sample"], lambda new: [np.ones(3)])
     assert file.stat().st_mode & 0o077 == 0
     assert command(capsys, "clean")[:2] == (0, f"Deleted {killed}.\nDeleted {file}.\n")
     assert (killed.exists(), file.exists()) == (False, False)

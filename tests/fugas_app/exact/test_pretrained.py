@@ -63,9 +63,11 @@ def test_text_is_exact_and_the_cache_forgets_with_its_site(tmp_path, monkeypatch
     cache = cache_file(f"hf:{model}", "a")
     before = cached(cache)
     assert cache.stat().st_mode & 0o077 == 0
-    with mock.patch.object(Backbone, "vector", autospec=True, side_effect=Backbone.vector) as calls:
+    with mock.patch.object(
+        Backbone, "vectors", autospec=True, side_effect=Backbone.vectors
+    ) as calls:
         doubted = sites.forget({"a": ["t0", "t1", "t2"]})
-    assert {call.args[1] for call in calls.call_args_list} == {"a"}, "only a trial, for its width"
+    assert {text for call in calls.call_args_list for text in call.args[1]} == {"a"}, "only a trial"
     assert (doubted["verdict"], "starting-point" in codes(doubted)) == ("inconclusive", True)
     assert len(gone := before - cached(cache)) == 3
     assert not any(vector in cache.read_bytes() for vector in gone)
