@@ -1,7 +1,9 @@
 """What runs beside the data. The names in ``__all__`` are the public interface."""
 
 # ruff: noqa: F401 (the imports for type checkers are exported by `__getattr__`)
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +33,13 @@ _MODULES = {
     "site_mod": "own_app.site_mod",
 }
 __all__ = sorted(_MODULES)
+
+# A folder with no __init__.py gives way to any package of its name, wherever that is on the path.
+for _folder in (Path(entry, name) for entry in sys.path for name in ("clients", "strategies")):
+    if not (_folder / "__init__.py").exists() and (_file := next(_folder.glob("*.py"), None)):
+        raise ImportError(
+            f'the package "{_folder.name}" of FUGAS hides {_file.absolute()}. Rename that folder.'
+        )
 
 
 def __getattr__(name: str) -> Any:

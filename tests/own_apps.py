@@ -1,10 +1,20 @@
 """A tiny Flower app in NumPy, as a user would write it, and a grid that notes who was asked."""
 
 import json
+import threading
+from uuid import uuid4
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.constant import NOOP_FLWR_AID
+from flwr.server.superlink.linkstate import LinkStateFactory
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME as IN_MEMORY
+from flwr.supercore.constant import NOOP_FEDERATION_ID
+from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.federation import NoOpFederationManager
+from flwr.superlink.grid import InMemoryGrid
 
 from clients import site_mod
 from fugas_app.store.manifest_file import load_manifest
@@ -100,6 +110,43 @@ class WatchedGrid(LocalGrid):
         return reply
 
 
+class FlowersGrid(InMemoryGrid):
+    """Flower's own grid and SuperLink state, with nodes that answer whenever it is polled."""
+
+    def __init__(self, app, sites=range(4), meddle=None):
+        super().__init__(
+            LinkStateFactory(IN_MEMORY, NoOpFederationManager(), ObjectStoreFactory()), 0
+        )
+        self.nodes, self.lock = WatchedGrid(app, sites, meddle), threading.Lock()
+        run = self.state.create_run(
+            "", "", "", {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, "flwr-serverapp"
+        )
+        self.set_run(self.state.get_run_info(run_ids=[run])[0])
+        TaskIdentity.run_id, contexts = run, {}
+        for place, context in enumerate(self.nodes.contexts.values()):
+            node = self.state.create_node(NOOP_FLWR_AID, "", bytes([place]), 3600)
+            self.state.acknowledge_node_heartbeat(node, 3600)
+            contexts[node] = context
+        self.nodes.contexts = contexts
+
+    def go_offline(self, site):
+        (node,) = (
+            n for n, c in self.nodes.contexts.items() if c.node_config["partition-id"] == site
+        )
+        self.state.deactivate_node(node)
+        del self.nodes.contexts[node]
+
+    def pull_messages(self, message_ids):
+        with self.lock:
+            for node in list(self.nodes.contexts):
+                for message in self.state.get_message_ins(node, None):
+                    reply = self.nodes.answer(message)
+                    if node in self.nodes.contexts:
+                        reply.metadata.__dict__["_message_id"] = str(uuid4())
+                        self.state.store_message_res(reply)
+            return super().pull_messages(message_ids)
+
+
 def killed_in_round(number, kind="train"):
     def kill(site, message):
         config = message.content.config_records.get("config", {})
@@ -118,6 +165,23 @@ def killed_at_message(count):
             raise KeyboardInterrupt
 
     return kill
+
+
+def error_at(arrays, sites):
+    inputs, targets = map(np.concatenate, zip(*(samples(s, True) for s in sites), strict=True))
+    return np.mean((predict(values(arrays), inputs)[0] - targets) ** 2)
+
+
+def scoring(metric, value_of):
+    """Has each site report `value_of(arrays)` in place of its own score."""
+
+    def meddle(site, message):
+        if message.metadata.message_type == "evaluate" and "arrays" in message.content:
+            value = value_of(message.content["arrays"])
+            metrics = MetricRecord({metric: value, "num-examples": 100})
+            return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return meddle
 
 
 def last_receipt(out):

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.client.mod import make_ffn
 from flwr.clientapp import ClientApp
 
-from clients.own_app.mods import handler_mods, has_local_dp, training_mods
+from clients.own_app.mods import handler_mods, has_local_dp, mods_for
 from clients.protocol.instructions import Trace
 from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply, as_record
 
@@ -31,7 +31,7 @@ def audit_hook(app: ClientApp) -> Callable[[Hook], Hook]:
         def read(message: Message, context: Context) -> Message:
             from clients.own_app.trace_reading import read_trace  # Late, as it imports torch.
 
-            if has_local_dp(training_mods(app)):
+            if has_local_dp(mods_for(app, "train")):
                 reply = AuditReply(trace=Trace(problem=_UNDER_DP))
             else:
                 reply = read_trace(lambda: hook(message.content.array_records["arrays"], context))

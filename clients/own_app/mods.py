@@ -4,16 +4,17 @@ Flower offers no public way to list them. This file reads the closures that `mak
 """
 
 import inspect
+import traceback
 from collections.abc import Sequence
 
 from flwr.clientapp import ClientApp
-from flwr.clientapp.mod import LocalDpMod
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-SECURE_AGGREGATION = (
-    "the app uses secure aggregation, which hides each site's update from the server. Unlearning "
-    "needs those single updates, so no update was sent"
-)
+
+def calling_app() -> ClientApp:
+    """Find the app whose message is being handled. Flower does not tell a mod."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next(caller for caller in callers if isinstance(caller, ClientApp))
 
 
 def mods_around(handler: ClientAppCallable) -> list[Mod]:
@@ -37,9 +38,9 @@ def handler_mods(app: ClientApp, category: str) -> list[Mod]:
     return found
 
 
-def training_mods(app: ClientApp) -> list[Mod]:
-    """List every mod that a message to train passes."""
-    return [*app._mods, *handler_mods(app, "train")]
+def mods_for(app: ClientApp, category: str) -> list[Mod]:
+    """List every mod that a message to `train` or to `evaluate` passes."""
+    return [*app._mods, *handler_mods(app, category)]
 
 
 def has_secure_aggregation(mods: Sequence[Mod]) -> bool:
@@ -48,5 +49,5 @@ def has_secure_aggregation(mods: Sequence[Mod]) -> bool:
 
 
 def has_local_dp(mods: Sequence[Mod]) -> bool:
-    """Tell whether one of the mods is Flower's local differential privacy."""
-    return any(isinstance(mod, LocalDpMod) for mod in mods)
+    """Tell whether one of the mods is either of Flower's two classes named LocalDpMod."""
+    return any(kind.__name__ == "LocalDpMod" for mod in mods for kind in type(mod).__mro__)

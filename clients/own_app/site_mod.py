@@ -1,28 +1,43 @@
 """The mod that tells `Forgettable` which site a node is."""
 
-from flwr.app import Context, Message, RecordDict
+import sys
+
+from flwr.app import Context, Message
+from flwr.clientapp.mod import LocalDpMod
 from flwr.clientapp.typing import ClientAppCallable
 
 from clients.common.errors import InputError
-from clients.own_app import audit_hook
-from clients.own_app.mods import SECURE_AGGREGATION, has_secure_aggregation, mods_around
+from clients.own_app import audit_hook, mods
 from clients.own_app.site_id import partition_count, site_id
-from clients.protocol.own_app import HANDSHAKE, SiteReply, as_record, placeholder_arrays
+from clients.own_app.site_state import only_the_apps, switch_state
+from clients.protocol.own_app import SiteOrder, SiteReply, handshake_content, handshake_in
+
+
+def _described(context: Context) -> SiteReply:
+    app = mods.calling_app()
+    training, evaluating = mods.mods_for(app, "train"), mods.mods_for(app, "evaluate")
+    has_handler = bool(app._call) or "evaluate.default" in app._registered_funcs
+    return SiteReply(
+        site=site_id(context),
+        has_audit_hook=bool(audit_hook.APPS),
+        has_state=bool(context.state.array_records),
+        # That mod fails on a reply with no arrays, and its error never reaches the server.
+        evaluates=has_handler and not any(isinstance(mod, LocalDpMod) for mod in evaluating),
+        is_masked=mods.has_secure_aggregation(training),
+        is_noised=mods.has_local_dp(training) or "opacus" in sys.modules,
+        partitions=partition_count(context),
+    )
 
 
 def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """Answer `Forgettable`'s handshake with the site's id. All other messages pass unchanged."""
-    if HANDSHAKE not in message.content:
-        return call_next(message, context)
-    try:
-        if has_secure_aggregation(mods_around(call_next)):
-            raise InputError(SECURE_AGGREGATION)
-        reply = SiteReply(
-            site=site_id(context),
-            has_audit_hook=bool(audit_hook.APPS),
-            partitions=partition_count(context),
-        )
-    except InputError as error:
-        reply = SiteReply(error=str(error))
-    content = RecordDict({HANDSHAKE: as_record(reply), "fugas.arrays": placeholder_arrays(1)})
-    return Message(content, reply_to=message)
+    """Answer `Forgettable`'s handshake, in either of Flower's APIs. Other messages pass."""
+    if order := handshake_in(message.content):
+        switch_state(context.state, SiteOrder.model_validate_json(order))
+    with only_the_apps(context.state):
+        if not order:
+            return call_next(message, context)
+        try:
+            reply = _described(context)
+        except InputError as error:
+            reply = SiteReply(error=str(error))
+    return Message(handshake_content(reply), reply_to=message)

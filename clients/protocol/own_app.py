@@ -1,14 +1,17 @@
 """What `Forgettable` and the sites of a user's own Flower app say to each other."""
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.common import Code, GetPropertiesIns, GetPropertiesRes, Properties, Status
+from flwr.compat.common import recorddict_compat as compat
 from pydantic import BaseModel, Field
 
 from clients.protocol.base_models import Instruction
 from clients.protocol.instructions import Trace
 
 HANDSHAKE = "fugas.handshake"
-"""The record of a message that only asks a node which site it is, and of the answer."""
+"""The key of a `SiteOrder` and of its `SiteReply`. In both of Flower's APIs they travel in the
+records of `get_properties`."""
 AUDIT_ACTION = "fugas_audit"
 """The audit hook answers messages of the type "evaluate.fugas_audit"."""
 AUDIT = "fugas.audit"
@@ -16,11 +19,32 @@ AUDIT = "fugas.audit"
 _JSON = "json"
 
 
+class SiteOrder(Instruction):
+    """Asks a node which site it is, and tells it which `context.state` to work with.
+
+    Each retraining has a state of its own, by a name. The training's is named "".
+    """
+
+    state: str = ""
+    anew: bool = False
+    """Whether that state is to be emptied."""
+    drop: tuple[str, ...] = ()
+    """The states that belong to no model any more. All others are set aside."""
+
+
 class SiteReply(Instruction):
     """A node's answer to the handshake. With `error` set, it cannot take part."""
 
     site: str = Field(default="", max_length=200)
     has_audit_hook: bool = False
+    has_state: bool = False
+    """Whether its `context.state` holds arrays, such as personal layers."""
+    evaluates: bool = True
+    """Whether it can answer a message to evaluate."""
+    is_masked: bool = False
+    """Whether it trains under secure aggregation."""
+    is_noised: bool = False
+    """Whether it trains under local differential privacy."""
     partitions: int | None = None
     """Its node config's `num-partitions`, if it is known by its `partition-id` alone."""
     error: str | None = None
@@ -36,12 +60,23 @@ class AuditReply(Instruction):
     """The mean loss on the samples that the site trains on."""
 
 
-def placeholder_arrays(value: float) -> ArrayRecord:
-    """An array for a message that has no model, since Flower's LocalDpMod insists on one.
+def handshake_content(said: SiteOrder | SiteReply) -> RecordDict:
+    """Pack an order or its reply. Flower's LocalDpMod insists on an array that differs in them."""
+    properties: Properties = {HANDSHAKE: said.model_dump_json()}
+    if is_order := isinstance(said, SiteOrder):
+        content = compat.getpropertiesins_to_recorddict(GetPropertiesIns(properties))
+    else:
+        answer = GetPropertiesRes(Status(Code.OK, ""), properties)
+        content = compat.getpropertiesres_to_recorddict(answer)
+    content["fugas.arrays"] = ArrayRecord([np.array([float(is_order)])])
+    return content
 
-    A reply takes another `value` than its question, as that mod divides by their distance.
-    """
-    return ArrayRecord({"fugas.placeholder": Array(np.array([value]))})
+
+def handshake_in(content: RecordDict) -> str | None:
+    """Take out the JSON that `handshake_content` stored, if this is such a message."""
+    return next(
+        (str(r[HANDSHAKE]) for r in content.config_records.values() if HANDSHAKE in r), None
+    )
 
 
 def as_record(reply: BaseModel) -> ConfigRecord:

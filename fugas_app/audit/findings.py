@@ -70,6 +70,16 @@ CATALOGUE = {
         "attempt.",
         "The operator's training program may have carried something over from an earlier try.",
     ),
+    "trained-unseen": Wording(
+        "The old model was trained without FUGAS. The sites that stay were taken to be {clients}. "
+        "Delete your own copies of the old model.",
+        "The earlier model was trained before this record began. Copies of it that the operator "
+        "keeps elsewhere are not covered.",
+    ),
+    "privacy-budget": Wording(
+        "The app trains with differential privacy, and these {count} rounds have spent of its "
+        "privacy budget, as any others do."
+    ),
     "running-statistics": Wording(
         "The arrays {names} have no sums, being statistics or whole numbers. Only the rounds of "
         "repair have changed them.",
@@ -118,6 +128,10 @@ CATALOGUE = {
     "utility-unknown": Wording(
         "No retained client reported a held-out score, so harm to them was not checked."
     ),
+    "state-lost": Wording(
+        "The sites no longer had the state that belongs to the old model, such as personal layers. "
+        "Its score was therefore left out, and a fall in utility could go unnoticed."
+    ),
     "without": Wording(
         "On the operator's order, the model was trained without client {clients}, and its utility "
         "there was not measured."
@@ -146,7 +160,8 @@ CATALOGUE = {
         "The records may have been shared out anew, so that other sites now hold some of them.",
     ),
     "app-state": Wording(
-        "What the app keeps outside the model's arrays, such as the sites' state, is not covered.",
+        "What the app keeps in files, or elsewhere outside the arrays, the strategy and "
+        "context.state, is not covered.",
         "Whatever the sites keep beside the shared model is not covered.",
     ),
     "subtraction": Wording(

@@ -17,14 +17,17 @@ from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.findings import Finding, finding
 from fugas_app.audit.probes.behaviour import PREFIX
 from fugas_app.audit.verdict import Verdict, judge, planted_trace
-from fugas_app.forgettable.app_metrics import accuracy_in, loss_name, numbers_in, reported
+from fugas_app.forgettable.app_metrics import accuracy_in, loss_in, loss_name, numbers_in, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_record
 from fugas_app.forgettable.hooked_start import StartArguments
+from fugas_app.forgettable.older_api import OlderStrategy
+from fugas_app.forgettable.strategy_reset import read_packed, write_packed
 from fugas_app.forgettable.strategy_state import attributes, changed_for_now
 from fugas_app.store.manifest_entries import DAMAGED
-from fugas_app.store.phase import Row, Scores
+from fugas_app.store.phase import PhaseFolder, Row, Scores
 
+SITE_SCORES = "site-scores.safetensors"
 LOSS_RISE = 0.1
 """A loss counts as damaged only once it has risen by this share of itself."""
 _UNLIKE = "The leaving sites differ in whether they have the tracer and canaries."
@@ -64,31 +67,49 @@ class Reading:
         return means | {f"server_{name}": value for name, value in server.items()}
 
 
+def evaluated(run: AppRun, arguments: StartArguments, arrays: Arrays) -> dict[str, Metrics]:
+    """Ask the remaining sites' evaluate handlers, and the server's function, about a model.
+
+    All sites are asked, also where the training asked few of them, or none.
+    """
+    record, number, found = as_record(arrays), run.last_round(), {}
+    if any(site.evaluates for site in run.grid.sites.values()):
+        everyone = {n: 1.0 for n in attributes(run.strategy) if n.endswith("fraction_evaluate")}
+        config = copy.deepcopy(arguments.evaluate_config)
+        with run.choosing_sites(), changed_for_now(run.strategy, everyone):
+            messages = list(run.strategy.configure_evaluate(number, record, config, run.grid))
+        able = {node for node, site in run.grid.sites.items() if site.evaluates}
+        replies = run.grid.send_and_receive(m for m in messages if m.metadata.dst_node_id in able)
+        found = {
+            run.grid.site_of(r): reported(r, run.weight_key) for r in replies if r.has_content()
+        }
+    # The older API's `evaluate` often saves the best model so far, which would be the old one.
+    if arguments.evaluate_fn and not (found and isinstance(run.strategy, OlderStrategy)):
+        found[_SERVER] = numbers_in(arguments.evaluate_fn(number, record)), 1
+    return dict(sorted(found.items()))
+
+
+def keep_scores(folder: PhaseFolder, found: Mapping[str, Metrics]) -> None:
+    """Store the sites' scores of a model that cannot be scored again once their state is gone."""
+    write_packed(folder.path / SITE_SCORES, dict(found))
+
+
 class AppAudit:
     """Reads models at the sites, and judges them against the model from before the request."""
 
     def __init__(self, run: AppRun, arguments: StartArguments, leaving: Collection[str]) -> None:
-        self._run, self._arguments = run, arguments
-        self._leaving, self._round = leaving, run.last_round()
-        self.before = self.read(run.current())
+        self._run, self._arguments, self._leaving = run, arguments, leaving
+        file = run.out / str(run.manifest.current) / SITE_SCORES
+        kept = read_packed(file) if file.exists() else {}
+        self._had_state = bool(kept) or any(found.has_state for found in run.grid.sites.values())
+        self.before = self.read(run.current(), evaluate=not kept)
+        if kept:
+            barred = run.barred()
+            self.before = Reading({s: kept[s] for s in kept if s not in barred}, self.before.audits)
 
-    def evaluated(self, arrays: Arrays) -> dict[str, Metrics]:
-        """Ask the remaining sites' evaluate handlers, and the server's function, about a model."""
-        run, record = self._run, as_record(arrays)
-        fractions = attributes(run.strategy).items()
-        everyone = {
-            name: 1.0 for name, on in fractions if name.endswith("fraction_evaluate") and on
-        }
-        config = copy.deepcopy(self._arguments.evaluate_config)
-        with run.choosing_sites(), changed_for_now(run.strategy, everyone):
-            messages = list(run.strategy.configure_evaluate(self._round, record, config, run.grid))
-        replies = run.grid.send_and_receive(messages, timeout=self._arguments.timeout)
-        found = {
-            run.grid.site_of(r): reported(r, run.weight_key) for r in replies if r.has_content()
-        }
-        if evaluate := self._arguments.evaluate_fn:
-            found[_SERVER] = numbers_in(evaluate(self._round, record)), 1
-        return dict(sorted(found.items()))
+    def lacked_state(self) -> bool:
+        """After a round: whether the old model was scored without state that the sites do keep."""
+        return not self._had_state and self._run.grid.keeps_state()
 
     def _audited(self, arrays: Arrays) -> dict[str, AuditReply]:
         grid, record = self._run.grid, as_record(arrays)
@@ -98,8 +119,7 @@ class AppAudit:
             if site in self._leaving and grid.sites[node].has_audit_hook
         ]
         found = {}
-        timeout = self._arguments.timeout
-        for reply in grid.whole.send_and_receive(questions, timeout=timeout) if questions else ():
+        for reply in grid.exchange(questions):
             if reply.has_content():
                 answer = AuditReply.model_validate_json(json_in(reply.content, AUDIT))
             elif AUDIT_ACTION in (cause := cause_of(reply.error.reason)):
@@ -111,14 +131,15 @@ class AppAudit:
 
     def read(self, arrays: Arrays, evaluate: bool = True) -> Reading:
         """Measure a model."""
-        return Reading(self.evaluated(arrays) if evaluate else {}, self._audited(arrays))
+        metrics = evaluated(self._run, self._arguments, arrays) if evaluate else {}
+        return Reading(metrics, self._audited(arrays))
 
     def tallies(self, reading: Reading) -> dict[str, Tally]:
         """Each site's accuracy or loss as our own clients would count it; or else the server's."""
         found, means = {}, self.before.means(self.before)
         earlier = {name.removeprefix("server_"): value for name, value in means.items()}
         for site, (metrics, weight) in reading.metrics.items():
-            loss, count = metrics.get(loss_name(metrics) or "", math.nan), round(weight)
+            loss, count = loss_in(metrics), round(weight)
             count = count if count > 1 else _NOMINAL_SAMPLES
             accuracy = accuracy_in(metrics, metrics | earlier)
             if accuracy is not None and math.isfinite(accuracy):
@@ -147,13 +168,14 @@ class AppAudit:
             fell = new < old - most_drop
             return f"Accuracy is {new:.2f} where {old:.2f} is expected." if fell else None
         loss = loss_name({name: value for name, value in now.items() if name in then})
-        if loss is None or not (rise := now[loss] - then[loss]) > LOSS_RISE * abs(then[loss]):
+        was, is_now = loss_in(then, loss), loss_in(now, loss)
+        if loss is None or not is_now - was > LOSS_RISE * abs(was):
             return None
         # A loss has no natural scale, so it is set against all that the training gained.
-        untrained = Reading(self.evaluated(self._run.initial())).means(after).get(loss, math.nan)
-        if rise <= most_drop * (untrained - then[loss]):
+        untrained = Reading(evaluated(self._run, self._arguments, self._run.initial())).means(after)
+        if is_now - was <= most_drop * (loss_in(untrained, loss) - was):
             return None
-        return f"Its {quoted(loss)} rose from {then[loss]:.3g} to {now[loss]:.3g}."
+        return f"Its {quoted(loss)} went from {then[loss]:.3g} to {now[loss]:.3g}."
 
     def _unread(self, reading: Reading) -> str | None:
         connected = {found.site: found for found in self._run.grid.sites.values()}

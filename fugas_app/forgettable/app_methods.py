@@ -34,7 +34,8 @@ class AppMethods:
     """Runs our strategies on the app's sites, and leaves the finished model in `folder`."""
 
     def __init__(self, app: AppRun, arguments: StartArguments, request: LedgerRequest) -> None:
-        self._app, self._arguments, self._request = app, arguments, request
+        self._app, self._given, self._request = app, arguments, request
+        self._arguments = as_trained(arguments, app.out, app.manifest.trainings[-1])
         self._trained = rounds_trained(app.out, app.manifest)
         self.folder, self._fast_stages, self._relapse = (
             PhaseFolder(app.out / request.folder / name) for name in (STAGES[0], "stages", RELAPSE)
@@ -114,11 +115,16 @@ class AppMethods:
         summed = self._app.summed
         # Our step needs a model of floats that keeps its shape, which trees, for one, do not.
         can_step = summed.shapes and not summed.mismatch(self._app.current())
+        # Under differential privacy it would lengthen the noise, and a replay may follow it.
+        is_plain = self._request.method.name == RETRAIN or not can_step or self._app.is_noised()
         if self.folder.done:  # It was killed during the audit.
-            pass
-        elif self._request.method.name == RETRAIN or not can_step:
+            self._app.use_own_state(self._request, anew=False)
+        elif is_plain:
             self._replay(first, [])
         else:
+            self._app.use_own_state(
+                self._request, anew=not self._fast_stages.checkpoint_file.exists()
+            )
             self._fast_retrain(AppSites(self._app, self._arguments, first, error_of), first, goal)
         self._fast_stages.discard()
 
@@ -140,6 +146,7 @@ class AppMethods:
         app, phase = self._app, RecordedPhase(self._app, self.folder, first, first)
         if (state := phase.resume()) is None:
             phase.begin(None)
+        app.use_own_state(self._request, anew=state is None)
 
         def check(row: Row, has_model: bool) -> None:
             require_whole_round(has_model, row.get("missing", {}))
@@ -150,8 +157,8 @@ class AppMethods:
             if len(phase.rows) >= end:
                 continue
             begin = 0 if training.goes_on else training.rounds_before
-            arguments, done = as_trained(self._arguments, app.out, training), phase.rows[begin:]
-            app.reset_strategy()
+            arguments, done = as_trained(self._given, app.out, training), phase.rows[begin:]
+            app.reset_strategy(phase.arrays, first)
             start = HookedStart(phase, arguments, done, (state or {}) if done else {}, check)
             start.run(end - begin)
             state = start.state()

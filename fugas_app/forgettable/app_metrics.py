@@ -9,6 +9,7 @@ from flwr.app import Message, MetricRecord
 
 _ACCURACY = re.compile(r"(?<![a-z])acc(uracy)?(?![a-z])", re.IGNORECASE)
 _LOSS = re.compile(r"loss|error|perplexity|(?<![a-z])(r?mse|mae|nll|ppl)(?![a-z])", re.IGNORECASE)
+_NEGATED = re.compile(r"(?<![a-z])neg", re.IGNORECASE)
 
 
 def numbers_in(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -38,6 +39,12 @@ def accuracy_in(metrics: Mapping[str, float], *others: Mapping[str, float]) -> f
 def loss_name(metrics: Mapping[str, float]) -> str | None:
     """The name of the first metric of which less is better, such as "eval_loss" or "mse"."""
     return next((name for name in metrics if _LOSS.search(name)), None)
+
+
+def loss_in(metrics: Mapping[str, float], name: str | None = None) -> float:
+    """That metric's value, or NaN. One that scikit-learn has negated gets its sign back."""
+    value = metrics.get(name := name or loss_name(metrics) or "", math.nan)
+    return abs(value) if _NEGATED.search(name) else value
 
 
 def as_metric_record(stored: Mapping[str, Any] | None) -> MetricRecord | None:

@@ -1,72 +1,78 @@
 """What a training and a request of a user's app share: the strategy, the grid and the folder."""
 
+import math
 import time
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from clients.common.errors import InputError, quoted, quoted_list
-from clients.protocol.own_app import SiteReply
+from clients.protocol.own_app import SiteOrder, SiteReply
 from clients.protocol.problems import NO_CLASS
 from fugas_app.audit.findings import finding, for_operator
 from fugas_app.errors import RunError, absence_error
 from fugas_app.events import Reporter
+from fugas_app.forgettable import strategy_state as state
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, read_named
-from fugas_app.forgettable.packing import checksum, packed, unpacked, with_arrays
+from fugas_app.forgettable.older_api import OlderStrategy
+from fugas_app.forgettable.packing import checksum
 from fugas_app.forgettable.site_grid import SiteGrid
-from fugas_app.forgettable.strategy_state import (
-    changed_for_now,
-    lowered_minimums,
-    set_attributes,
-    setting_of,
-    unstorable,
-    unused_state,
-)
+from fugas_app.forgettable.strategy_reset import OldArrays, following, read_packed, write_packed
 from fugas_app.store.files import sha256_of
 from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord, LedgerRequest
-from fugas_app.store.phase import FIRST_STATE, INITIAL
-from fugas_app.store.tensors import read_arrays, write_arrays
-from strategies.core.updates import Vector
+from fugas_app.store.phase import FIRST_STATE, INITIAL, PhaseFolder
 
 WITHOUT = "without=[its id]"
 _TRAINED_WITH: WeakValueDictionary[tuple[int, str], Strategy] = WeakValueDictionary()
 """Holds a strategy under its `id` and a site, once it has seen that site's update."""
 
 
-def write_packed(path: Path, value: Any) -> None:
-    """Store a value that `packed` can take."""
-    write_arrays(path, packed(value))
+def state_order(manifest: Manifest, attempt: LedgerRequest | None = None) -> SiteOrder:
+    """Name the sites' state of an attempt, or of the current model, and those that can go."""
 
+    def name(request: LedgerRequest | None) -> str:
+        return f"{request.requested_at} {request.number}" if request else ""
 
-def read_packed(path: Path) -> Any:
-    """Read what `write_packed` stored."""
-    return unpacked(read_arrays(path)[0])
+    retrainings = [request for request in manifest.ledger if request.clean]
+    current = next((r for r in reversed(retrainings) if r.status == "done"), None)
+    spent = [
+        r for r in (None, *retrainings) if r is not current and not (r and r.status == "pending")
+    ]
+    return SiteOrder(state=name(attempt or current), drop=tuple(map(name, spent)))
 
 
 class AppRun:
     """One call of `Forgettable.start` or `forget`, on a folder that it has locked."""
 
     def __init__(
-        self, strategy: Strategy, grid: Grid, out: Path, manifest: Manifest, reporter: Reporter
+        self,
+        strategy: Strategy,
+        grid: Grid,
+        out: Path,
+        manifest: Manifest,
+        reporter: Reporter,
+        timeout: float,
     ) -> None:
         self.strategy, self.out, self.manifest, self.reporter = strategy, out, manifest, reporter
         self._attempt: LedgerRequest | None = None
-        self._wait = 0.0
-        self.grid = SiteGrid(grid, self._hidden, reporter.warn)
-        self.weight_key: str = setting_of(strategy, "weighted_by_key", "num-examples")
-        if not (setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
+        self._wait = timeout
+        self.grid = SiteGrid(grid, self._hidden, reporter.warn, timeout)
+        self.grid.order = state_order(manifest)
+        self.weight_key: str = state.setting_of(strategy, "weighted_by_key", "num-examples")
+        if isinstance(strategy, OlderStrategy):
+            self.grid.handshake_types = ["get_properties"]
+        elif not (state.setting_of(strategy, "fraction_evaluate", 1) or self.barred()):
             self.grid.handshake_types.reverse()  # The app may well have no evaluate handler.
         self._saved = self._sites_and_state()
 
@@ -100,7 +106,7 @@ class AppRun:
 
     def begin_attempt(self, request: LedgerRequest, wait: float) -> None:
         """Give the sites that stay `wait` seconds to connect. From now on, rounds are for it."""
-        self._attempt, self._wait = request, wait
+        self._attempt, self._wait, self.grid.sorts_replies = request, wait, True
         self._await_sites(needs_all=request.clean)
         if new := set(self._hidden()) - set(self.barred()):
             self.reporter.warn(f"Site {quoted_list(new)} has never trained, and takes no part.")
@@ -114,7 +120,17 @@ class AppRun:
         if not self.grid.get_node_ids():
             raise RunError(f"no remaining site connected within {self._wait:g} s.")
 
-    def choosing_sites(self) -> AbstractContextManager[None]:
+    def use_own_state(self, attempt: LedgerRequest, anew: bool) -> None:
+        """Have the sites set their state aside, and work with that of this attempt."""
+        self.grid.tell(state_order(self.manifest, attempt).model_copy(update={"anew": anew}))
+
+    def await_round(self, number: int, arrays: Arrays) -> None:
+        """Under the older API, wait until Flower's own loop begins a round."""
+        if isinstance(self.strategy, OlderStrategy):
+            self.strategy.await_round(self.choosing_sites, number, arrays)
+
+    @contextmanager
+    def choosing_sites(self) -> Iterator[None]:
         """A `with` block in which the strategy chooses among the sites that there are to be.
 
         It would pass over a site that has dropped out, so a retraining waits for that one first.
@@ -124,8 +140,50 @@ class AppRun:
             self._await_sites(needs_all=True)
         elif self._attempt:
             away |= self.absent()
-        lowered = lowered_minimums(self.strategy, len(away), len(self.manifest.clients) - len(away))
-        return changed_for_now(self.strategy, lowered)
+        staying, polls = len(self.manifest.clients) - len(away), list[float]()
+
+        def limit_wait() -> None:
+            polls.append(time.monotonic())
+            if away and len(polls) > 3 and polls[-1] - polls[0] > max(self._wait, 2):
+                absent = self.absent()
+                cause = f"site {quoted_list(absent)} is away" if absent else f"{staying} are left"
+                raise RunError(f"{type(self.strategy).__name__} waits for more sites, and {cause}.")
+
+        lowered = state.lowered_minimums(
+            self.strategy, math.inf if self._attempt else len(away), staying
+        )
+        self.grid.on_poll = limit_wait
+        try:
+            with state.changed_for_now(self.strategy, lowered):
+                yield
+        finally:
+            self.grid.on_poll = lambda: None
+
+    @cached_property
+    def _first_rounds_samples(self) -> list[int]:
+        rows = PhaseFolder(self.out / self.manifest.trainings[0].folder).rows()
+        return [row["samples"] for row in rows if row["samples"]]
+
+    def is_imported(self) -> bool:
+        """Whether the first training was made without us, and only its model is on record."""
+        first = PhaseFolder(self.out / self.manifest.trainings[0].folder)
+        return first.done and first.summary().rounds > len(first.rows())
+
+    def is_noised(self) -> bool:
+        """Whether the rounds are under differential privacy, at the server or at any site."""
+        at_sites = (found.is_noised for found in self.grid.sites.values())
+        return bool(state.central_dp(self.strategy)) or any(at_sites)
+
+    def aggregating(self, counts: Collection[float]) -> AbstractContextManager[None]:
+        """A `with` block in which central DP hides sites with these samples as well as it did."""
+        noise = {}
+        if counts and state.central_dp(self.strategy) and (barred := self.barred()):
+            trained = self._trained_sites()
+            shrunk_by = len(trained | set(barred)) / max(len(trained - set(barred)), 1)
+            if self._first_rounds_samples:
+                shrunk_by = fmean(self._first_rounds_samples) / sum(counts)
+            noise = state.noise_for(self.strategy, len(counts), shrunk_by)
+        return state.changed_for_now(self.strategy, noise)
 
     def last_round(self) -> int:
         """The number by which the strategy knew the last round of the training."""
@@ -159,48 +217,65 @@ class AppRun:
                 "in its name or shape. For a new model, choose another out."
             )
 
-    def reset_strategy(self) -> None:
-        """Clear what the strategy has gathered in training, which holds every site's data."""
+    def reset_strategy(self, model: Arrays, first: Arrays | None = None) -> None:
+        """Clear what the strategy has gathered of the sites' data, to go on from `model`.
+
+        `first` are the arrays that its first state belongs to, if they are not yet the run's.
+        """
         assert self.manifest.app is not None
-        names = self.manifest.app.state
-        if names and type(self.strategy).__name__ == self.manifest.app.strategy:
-            # The strategy may have trained before it was first wrapped.
-            first = read_packed(self.out / FIRST_STATE) | unused_state(self.strategy)
-            set_attributes(self.strategy, {n: first[n] for n in names if n in first}, cleared=names)
+        names, values = self.manifest.app.state, {}
+        if type(self.strategy).__name__ != self.manifest.app.strategy:
+            return
+        if names:
+            stored, first = read_packed(self.out / FIRST_STATE), first or self.initial()
+            values = {n: following(stored[n], first, model) for n in names if n in stored}
+        # The strategy may have trained before it was first wrapped.
+        state.set_attributes(
+            self.strategy, values | state.unused_state(self.strategy, model), names
+        )
 
-    def replace_first_arrays(self, new: Arrays) -> None:
-        """Give the strategy's first state these in place of any others, and drop what it learnt."""
+    def _old_arrays(self, new: Arrays, old_model: Arrays | None = None) -> OldArrays:
+        earlier = map(read_named, self.out.glob(f"request-*/{INITIAL}"))
+        return OldArrays([old_model or self.current(), self.initial(), *earlier], new)
+
+    def replace_old_arrays(
+        self, new: Arrays, drops_state: bool, old_model: Arrays | None = None
+    ) -> None:
+        """From now on, let each reset give the strategy `new` in place of any old model's arrays.
+
+        With `drops_state`, whatever else its first state had learnt goes too.
+        """
         assert self.manifest.app is not None
-        earlier = [self.initial(), *map(read_named, self.out.glob(f"request-*/{INITIAL}")), new]
-        known = [pair for arrays in earlier for pair in arrays.items() if pair[1].any()]
-        shapes = {array.shape for array in new.values() if array.ndim}
+        old, changing = self._old_arrays(new, old_model), self.manifest.app.state
+        holding = {n: v for n, v in state.storable(self.strategy).items() if old.are_in(v)}
+        holding = {name: value for name, value in holding.items() if name not in changing}
+        first = holding | read_packed(self.out / FIRST_STATE)
+        anew = {n: old.replaced_in(v, drops_state and n in changing) for n, v in first.items()}
+        changed = [n for n in first if checksum(first[n]) != checksum(anew[n])]
+        self.save_if_grown([*holding, *changed])
+        if holding or changed:
+            write_packed(self.out / FIRST_STATE, anew)
 
-        def swapped(array: Vector) -> Vector:
-            return next((new[name] for name, old in known if np.array_equal(old, array)), array)
-
-        def emptied(array: Vector) -> Vector:
-            found = swapped(array)
-            return np.zeros_like(array) if found is array and array.shape in shapes else found
-
-        first, changing = read_packed(self.out / FIRST_STATE), self.manifest.app.state
-        anew = {n: with_arrays(v, emptied if n in changing else swapped) for n, v in first.items()}
-        # From now on, every reset puts these attributes back too.
-        self.save_if_grown([n for n in first if checksum(first[n]) != checksum(anew[n])])
-        write_packed(self.out / FIRST_STATE, anew)
-
-    def uncleared(self) -> list[str]:
+    def uncleared(self) -> dict[str, object]:
         """The strategy's attributes that may hold updates, and that `reset_strategy` must leave."""
         assert self.manifest.app is not None
-        return [name for name in unstorable(self.strategy) if name not in self.manifest.app.state]
+        cleared = self.manifest.app.state
+        return {n: v for n, v in state.unstorable(self.strategy).items() if n not in cleared}
 
-    def require_strategy_free_of(self, sites: Collection[str]) -> None:
-        """Refuse a strategy object that could put these sites' updates back into the model."""
+    def require_strategy_free_of(self, sites: Collection[str], new: Arrays | None = None) -> None:
+        """Refuse a strategy object that could put these sites' updates back into the model.
+
+        A retraining gives the arrays that it begins from, as `new`.
+        """
         seen = [site for site in sites if (id(self.strategy), site) in _TRAINED_WITH]
-        if seen and (names := self.uncleared()):
+        names, past = self.uncleared(), f"has trained with site {quoted_list(seen)}"
+        if names and new and not seen:
+            old, past = self._old_arrays(new), "holds what the old model had learnt"
+            names = {n: v for n, v in names.items() if old.are_in(v, self.is_imported())}
+        if names and (seen or new):
             raise InputError(
-                f"this {type(self.strategy).__name__} object has trained with site "
-                f"{quoted_list(seen)}, and its {quoted_list(names)} cannot be cleared of that. "
-                "Wrap a new object of the strategy."
+                f"this {type(self.strategy).__name__} object {past}, and its {quoted_list(names)} "
+                "cannot be cleared of that. Wrap a new object, built from the first arrays."
             )
 
     def note_update(self, site: SiteReply, samples: float) -> None:

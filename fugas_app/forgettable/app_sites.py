@@ -1,7 +1,9 @@
 """Let our strategies run in a user's app, through the app's own strategy and train handler."""
 
 import copy
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from flwr.app import Message
@@ -16,8 +18,9 @@ from clients.protocol.run_setup import HandshakeReply
 from fugas_app.errors import RunError, absence_error
 from fugas_app.federation.admission import Member
 from fugas_app.forgettable.app_run import WITHOUT, AppRun
-from fugas_app.forgettable.arrays import Arrays, as_numpy, as_record
+from fugas_app.forgettable.arrays import Arrays, as_numpy, as_record, unnamed_statistics
 from fugas_app.forgettable.hooked_start import StartArguments
+from fugas_app.forgettable.older_api import OlderStrategy
 from fugas_app.forgettable.recorded_phase import RoundReplies
 from fugas_app.forgettable.strategy_state import set_attributes
 from fugas_app.forgettable.training import last_settings
@@ -58,7 +61,15 @@ class AppSites:
         self._anew, self._first = error_of is not None, start
         self._others = [name for name in start if name not in run.summed.shapes]
         self.layers = (*run.summed.shapes, *self._others)
-        self.trainable = tuple(True if name in run.summed.shapes else None for name in self.layers)
+        stepped = run.summed.shapes.keys() - (unnamed_statistics(start) if self._anew else set())
+        self.trainable = tuple(True if name in stepped else None for name in self.layers)
+        # Taking back a sum would move even an array that no site trains, by the weight decay.
+        first = {} if self._anew else run.initial()
+        self._idle = {
+            name: start[name]
+            for name in first.keys() & stepped
+            if np.allclose(start[name], first[name], rtol=1e-5, atol=0)
+        }
         self.start = self.weights(start)
         self._messages: list[Message] = []
         self._number = run.last_round()
@@ -73,19 +84,21 @@ class AppSites:
         weights, count = views(parameters), len(self._run.summed.shapes)
         vector = np.concatenate([layer.ravel() for layer in weights[:count]])
         others = dict(zip(self._others, weights[count:], strict=True))
-        return self._run.summed.with_vector({**self._first, **others}, vector)
+        return self._run.summed.with_vector({**self._first, **others}, vector) | self._idle
 
     def gather(self, number: int, parameters: Parameters) -> ClientManager:
         """Have the app's strategy configure a round, and stand in for the sites that it chose."""
         run, config = self._run, copy.deepcopy(self._arguments.train_config)
-        run.reset_strategy()
+        arrays = self.arrays(parameters)
+        run.await_round(number, arrays)
+        run.reset_strategy(arrays, self._first if self._anew else None)
         if self._anew:
             self._number = number
         else:
             settings = last_settings(run)
             set_attributes(run.strategy, settings["strategy"])
             config.update(settings["train"])
-        record = as_record(self.arrays(parameters))
+        record = as_record(arrays)
         with run.choosing_sites():
             self._messages = list(
                 run.strategy.configure_train(self._number, record, config, run.grid)
@@ -99,17 +112,21 @@ class AppSites:
         return manager
 
     def _aggregate(self, received: list[Message], sent: Arrays) -> Arrays | None:
-        strategy = self._run.strategy
-        if type(strategy).aggregate_train in _OPTIMIZED_MEANS:  # Our step replaces the optimizer's.
-            strategy = FedAvg(weighted_by_key=self._run.weight_key)
-        arrays = strategy.aggregate_train(self._number, received)[0]
+        strategy: Any = self._run.strategy
+        aggregate = strategy.aggregate_train
+        if isinstance(strategy, OlderStrategy):  # Our step replaces that of Flower's optimizers.
+            aggregate = strategy.plain_mean
+        elif type(strategy).aggregate_train in _OPTIMIZED_MEANS:
+            aggregate = FedAvg(weighted_by_key=self._run.weight_key).aggregate_train
+        arrays = aggregate(self._number, received)[0]
         if arrays is None:
             return None
         if self._run.summed.mismatch(mean := as_numpy(arrays)):
             return mean
         # Averaging rounds a weight that no site has moved, and our step would lengthen that.
+        places = max(4, 2 * math.sqrt(len(received)))
         for name in self._run.summed.shapes:
-            is_rounding = np.abs(mean[name] - sent[name]) <= 4 * np.spacing(np.abs(sent[name]))
+            is_rounding = np.abs(mean[name] - sent[name]) <= places * np.spacing(np.abs(sent[name]))
             mean[name] = np.where(is_rounding, sent[name], mean[name])
         return mean
 

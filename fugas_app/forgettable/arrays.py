@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from flwr.common import Parameters
 from clients.common.errors import InputError, quoted
 from fugas_app.store.tensors import ModelCard, file_content, read_arrays
 from strategies.core.layout import flattened
-from strategies.core.replies import views
+from strategies.core.replies import is_finite, views
 from strategies.core.updates import Vector, Weights
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)|num_batches_tracked")
@@ -54,9 +54,25 @@ def require_storable(arrays: Arrays) -> None:
         try:
             if name in ("", "__metadata__"):
                 raise ValueError("that name is reserved")
+            if array.dtype.kind not in "biuf":
+                raise ValueError(f"it holds {array.dtype}, and not real numbers")
             file_content({name: array.reshape(-1)[:1]})
         except Exception as error:
             raise InputError(f"the array {quoted(name)} cannot be stored: {error}.") from None
+
+
+def unnamed_statistics(arrays: Arrays) -> set[str]:
+    """Find BatchNorm's running means and variances by their place, as the older API has no names.
+
+    They end a row of vectors of one length: before a count in torch, and four or more in Keras.
+    """
+    rows = [list(names) for _, names in groupby(arrays, lambda name: arrays[name].shape)]
+    found: set[str] = set()
+    for row, after in pairwise([*rows, []]):
+        last, has_count = arrays[row[-1]], bool(after) and arrays[after[0]].ndim == 0
+        if last.ndim == 1 and len(row) >= (2 if has_count else 4) and (last > 0).all():
+            found.update(name for name in row[-2:] if name.isdecimal())
+    return found
 
 
 def _inputs_come_first(arrays: Arrays) -> bool:
@@ -85,6 +101,7 @@ class SummedArrays:
             name: array
             for name, array in initial.items()
             if array.dtype.kind == "f" and array.size and not _STATISTIC.search(name)
+            if is_finite(array)  # An attention mask may hold infinity.
         }
         return cls(
             {name: array.shape for name, array in floats.items()},

@@ -41,6 +41,14 @@ class StartArguments:
     more: dict[str, Any] = field(default_factory=dict)
     """Further keywords, for a strategy that overrides `start`."""
 
+    @classmethod
+    def of(
+        cls, timeout: float, train: ConfigRecord | None, evaluate: ConfigRecord | None, *rest: Any
+    ) -> "StartArguments":
+        """Take the arguments as `start` does, for which a config may be None."""
+        train, evaluate = (ConfigRecord() if c is None else c for c in (train, evaluate))
+        return cls(timeout, train, evaluate, *rest)
+
 
 class HookedStart:
     """One call of the strategy's `start`, whose rounds are added to `phase`.
@@ -146,6 +154,7 @@ class HookedStart:
         self._store_round()
         if self._is_done(server_round, "train", config):
             return []
+        self._run.await_round(server_round, self._phase.arrays)
         self._replies = RoundReplies()
         with self._run.choosing_sites():
             messages = list(own(server_round, arrays, config, grid))
@@ -168,7 +177,8 @@ class HookedStart:
             return arrays, self._stored(server_round, "train")
         replies = list(replies)
         self._replies.take_in(self._run, replies)
-        arrays, metrics = own(server_round, replies)
+        with self._run.aggregating(self._replies.counts.values()):
+            arrays, metrics = own(server_round, replies)
         new = None if arrays is None else as_numpy(arrays)
         gain = adaptive_gain(self._strategy, self._run.summed) if self._phase.attribution else None
         self._row = self._phase.add_round(self._replies, new, self._is_stateful(), gain)

@@ -2,18 +2,21 @@
 
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.common import Parameters, ndarrays_to_parameters
 
 from fugas_app.forgettable.arrays import as_numpy, as_record
+from strategies.core.replies import views
 from strategies.core.updates import Vector
 
 SCALARS = (bool, int, float, str, type(None))
 _TREE = "tree"
-_MAPPINGS = {kind.__name__: kind for kind in (dict, ConfigRecord, MetricRecord)}
+_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, ConfigRecord, MetricRecord)}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 
 
@@ -29,6 +32,8 @@ def _tree(value: Any, arrays: dict[str, Vector]) -> Any:
         return ["number" if isinstance(value, np.generic) else kind, name]
     if isinstance(value, ArrayRecord):
         return ["ArrayRecord", _tree(as_numpy(value), arrays)]
+    if isinstance(value, Parameters) and value.tensor_type == "numpy.ndarray":
+        return ["Parameters", _tree(views(value), arrays)]
     if type(value) in _MAPPINGS.values():
         return [kind, [[_tree(k, arrays), _tree(v, arrays)] for k, v in value.items()]]
     if type(value) in _SEQUENCES.values():
@@ -42,6 +47,8 @@ def _value(tree: Any, arrays: Mapping[str, Vector]) -> Any:
     kind, content = tree
     if kind == "ArrayRecord":
         return as_record(_value(content, arrays))
+    if kind == "Parameters":
+        return ndarrays_to_parameters(_value(content, arrays))
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]({_value(k, arrays): _value(v, arrays) for k, v in content})
     if kind in _SEQUENCES:
@@ -64,10 +71,14 @@ def unpacked(arrays: Mapping[str, Vector]) -> Any:
     return _value(json.loads(arrays[_TREE].tobytes()), arrays)
 
 
-def with_arrays(value: Any, change: Callable[[Vector], Vector]) -> Any:
-    """Copy a value, with `change` applied to each array of floats in it."""
-    arrays = packed(value)
-    return unpacked(arrays | {n: change(a) for n, a in arrays.items() if a.dtype.kind == "f"})
+def arrays_in(value: Any) -> list[Vector]:
+    """List the arrays of a value that can be packed, in their order."""
+    return list(packed(value).values())[:-1]
+
+
+def with_arrays(value: Any, new: Iterable[Vector]) -> Any:
+    """Copy a value, with these in place of its `arrays_in`."""
+    return unpacked(packed(value) | {str(place): array for place, array in enumerate(new)})
 
 
 def checksum(value: Any) -> list[int] | None:

@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Message
 
 from clients.common.errors import InputError, cause_of, quoted
-from fugas_app.forgettable.app_metrics import loss_name, reported
+from fugas_app.forgettable.app_metrics import loss_in, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_numpy, read_named
 from fugas_app.forgettable.packing import packed, unpacked
@@ -33,7 +33,7 @@ class RoundReplies:
     counts: dict[str, float] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
-    """For each site that was asked and gave no arrays, why."""
+    """For each site that was asked and failed, why."""
     started: float = field(default_factory=time.perf_counter)
 
     def expect(self, run: AppRun, messages: Sequence[Message]) -> None:
@@ -44,18 +44,22 @@ class RoundReplies:
     def take_in(self, run: AppRun, replies: Iterable[Message]) -> None:
         """Note each site's arrays and its number of samples."""
         for reply in replies:
-            known = reply.metadata.src_node_id in run.grid.sites
-            if known and reply.has_error():
-                self.missing[run.grid.site_of(reply)] = cause_of(reply.error.reason)
-            elif known and (records := list(reply.content.array_records.values())):
-                if (site := run.grid.site_of(reply)) in self.arrays:
+            if not (found := run.grid.sites.get(reply.metadata.src_node_id)):
+                continue
+            if reply.has_error():
+                self.missing[found.site] = cause_of(reply.error.reason)
+                continue
+            self.missing.pop(site := found.site, None)  # A site may choose to sit a round out.
+            if records := list(reply.content.array_records.values()):
+                if site in self.arrays:
                     raise InputError(two_nodes_claim(site))
-                self.arrays[site] = as_numpy(records[0])
+                # Beside the model, a reply may hold such things as control variates.
+                own = (r for r in records if run.summed.shapes.keys() <= r.keys())
+                self.arrays[site] = as_numpy(next(own, records[0]))
                 metrics, self.counts[site] = reported(reply, run.weight_key)
-                if math.isfinite(loss := metrics.get(loss_name(metrics) or "", math.nan)):
+                if math.isfinite(loss := loss_in(metrics)):
                     self.losses[site] = loss
-                run.note_update(run.grid.sites[reply.metadata.src_node_id], self.counts[site])
-        self.missing = {site: why for site, why in self.missing.items() if site not in self.arrays}
+                run.note_update(found, self.counts[site])
 
     def row(self, sent: Arrays) -> Row:
         """Say who answered a round that began from the model `sent`, and what that cost."""
@@ -192,13 +196,14 @@ class RecordedPhase:
         undone: Collection[str] = (),
         diverged: str | None = None,
         replayed: bool = False,
+        unseen_rounds: int = 0,
     ) -> None:
         """Store the model, and mark the phase as finished."""
         folder, rows = self.folder, self.rows
         folder.write_rows(rows)
         self.run.summed.write(folder.model, self.arrays)
         summary = Summary(
-            rounds=len(rows),
+            rounds=len(rows) + unseen_rounds,
             seconds=sum(row["seconds"] for row in rows),
             audit_seconds=0,
             samples=sum(row.get("samples", 0) for row in rows),

@@ -1,13 +1,15 @@
 """The pipeline's backend for a user's own app."""
 
+import math
 from collections.abc import Iterator
+from statistics import fmean
 
 from clients.common.errors import InputError
 from clients.protocol.instructions import Profile, Removal, Tally
 from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.doubts import on_the_word
 from fugas_app.audit.findings import Finding, finding
-from fugas_app.forgettable.app_audit import AppAudit, Reading
+from fugas_app.forgettable.app_audit import AppAudit, Reading, evaluated, keep_scores
 from fugas_app.forgettable.app_methods import AppMethods
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, read_named
@@ -26,12 +28,14 @@ class AppBackend:
     """Has a request's model made and audited. `clean_arrays` replace the run's first ones."""
 
     _audit: AppAudit
+    _is_scored = False
 
     def __init__(
         self, app: AppRun, arguments: StartArguments, clean_arrays: Arrays | None, run: Run
     ) -> None:
         self._app, self._run, self._clean_arrays = app, run, clean_arrays
         app.manifest = run.manifest
+        self._given = arguments
         self._arguments = as_trained(arguments, run.out, run.manifest.trainings[-1])
         self._replayed: dict[str, Tally] | None = None
         """The new model's held-out score, if that model is a training's in full."""
@@ -49,26 +53,35 @@ class AppBackend:
     def prepare(self, request: LedgerRequest) -> None:
         """Refuse what could bring the data back, and wait for the sites that stay."""
         app, given = self._app, self._clean_arrays
-        app.require_strategy_free_of(app.manifest.requested().clients)
         if given is not None:
             app.require_same_model(given, "clean_arrays are of")
             if app.summed.shapes and app.has_trained(given):
                 raise InputError("clean_arrays are a model of this run. Pass newly drawn arrays.")
+        first = (given or app.initial()) if request.clean else None
+        app.require_strategy_free_of(app.manifest.requested().clients, first)
         app.begin_attempt(request, self._run.job.settings.federation.wait)
 
     def _profiles(self) -> list[Profile]:
         """Count the samples of the sites that are in the current model, as kept or as left out."""
-        barred, gone = self._app.barred(), self._run.manifest.forgotten()
+        barred, gone = self._app.barred(), self._run.manifest.forgotten().clients
+        counts = {s: r.classes for s, r in self._run.manifest.clients.items() if s not in gone}
+        # Nobody has told us how many samples a site brought to a model that was trained without us.
+        known = [n for classes in counts.values() for n in classes.values() if n] or [1]
+        usual = round(fmean(known))
         return [
-            Profile(client=site, **{"forget" if site in barred else "keep": record.classes})
-            for site, record in self._run.manifest.clients.items()
-            if site not in gone.clients
+            Profile(
+                client=site,
+                **{"forget" if site in barred else "keep": {c: n or usual for c, n in own.items()}},
+            )
+            for site, own in counts.items()
         ]
 
     def _error_of(self, arrays: Arrays) -> float | None:
         """A model's held-out error, at the very sites whose score is the goal."""
-        goal = self._run.manifest.utility
-        tallies = self._audit.tallies(Reading(self._audit.evaluated(arrays)))
+        goal, is_first, self._is_scored = self._run.manifest.utility, not self._is_scored, True
+        if is_first and self._audit.lacked_state():  # The goal may be far too easy.
+            return math.inf
+        tallies = self._audit.tallies(Reading(evaluated(self._app, self._arguments, arrays)))
         return held_out_error([t for site, t in tallies.items() if goal and site in goal.tallies])
 
     def _first_arrays(self, request: LedgerRequest, methods: AppMethods) -> Arrays:
@@ -78,34 +91,42 @@ class AppBackend:
         old = read_named(file) if file.exists() else app.initial()
         first = app.initial() if given is None else given
         app.summed = SummedArrays.of(first)
-        if not are_equal(old, first):
+        if is_other := not are_equal(old, first):
             methods.discard()
-            app.replace_first_arrays(first)
+        app.replace_old_arrays(first, drops_state=is_other)
         if given is None:
             file.unlink(missing_ok=True)
         else:
             app.summed.write(file, given)
         return first
 
-    def _findings(self, request: LedgerRequest) -> Iterator[Finding]:
+    def _findings(self, request: LedgerRequest, rounds: int) -> Iterator[Finding]:
         app = self._app
         if request.clean and request.earlier_attempts and (names := app.uncleared()):
             yield finding("uncleared-state", names=names)
         if not request.clean and (others := app.current().keys() - app.summed.shapes.keys()):
             yield finding("running-statistics", names=sorted(others)[:3])
+        if app.is_imported() and request.before == app.manifest.trainings[0].folder:
+            barred = app.barred()
+            staying = [s for s, r in app.manifest.clients.items() if r.classes and s not in barred]
+            yield finding("trained-unseen", clients=staying)
+        if request.clean and self._audit.lacked_state():
+            yield finding("state-lost")
+        if app.is_noised():
+            yield finding("privacy-budget", count=rounds)
         yield finding("app-state")
 
     def attempt(self, request: LedgerRequest) -> Outcome:
         """Make the new model, and read it with the app's evaluate handlers and audit hooks."""
         app, manifest = self._app, self._run.manifest
-        app.reset_strategy()
+        app.reset_strategy(app.current())
         self._audit = audit = AppAudit(app, self._arguments, request.unlearned.clients)
         # The training's own model is scored while it is there, since later requests aim at it too.
         if manifest.current == manifest.trainings[-1].folder:
             manifest.utility = None
         barred = Removal(clients=tuple(app.barred()))
         goal = goal_for(manifest, audit.tallies(audit.before), barred, self._profiles())
-        methods = AppMethods(app, self._arguments, request)
+        methods = AppMethods(app, self._given, request)
         if request.clean:
             methods.retrain(self._first_arrays(request, methods), goal, self._error_of)
         else:
@@ -114,6 +135,7 @@ class AppBackend:
 
     def _audited(self, request: LedgerRequest, methods: AppMethods) -> Outcome:
         audit, before, limits = self._audit, self._audit.before, self._run.job.settings.audit
+        manifest = self._run.manifest
         arrays = RecordedPhase.finished(self._app, methods.folder).arrays
         summary = methods.folder.summary()
         after = Reading({}) if summary.diverged else audit.read(arrays)
@@ -122,15 +144,22 @@ class AppBackend:
             relapsed = audit.read(methods.trained_on(arrays, limits.relapse_rounds), evaluate=False)
         if summary.replayed and not request.without:
             self._replayed = audit.tallies(after)
-        old = audit.figures(before, after) | audit.verdict(before).row()
+        if manifest.utility and request.before == manifest.trainings[-1].folder:
+            manifest.utility.samples = sum(profile.count("all") for profile in self._profiles())
+        if self._app.grid.keeps_state():
+            keep_scores(methods.folder, after.metrics)
+        shown = Reading({}, before.audits) if audit.lacked_state() else before
+        old = audit.figures(shown, after) | audit.verdict(before).row()
         new = audit.figures(after, before, relapsed) | audit.verdict(after, relapsed).row()
-        records = (self._run.manifest.clients[site] for site in request.unlearned.clients)
+        records = (manifest.clients[site] for site in request.unlearned.clients)
         return Outcome(
             {STAGES[0]: methods.folder},
             [{"stage": ORIGINAL} | old, {"stage": STAGES[0]} | new | cost([summary])],
             samples=sum(sum(record.classes.values()) for record in records),
             account=list(summary.account),
-            findings=list(self._findings(request)),
+            findings=list(
+                self._findings(request, sum("clients" in row for row in methods.folder.rows()))
+            ),
             blind_spots=list(audit.blind_spots(after)),
             harm=harm,
             is_measured=bool(audit.tallies(after).keys() & audit.tallies(before).keys()),
@@ -144,4 +173,4 @@ class AppBackend:
             manifest.vouch_for_first_weights()
             app.note_retraining()
         note_utility(manifest, self._replayed, self._profiles())
-        app.reset_strategy()
+        app.reset_strategy(app.current())

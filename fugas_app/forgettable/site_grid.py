@@ -4,85 +4,112 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
+from flwr.app import Message
 from flwr.serverapp import Grid
 
-from clients.common.errors import InputError, cause_of, quoted
-from clients.own_app.mods import SECURE_AGGREGATION
-from clients.protocol.own_app import HANDSHAKE, SiteReply, json_in, placeholder_arrays
+from clients.common.errors import InputError, cause_of, natural_order, quoted
+from clients.protocol.own_app import SiteOrder, SiteReply, handshake_content, handshake_in
 
 _FIRST_PATIENCE, _LATER_PATIENCE, _RETRY_AFTER = 600, 60, 300
 """Seconds. A node that failed the handshake is asked again now and then."""
-
-
-def _refuse_secure_aggregation(replies: Iterable[Message]) -> None:
-    # Flower's mod fails on a message without this record, before the site has trained.
-    if any(
-        reply.has_error() and RECORD_KEY_CONFIGS in str(reply.error.reason) for reply in replies
-    ):
-        raise InputError(f"{SECURE_AGGREGATION}.")
 
 
 class SiteGrid(Grid):
     """Asks each new node which site it is, and hides those in `barred()` from the strategy."""
 
     def __init__(
-        self, grid: Grid, barred: Callable[[], Collection[str]], warn: Callable[[str], None]
+        self,
+        grid: Grid,
+        barred: Callable[[], Collection[str]],
+        warn: Callable[[str], None],
+        timeout: float,
     ) -> None:
-        self.whole, self._barred, self._warn = grid, barred, warn
+        self.whole, self._barred, self._warn, self._timeout = grid, barred, warn, timeout
         self.sites: dict[int, SiteReply] = {}
         """By node id."""
         self.handshake_types = ["evaluate", "train"]
         """A mod runs only for a type of message that the app handles. These are tried in turn."""
+        self.order = SiteOrder()
+        self.on_poll: Callable[[], None] = lambda: None
+        """Called whenever the strategy looks for nodes."""
+        self.sorts_replies = False
+        """Sums of floats depend on their order, so a retraining takes the sites in turn."""
+        self._told: set[int] = set()
         self._failed_at: dict[int, float] = {}
+        self._last_trained: list[int] = []
+
+    def exchange(self, messages: list[Message], timeout: float | None = None) -> list[Message]:
+        """Send messages to any nodes. Each reply names the node that was asked."""
+        if not messages:
+            return []
+        replies = list(self.whole.send_and_receive(messages, timeout=timeout or self._timeout))
+        # The SuperLink answers for a node that is gone, and under its own id.
+        asked = {m.metadata.message_id: m for m in messages if m.metadata.message_id}
+        return [
+            Message(reply.error, reply_to=question)
+            if reply.has_error() and (question := asked.get(reply.metadata.reply_to_message_id))
+            else reply
+            for reply in replies
+        ]
 
     def _ask(self, nodes: Collection[int], kind: str, patience: float) -> dict[int, str]:
         """Shake hands by this type of message. Returns why each node that answered has failed."""
-        content: dict[str, Any] = {HANDSHAKE: ConfigRecord(), "fugas.arrays": placeholder_arrays(0)}
-        questions = [Message(RecordDict(content), node, kind) for node in nodes]
-        replies = list(self.whole.send_and_receive(questions, timeout=patience))
-        _refuse_secure_aggregation(replies)
+        questions = [Message(handshake_content(self.order), node, kind) for node in nodes]
         failed, answered = {}, dict[str, int]()
-        for reply in replies:
+        for reply in self.exchange(questions, min(patience, self._timeout)):
             node = reply.metadata.src_node_id
-            if reply.has_error() or HANDSHAKE not in reply.content:
+            if reply.has_error() or not (said := handshake_in(reply.content)):
                 failed[node] = cause_of(reply.error.reason) if reply.has_error() else "no site id"
                 continue
-            found = SiteReply.model_validate_json(json_in(reply.content, HANDSHAKE))
+            found = SiteReply.model_validate_json(said)
+            if found.is_masked and kind != "get_properties":
+                found = SiteReply(error="Flower has secure aggregation only in its older API")
             if found.error:
                 raise InputError(f"node {node} cannot take part: {found.error}.")
             if answered.setdefault(found.site, node) != node:
                 raise InputError(two_nodes_claim(found.site))
             self.sites[node] = found
+            self._told.add(node)
         return failed
 
     def _shake_hands(self, nodes: Iterable[int]) -> None:
         now = time.monotonic()
-        unknown = [node for node in nodes if node not in self.sites]
+        unknown = [node for node in nodes if node not in self._told]
         due = [
             n for n in unknown if now - self._failed_at.get(n, now - _RETRY_AFTER) >= _RETRY_AFTER
         ]
         patience = _LATER_PATIENCE if self._failed_at.keys() >= set(due) else _FIRST_PATIENCE
         asked, reasons = due, dict[int, str]()
         for kind in self.handshake_types:
-            if asked:
-                reasons |= (failed := self._ask(asked, kind, patience))
-                asked = list(failed)
-        for node in (node for node in due if node not in self.sites):
+            reasons |= (failed := self._ask(asked, kind, patience))
+            asked = list(failed)
+        for node in (node for node in due if node not in self._told):
             problem = (
                 f"node {node} did not say which site it is ({reasons.get(node, 'no answer')}). "
-                "Does its app have ClientApp(mods=[site_mod])?"
+                "Does its app have ClientApp(mods=[site_mod]), as the first mod?"
             )
             if not self.sites:
                 raise InputError(problem)
             self._warn(f"{problem} It is left out for now.")
             self._failed_at[node] = time.monotonic()
 
+    def tell(self, order: SiteOrder) -> None:
+        """Give all nodes a new order. None takes part before it has followed that."""
+        self.order, self._told = order, set()
+        self.connected()
+
+    def keeps_state(self) -> bool:
+        """Whether the sites keep arrays in their state, by the last one that has trained."""
+        self.order = self.order.model_copy(update={"anew": False})
+        self._told -= set(asked := self._last_trained)
+        self._shake_hands(asked)
+        self._last_trained = []
+        return any(found.has_state for found in self.sites.values())
+
     def connected(self) -> dict[int, str]:
         """Each connected node's site, including sites that have left."""
         self._shake_hands(nodes := list(self.whole.get_node_ids()))
-        return {node: self.sites[node].site for node in nodes if node in self.sites}
+        return {node: self.sites[node].site for node in nodes if node in self._told}
 
     def site_of(self, message: Message) -> str:
         """The site that sent this reply."""
@@ -90,14 +117,15 @@ class SiteGrid(Grid):
 
     def _allowed(self, messages: Iterable[Message]) -> list[Message]:
         listed = list(messages)
-        self._shake_hands({message.metadata.dst_node_id for message in listed})
+        self._shake_hands(nodes := {message.metadata.dst_node_id for message in listed})
         barred = self._barred()
-        nodes = {node for node, found in self.sites.items() if found.site not in barred}
+        nodes = {node for node in nodes & self._told if self.sites[node].site not in barred}
         return [message for message in listed if message.metadata.dst_node_id in nodes]
 
     def get_node_ids(self) -> list[int]:
-        barred = self._barred()
-        return [node for node, site in self.connected().items() if site not in barred]
+        connected, barred = self.connected(), self._barred()
+        self.on_poll()
+        return [node for node, site in connected.items() if site not in barred]
 
     def get_nodes(self) -> list[Any]:
         visible = set(self.get_node_ids())
@@ -106,9 +134,11 @@ class SiteGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        allowed = self._allowed(messages)
-        replies = list(self.whole.send_and_receive(allowed, timeout=timeout)) if allowed else []
-        _refuse_secure_aggregation(replies)
+        replies = self.exchange(self._allowed(messages), timeout)
+        if trained := [r for r in replies if r.metadata.message_type.startswith("train")]:
+            self._last_trained = [trained[-1].metadata.src_node_id]
+        if self.sorts_replies:
+            replies.sort(key=lambda reply: natural_order(self.site_of(reply)))
         return replies
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:

@@ -10,23 +10,37 @@ from logging import Logger
 from pathlib import PurePath
 from typing import Any
 
-from flwr.serverapp.strategy import FedAvgM, QFedAvg, Strategy
+import numpy as np
+from flwr.common import ndarrays_to_parameters
+from flwr.server import strategy as older
+from flwr.serverapp.strategy import FedAvgM, FedXgbBagging, QFedAvg, Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
-from fugas_app.forgettable.arrays import SummedArrays
+from fugas_app.forgettable.arrays import Arrays, SummedArrays
 from fugas_app.forgettable.packing import SCALARS, checksum
 from strategies.core.attribution import AdaptiveGain
+from strategies.core.central_dp import is_central_dp
+from strategies.core.updates import Vector
 
-_MINIMUMS = ("min_available_nodes", "min_train_nodes", "min_evaluate_nodes")
-_GATHERED = ("current_arrays", "momentum_vector", "m_t", "v_t")
+_MINIMUMS = (
+    *("min_available_nodes", "min_train_nodes", "min_evaluate_nodes", "num_sampled_clients"),
+    *("min_available_clients", "min_fit_clients", "min_evaluate_clients"),
+)
+_GATHERED = ("current_arrays", "current_bst", "momentum_vector", "m_t", "v_t")
+_STRATEGIES = (Strategy, older.Strategy)
 
 
 def nested(strategy: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the strategy and all that it wraps, each with the prefix of its attributes' names."""
     yield prefix, strategy
     for name, value in vars(strategy).items():
-        if isinstance(value, Strategy) and prefix.count(".") < 5:
+        if isinstance(value, _STRATEGIES) and prefix.count(".") < 5:
             yield from nested(value, f"{prefix}{name}.")
+
+
+def central_dp(strategy: Strategy) -> dict[str, Any]:
+    """Flower's wrappers for central differential privacy in a strategy, by their prefix."""
+    return {prefix: part for prefix, part in nested(strategy) if is_central_dp(part)}
 
 
 def attributes(strategy: Strategy) -> dict[str, Any]:
@@ -35,19 +49,40 @@ def attributes(strategy: Strategy) -> dict[str, Any]:
         prefix + name: value
         for prefix, part in nested(strategy)
         for name, value in vars(part).items()
-        if not (callable(value) or isinstance(value, Strategy | PurePath | Logger))
+        if not (callable(value) or isinstance(value, (*_STRATEGIES, PurePath, Logger)))
+        if name != "accountant"  # The privacy budget that is spent stays spent.
     }
 
 
-def unstorable(strategy: Strategy) -> list[str]:
-    """The paths of the attributes that no checkpoint can hold, such as a torch optimizer."""
-    modules = [
-        prefix + name
+def storable(strategy: Strategy) -> dict[str, Any]:
+    """The attributes that a checkpoint can hold."""
+    return {n: value for n, value in attributes(strategy).items() if checksum(value) is not None}
+
+
+def unstorable(strategy: Strategy) -> dict[str, Any]:
+    """The attributes that no checkpoint can hold, such as a torch optimizer."""
+    modules = {
+        prefix + name: value
         for prefix, part in nested(strategy)
         for name, value in vars(part).items()
         if callable(value) and hasattr(value, "state_dict")
-    ]
-    return [*modules, *(n for n, value in attributes(strategy).items() if checksum(value) is None)]
+    }
+    return modules | {n: v for n, v in attributes(strategy).items() if checksum(v) is None}
+
+
+def tensors_in(value: Any, depth: int = 5) -> Iterator[Vector]:
+    """Yield the arrays and tensors that can be found in an object of any kind."""
+    if isinstance(value, np.ndarray):
+        yield value
+    elif hasattr(type(value), "detach") and hasattr(value, "float"):
+        yield value.detach().cpu().float().numpy()
+    elif depth:
+        if callable(value) and hasattr(value, "state_dict"):
+            value = value.state_dict()
+        if not isinstance(value, Mapping | list | tuple):
+            value = getattr(value, "__dict__", ())
+        for item in list(value.values() if isinstance(value, Mapping) else value):
+            yield from tensors_in(item, depth - 1)
 
 
 def set_attributes(
@@ -62,14 +97,23 @@ def set_attributes(
             vars(part).update({name: values[path]} if path in values else {})
 
 
-def unused_state(strategy: Strategy) -> dict[str, None]:
-    """The state of Flower's own strategies as it is before they have ever trained."""
-    return {
-        prefix + name: None
-        for prefix, part in nested(strategy)
-        for name in _GATHERED
-        if isinstance(part, FedAvgM | FedOpt | QFedAvg) and name in vars(part)
-    }
+def unused_state(strategy: Strategy, model: Arrays) -> dict[str, Any]:
+    """The state of Flower's own strategies, as if they were about to begin from this model.
+
+    Those of the older API step from their own copy of the model, whichever they are given.
+    """
+    state: dict[str, Any] = {}
+    for prefix, part in nested(strategy):
+        values: dict[str, Any] = {}
+        if isinstance(part, FedAvgM | FedOpt | QFedAvg | FedXgbBagging | older.FedOpt):
+            values = {name: None for name in _GATHERED if name in vars(part)}
+        if isinstance(part, older.FedOpt):
+            values["current_weights"] = [np.array(array) for array in model.values()]
+        if isinstance(part, older.FedAvgM):
+            values["initial_parameters"] = ndarrays_to_parameters(list(model.values()))
+            values["momentum_vector"] = [np.zeros_like(array) for array in model.values()]
+        state |= {prefix + name: value for name, value in values.items()}
+    return state
 
 
 class Changes:
@@ -118,10 +162,26 @@ def changed_for_now(strategy: Strategy, values: Mapping[str, Any]) -> Iterator[N
         set_attributes(strategy, before)
 
 
-def lowered_minimums(strategy: Strategy, left: int, staying: int) -> dict[str, int]:
+def lowered_minimums(strategy: Strategy, left: float, staying: int) -> dict[str, int]:
     """FedAvg's least numbers of nodes, less the sites that are away. It would wait for ever."""
     return {
-        path: max(value - left, staying)
+        path: int(max(value - left, staying))
         for path, value in attributes(strategy).items()
         if left and path.rpartition(".")[2] in _MINIMUMS and value > staying
     }
+
+
+def noise_for(strategy: Strategy, sites: int, shrunk_by: float) -> dict[str, float]:
+    """Settings of central DP that hide a site as well as before, in a mean of these `sites`.
+
+    Flower divides its noise by a fixed number of sites. With `shrunk_by` times fewer samples in
+    the mean, each site has that much more weight in it.
+    """
+    values = {}
+    for prefix, part in central_dp(strategy).items():
+        if "num_sampled_clients" not in vars(part):  # It only has such a name.
+            continue
+        count = values[f"{prefix}num_sampled_clients"] = min(part.num_sampled_clients, sites)
+        more = max(1, shrunk_by * count / part.num_sampled_clients)
+        values[f"{prefix}noise_multiplier"] = more * part.noise_multiplier
+    return values

@@ -1,5 +1,6 @@
 """Train with a user's strategy: begin a folder, resume its training, or train it further."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ from flwr.serverapp.strategy import Result, Strategy
 from clients.common.errors import InputError
 from clients.protocol.schema import Schema
 from fugas_app.audit.receipt_text import still_open
-from fugas_app.forgettable.app_run import AppRun, read_packed, write_packed
+from fugas_app.forgettable.app_audit import evaluated, keep_scores
+from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, as_numpy, require_storable
 from fugas_app.forgettable.hooked_start import HookedStart, StartArguments, State
-from fugas_app.forgettable.packing import checksum
 from fugas_app.forgettable.recorded_phase import RecordedPhase
-from fugas_app.forgettable.strategy_state import attributes, only_scalars
+from fugas_app.forgettable.strategy_reset import read_packed, write_packed
+from fugas_app.forgettable.strategy_state import only_scalars, storable
 from fugas_app.settings.keys import Settings
 from fugas_app.store.integrity import checked
 from fugas_app.store.ledger import rounds_trained
@@ -40,17 +42,16 @@ def new_manifest(strategy: Strategy) -> Manifest:
     )
 
 
-def _store_beginning(run: AppRun, arrays: Arrays, clean: bool) -> None:
+def store_beginning(run: AppRun, arrays: Arrays, clean: bool) -> None:
     """Until a round has been stored, each call may bring another model or strategy."""
     require_storable(arrays)
-    if (run.out / FIRST_STATE).exists():  # This very object may have made the attempt before.
-        run.reset_strategy()
+    if (run.out / INITIAL).exists():  # This very object may have made the attempt before.
+        run.reset_strategy(arrays, arrays)
     run.manifest.hashes = {}
     run.manifest.settings = run.manifest.settings.model_copy(update={"public_weights": clean})
     run.manifest.app = AppRecord(strategy=type(run.strategy).__name__)
     run.manifest.save(run.out)
-    first = {n: v for n, v in attributes(run.strategy).items() if checksum(v) is not None}
-    write_packed(run.out / FIRST_STATE, first)
+    write_packed(run.out / FIRST_STATE, storable(run.strategy))
     SummedArrays.of(arrays).write(run.out / INITIAL, arrays)
     checked(run.out, run.manifest, run.out / INITIAL)
     run.manifest.save(run.out)
@@ -72,7 +73,7 @@ def _open_phase(run: AppRun, record: TrainingRecord) -> tuple[RecordedPhase, Sta
     follows_training = parent is not None and parent.server_state.exists()
     phase.begin(parent, keeps_momentum=follows_training)
     if parent and not follows_training:
-        run.reset_strategy()
+        run.reset_strategy(phase.arrays)
     if not record.goes_on:
         return phase, {}
     if parent and follows_training:
@@ -81,9 +82,9 @@ def _open_phase(run: AppRun, record: TrainingRecord) -> tuple[RecordedPhase, Sta
 
 
 def finished_rows(run: AppRun) -> list[Row]:
-    """The rounds of all finished trainings."""
-    finished = (training for training in run.manifest.trainings if training.done)
-    return [row for training in finished for row in PhaseFolder(run.out / training.folder).rows()]
+    """The rounds of all finished trainings. Of those that ran without us, nothing is known."""
+    phases = (PhaseFolder(run.out / t.folder) for t in run.manifest.trainings if t.done)
+    return [row for phase in phases for row in phase.rows() or [{}] * phase.summary().rounds]
 
 
 def _adopt(run: AppRun, record: TrainingRecord) -> None:
@@ -92,14 +93,15 @@ def _adopt(run: AppRun, record: TrainingRecord) -> None:
     commit(run.out, run.manifest)
 
 
-def _finish(phase: RecordedPhase, record: TrainingRecord, state: State) -> None:
+def finish(phase: RecordedPhase, state: State, unseen_rounds: int = 0) -> None:
+    """Store the last training's model with the strategy's `state`, and make it current."""
     folder = phase.folder
     write_packed(folder.server_state, state)
     scalars: dict[str, Any] = {"strategy": only_scalars(state["strategy"])}
     write_packed(folder.path / LAST_SETTINGS, state | scalars | {"lost": []})
     write_arrays(folder.history, {})
-    phase.finish()
-    _adopt(phase.run, record)
+    phase.finish(unseen_rounds=unseen_rounds)
+    _adopt(phase.run, phase.run.manifest.trainings[-1])
 
 
 def _check_result(phase: RecordedPhase, result: Result) -> None:
@@ -150,7 +152,7 @@ def train(
     manifest, out = run.manifest, run.out
     last = manifest.trainings[-1]
     if manifest.current is None and not rounds_trained(out, manifest):
-        _store_beginning(run, given, clean)
+        store_beginning(run, given, clean)
     elif clean and not manifest.settings.public_weights and are_equal(run.initial(), given):
         manifest.vouch_for_first_weights()
         manifest.save(out)
@@ -172,8 +174,7 @@ def train(
         manifest.save(out)
     record = manifest.trainings[-1]
     phase, state = _open_phase(run, record)
-    configs = {"train": arguments.train_config, "evaluate": arguments.evaluate_config}
-    write_packed(phase.folder.path / CONFIGS, configs)
+    store_configs(phase.folder, arguments)
 
     def number(row: Row, _: bool) -> None:
         row["round"] = record.rounds_before + len(phase.rows)
@@ -182,13 +183,28 @@ def train(
     start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
     result = start.run(len(earlier) + total - record.rounds_before)
     _check_result(phase, result)
-    _finish(phase, record, start.state())
+    state = start.state()
+    if run.grid.keeps_state():
+        keep_scores(
+            phase.folder, evaluated(run, replace(arguments, evaluate_fn=None), phase.arrays)
+        )
+    finish(phase, state)
     for sentence in still_open(manifest):
         run.reporter.warn(sentence)
     return result
 
 
+def store_configs(folder: PhaseFolder, arguments: StartArguments) -> None:
+    """Keep a training's configs for the requests that must redo it."""
+    configs = {"train": arguments.train_config, "evaluate": arguments.evaluate_config}
+    write_packed(folder.path / CONFIGS, configs)
+
+
 def as_trained(arguments: StartArguments, out: Path, record: TrainingRecord) -> StartArguments:
-    """The arguments, with the configs that a training was last given."""
+    """The arguments, with the configs that a training was last given unless they have their own."""
     configs = read_packed(out / record.folder / CONFIGS)
-    return replace(arguments, train_config=configs["train"], evaluate_config=configs["evaluate"])
+    return replace(
+        arguments,
+        train_config=copy.deepcopy(arguments.train_config) or configs["train"],
+        evaluate_config=copy.deepcopy(arguments.evaluate_config) or configs["evaluate"],
+    )

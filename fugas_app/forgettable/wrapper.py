@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from logging import INFO, WARNING
 from pathlib import Path
@@ -11,42 +11,47 @@ from typing import Any, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.common import log
+from flwr.server.strategy import Strategy as OlderApiStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from clients.common.errors import InputError, quoted, quoted_list
 from fugas_app.events import Relay, printable
-from fugas_app.forgettable.app_run import AppRun
-from fugas_app.forgettable.arrays import are_equal, as_numpy, as_record, read_named
+from fugas_app.forgettable.app_audit import SITE_SCORES
+from fugas_app.forgettable.app_run import AppRun, state_order
+from fugas_app.forgettable.arrays import Arrays, are_equal, as_numpy, as_record, read_named
 from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
 from fugas_app.forgettable.request import AppBackend
-from fugas_app.forgettable.strategy_state import nested
+from fugas_app.forgettable.strategy_state import central_dp
+from fugas_app.forgettable.trained_model import TrainedModel, enter_model
 from fugas_app.forgettable.training import new_manifest, train
 from fugas_app.pipeline.honour import honour
+from fugas_app.report.wandb_logging import log_to_open_run
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import RecordSettings
 from fugas_app.settings.loading import build_settings
-from fugas_app.settings.name_checks import composed
+from fugas_app.settings.name_checks import composed, require_clients
 from fugas_app.store.files import LOG, exclusive
-from fugas_app.store.integrity import current_phase, require_up_to_date
+from fugas_app.store.integrity import current_phase, read_receipt, require_up_to_date
 from fugas_app.store.ledger import on_record, rounds_trained, telling_whether_recorded
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import find_manifest
+from fugas_app.store.phase import STAGES, PhaseFolder
 from fugas_app.store.recovery import finish_interrupted
 from fugas_app.store.signing import create_keys
 from strategies import DEFAULT_METHOD, RETRAIN, UNDO
-from strategies.core.central_dp import is_central_dp
 
-_CENTRAL_DP = (
-    "Forgettable cannot be used with central differential privacy. It stores each site's updates, "
-    "which that wrapper gives noise only once they are averaged. LocalDpMod at the sites works."
+OUTERMOST = (
+    "Forgettable must be the outermost strategy, or it would store models without their noise. "
+    "Wrap a wrapper for differential privacy in Forgettable, and not the other way round."
 )
 _METHODS = (DEFAULT_METHOD, RETRAIN, UNDO)
 
 Sites = str | int | Iterable[str | int]
 
 
-def _names(sites: Any) -> tuple[str, ...]:
+def site_names(sites: Any) -> tuple[str, ...]:
+    """Read one id or several, as the sites themselves spell them."""
     listed = sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
     return tuple(sorted({composed(str(site).strip()) for site in listed}))
 
@@ -58,28 +63,70 @@ def _require_flags(**flags: object) -> None:
             raise InputError(f"{name} is True or False, not {value!r}.")
 
 
+def _found(out: Path) -> Manifest | None:
+    manifest = find_manifest(out, "federation")
+    if manifest is not None and manifest.app is None:
+        raise InputError(f"{out} was written by fugas train. Choose another out.")
+    return manifest
+
+
+def _stored(out: Path) -> Manifest:
+    if (manifest := _found(out)) is None:
+        raise InputError(
+            f"{out} holds no run. Give the out that start was given. For a model that was trained "
+            "without FUGAS, pass model=, clean_arrays= and num_rounds=."
+        )
+    return manifest
+
+
+def _arrays(name: str, record: object) -> Arrays | None:
+    if not isinstance(record, ArrayRecord | None):
+        raise InputError(f"{name} must be an ArrayRecord, not {type(record).__name__}.")
+    return None if record is None else as_numpy(record)
+
+
+def _settle_state(app: AppRun) -> None:
+    """Have the sites keep the current model's state. Any that miss this are told next time."""
+    with suppress(Exception):
+        if (order := state_order(_stored(app.out))) != app.grid.order:
+            app.grid.tell(order)
+
+
 def _log(event: dict[str, Any]) -> None:
     if event["kind"] != "progress":
         log(WARNING if event["kind"] == "warning" else INFO, "%s", printable(event["text"]))
 
 
 class Forgettable:
-    """Wraps a strategy of Flower's Message API, so that a site can be forgotten later.
+    """Wraps a Flower strategy, so that a site can be forgotten, and a receipt says so.
 
     The folder `out` keeps the model and the requests' receipts. With `sums`, it also keeps the sum
     of each site's updates, which `fugas-undo` needs. Every `ClientApp` needs `clients.site_mod`.
+
+    Given a strategy of the older `flwr.server.strategy`, the result is such a strategy too. It
+    takes a request here: as `forget=`, with the keywords of the method of that name.
     """
 
-    def __init__(self, strategy: Strategy, out: str | os.PathLike[str], sums: bool = False) -> None:
+    def __new__(cls, strategy: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        if not isinstance(strategy, OlderApiStrategy):
+            return super().__new__(cls)
+        from fugas_app.forgettable.older_wrapper import OlderForgettable
+
+        return OlderForgettable(strategy, *arguments, **keywords)
+
+    def __init__(
+        self, strategy: Any, out: str | os.PathLike[str], sums: bool = False, **request: Any
+    ) -> None:
         if not isinstance(strategy, Strategy):
-            raise InputError(
-                f"Forgettable wraps an object of flwr.serverapp.strategy, not {strategy!r}. The "
-                "strategies of flwr.server.strategy, and secure aggregation, belong to Flower's "
-                "older API."
-            )
-        if any(is_central_dp(part) for _, part in nested(strategy)):
-            raise InputError(_CENTRAL_DP)
+            raise InputError(f"Forgettable wraps an object of a Flower strategy, not {strategy!r}.")
+        if request:
+            raise InputError(f"on the Message API, {quoted(min(request))} goes to start or forget.")
         _require_flags(sums=sums)
+        if sums and central_dp(strategy):
+            raise InputError(
+                "sums=True would store each site's updates, which central differential privacy "
+                "gives noise only once they are averaged. Leave it out."
+            )
         self.strategy, self._sums, self.out = strategy, sums, Path(out).expanduser().absolute()
 
     def __getattr__(self, name: str) -> Any:
@@ -98,7 +145,7 @@ class Forgettable:
 
     def summary(self) -> NoReturn:
         """Refuse to be wrapped in turn. A wrapper's `start` calls this before its first round."""
-        raise InputError(f"Forgettable must be the outermost strategy. {_CENTRAL_DP}")
+        raise InputError(OUTERMOST)
 
     def _require_known(self, keywords: Iterable[str]) -> None:
         """A request may never call `start`, so a misspelt keyword would go unnoticed."""
@@ -109,25 +156,14 @@ class Forgettable:
                 kind = type(self.strategy).__name__
                 raise InputError(f"neither forget nor {kind}.start takes {quoted(name)}.") from None
 
-    def _found(self) -> Manifest | None:
-        manifest = find_manifest(self.out, "federation")
-        if manifest is not None and manifest.app is None:
-            raise InputError(f"{self.out} was written by fugas train. Choose another out.")
-        return manifest
-
-    def _stored(self) -> Manifest:
-        if (manifest := self._found()) is None:
-            raise InputError(f"{self.out} holds no run. Give the out that start was given.")
-        return manifest
-
     @contextmanager
-    def _opened(self, grid: Grid, command: str) -> Iterator[AppRun]:
-        self._found()  # Before the locks are written into a folder that is not ours.
+    def _opened(self, grid: Grid, command: str, timeout: float) -> Iterator[AppRun]:
+        _found(self.out)  # Before the locks are written into a folder that is not ours.
         with exclusive(self.out):
             reporter, name = Relay(_log), type(self.strategy).__name__
             reporter.log_file = self.out / LOG
             reporter.log("start", f"Forgettable.{command}")
-            if manifest := self._found():
+            if manifest := _found(self.out):
                 require_up_to_date(self.out, manifest)
                 finish_interrupted(self.out, manifest, reporter.warn)
             manifest = manifest or new_manifest(self.strategy)
@@ -138,7 +174,7 @@ class Forgettable:
                     "same kind of strategy, since a request may have to redo that training."
                 )
             try:
-                yield AppRun(self.strategy, grid, self.out, manifest, reporter)
+                yield AppRun(self.strategy, grid, self.out, manifest, reporter, timeout)
             except Exception as error:
                 reporter.log("error", str(error))
                 raise
@@ -164,9 +200,8 @@ class Forgettable:
         _require_flags(clean=clean)
         if not isinstance(initial_arrays, ArrayRecord):
             raise InputError(f"start needs an ArrayRecord, not {type(initial_arrays).__name__}.")
-        configs = (ConfigRecord() if c is None else c for c in (train_config, evaluate_config))
-        arguments = StartArguments(timeout, next(configs), next(configs), evaluate_fn, more)
-        with self._opened(grid, "start") as run:
+        arguments = StartArguments.of(timeout, train_config, evaluate_config, evaluate_fn, more)
+        with self._opened(grid, "start", timeout) as run:
             run.reporter.say(f"This training is recorded in {self.out}.")
             settings, record = run.manifest.settings, RecordSettings(sums=self._sums)
             run.manifest.settings = settings.model_copy(update={"record": record})
@@ -176,22 +211,16 @@ class Forgettable:
 
     def current_arrays(self) -> ArrayRecord:
         """Read the model of the folder's last finished training or request."""
-        return as_record(read_named(current_phase(self.out, self._stored()).model))
-
-    def _job(self, sites: Any, without: Any, changes: dict[str, Any], **request: Any) -> Job:
-        if not (names := _names(sites)):
-            raise InputError("name the site to forget, by its client-id or partition-id.")
-        settings = build_settings(None, changes, self._stored().settings.flat())
-        target = RequestSpec(clients=names)
-        return Job(
-            command="forget", settings=settings, target=target, without=_names(without), **request
-        )
+        return as_record(read_named(current_phase(self.out, _stored(self.out)).model))
 
     def forget(
         self,
         grid: Grid,
-        sites: Sites,
+        sites: Sites = (),
         *,
+        model: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        retained: Sites = (),
         method: str | None = None,
         clean: bool = False,
         clean_arrays: ArrayRecord | None = None,
@@ -199,6 +228,8 @@ class Forgettable:
         keep_old: bool = False,
         until_forgotten: bool = False,
         reference: str | None = None,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
         max_accuracy_drop: float = 0.05,
         wait: float = 120,
@@ -209,41 +240,70 @@ class Forgettable:
 
         With no `method`, it retrains by `fast-retrain`. That needs first arrays that never saw the
         sites' data: those of `start`, if you say that they are `clean`, or else `clean_arrays`.
+        A `model` that was trained without this class, for `num_rounds`, begins a new folder.
         """
         if method not in (None, *_METHODS):
             raise InputError(f"method is one of {quoted_list(_METHODS)}, not {quoted(method)}.")
-        if not isinstance(clean_arrays, ArrayRecord | None):
-            raise InputError(
-                f"clean_arrays must be an ArrayRecord, not {type(clean_arrays).__name__}."
-            )
         if not 0 <= max_accuracy_drop <= 1:
             raise InputError(
                 f"max_accuracy_drop is a share from 0 to 1, such as 0.05, not {max_accuracy_drop}."
             )
         _require_flags(clean=clean, keep_old=keep_old, until_forgotten=until_forgotten)
         self._require_known(more)
+        leaving, staying = site_names(sites), site_names(retained)
+        if not all(leaving or [""]):
+            raise InputError("name the site to forget, by its client-id or partition-id.")
+        if both := set(leaving) & set(staying):
+            raise InputError(f"site {quoted_list(both)} is both to be forgotten and retained.")
+        fresh, old = _arrays("clean_arrays", clean_arrays), _arrays("model", model)
+        if old is None and num_rounds is not None:
+            raise InputError("num_rounds goes with model=. A recorded training has its own.")
+        if old is not None and fresh is None:
+            raise InputError("model= needs clean_arrays=: first arrays that never saw the data.")
+        trained = None if old is None else TrainedModel(old, fresh or {}, num_rounds)  # type: ignore[arg-type]
+        arguments = StartArguments.of(timeout, train_config, evaluate_config, evaluate_fn, more)
         changes = {"audit.max-accuracy-drop": max_accuracy_drop, "federation.wait": max(wait, 1e-9)}
-        if clean:
-            changes["public-weights"] = True
-        job = self._job(
-            sites,
-            without,
-            changes,
-            method=method,
-            keep_old=keep_old,
-            until_forgotten=until_forgotten,
-            reference=None if reference is None else str(reference),
-        )
-        arguments = StartArguments(timeout, ConfigRecord(), ConfigRecord(), evaluate_fn, more)
-        fresh = None if clean_arrays is None else as_numpy(clean_arrays)
-        with (
-            telling_whether_recorded(self.out, job),
-            on_record(self.out, job) as (job, _),
-            self._opened(grid, "forget") as app,
-        ):
-            backend = partial(AppBackend, app, arguments, fresh)
-            closing = honour(job, self.out, app.reporter, backend)
-            (app.reporter.warn if app.manifest.open_requests() else app.reporter.say)(closing)
-            if fresh is not None and not are_equal(app.initial(), fresh):
-                app.reporter.warn("clean_arrays were not used, since nothing was retrained.")
+        with ExitStack() as stack:
+            app = None
+            if trained:
+                app = stack.enter_context(self._opened(grid, "forget", timeout))
+                enter_model(app, trained, arguments, leaving, staying, wait)
+            manifest = _stored(self.out)
+            require_clients(staying, list(manifest.clients), keep_one=False)
+            unlisted = {s for s, record in manifest.clients.items() if staying and record.classes}
+            unlisted -= {*staying, *leaving, *manifest.requested().clients}
+            changes |= {"public-weights": True} if clean else {}
+            job = Job(
+                command="forget",
+                settings=build_settings(None, changes, manifest.settings.flat()),
+                target=RequestSpec(clients=leaving),
+                without=site_names([*site_names(without), *unlisted]),
+                method=method,
+                keep_old=keep_old,
+                until_forgotten=until_forgotten,
+                reference=None if reference is None else str(reference),
+            )
+            stack.enter_context(telling_whether_recorded(self.out, job))
+            job, _ = stack.enter_context(on_record(self.out, job))
+            app = app or stack.enter_context(self._opened(grid, "forget", timeout))
+            _honour(app, job, arguments, fresh)
         return self.current_arrays()
+
+
+def _honour(app: AppRun, job: Job, arguments: StartArguments, fresh: Arrays | None) -> None:
+    closed = sum(request.closed for request in app.manifest.ledger)
+    try:
+        closing = honour(job, app.out, app.reporter, partial(AppBackend, app, arguments, fresh))
+    except Exception:
+        _settle_state(app)
+        raise
+    _settle_state(app)
+    for file in app.out.rglob(SITE_SCORES):  # Those of an old model hold a leaver's too.
+        if file.parent != app.out / str(app.manifest.current):
+            file.unlink()
+    (app.reporter.warn if app.manifest.open_requests() else app.reporter.say)(closing)
+    if fresh is not None and not are_equal(app.initial(), fresh):
+        app.reporter.warn("clean_arrays were not used, since nothing was retrained.")
+    for request in [request for request in app.manifest.ledger if request.closed][closed:]:
+        phase = PhaseFolder(app.out / request.folder / STAGES[0])
+        log_to_open_run(phase.rows(), read_receipt(app.out, request), app.reporter.warn)

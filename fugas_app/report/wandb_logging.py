@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -52,6 +53,24 @@ def forget_sent(out: Path, label: str) -> None:
             sent for sent in json.loads((out / SENT).read_bytes()) if not sent[-1].startswith(stale)
         ]
         write_whole(out / SENT, to_json(kept))
+
+
+def log_to_open_run(rows: Sequence[Row], receipt: Row, warn: Callable[[str], None]) -> None:
+    """Log a request's rounds and result, which name no site, to the run of a user's own app."""
+    if not (run := getattr(sys.modules.get("wandb"), "run", None)):
+        return
+    lead = f"fugas/request-{receipt['request']}/"
+
+    def numbers(row: Row) -> Row:
+        return {lead + k: v for k, v in row.items() if isinstance(v, int | float) and k != "ended"}
+
+    try:
+        run.define_metric(f"{lead}*", step_metric=f"{lead}round")  # The app's steps are its own.
+        for row in rows:
+            run.log(numbers(row))
+        run.summary.update(numbers(receipt["audit"][-1]) | {f"{lead}verdict": receipt["verdict"]})
+    except Exception as error:
+        warn(f"The request could not be logged to W&B: {error}")
 
 
 class Tracker:

@@ -15,9 +15,14 @@ def is_central_dp(strategy: object) -> bool:
     return any(name.startswith(("DifferentialPrivacy", "DPFedAvg")) for name in names)
 
 
+def has_central_dp_caller() -> bool:
+    """Tell whether such a wrapper is among the callers. It leaves no other mark."""
+    return any(is_central_dp(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None))
+
+
 def refuse_central_dp_caller() -> None:
-    """Raise if such a wrapper is among the callers. It leaves no other mark on what it wraps."""
-    if any(is_central_dp(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)):
+    """Raise if there is one."""
+    if has_central_dp_caller():
         raise RoundError(
             "a wrapper for central differential privacy adds noise that suits a plain mean. An "
             "unlearning step is no such mean, and the sums of Plan(sums=...) would hold the "

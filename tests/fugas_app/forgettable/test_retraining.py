@@ -25,14 +25,15 @@ from tests.own_apps import (
     WatchedGrid,
     bits,
     client_app,
+    error_at,
     initial,
     killed_at_message,
     killed_in_round,
     last_findings,
     last_receipt,
-    predict,
     record,
     samples,
+    scoring,
     values,
 )
 from tests.support import command, models_in
@@ -55,23 +56,6 @@ def train(strategy, out, rounds=ROUNDS, first=None, grid=None, clean=True):
 
 def bare(strategy, sites, rounds=ROUNDS, first=None):
     return strategy.start(WatchedGrid(sites=sites), first or initial(), rounds, 60, config()).arrays
-
-
-def error_at(arrays, sites):
-    inputs, targets = map(np.concatenate, zip(*(samples(s, True) for s in sites), strict=True))
-    return np.mean((predict(values(arrays), inputs)[0] - targets) ** 2)
-
-
-def scoring(metric, value_of):
-    """Has each site report `value_of(arrays)` in place of its own score."""
-
-    def meddle(site, message):
-        if message.metadata.message_type == "evaluate" and "arrays" in message.content:
-            value = value_of(message.content["arrays"])
-            metrics = MetricRecord({metric: value, "num-examples": 100})
-            return Message(RecordDict({"metrics": metrics}), reply_to=message)
-
-    return meddle
 
 
 def out_of_reach(out):
@@ -200,7 +184,7 @@ def test_a_request_that_is_killed_again_and_again_ends_with_the_same_bits(out, t
     whole, score = shutil.copytree(out, tmp_path / "whole"), out_of_reach(out)
     expected, kills, asked = wrapped(whole).forget(WatchedGrid(meddle=score), 0), 0, 0
     while not load_manifest(out).forgotten():
-        kill = killed_at_message(22)
+        kill = killed_at_message(26)
         grid = WatchedGrid(meddle=lambda *sent, kill=kill: kill(*sent) or score(*sent))
         try:
             wrapped(out).forget(grid, 0)
