@@ -13,7 +13,7 @@ _OURS = "fugas.state"
 
 def switch_state(state: RecordDict, order: SiteOrder) -> None:
     """Set the app's records aside, and bring back those that the order names."""
-    in_use = state.config_records.get(_OURS, {"name": ""})["name"]
+    in_use = str(state.config_records.get(_OURS, {"name": ""})["name"])
     records = {
         key if key.startswith(_OURS) else f"{_OURS}/{in_use}/{key}": state.pop(key)
         for key in list(state)

@@ -122,7 +122,9 @@ class AppRun:
 
     def use_own_state(self, attempt: LedgerRequest, anew: bool) -> None:
         """Have the sites set their state aside, and work with that of this attempt."""
-        self.grid.tell(state_order(self.manifest, attempt).model_copy(update={"anew": anew}))
+        order = state_order(self.manifest, attempt)
+        if anew or order.state != self.grid.order.state:
+            self.grid.tell(order.model_copy(update={"anew": anew}))
 
     def await_round(self, number: int, arrays: Arrays) -> None:
         """Under the older API, wait until Flower's own loop begins a round."""

@@ -112,7 +112,7 @@ class ProxyGrid:
             asked = compat.recorddict_to_evaluateins(message.content, keep_input=True)
             if (found := proxy.evaluate(asked, timeout, 0)).status.code != Code.OK:
                 raise ValueError(found.status.message)
-            numbers = {"loss": float(found.loss), **numbers_in(found.metrics)}
+            numbers: dict[str, Any] = {"loss": float(found.loss), **numbers_in(found.metrics)}
             return RecordDict({"m": MetricRecord(numbers | {"num-examples": found.num_examples})})
         told = proxy.get_properties(
             compat.recorddict_to_getpropertiesins(message.content), timeout, 0
