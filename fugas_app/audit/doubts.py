@@ -49,7 +49,10 @@ def doubts_about(
         c: record.holding.sketch for c, record in manifest.clients.items() if record.holding
     }
     yield from copies(removal, {**reported, **(sketches or {})}, left)
-    concerned = manifest.clients if removal.classes else removal.samples  # Any may have relabelled.
+    unfound = [
+        c for c, marks in removal.samples.items() if {*marks} & {*manifest.clients[c].absent}
+    ]
+    concerned = manifest.clients if removal.classes else unfound  # Any may have relabelled.
     if vouched := [c for c in concerned if manifest.clients[c].vouched and c not in left]:
         yield finding("vouched", clients=vouched)
     for seen in manifest.still_seen():
