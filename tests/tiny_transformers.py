@@ -81,3 +81,39 @@ def save_language_model(folder, words, family="gpt2"):
     sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     model_of(family, transformers.AutoModelForCausalLM, **sizes).save_pretrained(folder)
     return str(folder)
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{{ '\\n' }}{% endfor %}"
+    "{{ '<s>assistant:' if add_generation_prompt }}"
+)
+
+
+def trained_tokenizer(kind, template=None):
+    """Of "bytes" as GPT-2's, of "pieces" as Llama 2's with a start token, or of "words"."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+    from tokenizers.trainers import BpeTrainer
+
+    tokens = Tokenizer(models.BPE(unk_token="<unk>"))
+    if kind == "bytes":
+        tokens.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokens.decoder, tokens.post_processor = decoders.ByteLevel(), processors.ByteLevel()
+    else:
+        if kind == "pieces":
+            steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+            tokens.normalizer = normalizers.Sequence(steps)
+        else:
+            tokens.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokens.post_processor = processors.TemplateProcessing(
+            single="<s> $A" if kind == "pieces" else "<s> $A </s>",
+            special_tokens=[("</s>", 0), ("<s>", 1)],
+        )
+    trainer = BpeTrainer(
+        special_tokens=["</s>", "<s>", "<unk>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    said = ["key", "room", "mat", "key room mat", "key\n\n", "mat  ", "user", "assistant"]
+    tokens.train_from_iterator(said, trainer)
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokens, **special)

@@ -30,7 +30,7 @@ def _line_after(text: str) -> int:
 def decoded(
     content: bytes, path: Path, encoding: str | None = None, advice: str = "Save it as UTF-8."
 ) -> str:
-    """Return the text of the file at `path` in normal form C, with line feeds as its line ends.
+    """Return the text of the file at `path` with line feeds as its line ends.
 
     With no `encoding` it must be UTF-8, or UTF-16 that says so with a byte order mark. `advice`
     ends a refusal.
@@ -44,7 +44,7 @@ def decoded(
         raise EncodingError(
             f"{path}, line {line}: this is not text in the encoding {quoted(encoding)}. {advice}"
         ) from None
-    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).rstrip("\x1a")
+    text = text.removeprefix("\ufeff").rstrip("\x1a")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if (position := text.find("\0")) >= 0:
@@ -54,8 +54,8 @@ def decoded(
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """Read a file of Unicode text. Lines end in a line feed."""
-    return decoded(read_bytes(path, most_bytes), path)
+    """Read a file of Unicode text, in normal form C. Lines end in a line feed."""
+    return unicodedata.normalize("NFC", decoded(read_bytes(path, most_bytes), path))
 
 
 def sample_name(cell: str) -> str:
@@ -76,7 +76,7 @@ def read_sample_list(path: Path, fallback: str | None = None) -> dict[str, int]:
             raise
         text = decoded(content.removeprefix(codecs.BOM_UTF8), path, fallback)
     names: dict[str, int] = {}
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(unicodedata.normalize("NFC", text).split("\n"), start=1):
         name = line.strip()
         if len(name) > 1 and name[0] == name[-1] == '"' and '"' not in name[1:-1]:
             name = name[1:-1]

@@ -18,6 +18,8 @@ from clients.protocol.schema import MOST_CLASSES
 Array = NDArray[Any]
 
 TEXT, PROMPT = "text", "prompt"
+CONVERSATION = "\ufdd0"
+"""The prompt of a sample whose text is a conversation in JSON. Unicode keeps it out of texts."""
 _CHUNK = 1024
 
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -45,12 +46,16 @@ def _states(paths: Iterable[Path]) -> list[list[str | int]]:
     return [[str(path), (s := path.stat()).st_ino, s.st_size, s.st_ctime_ns] for path in paths]
 
 
+def _sources(folder: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / _SOURCES).read_text())
+    return None
+
+
 def _is_outdated(folder: Path) -> bool:
-    try:
-        then = json.loads((folder / _SOURCES).read_text())
-        return bool(then != _states(Path(path) for path, *_ in then))
-    except (OSError, ValueError):
-        return True
+    with suppress(OSError, TypeError):
+        return bool((then := _sources(folder)) != _states(Path(path) for path, *_ in then))
+    return True
 
 
 def drop_outdated(root: Path) -> None:
@@ -75,15 +80,15 @@ def shared_arrays(
     paths = [file.absolute() for file in files]
     states = _states(paths)
     subject = _digest(how, os.path.commonpath(paths) if paths else "")
-    folder = Path(root) / f"{subject}-{_digest(states)}"
+    folder = Path(root) / f"{subject}-arrays"
     with FileLock(Path(root) / f"{subject}.lock"):
-        if not folder.exists():
-            for outdated in Path(root).glob(f"{subject}-*"):  # It may hold what has been deleted.
-                shutil.rmtree(outdated)
+        if _sources(folder) != states:
+            shutil.rmtree(folder, ignore_errors=True)  # It may hold what has been deleted.
             arrays = decode()
             draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
             try:
-                draft.mkdir(0o700, exist_ok=True)
+                draft.mkdir(0o700)
                 (draft / _SOURCES).write_text(json.dumps(states))
                 for name, array in arrays.items():
                     np.save(draft / f"{name}.npy", array, allow_pickle=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from clients.common.errors import InputError, quoted
@@ -23,12 +24,17 @@ class ImageClassifier(nn.Module):
     """Takes pictures as a run normalises them, and prepares them as the pretrained model wants."""
 
     def __init__(
-        self, loaded: ImageNetwork, mean: Sequence[float], std: Sequence[float], frozen_body: bool
+        self,
+        loaded: ImageNetwork,
+        mean: Sequence[float],
+        std: Sequence[float],
+        frozen_body: bool,
+        squash: bool,
     ) -> None:
         super().__init__()
         self.network, self.preprocessing = loaded.network, loaded.preprocessing
-        self._processor, self._mean, self._std = loaded.processor, tuple(mean), tuple(std)
-        self._frozen_body = frozen_body
+        self._mean, self._std = tuple(mean), tuple(std)
+        self._frozen_body, self._squash = frozen_body, squash
 
     def train(self, mode: bool = True) -> Self:
         """A frozen BatchNorm keeps its statistics, or it would learn from the data all the same."""
@@ -42,7 +48,7 @@ class ImageClassifier(nn.Module):
         mean, std = (
             pictures.new_tensor(values)[:, None, None] for values in (self._mean, self._std)
         )
-        outputs = self.network(self.preprocessing(pictures * std + mean))
+        outputs = self.network(self.preprocessing(pictures * std + mean, self._squash))
         return getattr(outputs, "logits", outputs)
 
     def save_folders(self, folder: Path, classes: Sequence[str]) -> list[Path]:
@@ -54,25 +60,42 @@ class ImageClassifier(nn.Module):
                 network.set_submodule(name, layer.get_base_layer())
         vars(network).pop("peft_config", None)
         place.mkdir(parents=True, exist_ok=True)
-        if self._processor is None:
-            from timm.models import save_for_hf
-
-            size = (len(steps.mean), steps.crop, steps.crop)
-            resized = size != tuple(network.pretrained_cfg["input_size"])
-            arguments = (
-                {"img_size": steps.crop} if resized and hasattr(network, "set_input_size") else {}
-            )
-            network.pretrained_cfg = network.pretrained_cfg | {
-                "input_size": size,
-                "num_classes": len(classes),
-            }
-            save_for_hf(network, str(place), {"label_names": list(classes)}, arguments, True)
+        if hasattr(network, "pretrained_cfg"):
+            self._save_for_timm(place, classes)
             return [place]
+        from transformers import BitImageProcessor
+
         network.config.id2label = dict(enumerate(classes))
         network.config.label2id = {name: number for number, name in enumerate(classes)}
         network.save_pretrained(place)
-        self._processor.save_pretrained(place)
+        # This class can take exactly our steps. Some models' own can only crop, or only squash.
+        BitImageProcessor(
+            size=dict.fromkeys(
+                ("height", "width") if self._squash else ("shortest_edge",), steps.resize
+            ),
+            crop_size=dict.fromkeys(("height", "width"), steps.crop),
+            resample=Image.Resampling[steps.interpolation.upper()],
+            image_mean=list(steps.mean),
+            image_std=list(steps.std),
+        ).save_pretrained(place)
         return [place]
+
+    def _save_for_timm(self, place: Path, classes: Sequence[str]) -> None:
+        from timm.models import save_for_hf
+
+        network, steps = self.network, self.preprocessing
+        size = (len(steps.mean), steps.crop, steps.crop)
+        resized = size != tuple(network.pretrained_cfg["input_size"])
+        is_fixed = network.pretrained_cfg.get("fixed_input_size")
+        network.pretrained_cfg = network.pretrained_cfg | {
+            "input_size": size,
+            "num_classes": len(classes),
+            # timm rounds the resized side down.
+            "crop_pct": steps.crop / (steps.resize + 0.5) if steps.resize > steps.crop else 1.0,
+            "crop_mode": "squash" if self._squash else "center",
+        }
+        arguments = {"img_size": size[1:]} if resized and is_fixed else {}
+        save_for_hf(network, str(place), {"label_names": list(classes)}, arguments, True)
 
 
 def _lora_layers(network: Any, finetune: FinetuneSettings) -> str | list[str]:
@@ -93,6 +116,7 @@ def image_classifier(
     finetune: FinetuneSettings,
     mean: Sequence[float],
     std: Sequence[float],
+    squash: bool = True,
 ) -> ImageClassifier:
     """Load a pretrained image model with a new head, and freeze what `finetune.mode` says.
 
@@ -114,4 +138,4 @@ def image_classifier(
         for layer in _head_of(network).modules():
             if isinstance(layer, nn.Linear) and layer.out_features == classes:
                 layer.reset_parameters()
-    return ImageClassifier(loaded, mean, std, frozen_body=finetune.mode != "full")
+    return ImageClassifier(loaded, mean, std, finetune.mode != "full", squash)

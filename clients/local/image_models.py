@@ -1,7 +1,7 @@
 """Pretrained image models from timm and Hugging Face, each with its own preprocessing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,17 @@ class Preprocessing:
         """Return the same steps for a model that is fed pictures of another size."""
         if side is None:
             return self
-        resize = round(self.resize * side / self.crop)
-        return Preprocessing(resize, side, self.interpolation, self.mean, self.std)
+        return replace(self, resize=round(self.resize * side / self.crop), crop=side)
 
-    def __call__(self, pictures: Tensor) -> Tensor:
-        """Turn N × C × H × W pictures with values from 0 to 1 into the model's input."""
+    def __call__(self, pictures: Tensor, squash: bool = False) -> Tensor:
+        """Turn N × C × H × W pictures with values from 0 to 1 into the model's input.
+
+        With `squash`, both sides get the length `resize`, as an image file's do when it is read.
+        """
         if pictures.shape[1] != len(self.mean):
             pictures = pictures.mean(dim=1, keepdim=True).expand(-1, len(self.mean), -1, -1)
         sides = [side * self.resize // min(pictures.shape[2:]) for side in pictures.shape[2:]]
+        sides = [self.resize] * 2 if squash else sides
         pictures = functional.interpolate(pictures, sides, mode=self.interpolation, antialias=True)
         top, left = (round((side - self.crop) / 2) for side in sides)
         centre = pictures[:, :, top : top + self.crop, left : left + self.crop].clamp(0, 1)
@@ -46,19 +49,11 @@ class Preprocessing:
 class ImageNetwork(nn.Module):
     """A pretrained network that takes pictures with values from 0 to 1, of any size."""
 
-    def __init__(
-        self,
-        network: Any,
-        preprocessing: Preprocessing,
-        new: Sequence[str] = (),
-        processor: Any = None,
-    ) -> None:
+    def __init__(self, network: Any, preprocessing: Preprocessing, new: Sequence[str] = ()) -> None:
         super().__init__()
         self.network, self.preprocessing = network, preprocessing
         self.new_weights = tuple(new)
         """The weights that the checkpoint lacks, which were drawn at random."""
-        self.processor = processor
-        """For a model of `transformers`: its image processor, which does the same preprocessing."""
 
     def forward(self, pictures: Tensor) -> Any:
         return self.network(self.preprocessing(pictures))
@@ -94,14 +89,15 @@ def _from_timm(name: str, classes: int, side: int | None) -> ImageNetwork:
     return load_from_hub(name if "/" in name else f"timm/{name}", load)
 
 
-def _steps_of(processor: Any) -> Preprocessing:
+def _steps_of(processor: Any, side: int | None) -> Preprocessing:
     """Read the steps off an image processor of `transformers`."""
     size = dict(processor.size)
     resize = crop = size.get("shortest_edge") or size["height"]
+    share = getattr(processor, "crop_pct", None)  # ConvNeXt's and ResNet's rule.
     if getattr(processor, "do_center_crop", False):
-        crop = dict(processor.crop_size)["height"]
-    elif getattr(processor, "crop_pct", None) and crop < 384:  # ConvNeXt's and ResNet's rule.
-        resize = int(crop / processor.crop_pct)
+        crop, share = dict(processor.crop_size)["height"], None
+    elif share and crop < 384:
+        resize = int(crop / share)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     mean, std = (
         tuple(torch.tensor(v, dtype=torch.float64).expand(3).tolist()) for v in (mean, std)
@@ -119,18 +115,9 @@ def _steps_of(processor: Any) -> Preprocessing:
             "its image processor does more than resize, crop and normalise. Wrap it in a model "
             "of your own."
         )
-    return steps
-
-
-def _resized(processor: Any, steps: Preprocessing) -> Any:
-    """Make an image processor that gives pictures of another size."""
-    square = {"height": steps.crop, "width": steps.crop}
-    sizes = {"size": square}
-    if getattr(processor, "do_center_crop", False):
-        sizes = {"size": {"shortest_edge": steps.resize}, "crop_size": square}
-    elif dict(processor.size).get("shortest_edge"):
-        sizes = {"size": {"shortest_edge": steps.crop}}
-    return type(processor).from_dict(processor.to_dict() | sizes)
+    if side and share:
+        return replace(steps, resize=int(side / share) if side < 384 else side, crop=side)
+    return steps.at_size(side)
 
 
 def _from_transformers(name: str, classes: int, side: int | None) -> ImageNetwork:
@@ -142,14 +129,12 @@ def _from_transformers(name: str, classes: int, side: int | None) -> ImageNetwor
         except OSError as error:
             hint = "no image processor was found. Set data.text-column if the model is for text."
             raise ValueError(f"{hint} {error}") from None
-        if side:
-            processor = _resized(processor, _steps_of(processor).at_size(side))
-        steps = _steps_of(processor)
+        steps = _steps_of(processor, side)
         kind = "AutoModelForImageClassification" if classes else "AutoModel"
         network, new = network_at(place, kind, classes)
         if not classes:  # Of CLIP and its like, only the half that sees pictures.
             network = getattr(network, "vision_model", network)
-        return ImageNetwork(network, steps, new, processor)
+        return ImageNetwork(network, steps, new)
 
     return load_from_hub(name, load)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,75 +12,15 @@ from torch.nn.utils.rnn import pad_sequence
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.samples import PROMPT, TEXT
 from clients.local.pretrained import load_pretrained, lora_targets, save_pretrained, with_lora
+from clients.local.text_encoder import Encoded, SeparateEncoder, TextEncoder
 from clients.local.tokens import most_tokens
 from clients.protocol.data_settings import FinetuneSettings
-
-_CACHED_TEXTS = 1 << 16
-
-
-class Encoded(NamedTuple):
-    """One sample's tokens."""
-
-    ids: list[int]
-    first: int
-    """The place of the first token that counts in the loss."""
-    is_cut: bool = False
-
-
-class TextEncoder:
-    """Tokenizes samples, cuts them to `max_tokens`, and remembers the results.
-
-    A text without a prompt gets just the tokens that the tokenizer gives it. An answer follows its
-    prompt after a space, and ends with the end-of-text token, so that the model learns to stop.
-    """
-
-    def __init__(self, tokenizer: Any, max_tokens: int, vocabulary: int) -> None:
-        """`vocabulary` is how many tokens the model has embeddings for."""
-        self.tokenizer, self.max_tokens, self._vocabulary = tokenizer, max_tokens, vocabulary
-        self.encode = lru_cache(_CACHED_TEXTS)(self._encode)
-
-    def _ids(self, text: str, special: bool = True) -> list[int]:
-        ids = self.tokenizer(text, add_special_tokens=special)["input_ids"]
-        # Only a token that is used is a fault, since some tokenizers have a few to spare.
-        if max(ids, default=0) >= self._vocabulary:
-            raise InputError(
-                f"has a tokenizer with more tokens than the model's {self._vocabulary:,}. Save the "
-                "model with its own tokenizer, or after resize_token_embeddings."
-            )
-        return ids
-
-    def prompt_ids(self, prompt: str) -> list[int]:
-        """Tokenize a prompt, without any token with which the tokenizer would end it."""
-        ids = self._ids(prompt)
-        ends = (self.tokenizer.eos_token_id, self.tokenizer.sep_token_id)
-        return ids[:-1] if len(ids) > 1 and ids[-1] in ends else ids
-
-    def answer_ids(self, answer: str) -> list[int]:
-        """Tokenize an answer as it stands after its prompt."""
-        return self._ids(f" {answer}", special=False)
-
-    def _encode(self, prompt: str, text: str) -> Encoded:
-        most = self.max_tokens
-        if not (prompt and (before := self.prompt_ids(prompt))):
-            ids = self._ids(text) or [0]  # One token alone predicts nothing.
-            return Encoded(ids[:most], 1, len(ids) > most)
-        end = self.tokenizer.eos_token_id
-        answer = self.answer_ids(text) + ([] if end is None else [end])
-        # A long prompt loses its start, and leaves the answer at least half of the room.
-        kept = before[-max(most - len(answer), most // 2) :]
-        return Encoded([*kept, *answer][:most], len(kept), len(before) + len(answer) > most)
-
-    def branching(self, answers: Sequence[str]) -> tuple[list[int], list[int]]:
-        """Return the tokens with which all these answers begin, and the next token of each."""
-        rows = [self.answer_ids(answer) or [0] for answer in answers]
-        shared = 0
-        while shared + 1 < min(map(len, rows)) and len({row[shared] for row in rows}) == 1:
-            shared += 1
-        return rows[0][:shared], [row[shared] for row in rows]
-
+from clients.protocol.reader_rules import NEWEST_RULES, ReaderRules
 
 _GROUP_TOKENS = {"cpu": 256, "cuda": 4096}
 """Texts of like length go through the model together, up to so many tokens with their padding."""
+_GROUP_LOGITS_BYTES = 256 << 20
+"""With a large vocabulary they get fewer, since a loss holds several copies of their logits."""
 
 
 class Predictions(NamedTuple):
@@ -122,8 +61,8 @@ class LanguageModel(nn.Module):
         device = self.network.device
         # Padding follows each text, where a causal model cannot see it, so no mask is needed.
         ids = pad_sequence([torch.tensor(sample.ids) for sample in samples], batch_first=True)
-        places = torch.arange(1, ids.shape[1] + 1)
-        counted = torch.stack([(places >= s.first) & (places < len(s.ids)) for s in samples])
+        marks = [torch.tensor([*sample.counted[1:], False]) for sample in samples]
+        counted = pad_sequence(marks, batch_first=True)
         ids, counted = ids.to(device), counted.to(device)
         width = max(ids.shape[1] - 1, 1)  # Nothing is predicted from the last token.
 
@@ -136,9 +75,10 @@ class LanguageModel(nn.Module):
         return logits.squeeze(0).float(), ids.roll(-1, dims=1)[counted]
 
     def _predict(self, samples: Sequence[Encoded]) -> Iterator[Predictions]:
-        for rows in _groups(samples, _GROUP_TOKENS[self.network.device.type]):
+        fitting = _GROUP_LOGITS_BYTES // (4 * len(self.network.get_input_embeddings().weight))
+        for rows in _groups(samples, min(_GROUP_TOKENS[self.network.device.type], fitting)):
             group = [samples[row] for row in rows]
-            yield Predictions(rows, [len(s.ids) - s.first for s in group], *self(group))
+            yield Predictions(rows, [sum(sample.counted) for sample in group], *self(group))
 
     def predict(self, inputs: Mapping[str, Sequence[str]]) -> Iterator[Predictions]:
         """Yield a batch's logits a few texts at a time, so that they need not all fit in memory."""
@@ -146,11 +86,9 @@ class LanguageModel(nn.Module):
 
     def answer_logits(self, prompts: Sequence[str], answers: Sequence[str]) -> Tensor:
         """Prompts × answers: the logit of the first token in which the answers differ."""
-        shared, choices = self.encoder.branching(answers)
-        room = self.encoder.max_tokens - 1
-        starts = [[*self.encoder.prompt_ids(prompt), *shared][-room:] for prompt in prompts]
+        shared, choices = self.encoder.branching(prompts[0], answers)
         found: dict[int, Tensor] = {}
-        for group in self._predict([Encoded([*ids, 0], len(ids)) for ids in starts]):
+        for group in self._predict([self.encoder.asking(p, answers[0], shared) for p in prompts]):
             found |= dict(zip(group.rows, group.logits[:, choices], strict=True))
         return torch.stack([found[row] for row in range(len(prompts))])
 
@@ -158,11 +96,12 @@ class LanguageModel(nn.Module):
     def continuation(self, prompt: str, text: str, most_tokens: int) -> tuple[str, str, str]:
         """Return a sample's start, how it goes on, and how the model's first guesses go on.
 
-        The start is its prompt. A text without one is cut in half.
+        The start is all before its first answer. A text without a prompt is cut in half.
         """
-        ids, first, _ = self.encoder.encode(prompt, text)
-        cut = first if first > 1 or prompt else max(len(ids) // 2, 1)
-        truth, tokenizer = ids[cut : cut + most_tokens], self.encoder.tokenizer
+        ids, counted, _ = self.encoder.encode(prompt, text)
+        cut = [*counted, True].index(True) if prompt else max(len(ids) // 2, 1)
+        end = [*counted, False].index(False, cut)
+        truth, tokenizer = ids[cut:end][:most_tokens], self.encoder.tokenizer
         start = torch.tensor([ids[:cut]], device=self.network.device)
         generated = self.network.generate(
             input_ids=start,
@@ -223,16 +162,19 @@ def _require_causal(network: Any) -> None:
         raise InputError("it sees later tokens, so it is not a causal language model as GPT-2 is.")
 
 
-def language_model(name: str, finetune: FinetuneSettings) -> LanguageModel:
+def language_model(
+    name: str, finetune: FinetuneSettings, rules: ReaderRules = NEWEST_RULES, digest: str = ""
+) -> LanguageModel:
     """Load a causal language model, and freeze or add layers as `finetune` says."""
-    network, tokenizer, new_layers = load_pretrained(name, "AutoModelForCausalLM")
+    network, tokenizer, new_layers = load_pretrained(name, "AutoModelForCausalLM", digest=digest)
     if new_layers:
         raise InputError(
             f"the Hugging Face model {quoted(name)} is not a causal language model: it has no "
             f"weights for {quoted_list(new_layers, 3)}."
         )
     most = most_tokens(network, tokenizer, finetune.max_tokens)
-    encoder = TextEncoder(tokenizer, most, len(network.get_input_embeddings().weight))
+    kind = TextEncoder if rules.keeps_text_as_written else SeparateEncoder
+    encoder = kind(tokenizer, most, len(network.get_input_embeddings().weight))
     try:
         _require_causal(network)
         if finetune.mode != "full":

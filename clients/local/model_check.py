@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from clients.data.planted.canary_words import SECRETS
 from clients.data.samples import PROMPT, TEXT, Samples
 from clients.data.seeding import seed_everything
 from clients.local.evaluator import Evaluator
-from clients.local.language_model import LanguageModel, TextEncoder
+from clients.local.language_model import LanguageModel
 from clients.local.memory import memory_problem
 from clients.local.problems.supervised import CLASSIFYING
 from clients.local.state_dict import copy_of, tensors_of
 from clients.local.text import TextClassifier
+from clients.local.text_encoder import TextEncoder
 from clients.protocol.problems import ACCURACY, LOSS, WEIGHT
 
 _TEXTS_TRIED = 64
@@ -96,12 +98,12 @@ def _text_cautions(encoder: TextEncoder, samples: Samples) -> Iterator[str]:
             "neither trained on nor audited. Raise finetune.max-tokens, if the model takes more, "
             "or split the texts."
         )
-    if any(idle := [len(sample.ids) <= sample.first for sample in encoded]):
+    if any(idle := [not any(sample.counted) for sample in encoded]):
         yield (
             f"{_how_many(idle)} texts have fewer than two tokens. They leave nothing to predict, "
             "so they teach nothing and are not audited."
         )
-    ids = [token for sample in encoded for token in sample.ids[sample.first :]]
+    ids = [token for sample in encoded for token in compress(sample.ids, sample.counted)]
     tokenizer = encoder.tokenizer
     # GPT-2 knows every byte, and only has its end token for the unknown one too.
     is_distinct = tokenizer.unk_token_id != tokenizer.eos_token_id
@@ -114,7 +116,7 @@ def _text_cautions(encoder: TextEncoder, samples: Samples) -> Iterator[str]:
 
 def _canary_cautions(encoder: TextEncoder) -> Iterator[str]:
     """Warn if the canaries could prove little or nothing with this tokenizer."""
-    if len(set(encoder.branching(SECRETS)[1])) < _FEWEST_CHOICES:
+    if len(set(encoder.branching("Password:", SECRETS)[1])) < _FEWEST_CHOICES:
         yield (
             "The model's tokenizer can hardly tell the canaries' English words apart, so they may "
             "never prove a request. Use another model, or set canaries.count=0."

@@ -1,5 +1,8 @@
 """Load a Hugging Face model, add LoRA to it, and save it."""
 
+import hashlib
+import json
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -14,6 +17,7 @@ from clients.local.memory import memory_problem
 from clients.protocol.data_settings import FinetuneSettings
 
 T = TypeVar("T")
+_TRIAL = "The  quick Fox,\n\tjumped 1234 times. Ça va? 你好"
 
 
 class Pretrained(NamedTuple):
@@ -37,6 +41,8 @@ def load_from_hub(name: str, load_from: Callable[[str], T]) -> T:
             "in the checkout."
         ) from None
     constants.HF_HUB_DISABLE_TELEMETRY = True
+    # Or a model without safetensors is named to a conversion service, whose draft is then loaded.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     places = [name]
@@ -88,8 +94,19 @@ def network_at(place: str, auto_class: str, classes: int = 0) -> tuple[Any, list
     return network, [*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])]
 
 
-def load_pretrained(name: str, auto_class: str, classes: int = 0, whole: bool = True) -> Pretrained:
-    """Load a model of text with its tokenizer. If `whole`, refuse one that lacks a part."""
+def _digest(tokenizer: Any) -> str:
+    facts = [tokenizer.get_vocab(), tokenizer(_TRIAL)["input_ids"], tokenizer.eos_token_id]
+    content = json.dumps([*facts, tokenizer.chat_template], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def load_pretrained(
+    name: str, auto_class: str, classes: int = 0, whole: bool = True, digest: str = ""
+) -> Pretrained:
+    """Load a model of text with its tokenizer. If `whole`, refuse one that lacks a part.
+
+    `digest` is that of the tokenizer with which the run began.
+    """
 
     def load(place: str) -> Pretrained:
         from transformers import AutoTokenizer
@@ -100,9 +117,36 @@ def load_pretrained(name: str, auto_class: str, classes: int = 0, whole: bool = 
         model = Pretrained(network, tokenizer, {key.rpartition(".")[0] for key in new})
         if whole:
             _require_whole(model)
+        if digest and digest != _digest(tokenizer):
+            raise ValueError(
+                "its tokenizer or chat template here is not the one with which the run began. Use "
+                "the same files and libraries."
+            )
         return model
 
     return load_from_hub(name, load)
+
+
+def first_look(name: str, is_text: bool, is_causal: bool) -> str:
+    """Refuse a model of the wrong kind for a new run, and digest any tokenizer."""
+
+    def look(place: str) -> str:
+        from transformers import AutoConfig, AutoTokenizer
+        from transformers.utils import find_adapter_config_file
+
+        if find_adapter_config_file(place):
+            raise ValueError(
+                "it is a peft adapter, and no whole model. Merge it into its base model with "
+                "merge_and_unload, and save that with its tokenizer."
+            )
+        if not is_text:
+            return ""
+        config = AutoConfig.from_pretrained(place, trust_remote_code=False)
+        if is_causal and config.is_encoder_decoder:
+            raise ValueError("it is an encoder-decoder, not a causal language model as GPT-2 is.")
+        return _digest(AutoTokenizer.from_pretrained(place, trust_remote_code=False))
+
+    return load_from_hub(name, look)
 
 
 def output_names(name: str) -> tuple[str, ...]:
@@ -159,6 +203,18 @@ def with_lora(
         if "lora_A" in name and finetune.mode == "lora-b":
             parameter.requires_grad_(False)
     return network
+
+
+def require_targets(model: torch.nn.Module, finetune: FinetuneSettings) -> None:
+    """Refuse a name in `finetune.targets` that got no LoRA, which peft passes over."""
+    adapted = [f".{name}" for name, layer in model.named_modules() if hasattr(layer, "lora_A")]
+    wanted = lora_targets(finetune)
+    for ending in () if isinstance(wanted, str) else wanted:
+        if not any(name.endswith(f".{ending}") for name in adapted):
+            raise InputError(
+                f"finetune.targets names {quoted(ending)}, which is no layer that can get LoRA "
+                "here. Take it out, or set finetune.mode=full."
+            )
 
 
 def save_pretrained(network: Any, tokenizer: Any, folder: Path) -> list[Path]:

@@ -96,7 +96,8 @@ class TextClassifier(nn.Module):
     def unknown_share(self, texts: Sequence[str]) -> float:
         """Return the share of these texts' tokens that the tokenizer does not know."""
         tokenizer = self.batcher.tokenizer
-        rows = tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+        starts = [text[: 64 * self.batcher.max_tokens] for text in texts]
+        rows = tokenizer(starts, add_special_tokens=False)["input_ids"]
         return sum(ids.count(tokenizer.unk_token_id) for ids in rows) / max(sum(map(len, rows)), 1)
 
     def save_folders(self, folder: Path, classes: Sequence[str]) -> list[Path]:
@@ -124,11 +125,15 @@ def _head_names(network: Any, new_layers: set[str]) -> list[str]:
 
 
 def text_classifier(
-    name: str, classes: int, finetune: FinetuneSettings, rules: ReaderRules = NEWEST_RULES
+    name: str,
+    classes: int,
+    finetune: FinetuneSettings,
+    rules: ReaderRules = NEWEST_RULES,
+    digest: str = "",
 ) -> TextClassifier:
     """Load a pretrained model, and freeze or add layers as `finetune.mode` says."""
     network, tokenizer, new_layers = load_pretrained(
-        name, "AutoModelForSequenceClassification", classes, rules.refuses_partial_models
+        name, "AutoModelForSequenceClassification", classes, rules.refuses_partial_models, digest
     )
     heads = _head_names(network, new_layers)
     make_batcher = batcher_for if rules.pads_harmlessly else plain_batcher_for

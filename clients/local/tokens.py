@@ -13,6 +13,20 @@ Tokens = dict[str, list[int]]
 """One text, as its tokenizer gives it: `input_ids`, and fields such as `attention_mask`."""
 
 
+def clipped(tokenizer: Any, text: str, tokens: int, keep_end: bool = False) -> str:
+    """Return a long text's start, or its end, with `tokens` and enough to spare.
+
+    A tokenizer takes seconds and gigabytes for a book, even if it is told to truncate.
+    """
+    size = 64 * tokens
+    while size < len(text):
+        part = text[-size:] if keep_end else text[:size]
+        if len(tokenizer(part)["input_ids"]) > 2 * tokens + 16:
+            return part
+        size *= 4
+    return text
+
+
 @dataclass(frozen=True)
 class TextBatcher:
     """Turns texts into the padded tensors that one model takes."""
@@ -28,7 +42,9 @@ class TextBatcher:
 
     def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
         """Tokenize each text. One that gives no token gets the padding token."""
-        fields = self.tokenizer(list(texts), truncation=True, max_length=self.max_tokens)
+        keep_end = self.tokenizer.truncation_side == "left"
+        texts = [clipped(self.tokenizer, text, self.max_tokens, keep_end) for text in texts]
+        fields = self.tokenizer(texts, truncation=True, max_length=self.max_tokens)
         names = ["input_ids"] if self.ids_only else list(fields)
         blank = {"input_ids": [self.tokenizer.pad_token_id], "attention_mask": [1]}
         return [

@@ -1,8 +1,8 @@
 """The `data.*` and `finetune.*` settings, by which a site reads its data and builds its model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from clients.protocol.base_models import Listed, Section
 from clients.protocol.problems import CLASSIFICATION, LANGUAGE
@@ -34,6 +34,10 @@ def _rising_pair(values: tuple[float, ...]) -> tuple[float, ...]:
     return values
 
 
+def _with_commas(names: Any) -> Any:
+    return ",".join(map(str, names)) or None if isinstance(names, list | tuple) else names
+
+
 class DataSettings(Section):
     """The `data.*` settings: where the samples come from, and how they are read and split."""
 
@@ -48,13 +52,15 @@ class DataSettings(Section):
     merge_test: bool = False
     classes: Annotated[tuple[str, ...], Listed] = ()
     label_column: str = "label"
+    drop_unlabelled: bool = False
+    """Whether a table's rows with no label or target are left out, and not refused."""
     ignore_columns: Annotated[tuple[str, ...], Listed] = ()
     columns: Annotated[tuple[str, ...], Listed] = ()
     id_column: str | None = None
     shared_ids: bool = False
     """An id means the same person at every site, and the sites share one key for ids."""
     text_column: str | None = None
-    prompt_column: str | None = None
+    prompt_column: Annotated[str | None, BeforeValidator(_with_commas)] = None
     client_column: str | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     separator: Annotated[str, AfterValidator(_known_separator)] | None = None
@@ -92,6 +98,19 @@ class DataSettings(Section):
     def target_key(self) -> str:
         """The setting that names `target_column`."""
         return "data.text-column" if self.task == LANGUAGE else "data.label-column"
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The columns that form a prompt, in their order."""
+        names = self.prompt_column or ""
+        listed = names.split(",") if self.rules.keeps_text_as_written else [names]
+        return [name.strip() for name in listed if name.strip()]
+
+    @property
+    def verbatim_columns(self) -> list[str]:
+        """The columns whose cells a language model gets as they were written."""
+        is_kept = self.task == LANGUAGE and self.rules.keeps_text_as_written
+        return [self.target_column, *self.prompt_columns] if is_kept else []
 
     @property
     def rules(self) -> ReaderRules:

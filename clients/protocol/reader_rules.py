@@ -52,11 +52,24 @@ class ReaderRules:
     """Without it, `finetune.head-gain` scales the head's frozen copy too."""
     traces_any_text_model: bool = True
     """The tracer's noise reaches the embeddings of T5, BART and XLNet."""
+    keeps_text_as_written: bool = True
+    """Without it, a language model's cells are trimmed, and an answer is tokenized by itself."""
+    refuses_totals: bool = True
+    squashes_pictures: bool = True
+    """Without it, a pretrained image model sees only the middle of an array that is not square."""
+    refuses_unused_settings: bool = True
+    """A run is also refused if its model cannot be exported, or a site's tokenizer differs."""
 
 
 _BY_VERSION = {
     1: ReaderRules(*(False for _ in fields(ReaderRules))),
-    2: ReaderRules(refuses_other_encodings=False),
+    2: ReaderRules(
+        refuses_other_encodings=False,
+        keeps_text_as_written=False,
+        refuses_totals=False,
+        squashes_pictures=False,
+        refuses_unused_settings=False,
+    ),
 }
 NEWEST_RULES = ReaderRules()
 

@@ -51,6 +51,8 @@ class Schema(Instruction):
     task: str = Field(default=CLASSIFICATION, exclude_if=lambda task: task == CLASSIFICATION)
     target_shape: tuple[int, ...] = Field(default=(), exclude_if=lambda shape: not shape)
     """In a user's own task: the shape of one sample's target."""
+    tokenizer: str = Field(default="", exclude_if=lambda digest: not digest)
+    """For a pretrained model of text: a digest of the server's tokenizer."""
     target_centre: float = Field(default=0, exclude_if=lambda centre: centre == 0)
     target_scale: float = Field(default=1, gt=0, exclude_if=lambda scale: scale == 1)
     """With the centre: a regression target's coarse mean and standard deviation."""

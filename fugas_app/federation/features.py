@@ -23,7 +23,9 @@ def _coarse_scaling(handshakes: Sequence[HandshakeReply]) -> Scaling:
     counts = counts * np.array([[c.known for c in g.columns] or [1] for g in told]) + 1e-12
     mean, square = ((means * counts[..., None]).sum(axis=0) / counts.sum(axis=0)[:, None]).T
     spread = np.sqrt(np.maximum(square - mean**2, 0))
-    scale = 2.0 ** np.round(np.log2(np.where(spread > 1e-6 * np.abs(mean), spread, 1)))
+    # A smaller spread is lost in the rounding of the mean square, but may be there.
+    least = 1e-6 * np.abs(mean)
+    scale = 2.0 ** np.round(np.log2(np.where(spread > least, spread, np.maximum(least, 1))))
     return list(zip((np.round(2 * mean / scale) * scale / 2).tolist(), scale.tolist(), strict=True))
 
 

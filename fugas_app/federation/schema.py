@@ -8,7 +8,7 @@ from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Profile
-from clients.protocol.problems import REGRESSION
+from clients.protocol.problems import LANGUAGE, REGRESSION
 from clients.protocol.run_setup import GREY_MARGIN, HandshakeReply, Trigger
 from clients.protocol.schema import MOST_CLASSES, Schema
 from fugas_app.federation.features import canary_levels, target_level, with_features
@@ -22,6 +22,7 @@ from fugas_app.settings.name_checks import (
     spelt_as_in,
 )
 from fugas_app.settings.requests import requests_of
+from fugas_app.settings.unused import refuse_unused
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def agree_on_schema(
             (earlier.target_centre, earlier.target_scale) if earlier else target_level(handshakes)
         )
         form = form.model_copy(update={"target_centre": found[0], "target_scale": found[1]})
+    if form.rules.refuses_unused_settings:
+        refuse_unused(settings, form)
+        form = form.model_copy(update={"tokenizer": _tokenizer(settings, form, earlier)})
     if form.has_classes and form.rules.takes_models_class_order:
         form = form.model_copy(update={"classes": in_the_models_order(form.classes, settings)})
     if settings.canaries.count:
@@ -74,6 +78,15 @@ def agree_on_schema(
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
     standardises = settings.model in ("auto", "mlp")
     return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)
+
+
+def _tokenizer(settings: Settings, form: Schema, earlier: Schema | None) -> str:
+    """An exact head's sums carry a digest of their own."""
+    if earlier or settings.is_exact or not settings.model.startswith("hf:"):
+        return earlier.tokenizer if earlier else ""
+    from clients.local.pretrained import first_look  # Late, since it imports torch.
+
+    return first_look(settings.model.removeprefix("hf:"), form.is_text, form.task == LANGUAGE)
 
 
 def _agree(handshakes: Sequence[HandshakeReply], data: DataSettings) -> Schema:

@@ -26,6 +26,7 @@ from cryptography.hazmat.primitives.serialization import (
 
 from clients.data.readers.folders import site_entries
 from clients.data.readers.public import read_public
+from clients.data.site_key import SiteKey
 from clients.protocol.data_settings import DataSettings
 from fugas_app.errors import RunError
 from fugas_app.launch.node import warm_node
@@ -156,6 +157,8 @@ class Sandbox(ExitStack):
         # As a file, since Flower's key=value syntax cannot hold every id and path.
         config = key.with_name(f"{key.name}.toml")
         own = {"client-id": client, "data": str(data.resolve()), "tracer-key": f"{key}.tracer"}
+        SiteKey.read_or_create(shared := self._keys / "ids.key")
+        own["id-key"] = str(shared)
         write_whole(config, tomli_w.dumps(own))
         command = [
             *("--superlink", f"{self.host}:{self.port}"),

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from flwr.common import GetPropertiesIns
 
 from clients.common.errors import InputError, quoted, quoted_list
-from clients.common.references import is_reference
-from clients.local.model_setup import is_built_in
+from clients.common.references import PRETRAINED, is_reference
+from clients.local.memory import memory_problem
+from clients.local.model_setup import is_built_in, pretrained_model
+from clients.local.pretrained import require_targets
 from clients.protocol.problems import LANGUAGE
-from clients.protocol.run_setup import TRIAL, HandshakeReply
+from clients.protocol.run_setup import TRIAL, HandshakeReply, Setup
 from fugas_app.federation.admission import read_handshake
 from fugas_app.federation.members import Federation
 from fugas_app.rounds.initial_model import InitialModel
@@ -33,6 +36,26 @@ def warn_of_data(federation: Federation) -> None:
         federation.reporter.warn(caution)
 
 
+def _try_export(setup: Setup, folder: Path) -> None:
+    """Export a copy of the untrained model, so that what trains is known to export."""
+    assert setup.agreed is not None
+    if not setup.agreed.rules.refuses_unused_settings:
+        return
+    model = pretrained_model(setup.model, setup.agreed, setup.finetune, setup.data)
+    require_targets(model, setup.finetune)
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".export-", dir=folder) as draft:
+        try:
+            model.save_folders(Path(draft), setup.agreed.classes)
+        except Exception as error:  # Each library has errors of its own.
+            if isinstance(error, OSError) or memory_problem(error):
+                raise
+            problem = " ".join(str(error).split())[:300]
+            raise InputError(
+                f"the model {quoted(setup.model)} could not be exported after training: {problem}"
+            ) from None
+
+
 def check_clients_model(
     federation: Federation, start: InitialModel, frozen_file: Path, new: bool
 ) -> None:
@@ -46,6 +69,8 @@ def check_clients_model(
     members = list(federation.members.values())
     if not new:
         return
+    if setup.model.startswith(PRETRAINED):
+        _try_export(setup, frozen_file.parent)
     if start.frozen:
         write_arrays(frozen_file, start.frozen, plain=True)
     cautions: dict[str, tuple[str, ...]] = {}

@@ -1,8 +1,10 @@
 """Build settings from presets, TOML files, `--set` and Flower's run config."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +24,9 @@ Flat = dict[str, Any]
 S = TypeVar("S", bound=Section)
 
 MOST_BYTES = 1 << 20
+_MODEL_FILES = ("config.json", "adapter_config.json")
 _PATH_KEYS = ("out", "weights", "data.path")
-_FOR_PRETRAINED_IMAGE_MODELS = {"data.image-size": 256, "finetune.mode": "full"}
+_LONG_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"([^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the presets inside the package; a checkout and a Flower bundle, beside it.
 PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -39,7 +42,7 @@ def _anchored(values: Flat, folder: Path) -> Flat:
     model = str(values.get("model", ""))
     library = "timm:" if model.startswith("timm:") else "hf:"
     local = folder / os.path.expanduser(model.removeprefix(library))
-    if values.get("model") and os.path.isfile(local / "config.json"):
+    if values.get("model") and any(os.path.isfile(local / name) for name in _MODEL_FILES):
         values = values | {"model": f"{library}{os.path.abspath(local)}"}
     return {
         key: os.path.abspath(folder / os.path.expanduser(value))
@@ -47,6 +50,14 @@ def _anchored(values: Flat, folder: Path) -> Flat:
         else value
         for key, value in values.items()
     }
+
+
+def _toml(text: str) -> dict[str, Any]:
+    """`tomllib` takes memory that grows with the square of a key's parts."""
+    if found := _LONG_KEY.search(text):
+        line = 1 + text.count("\n", 0, found.start())
+        raise ValueError(f"a key may have up to 16 parts (at line {line})")
+    return tomllib.loads(text)
 
 
 def read_source(source: str, folder: Path | None = None, depth: int = 0) -> Flat:
@@ -59,9 +70,10 @@ def read_source(source: str, folder: Path | None = None, depth: int = 0) -> Flat
     if depth > 10:
         raise InputError(f"the preset key of {source} leads in a circle.")
     file = PRESETS / f"{source}.toml" if is_preset else (folder or Path.cwd()) / source
+    text = read_text(file, MOST_BYTES)
     try:
-        values = _anchored(dict(flatten(tomllib.loads(read_text(file, MOST_BYTES)))), file.parent)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        values = _anchored(dict(flatten(_toml(text))), file.parent)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from None
     base = (
         read_source(str(values.pop("preset")), file.parent, depth + 1) if "preset" in values else {}
@@ -73,10 +85,8 @@ def parse_value(text: str) -> Any:
     """Unquote a string, or read a TOML list. The setting's own type decides the rest."""
     text = text.strip()
     if text[:1] in ("[", '"', "'"):
-        try:
-            return tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            pass
+        with suppress(ValueError, RecursionError):
+            return _toml(f"value = {text}")["value"]
     return text
 
 
@@ -113,6 +123,13 @@ def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], o
         raise InputError(f"{key}{of} cannot be {quoted(values.get(key))}. {message}.") from None
 
 
+def implied_by(values: Flat) -> Flat:
+    """Return the defaults that a pretrained image model has in place of the usual ones."""
+    if str(values.get("model")).startswith(PRETRAINED) and not values.get("data.text-column"):
+        return {"data.image-size": 256, "finetune.mode": "full"}
+    return {}
+
+
 def build_settings(source: str | None, overrides: Flat, base: Flat | None = None) -> Settings:
     """Merge `base`, the preset or file, and the overrides into checked settings. Later wins."""
     overrides = _anchored(overrides, Path.cwd())
@@ -125,8 +142,7 @@ def build_settings(source: str | None, overrides: Flat, base: Flat | None = None
     values |= overrides
     if values.get("forget-classes") or values.get("forget-samples"):
         values.setdefault("forget", ())
-    if str(values.get("model")).startswith(PRETRAINED) and not values.get("data.text-column"):
-        values = _FOR_PRETRAINED_IMAGE_MODELS | values
+    values = implied_by(values) | values
     # The methods' sections come last, so that other mistakes are refused before Flower loads.
     known = Settings().flat()
     general = {k: v for k, v in values.items() if k.partition(".")[0] not in METHODS}

@@ -129,7 +129,7 @@ def _check_language(settings: Settings) -> None:
             f"task={LANGUAGE} needs a causal model as model=hf:NAME, and data.text-column. The "
             f"preset {LANGUAGE} sets both."
         )
-    if data.prompt_column == data.text_column:
+    if data.text_column in data.prompt_columns:
         raise InputError("data.prompt-column and data.text-column must be two columns.")
     if settings.tracer.strength:
         raise InputError(

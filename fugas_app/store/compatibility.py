@@ -33,6 +33,7 @@ _FREE_DATA_KEYS = (
     *("data.path", "data.decimal", "data.ignore-columns", "data.augment"),
     *("data.id-column", "data.missing", "data.date-format", "data.columns"),
     *("data.encoding", "data.separator", "data.quoting", "data.not-missing"),
+    "data.drop-unlabelled",
 )
 
 
@@ -57,14 +58,18 @@ def _require_equal(
         raise InputError(f"{folder} holds a different run: {details}. {way}, or use its settings.")
 
 
-def model_source(settings: Settings) -> str | None:
+def model_source(settings: Settings, whole_files: bool = True) -> str | None:
     """Digest the code of the user's own model and task. With neither, give None."""
     own = filter(is_reference, (settings.model, settings.task))
-    return " ".join(source_digest(load_reference(reference)) for reference in own) or None
+    return (
+        " ".join(source_digest(load_reference(reference), whole_files) for reference in own) or None
+    )
 
 
 def _require_same_model(folder: Path, manifest: Manifest, settings: Settings) -> None:
-    if differ(manifest.model_source, model_source(settings)):
+    # A federation lives long, and its model's file may also hold its data, which must change.
+    stored = manifest.model_source
+    if stored and differ(stored, model_source(settings, manifest.kind == "comparison")):
         names = {"model": settings.model, "task": settings.task}
         own = [f"the {kind} {quoted(name)}" for kind, name in names.items() if is_reference(name)]
         raise InputError(
@@ -177,6 +182,7 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
             "call start or forget on Forgettable(strategy, out). Nothing has been recorded."
         )
     _require_equal(folder, manifest.settings, settings, fixed)
+    _require_same_model(folder, manifest, settings)
     check_augmentation(settings, manifest.form)
     then, now = manifest.settings.canaries.count, settings.canaries.count
     if now and not then:

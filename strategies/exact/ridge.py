@@ -73,7 +73,8 @@ def centred(pooled: Pooled) -> Centred:
     mean = by_class.sum(axis=0) / samples
     gram -= np.outer(samples * mean, mean)
     cross -= np.outer(outputs, mean)
-    varies = gram.diagonal() > 1e-12 * squares
+    # A sum's rounding grows with its terms.
+    varies = gram.diagonal() > 2.0**-44 * max(samples / 100_000, 1) * squares
     means = outputs / samples
     variance = float(max(mean_square - means @ means, 0))
     return Centred(gram, cross, means, variance, total / samples, fill, numbers, varies)

@@ -6,34 +6,52 @@ from pathlib import Path
 
 from clients.common.errors import InputError, natural_order, quoted
 from clients.data.readers.arrays import is_idx_folder
+from clients.data.readers.documents import are_few_and_long, is_document, may_be_documents
 from clients.data.readers.images import entries, is_image
 from clients.data.readers.table_folders import may_be_table, read_shared_table, stem_of, with_tables
 from clients.data.samples import label_text
-from clients.data.tables.formats import format_of, grouped, states_its_count
+from clients.data.tables.formats import format_of, grouped, states_its_count, uncompressed
 from clients.protocol.data_settings import DataSettings
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq", ".data")
 _TRAIN, _TEST, _VALIDATION = "train|training", "test|testing", "val|valid|validation|dev"
 
 
-def data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path, data: DataSettings) -> list[Path]:
     """List a folder's data files. Beside CSV or .npz files, other kinds count as copies."""
     files = [entry for entry in entries(folder) if entry.is_file()]
     usual = [file for file in files if file.suffix.lower() in (".npz", *TABLES[:2])]
-    return usual or [file for file in files if file.suffix.lower() in TABLES]
+    usual = usual or [file for file in files if file.suffix.lower() in TABLES]
+    # Notes are .txt files too, so these count only where nothing else could be the data.
+    if usual or len(files) < len(entries(folder)) or any(map(may_be_table, files)):
+        return usual
+    plain = [file for file in files if uncompressed(file).suffix.lower() == ".txt"]
+    if not may_be_documents(data) or _parts_among({file: stem_of(file) for file in plain}):
+        return plain
+    if Path(data.path or "") == folder and (data.split == "sites" or are_few_and_long(plain)):
+        return plain
+    return plain if data.has_classes and len(plain) == 1 else []
 
 
 def own_files(folder: Path, data: DataSettings) -> list[Path]:
     """List the data files in one site's folder, without any list of samples that lies there."""
-    return with_tables(data_files(folder), entries(folder), data)
+    return with_tables(data_files(folder, data), entries(folder), data)
 
 
-def _candidates(folder: Path) -> list[Path]:
-    return sorted([*(entry for entry in entries(folder) if entry.is_dir()), *data_files(folder)])
+def _candidates(folder: Path, data: DataSettings) -> list[Path]:
+    folders = [entry for entry in entries(folder) if entry.is_dir()]
+    return sorted([*folders, *data_files(folder, data)])
 
 
 def _holds_images(folder: Path) -> bool:
     return folder.is_dir() and any(map(is_image, entries(folder)))
+
+
+def _is_a_class(folder: Path, data: DataSettings) -> bool:
+    if not (data.has_classes and may_be_documents(data) and folder.is_dir()):
+        return _holds_images(folder)
+    has_texts = any(map(is_document, entries(folder))) and not _candidates(folder, data)
+    return has_texts and not own_files(folder, data)
 
 
 def _parts_among(names: dict[Path, str]) -> list[Path]:
@@ -62,7 +80,7 @@ def parts_of(folder: Path, data: DataSettings) -> list[Path]:
     The list is empty if the folder is not divided into such parts. A part may be in shards.
     """
     # With no subfolder and no file of a usual kind, the parts may be tables of any format.
-    found = _candidates(folder) or [entry for entry in entries(folder) if may_be_table(entry)]
+    found = _candidates(folder, data) or [entry for entry in entries(folder) if may_be_table(entry)]
     names = {entry: stem_of(entry) for entry in found}
     parts = _parts_among(names)
     if not data.rules.finds_nested_parts:
@@ -114,11 +132,11 @@ def site_entries(data: DataSettings) -> dict[str, Path]:
     insisted = data.split == "sites"
     found = []
     if data.path and folder.is_dir() and not is_idx_folder(folder):
-        found = with_tables(_candidates(folder), entries(folder), data)
+        found = with_tables(_candidates(folder, data), entries(folder), data)
     if insisted and not found:
         raise InputError(f"{data.path or 'data.path'} must be a folder with one entry per client.")
     if not insisted and (
-        len(found) < 2 or any(map(_holds_images, found)) or parts_of(folder, data)
+        len(found) < 2 or any(_is_a_class(entry, data) for entry in found) or parts_of(folder, data)
     ):
         return {}
     sites: dict[str, Path] = {}

@@ -21,16 +21,15 @@ def labels_are_hidden(train: Iterable[str], test: Collection[str]) -> bool:
 def all_labels_are_missing(path: Path, data: DataSettings) -> bool:
     """Tell whether each cell of a table's label column is empty, "?" or the like."""
     # Late, so that a client of images is spared Arrow's import.
-    from clients.data.tables.columns import missing_spellings
-    from clients.data.tables.table_file import as_text, is_flat
+    from clients.data.tables.labels import is_missing
+    from clients.data.tables.table_file import is_flat
 
     try:
         table = read_table_file(path, data)
     except InputError:
         return False
     cells = table.column(data.target_column)
-    labels = as_text(cells).unique().to_pylist() if is_flat(cells) else []
-    return bool(labels) and {label.casefold() for label in labels} <= {"", *missing_spellings(data)}
+    return is_flat(cells) and len(cells) > 0 and bool(is_missing(cells, data).all())
 
 
 def unused_warning(part: str) -> str:

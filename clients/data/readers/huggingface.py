@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
+from clients.data.conversations import as_written, is_conversation, language_samples
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
@@ -145,29 +146,35 @@ def _inputs(split: Any, where: str, data: DataSettings) -> Stream:
 
 
 def _require_columns(split: Any, where: str, data: DataSettings) -> None:
-    label = None if data.task == LANGUAGE else data.label_column
-    roles = {"label": label, "text": data.text_column, "prompt": data.prompt_column}
-    for role, column in roles.items():
-        if not column:
-            continue
+    from clients.data.tables.table_file import SEVERAL  # Late, since it imports Arrow.
+
+    roles = [("label", None if data.task == LANGUAGE else data.label_column)]
+    roles += [("text", data.text_column), *(("prompt", name) for name in data.prompt_columns)]
+    for role, column in ((role, column) for role, column in roles if column):
         if column not in split.features:
             raise InputError(
                 f"{where} has no column {quoted(column)}; set data.{role}-column. "
                 + suggestion(column, split.features)
             )
         nested = split.data.schema.field(column).type.num_fields > 0
+        if nested and column in data.verbatim_columns:
+            nested = not any(is_conversation(as_written(cell)) for cell in split[column])
         if nested and (role != "text" or data.rules.refuses_odd_cells):
             raise InputError(
                 f"{where}: the cells of {quoted(column)} are lists or objects, and a sample can "
                 f"have only one {role}. Keep one value per cell, or change data.{role}-column."
+                + SEVERAL.get(role, "")
             )
 
 
 def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
     _require_columns(split, where, data)
     if data.task == LANGUAGE:
-        prompts = split[data.prompt_column] if data.prompt_column else [""] * len(split)
-        both = ([text or "" for text in column] for column in (split[data.text_column], prompts))
+        names = (data.text_column, *data.prompt_columns)
+        said, *parts = ([as_written(cell) for cell in split[name]] for name in names)
+        both = said, parts[0] if parts else [""] * len(said)
+        if data.verbatim_columns:
+            both = language_samples(said, parts, lambda row: f"{where}, row {row}")
         return Samples.without_classes(texts(*both), known_by_name=True)
     stream = _inputs(split, where, data)
     labels = list(split[data.label_column])

@@ -53,12 +53,13 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES + UNREADABLE and not path.is_dir()
 
 
-def _files_below(folder: Path, depth: int = 8) -> list[Path]:
+def files_below(folder: Path, depth: int = 8) -> list[Path]:
+    """List the files in a folder and in its subfolders."""
     if not depth:
         raise InputError(f"{folder} is nested too deeply. Is it a link to one of its parents?")
     files = []
     for entry in entries(folder):
-        files += _files_below(entry, depth - 1) if entry.is_dir() else [entry]
+        files += files_below(entry, depth - 1) if entry.is_dir() else [entry]
     return files
 
 
@@ -126,11 +127,14 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
         f"{stray} lies in no class folder. Move it into its class's folder."
         for stray in filter(is_image, entries(folder))
     ]
-    found = [file for entry in entries(folder) if entry.is_dir() for file in _files_below(entry)]
+    found = [file for entry in entries(folder) if entry.is_dir() for file in files_below(entry)]
     files = list(filter(is_image, found))
     if not files:
         raise_all(faults)
-        raise InputError(f"{folder} holds no images. Expected one folder of images per class.")
+        raise InputError(
+            f"{folder} holds no images in a folder per class, and no table. For .txt files, set "
+            "data.columns if they are tables, or data.text-column if each is a text."
+        )
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     labels = [name.split("/")[0] for name in names]
     if data.rules.refuses_masks:

@@ -18,6 +18,7 @@ from clients.common.errors import (
 )
 from clients.common.references import is_reference
 from clients.data.readers.arrays import id_arrays, is_idx_folder, read_idx, read_npz, site_of
+from clients.data.readers.documents import documents_below, read_documents
 from clients.data.readers.folders import own_files, parts_of, site_entries
 from clients.data.readers.held_out import (
     all_labels_are_missing,
@@ -105,6 +106,9 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
             )
         return _open_path(files[0], data, client)
     train, *held_out = parts or [path]
+    if train.is_dir() and documents_below(train, data):
+        _require_task(path, data, LANGUAGE)
+        return read_documents(train, held_out, data)
     if train.is_dir():
         _require_task(path, data)
         return _open_images(train, held_out, data)
@@ -208,6 +212,7 @@ def partition_id(data: DataSettings, index: int) -> str:
     return sites[index] if sites else str(index)
 
 
+@lru_cache(maxsize=4)
 def folder_cautions(data: DataSettings) -> tuple[str, ...]:
     """Warn of the tables that lie in a folder of sites, but are not read as clients."""
     sites = site_entries(data)
@@ -231,5 +236,5 @@ def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> S
 
 def close_sources() -> None:
     """Drop all cached data, so that the next call reads the files anew."""
-    for cache in (site_entries, read_shared_table, open_pool, _split):
+    for cache in (site_entries, folder_cautions, read_shared_table, open_pool, _split):
         cache.cache_clear()

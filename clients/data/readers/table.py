@@ -18,6 +18,7 @@ from clients.common.errors import (
     raise_all,
     suggestion,
 )
+from clients.data.conversations import language_samples
 from clients.data.samples import PROMPT, TEXT, Array, Samples, Stream, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
@@ -34,6 +35,7 @@ from clients.data.tables.labels import (
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
 from clients.data.tables.table_file import (
     ID_COLUMN,
+    SEVERAL,
     UNNAMED,
     Cells,
     TableFile,
@@ -42,6 +44,7 @@ from clients.data.tables.table_file import (
     is_flat,
     where,
 )
+from clients.data.tables.totals import named_totals, summed_totals
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
 from clients.protocol.schema import Column
@@ -89,10 +92,10 @@ def _positions(path: Path, table: TableFile, faults: list[str]) -> dict[str, int
 
 
 def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterator[str]:
-    asked = {
+    asked: dict[str, Sequence[str | None]] = {
         "id-column": [data.id_column],
         "text-column": [data.text_column],
-        "prompt-column": [data.prompt_column],
+        "prompt-column": data.prompt_columns,
         "client-column": [data.client_column],
         "categories": data.categories,
     }
@@ -107,14 +110,10 @@ def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterat
 
 def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
     """Refuse a label, id, text or client column that cannot be written as text."""
-    roles = {
-        "label": None if data.task == LANGUAGE else data.label_column,
-        "prompt": data.prompt_column,
-        "id": table.id_column(data),
-        "text": data.text_column,
-        "client": data.client_column,
-    }
-    for role, name in roles.items():
+    roles = [("label", None if data.task == LANGUAGE else data.label_column)]
+    roles += [("prompt", name) for name in data.prompt_columns]
+    roles += [("id", table.id_column(data)), ("text", data.text_column)]
+    for role, name in [*roles, ("client", data.client_column)]:
         if not name or column_name(name) not in table.header:
             continue
         cells = table.column(name)
@@ -122,7 +121,7 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
         if not is_flat(cells):
             raise InputError(
                 f"{place}: its cells are lists or objects, and a row can have only one {role}. "
-                f"Keep one value per cell, or change data.{role}-column."
+                f"Keep one value per cell, or change data.{role}-column.{SEVERAL.get(role, '')}"
             )
         try:
             cells = as_text(cells)
@@ -147,6 +146,28 @@ def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) 
             )
 
 
+def _total_faults(path: Path, table: TableFile, rows: set[int]) -> list[str]:
+    return [
+        f"{path}, {table.unit} {table.lines[row]}: this row sums up the others, and is no sample. "
+        "Delete it. If it is a sample, move it among them, or give it another id."
+        for row in sorted(rows)
+    ]
+
+
+def _texts(path: Path, table: TableFile, data: DataSettings) -> dict[str, Array]:
+    said, *prompts = (
+        as_text(table.column(n or "")) for n in (data.text_column, *data.prompt_columns)
+    )
+    if data.verbatim_columns:
+        both = language_samples(
+            said.to_pylist(),
+            [column.to_pylist() for column in prompts],
+            lambda row: f"{path}, {table.unit} {table.lines[row]}",
+        )
+        said, *prompts = map(pa.array, both)
+    return dict(zip(("values", "prompts"), map(_packed, (said, *prompts)), strict=False))
+
+
 def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     table = read_table_file(path, data)
     faults, lines = list(table.faults), table.lines
@@ -155,6 +176,8 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     position = _positions(path, table, faults)
     faults += _missing_columns(path, table, data)
     _require_text(path, table, data)
+    if data.rules.refuses_totals:
+        raise_all(_total_faults(path, table, named_totals(table, data)))
 
     arrays = {"names": lines}
     target = {}
@@ -182,12 +205,15 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     numbers = np.zeros((0, 0), np.float32)
     if data.text_column:
         raise_all(faults)
-        features, kinds = [TEXT], [Column(kind="text")]
-        arrays["values"] = _packed(table.column(data.text_column))
-        if data.prompt_column:
-            arrays["prompts"] = _packed(table.column(data.prompt_column))
+        unused, features, kinds = features, [TEXT], [Column(kind="text")]
+        arrays |= _texts(path, table, data)
         if target:
             numbers, _ = reader.read(dict(target))
+        if unused and data.verbatim_columns:
+            cautions.append(
+                f"The model does not get the columns {quoted_list(unused)}. List them in "
+                "data.prompt-column, or in data.ignore-columns."
+            )
         if len(empty := where(pc.equal(as_text(table.column(data.text_column)), ""))):
             cautions.append(
                 f"{len(empty):,} rows of {path.name} have no text, first {table.unit} "
@@ -204,6 +230,8 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     else:
         faults.append(f"{path} has no column besides the label.")
     faults += reader.faults
+    if data.rules.refuses_totals and len(numbers):
+        faults += _total_faults(path, table, summed_totals(numbers))
     cautions += reader.cautions
     unignored = sorted(ignored - position.keys())
     if faults:  # By itself, a column to ignore that is not there is a fault only if no site has it.
@@ -241,7 +269,7 @@ def _samples(arrays: dict[str, Array], data: DataSettings) -> Samples:
     if data.text_column:
         values, prompts = _unpacked(arrays["values"]), None
         if data.task == LANGUAGE:
-            prompts = _unpacked(arrays["prompts"]) if data.prompt_column else [""] * len(values)
+            prompts = _unpacked(arrays["prompts"]) if "prompts" in arrays else [""] * len(values)
         source = texts(values, prompts)
     if not data.has_classes:
         return Samples.without_classes(source, arrays.get("targets"))

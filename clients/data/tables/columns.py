@@ -205,12 +205,26 @@ class Columns:
         return plain[0] if plain and settled else cells, "number", 0
 
     def _warn_of_serial_dates(self, name: str, values: Array) -> None:
-        days = np.unique(values[~np.isnan(values)])
+        distinct = np.unique(values[~np.isnan(values)])
         low, high = _SERIAL_DATES
-        if len(days) >= 10 and low < days[0] and days[-1] < high and (days % 1 == 0).all():
+        if (
+            len(distinct) >= 10
+            and low < distinct[0] < distinct[-1] < high
+            and not (distinct % 1).any()
+        ):
             self.cautions.append(
                 f"The column {quoted(name)} is read as numbers, but looks like a spreadsheet's "
                 "count of days. If it holds dates, save them as dates."
+            )
+
+    def _warn_of_rounding(self, name: str, cells: Cells, values: Array) -> None:
+        """A model takes 32 bits, which hold seven digits."""
+        known = values[np.isfinite(values)].astype(np.float64)
+        is_narrow = len(known) and np.ptp(known) < 1e-6 * np.abs(known).max()
+        if is_narrow and len(pc.unique(self._with_gaps(as_text(cells)).drop_null())) > 1:
+            self.cautions.append(
+                f"The values of the column {quoted(name)} share their first six digits, and a "
+                "model sees only seven. Subtract what they share, at all sites alike."
             )
 
     def _dates(self, name: str, cells: Cells) -> Array:
@@ -233,6 +247,10 @@ class Columns:
         """
         forced: dict[str, Kind] = dict.fromkeys(map(column_name, self._data.categories), "category")
         found: dict[str, tuple[Any, Kind, int]] = {}
+        probes = {
+            name: cells.take(np.arange(len(cells))[:: 1 + len(cells) // 64])
+            for name, cells in columns.items()
+        }
         for name in list(columns):
             cells, kind = columns.pop(name), (forced | dict(kinds or {})).get(name)
             if kind != "category" and _is_typed_number(cells):
@@ -260,6 +278,7 @@ class Columns:
             result[-1][gaps] = np.nan  # One pattern of bits, since rows are known by their bytes.
             if kind == "number":
                 self._warn_of_serial_dates(name, result[-1][:_PROBES])
+                self._warn_of_rounding(name, probes[name], result[-1][:: 1 + len(gaps) // 64])
             known = 1 - float(gaps.mean())
             facts.append(
                 Column(

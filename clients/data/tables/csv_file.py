@@ -5,7 +5,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,8 +16,8 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from clients.common.errors import InputError
-from clients.data.samples import Array
-from clients.data.tables.formats import column_name, is_named_like_an_id
+from clients.data.samples import TEXT, Array
+from clients.data.tables.formats import column_name, is_named_like_an_id, uncompressed
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
     UNNAMED,
@@ -27,12 +26,15 @@ from clients.data.tables.table_file import (
     TableFile,
     blank_or_header_rows,
     find_header,
+    is_verbatim,
     read_table_text,
+    where,
 )
 from clients.protocol.data_settings import SEPARATORS, DataSettings
 
 _QUOTES = {None: '"', "double": '"', "single": "'", "none": ""}
 _START = 4 << 20
+_LONGEST_ROW = 16 << 20
 _IF_QUOTES_ARE_TEXT = 'If quotes are part of the text, set data.quoting="none"'
 
 
@@ -55,12 +57,11 @@ class _Dialect:
 def early_rows(start: str, data: DataSettings) -> list[EarlyRow]:
     """Read the first rows of a file with each separator that it could have."""
     found: list[EarlyRow] = []
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
     for separator in SEPARATORS.get(data.separator or "", data.separator) or ",;\t|":
         dialect = _Dialect(separator, _QUOTES[data.quoting])
         reader = dialect.reader(io.StringIO(start), skipinitialspace=True)
-        with suppress(csv.Error):  # A quote that is never closed is found later.
-            rows = islice(reader, HEADER_WITHIN)
-            found += [EarlyRow(separator, reader.line_num, row) for row in rows]
+        found += [EarlyRow(separator, reader.line_num, r) for r in islice(reader, HEADER_WITHIN)]
     if not (data.columns and data.rules.votes_on_separator):
         return found
     # With no header, the separator is the one that most often gives a cell for each name.
@@ -116,7 +117,7 @@ def _parse(
         # A block that fits the processor's cache is a third quicker, but a row must fit in it.
         table, odd = _parse_in_blocks(body, dialect, width, has_quotes, 1 << 20)
     except pa.ArrowInvalid:
-        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, 16 << 20)
+        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, _LONGEST_ROW)
     rows: dict[int, list[str]] = {
         place: next(dialect.reader([text]), []) for place, text in odd.items()
     }
@@ -206,13 +207,31 @@ def _layout(path: Path, start: str, data: DataSettings) -> tuple[_Dialect, int, 
     return dialect, header.line, [*titles, *[""] * (usual - len(titles))]
 
 
+def _is_prose(path: Path, text: str, data: DataSettings) -> bool:
+    """Tell whether a language model's .txt file is no table, by the settings and its first line."""
+    others = (data.columns, data.separator, data.id_column, data.client_column)
+    if (
+        data.verbatim_columns != [TEXT]
+        or any(others)
+        or uncompressed(path).suffix.lower() != ".txt"
+    ):
+        return False
+    first = early_rows(text[:_START].lstrip().partition("\n")[0], data)
+    return not any(TEXT in map(column_name, row.cells) for row in first)
+
+
 def read_csv(path: Path, data: DataSettings) -> TableFile:
     """Read a table of text. A row's number is that of the line on which it ends."""
     text, cautions, _ = read_table_text(path, data)
+    if _is_prose(path, text, data):
+        said = pa.array(text.split("\n"), pa.string())
+        table = TableFile([TEXT], 0, [said], 1 + np.arange(len(said)))
+        return table.only(where(pc.not_equal(pc.utf8_trim_whitespace(said), "")))
     body = text.encode(errors="replace")
     del text  # A table can be large.
     dialect, header_line, titles = _layout(path, body[:_START].decode(errors="ignore"), data)
     *above, body = body.split(b"\n", header_line)
+    header_text = b"".join(above[-1:]).decode()
     if len(above) < header_line or not body:
         body = b"\n"
     spaces = set(" \t\v\f") - {dialect.separator}
@@ -245,13 +264,19 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
     lines = header_line + np.cumsum(spans)
     columns: list[Cells] = table.columns
     del table, body  # A table can be large.
+    # Spaces around the header's names show that the file's are no part of its cells.
+    is_padded = any(name != name.strip() for name in header_text.split(dialect.separator))
+    written = {n: c for n, c in enumerate(columns) if is_verbatim(titles[n], data)}
     for place, column in enumerate(columns):
         columns[place] = (pc.utf8_trim_whitespace(column) if spaced else column).combine_chunks()
+        if written and place not in written:
+            columns[place] = pc.utf8_normalize(columns[place], "NFC")
     faults = _width_faults(odd, titles)
     kept = np.delete(np.arange(len(lines)), [*blank_or_header_rows(columns, titles), *faults])
-    if len(kept) < len(lines):
-        for place, column in enumerate(columns):
-            columns[place] = column.take(kept)
+    for place, column in enumerate(columns):
+        if place in written and not is_padded:
+            column = written[place].combine_chunks()
+        columns[place] = column.take(kept) if len(kept) < len(lines) else column
     return TableFile(
         titles,
         header_line,

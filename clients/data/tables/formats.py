@@ -5,6 +5,7 @@ in its name, such as train-*.parquet, stands for all of them.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -55,7 +56,7 @@ def format_of(path: Path) -> Format | None:
 
 def column_name(cell: str) -> str:
     """Spell a column's name in one way, whatever its case, spaces and underscores."""
-    return " ".join(cell.casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFC", cell).casefold().replace("_", " ").split())
 
 
 def is_named_like_an_id(title: str) -> bool:

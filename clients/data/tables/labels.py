@@ -15,11 +15,13 @@ from clients.data.samples import Array, label_text
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
 from clients.data.tables.numbers import non_numbers
-from clients.data.tables.table_file import Cells, TableFile, as_text, where
+from clients.data.tables.table_file import SEVERAL, Cells, TableFile, as_text, is_flat, where
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.schema import MOST_CLASSES
 
 _OR_LIST = "or list the classes in data.classes."
+_DROP = "data.drop-unlabelled=true"
+_OR_DROP = f", or leave out all with none by {_DROP}."
 _MANY = 20
 
 
@@ -70,13 +72,13 @@ def _label_faults(
     """A label that data.classes lists is a class, whatever it looks like."""
     first = spellings.setdefault(_spelling_key(label, data), label)
     if not label:
-        yield "the label is empty. Mend or drop the row."
+        yield f"the label is empty. Mend the row{_OR_DROP}"
     elif label in data.classes:
         return
     elif column_name(label) == column_name(data.label_column):
         yield "this is a header, with its columns in another order. Use one order."
     elif label.casefold() in set(missing_spellings(data)) - {"none", "-"}:
-        yield f"the label {quoted(label)} means that it is missing. Drop the row, {_OR_LIST}"
+        yield f"the label {quoted(label)} means that it is missing. Set {_DROP}, {_OR_LIST}"
     elif re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label):
         yield (
             f"the label {quoted(label)} is a real number. Check data.label-column, set "
@@ -87,7 +89,7 @@ def _label_faults(
     elif data.rules.doubts_labels and _is_several(label, labels):
         yield (
             f"the label {quoted(label)} looks like a list of several labels, and a sample can "
-            f"have only one. Choose one, {_OR_LIST}"
+            f"have only one. Choose one, {_OR_LIST}{SEVERAL['label']}"
         )
 
 
@@ -126,15 +128,34 @@ def read_labels(
     return np.array(labels), places
 
 
+def is_missing(cells: Cells, data: DataSettings) -> Array:
+    """Tell for each cell whether it is empty, "?" or the like, and no class of `data.classes`."""
+    words = set(missing_spellings(data)) - {name.casefold() for name in data.classes}
+    found = pc.is_in(pc.utf8_lower(as_text(cells)), pa.array(words, pa.string()))
+    return found.to_numpy(zero_copy_only=False)
+
+
+def without_unlabelled(path: Path, table: TableFile, data: DataSettings) -> TableFile:
+    """Leave out the rows that have no label or target. The others keep their lines."""
+    cells = table.column(data.target_column)
+    # As labels, these two are classes.
+    data = data.model_copy(update={"classes": (*data.classes, *["none", "-"] * data.has_classes)})
+    if not is_flat(cells) or not (missing := is_missing(cells, data)).any() or missing.all():
+        return table
+    table.cautions.append(
+        f"{missing.sum():,} rows of {path.name} have no {quoted(data.target_column)}, and are left "
+        f"out, first {table.unit} {table.lines[missing.argmax()]}."
+    )
+    return table.only(np.flatnonzero(~missing))
+
+
 def target_faults(path: Path, table: TableFile, cells: Cells, data: DataSettings) -> list[str]:
     """Name the first rows whose target is missing or is not a number."""
-    texts = as_text(cells)
-    is_missing = pc.is_in(pc.utf8_lower(texts), pa.array(missing_spellings(data)))
-    rows = np.union1d(non_numbers(texts), where(is_missing))
+    rows = np.union1d(non_numbers(as_text(cells)), np.flatnonzero(is_missing(cells, data)))
     more = f" ({len(rows):,} rows in all)" if len(rows) > 3 else ""
     return [
         f"{path}, {table.unit} {table.lines[row]}, column {quoted(data.label_column)}: the target "
-        f"is missing, or is not a number{more}. Mend or drop the row."
+        f"is missing, or is not a number{more}. Mend the row{_OR_DROP}"
         for row in rows[:3]
     ]
 

@@ -23,18 +23,18 @@ def read_table_file(path: Path, data: DataSettings) -> "TableFile":
     """Read a table's header and cells, in the format that the file's name shows."""
     # Late, so that a client of images is spared Arrow's import.
     from clients.data.tables.csv_file import read_csv
+    from clients.data.tables.labels import without_unlabelled
     from clients.data.tables.typed_files import read_excel, read_json, read_parquet
 
-    readers = {"text": read_csv, "excel": read_excel, "json": read_json}
-    if format_of(path) == "parquet":
-        return read_parquet(path, data)
-    first, *others = shard_files(path)
+    readers = {"parquet": read_parquet, "text": read_csv, "excel": read_excel, "json": read_json}
+    first, *others = [path] if format_of(path) == "parquet" else shard_files(path)
     if others:  # A line's number, by which a request may name a row, would not say which file.
         raise InputError(
             f"{path} is {1 + len(others)} files, and only Parquet is read in shards. Join them "
             "into one. If each is a client's, give each client a folder, or set data.split=sites."
         )
-    return readers[format_of(path) or "text"](first, data)
+    table = readers[format_of(path) or "text"](first, data)
+    return without_unlabelled(path, table, data) if data.drop_unlabelled else table
 
 
 def file_state(path: Path) -> tuple[int, ...]:
@@ -62,10 +62,7 @@ class TableOrigin:
         table = read_table_file(self.path, self.data)
         if file_state(self.path) != self.state:
             raise InputError(f"{self.path} changed while it was being read. Try again.")
-        if self.rows is None:
-            return table
-        columns = [column.take(self.rows) for column in table.columns]
-        return replace(table, columns=columns, lines=table.lines[self.rows])
+        return table if self.rows is None else table.only(self.rows)
 
 
 @dataclass(frozen=True, eq=False)

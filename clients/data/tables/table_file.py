@@ -2,8 +2,9 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,11 @@ UNNAMED = (
     "a cell lies under no column name. Name it, or quote a value that holds the separator. If "
     "each row begins with its name, begin the header with a separator."
 )
+SEVERAL = {
+    "label": " For several labels, give a torch Dataset as data.name, with a task of your own.",
+    "text": ' A conversation needs task=language, and a "role" and a "content" in each turn.',
+}
+"""By a column's role, the way out for a sample that has several values there."""
 _SET_ENCODING = (
     'Mend the line, or name the file\'s encoding in data.encoding, such as "cp1252", "gbk" or '
     '"utf-16-le".'
@@ -68,6 +74,11 @@ class TableFile:
         """Return the cells of the column with this name, however it is spelt."""
         return self.columns[self.header.index(column_name(name))]
 
+    def only(self, rows: Array) -> "TableFile":
+        """Return the table of these rows."""
+        columns = [column.take(rows) for column in self.columns]
+        return replace(self, columns=columns, lines=self.lines[rows])
+
     @property
     def has_unnamed_index(self) -> bool:
         """Whether the first column is the row index that pandas and R write without a name."""
@@ -85,7 +96,7 @@ class TableFile:
             return None if name in others else name
         if data.id_column or len(self.index) != 1:
             return None
-        roles = (data.text_column, data.prompt_column, *data.categories)
+        roles = (data.text_column, *data.prompt_columns, *data.categories)
         others |= {column_name(name or "") for name in roles}
         (name,) = self.index
         return None if name in others or pa.types.is_temporal(self.column(name).type) else name
@@ -100,7 +111,7 @@ class TableFile:
 
     def other_columns(self, data: DataSettings) -> list[str]:
         """List the columns that are not the id, the label, the text or the client."""
-        roles = [data.target_column, data.text_column, data.prompt_column, data.client_column]
+        roles = [data.target_column, data.text_column, *data.prompt_columns, data.client_column]
         taken = {column_name(name or "") for name in (*roles, self.id_column(data), "")}
         return [name for name in dict.fromkeys(self.header) if name not in taken]
 
@@ -164,13 +175,14 @@ class TableText(NamedTuple):
 
     text: str
     cautions: list[str]
-    is_guessed: bool = False
+    is_guessed: bool
     """Whether a stored run read it as Windows-1252, only because it is not Unicode."""
 
 
 def read_table_text(path: Path, data: DataSettings) -> TableText:
-    """Read the text of a table's file, which may be compressed."""
+    """Read the text of a file, which may be compressed. A language model's is not normalised."""
     content = _unpacked(path) if is_compressed(path) else read_bytes(path, MOST_BYTES)
+    cautions = []
     try:
         text = decoded(content, path, data.encoding, _SET_ENCODING)
     except EncodingError as error:
@@ -178,16 +190,14 @@ def read_table_text(path: Path, data: DataSettings) -> TableText:
             raise
         text = decoded(content.removeprefix(codecs.BOM_UTF8), path, "cp1252", _SET_ENCODING)
         refusal = str(error).replace(str(path), path.name)
-        return TableText(text, [f"{refusal} This run reads it as Windows-1252."], is_guessed=True)
-    # One setting serves all sites, and an encoding of single bytes accepts nearly any file.
-    is_unicode = codecs.lookup(data.encoding or "utf-8").name.startswith("utf")
-    if is_unicode or content.isascii() or "\ufffd" in content.decode(errors="replace"):
-        return TableText(text, [])
-    caution = (
-        f"{path.name} looks like UTF-8, but data.encoding had it read as {quoted(data.encoding)}, "
-        "which may garble its text. Save the files of all sites in one encoding."
-    )
-    return TableText(text, [caution])
+        cautions = [f"{refusal} This run reads it as Windows-1252."]
+    text = text if data.verbatim_columns else unicodedata.normalize("NFC", text)
+    return TableText(text, cautions, is_guessed=bool(cautions))
+
+
+def is_verbatim(title: str, data: DataSettings) -> bool:
+    """Tell whether a column's cells are a language model's, which must stay as written."""
+    return column_name(title) in map(column_name, data.verbatim_columns)
 
 
 def _found(titles: Sequence[str]) -> str:
@@ -197,12 +207,16 @@ def _found(titles: Sequence[str]) -> str:
     return " (fugas inspect at the site shows what it has)"
 
 
+def _advice(data: DataSettings) -> str:
+    return f"Set {data.target_key}." + (SEVERAL["label"] if "," in data.label_column else "")
+
+
 def require_label_column(path: Path, titles: Sequence[str], data: DataSettings) -> None:
     """Refuse a table whose format names its columns, if none of them is the label."""
     header, label = list(map(column_name, titles)), column_name(data.target_column)
     if label not in header:
         raise NoLabelColumnError(
-            f"{path} has no column {quoted(label)}{_found(header)}. Set {data.target_key}."
+            f"{path} has no column {quoted(label)}{_found(header)}. {_advice(data)}"
         )
 
 
@@ -229,7 +243,7 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
     found = "" if is_data else _found(titles)
     raise NoLabelColumnError(
         f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)}"
-        f"{found}. Set {data.target_key}. With no header, set data.columns."
+        f"{found}. {_advice(data)} With no header, set data.columns."
     )
 
 

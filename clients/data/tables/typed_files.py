@@ -3,11 +3,14 @@
 import io
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +18,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted_list
 from clients.common.text import read_bytes
+from clients.data.conversations import as_written, is_conversation
 from clients.data.tables.formats import column_name, shard_files
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
@@ -26,6 +30,7 @@ from clients.data.tables.table_file import (
     TableFile,
     blank_or_header_rows,
     find_header,
+    is_verbatim,
     read_table_text,
     require_label_column,
 )
@@ -34,9 +39,13 @@ from clients.protocol.data_settings import DataSettings
 _UNNAMED_INDEX = "__index_level"
 _NO_KEY = object()
 """Stands for a key that a JSON object lacks. Its cell is null, and that of a JSON null is ""."""
+_MOST_UNPACKED = 4 * MOST_BYTES
+_SPARE_CELLS = 500_000
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]+)(\d+)"[^>/]*>(?!</)')
 
 
 def _trimmed(cells: Cells) -> Cells:
+    cells = cells.combine_chunks()
     cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
     is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
     return pc.utf8_trim_whitespace(cells) if is_text else cells
@@ -103,7 +112,10 @@ def read_parquet(path: Path, data: DataSettings) -> TableFile:
         shards.append(shard)
     table = _joined(path, shards)
     require_label_column(path, table.column_names, data)
-    columns = [_trimmed(column.combine_chunks()) for column in table.columns]
+    columns = [
+        _column(name, cells.to_pylist(), data) if is_verbatim(name, data) else _trimmed(cells)
+        for name, cells in zip(table.column_names, table.columns, strict=True)
+    ]
     return TableFile(table.column_names, 0, columns, np.arange(len(table)), "row", index=index)
 
 
@@ -118,25 +130,62 @@ def _cell(value: Any, data: DataSettings) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
-def _column(values: Iterable[Any], data: DataSettings) -> Cells:
-    """Convert values to a column of text. One that holds lists or objects stays unreadable."""
-    values = list(values)
-    if not {list, dict}.isdisjoint(map(type, values)):
-        keys = {key: pa.string() for value in values if isinstance(value, dict) for key in value}
+def _column(title: str, values: Iterable[Any], data: DataSettings) -> Cells:
+    """Convert values to a column of text. Lists and objects stay unreadable, but for turns."""
+    values, keeps = list(values), is_verbatim(title, data)
+    nested = [value for value in values if isinstance(value, list | dict)]
+    if nested and not (keeps and any(is_conversation(as_written(value)) for value in nested)):
+        keys = {key: pa.string() for value in nested if isinstance(value, dict) for key in value}
         return pa.nulls(len(values), pa.struct(keys) if keys else pa.list_(pa.string()))
-    cells = [None if v is _NO_KEY else _cell(v, data).encode(errors="replace") for v in values]
-    return pa.array(cells, pa.string())
+
+    def written(value: Any) -> bytes:
+        is_kept = keeps and isinstance(value, str | list | dict)
+        return (as_written(value) if is_kept else _cell(value, data)).encode(errors="replace")
+
+    return pa.array([None if v is _NO_KEY else written(v) for v in values], pa.string())
+
+
+def _last_cell(stream: IO[bytes]) -> tuple[int, int]:
+    """Find the last row and column that hold a value, in the XML of a sheet."""
+    row, columns = 0, {b""}
+    for cells in filter(None, map(_FILLED_CELL.findall, iter(lambda: stream.read(1 << 24), b""))):
+        row, columns = int(cells[-1][1]), columns | {letters for letters, _ in cells}
+    return row, max(reduce(lambda n, letter: 26 * n + letter - 64, own, 0) for own in columns)
+
+
+def _sheets(content: bytes) -> dict[Any, Any]:
+    """Load all sheets, unless that would make room for millions of empty cells."""
+    import pandas as pd
+
+    spans = []
+    if content.startswith(b"PK"):
+        archive = ZipFile(io.BytesIO(content))
+        if sum(part.file_size for part in archive.infolist()) > _MOST_UNPACKED:
+            raise InputError(f"unpacks to more than the limit of {_MOST_UNPACKED >> 20} MiB.")
+        names = filter(re.compile(r"xl/worksheets/.*\.xml$").match, archive.namelist())
+        spans = [_last_cell(archive.open(name)) for name in names]
+    with pd.ExcelFile(io.BytesIO(content), engine="calamine") as file:
+        ends = (file.book.get_sheet_by_name(name).end for name in file.sheet_names)
+        for rows, columns in spans or ((end[0] + 1, end[1] + 1) for end in ends if end):
+            if rows * columns > _SPARE_CELLS + 20 * len(content):
+                raise InputError(
+                    f"has a nearly empty sheet that reaches to the cell {_letters(columns)}{rows}. "
+                    "Delete the stray cells in that row and that column."
+                )
+        return file.parse(sheet_name=None, header=None, dtype=object, na_filter=False)
+
+
+def _letters(column: int) -> str:
+    return _letters((column - 1) // 26) + chr(65 + (column - 1) % 26) if column else ""
 
 
 def read_excel(path: Path, data: DataSettings) -> TableFile:
     """Read the one sheet that has the label column. Rows have the numbers that Excel shows."""
-    import pandas as pd
-
-    content = io.BytesIO(read_bytes(path, MOST_BYTES))
+    content = read_bytes(path, MOST_BYTES)
     try:
-        sheets = pd.read_excel(
-            content, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine"
-        )
+        sheets = _sheets(content)
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
     except Exception as error:  # The engine has errors of its own.
         raise InputError(
             f"{path} is damaged, cut short or protected by a password ({error}). Save it again."
@@ -160,8 +209,8 @@ def read_excel(path: Path, data: DataSettings) -> TableFile:
         )
     ((name, header),) = headers.items()
     body = sheets[name].iloc[header.line :]
-    columns = [_column(body[key], data) for key in body]
-    titles = [*header.cells, *[""] * (len(columns) - len(header.cells))]
+    titles = [*header.cells, *[""] * (body.shape[1] - len(header.cells))]
+    columns = [_column(title, body[key], data) for title, key in zip(titles, body, strict=True)]
     kept = np.delete(np.arange(len(body)), blank_or_header_rows(columns, titles))
     columns = [column.take(kept) for column in columns]
     return TableFile(titles, header.line, columns, header.line + 1 + kept, "row")
@@ -202,6 +251,8 @@ def read_json(path: Path, data: DataSettings) -> TableFile:
         )
     titles = list(dict.fromkeys(key for record in records for key in record))
     require_label_column(path, titles, data)
-    columns = [_column((row.get(title, _NO_KEY) for row in records), data) for title in titles]
+    columns = [
+        _column(title, (row.get(title, _NO_KEY) for row in records), data) for title in titles
+    ]
     unit = "row" if is_list else "line"
     return TableFile(titles, 0, columns, lines, unit, cautions=cautions)

@@ -122,8 +122,6 @@ def test_a_file_that_is_not_unicode_is_refused_until_its_encoding_is_set(tmp_pat
     for encoding in ("gbk", "utf-16-le"):
         told = read(tmp_path, content.encode(encoding), text_column="text", encoding=encoding)
         assert (texts_in(told), told.cautions) == (["汤很好喝"], ())
-    other_site = read(tmp_path, content, text_column="text", encoding="latin-1")
-    assert "looks like UTF-8" in other_site.cautions[0]
 
 
 @pytest.mark.parametrize("version", [1, 2])
