@@ -46,15 +46,17 @@ def pretrained_model(
 ) -> TextClassifier | ImageClassifier | LanguageModel:
     """Load ``hf:name`` or ``timm:name`` as a language model, or to classify texts or pictures."""
     if schema.task == LANGUAGE:
-        return language_model(name.removeprefix("hf:"), finetune)
+        return language_model(name.removeprefix("hf:"), finetune, schema.rules, schema.tokenizer)
     classes = len(schema.classes)
     if len(schema.shape) == 3:
-        return image_classifier(name, classes, finetune, data.mean, data.std)
+        squash = schema.rules.squashes_pictures or schema.shape[1] == schema.shape[2]
+        return image_classifier(name, classes, finetune, data.mean, data.std, squash)
     if not name.startswith("hf:"):
         raise InputError(f"the model {quoted(name)} is for pictures, and the samples are none.")
     if not schema.is_text:
         raise InputError(f"the model {quoted(name)} is for text or pictures. Set data.text-column.")
-    return text_classifier(name.removeprefix("hf:"), classes, finetune, schema.rules)
+    name = name.removeprefix("hf:")
+    return text_classifier(name, classes, finetune, schema.rules, schema.tokenizer)
 
 
 def seeded_model(

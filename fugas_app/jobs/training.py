@@ -28,6 +28,7 @@ from fugas_app.rounds.utility import note_utility
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.name_checks import require_known_ids
+from fugas_app.store.compatibility import model_source
 from fugas_app.store.files import digest_of, sha256_of
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import check_training, rounds_trained
@@ -52,6 +53,7 @@ def _new_manifest(federation: Federation, job: Job, settings: Settings) -> Manif
         form=agreed.form,
         scaling=agreed.scaling,
         trigger=agreed.trigger,
+        model_source=model_source(settings, whole_files=False),
         secret_keys=settings.has_own_data,
     )
     federation.setup = setup_of(federation, settings, manifest)

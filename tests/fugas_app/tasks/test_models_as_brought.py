@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from fugas_app.cli.export import export
 from fugas_app.settings.loading import build_settings, parse_value
 from tests import tiny_image_models as images
 from tests import tiny_transformers as tiny
+from tests.sites import LEAN
+from tests.support import current_model, forget_cached_data
 
 transformers = tiny.transformers
 pytestmark = pytest.mark.slow
@@ -123,6 +126,16 @@ def test_a_built_in_model_on_digits_refuses_what_it_would_ignore(tmp_path, key):
         fugas_app.train(None, {key: 20, "train.rounds": 1}, tmp_path)
 
 
+def test_another_tokenizer_or_template_is_noticed(values, tmp_path):
+    fugas_app.train("language", values, out := tmp_path / "run")
+    before = current_model(out)
+    (tmp_path / "model/chat_template.jinja").write_text(tiny.CHAT_TEMPLATE.replace(":", " "))
+    forget_cached_data()
+    with pytest.raises(InputError, match="tokenizer"):
+        fugas_app.train(None, {"train.rounds": 2}, out)
+    assert current_model(out) == before
+
+
 def test_no_model_is_named_to_the_conversion_service(monkeypatch):
     monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
     assert load_from_hub("a/b", lambda _: os.environ.get("DISABLE_SAFETENSORS_CONVERSION")) == "1"
@@ -152,6 +165,39 @@ def test_an_export_prepares_an_oblong_picture_as_the_run_did(tmp_path, family, s
         processor = transformers.AutoImageProcessor.from_pretrained(folder)
         theirs = processor(picture, return_tensors="pt")["pixel_values"]
     assert (theirs - fed[0]).abs().max() < 0.05
+
+
+MODEL = '''
+from torch import nn
+from blocks import block
+
+def rows():
+    return [1, 2, 3]
+
+def make(input_shape, num_classes):
+    """A model."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 8), block(), nn.Linear(8, num_classes))
+'''
+
+
+def test_a_federation_notices_an_edit_of_its_model_and_of_nothing_else(tmp_path, monkeypatch):
+    def train(rounds, model=MODEL, layer="ReLU"):
+        (tmp_path / "blocks.py").write_text(
+            f"from torch import nn\ndef block(): return nn.{layer}()"
+        )
+        (file := tmp_path / "mine.py").write_text(model)
+        for module in (str(file), "blocks"):
+            sys.modules.pop(module, None)
+        values = LEAN | {"model": f"{file}:make", "clients": 2, "data.train-size": 40}
+        fugas_app.train(None, values | {"train.rounds": rounds}, tmp_path / "run")
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    train(1)
+    train(2, MODEL.replace("2, 3]", "3]  # Less.").replace("A model", "Ours"))
+    for edit in ({"model": MODEL.replace("block(),", "nn.Tanh(),")}, {"layer": "Tanh"}):
+        with pytest.raises(InputError, match="has changed"):
+            train(3, **edit)
 
 
 @pytest.mark.parametrize("mode", ["rounds", "exact"])
