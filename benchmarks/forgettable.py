@@ -1,6 +1,6 @@
 """Time a round under `Forgettable` beside the bare strategy, in one process.
 
-Usage: python -m benchmarks.forgettable FOLDER. The sums go into FOLDER, so choose a real disk.
+Usage: python -m benchmarks.forgettable FOLDER. The runs go into FOLDER, so choose a real disk.
 """
 
 import logging
@@ -19,9 +19,8 @@ from clients import build_model, site_mod
 from fugas_app import Forgettable
 from results.local_grid import LocalGrid
 
-SITES, IMAGES, ROUNDS = 10, 500, 4
+SITES, IN_A_ROUND, IMAGES, ROUNDS = 1000, 10, 500, 8
 STRATEGIES = {
-    "FedAvg": FedAvg,
     "FedAvgM": partial(FedAvgM, server_momentum=0.9),
     "FedAdam": FedAdam,
 }
@@ -47,7 +46,7 @@ def train(message: Message, context: Context) -> Message:
 
 
 def seconds_of(strategy: FedAvg | Forgettable) -> tuple[float, float]:
-    """The median time of a round at the server, and at all sites together."""
+    """The median time of a round at the server, and at all of the round's sites together."""
     marks: list[tuple[float, float]] = []
 
     def mark(*_: object) -> None:
@@ -62,14 +61,15 @@ def seconds_of(strategy: FedAvg | Forgettable) -> tuple[float, float]:
 def main() -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     torch.set_num_threads(1)
-    for name, make in STRATEGIES.items():
-        bare, sites = seconds_of(make(fraction_evaluate=0))
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as out:
-            wrapped, _ = seconds_of(Forgettable(make(fraction_evaluate=0), out, sums=True))
-        print(
-            f"{name}: the sites take {sites:.2f} s. The server takes {bare * 1000:.0f} ms bare, "
-            f"and {wrapped * 1000:.0f} ms wrapped: {(wrapped - bare) / (sites + bare):.1%} more."
-        )
+    for name, kind in STRATEGIES.items():
+        make = partial(kind, fraction_train=IN_A_ROUND / SITES, fraction_evaluate=0)
+        bare, sites = seconds_of(make())
+        print(f"{name}: the sites take {sites:.2f} s, and the bare server {bare * 1000:.0f} ms.")
+        for sums in (False, True):
+            with tempfile.TemporaryDirectory(dir=sys.argv[1]) as out:
+                wrapped, _ = seconds_of(Forgettable(make(), out, sums))
+            more = (wrapped - bare) / (sites + bare)
+            print(f"  With {sums=}, the server takes {wrapped * 1000:.0f} ms: {more:.1%} more.")
 
 
 if __name__ == "__main__":

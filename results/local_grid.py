@@ -3,6 +3,7 @@
 import copy
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from flwr.app import Context, Error, Message, RecordDict
@@ -12,6 +13,9 @@ from flwr.supercore.task_identity import TaskIdentity
 
 class LocalGrid:
     """As in any new run, the nodes get new ids. An exception becomes an error reply."""
+
+    run = SimpleNamespace(run_id=1)
+    """The loops of Flower's older API read this."""
 
     def __init__(self, app: ClientApp, node_configs: Sequence[Mapping[str, Any]]) -> None:
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1

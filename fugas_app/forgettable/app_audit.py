@@ -67,7 +67,9 @@ class Reading:
         return means | {f"server_{name}": value for name, value in server.items()}
 
 
-def evaluated(run: AppRun, arguments: StartArguments, arrays: Arrays) -> dict[str, Metrics]:
+def evaluated(
+    run: AppRun, arguments: StartArguments, arrays: Arrays, is_first: bool = False
+) -> dict[str, Metrics]:
     """Ask the remaining sites' evaluate handlers, and the server's function, about a model.
 
     All sites are asked, also where the training asked few of them, or none.
@@ -85,7 +87,7 @@ def evaluated(run: AppRun, arguments: StartArguments, arrays: Arrays) -> dict[st
         }
     # The older API's `evaluate` often saves the best model so far, which would be the old one.
     if arguments.evaluate_fn and not (found and isinstance(run.strategy, OlderStrategy)):
-        found[_SERVER] = numbers_in(arguments.evaluate_fn(number, record)), 1
+        found[_SERVER] = numbers_in(arguments.evaluate_fn(0 if is_first else number, record)), 1
     return dict(sorted(found.items()))
 
 
@@ -144,7 +146,7 @@ class AppAudit:
             accuracy = accuracy_in(metrics, metrics | earlier)
             if accuracy is not None and math.isfinite(accuracy):
                 found[site] = Tally(keep={NO_CLASS: (round(accuracy * count), count)})
-            elif math.isfinite(loss):
+            elif math.isfinite(loss) and loss:  # The older API demands a loss, so apps give 0.
                 found[site] = Tally(means={LOSS: (loss, count)})
         return {site: tally for site, tally in found.items() if site or len(found) == 1}
 
@@ -172,7 +174,8 @@ class AppAudit:
         if loss is None or not is_now - was > LOSS_RISE * abs(was):
             return None
         # A loss has no natural scale, so it is set against all that the training gained.
-        untrained = Reading(evaluated(self._run, self._arguments, self._run.initial())).means(after)
+        first = evaluated(self._run, self._arguments, self._run.initial(), is_first=True)
+        untrained = Reading(first).means(after)
         if is_now - was <= most_drop * (loss_in(untrained, loss) - was):
             return None
         return f"Its {quoted(loss)} went from {then[loss]:.3g} to {now[loss]:.3g}."

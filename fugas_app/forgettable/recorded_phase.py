@@ -200,6 +200,8 @@ class RecordedPhase:
     ) -> None:
         """Store the model, and mark the phase as finished."""
         folder, rows = self.folder, self.rows
+        if self.attribution:
+            self.attribution.finish()
         folder.write_rows(rows)
         self.run.summed.write(folder.model, self.arrays)
         summary = Summary(

@@ -153,6 +153,7 @@ class Attribution:
 
     def __init__(self, record: Contributions, model: Vector) -> None:
         self.record = record
+        self._rule: Momentum | None = None
         self._momentum = np.zeros_like(model) + record.total_momentum()
         self._explained = record.start(model) - record.total()
 
@@ -160,6 +161,11 @@ class Attribution:
         """The share of what the model has learnt that is in nobody's sum."""
         learnt = norm(self.record.start(model) - model) + 1e-3 * norm(model)
         return norm(model - self._explained) / learnt if learnt else 0.0
+
+    def finish(self) -> None:
+        """Make each sum say what its site has added so far, for a model that is final."""
+        if self._rule:
+            self.record.recall(list(self.record), self._rule)
 
     def _fit(self, before: Vector, after: Vector, updates: Updates, gain: Vector) -> StepFit:
         some = slice(None, None, -(-len(before) // _FITTED_WEIGHTS) | 1)
@@ -195,7 +201,7 @@ class Attribution:
         booked = RoundUpdates(Updates([], []), updates, decays=taken)
         if stateful:
             cap = abs(fit.weights.sum()) / (1 - adaptive.momentum) if adaptive else None
-            rule = Momentum(fit.momentum, gain, cap)
+            self._rule = rule = Momentum(fit.momentum, gain, cap)
             self._momentum = self.record.add_with_momentum(booked, fit.weights, before, rule)
             self._explained = self._explained - gain * self._momentum
         else:

@@ -5,8 +5,8 @@ contributor is one client. B is θ_init until weight decay scales it. Only this 
 changes a sum, so only this class has to keep that identity true.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from itertools import chain
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ MOMENTUM = "\x01"
 """Before a contributor's id: the key of its share of a server's momentum. No id begins so."""
 TOLERANCE = 0.01
 """The identity holds if no more than this share of what was learnt is in nobody's sum."""
-_ROUNDING = 1e-5
+_ROUNDING, _FADED = 1e-5, 1e-3
 
 
 class Sum(NamedTuple):
@@ -40,6 +40,20 @@ class Momentum(NamedTuple):
     cap: float | None
     """For an adaptive rule, the most that one contributor is taken to move a weight."""
 
+    @property
+    def lasting(self) -> float:
+        """`kept`, within the range in which a momentum fades."""
+        return min(max(self.kept, 0), 0.999)
+
+    def step(self, moment: Vector) -> Vector:
+        """One contributor's step. `ServerOptimizer.split_step` gives the reason for the cap."""
+        step = self.gain * moment
+        return step if self.cap is None else step.clip(-self.cap, self.cap)
+
+    def rest(self, moment: Vector) -> Vector:
+        """All later steps that a share of the momentum makes, if nothing is added to it."""
+        return self.lasting / (1 - self.lasting) * self.step(moment)
+
 
 class Contributions(Mapping[str, Sum]):
     """Keeps one sum per contributor, in a dict or in any mapping that stores them on disk.
@@ -52,6 +66,7 @@ class Contributions(Mapping[str, Sum]):
     ) -> None:
         self.store = cast(MutableMapping[str, Sum], {} if store is None else store)
         self.initial = initial
+        self._present: set[str] | None = None
 
     def start(self, model: Vector) -> Vector:
         """B: what is left of the first weights in `model`, which the sums belong to."""
@@ -105,41 +120,75 @@ class Contributions(Mapping[str, Sum]):
     ) -> Vector:
         """Like `add`, but each share of the momentum is in the store, and one at a time in memory.
 
-        Returns the whole momentum. `ServerOptimizer.split_step` gives the reason for the cap.
+        Returns the whole momentum. No sum is touched for a contributor that stays away.
         """
+        self.recall(present := updates.retained.clients, rule)
         decay, start = updates.decay(weights), self.start(model)
-        absent = [(name, 0 * start[:1]) for name in self if name not in updates.retained.clients]
-        decays = bool(decay) or MOMENTUM + START in self.store
-        names, total, capped, size = [], 0 * start, 0 * start, 0 * start
+        pool, clock = self.store.get(MOMENTUM + START, Sum(0 * start, 1))
+        moving, kept = self._moving(), rule.kept
+        for name in moving.difference(present):  # The rest of its steps are booked in advance.
+            moment = self.store[MOMENTUM + name].vector
+            self.store[MOMENTUM + name] = Sum(moment, clock)
+            pool, start = pool + moment, start + self._grow(iter([(name, rule.rest(moment))]), {})
+        pool, own_decay = kept * pool + decay * start, decay
+        if decay and set(self).difference(present):  # So the sums decay at once, which writes none.
+            factor = 1 - min(decay * float(np.median(rule.gain)) / (1 - rule.lasting), 0.5)
+            self.scale(factor, model)
+            pool, start = pool - decay * (start - model), model + factor * (start - model)
+            kept, own_decay = kept / factor, 0
+        total, capped, size = pool, rule.step(pool), abs(rule.step(pool))
+        for name, moment in _parts(updates, weights, model):
+            if name in moving:
+                moment = moment + kept * self.store[MOMENTUM + name].vector
+            if own_decay and name in self:
+                moment = moment - own_decay * self[name].vector
+            self.store[MOMENTUM + name] = Sum(moment, 0)
+            total, capped, size = (
+                total + moment,
+                capped + (own := rule.step(moment)),
+                size + abs(own),
+            )
+        share = np.divide(rule.gain * total - capped, size, out=0 * start, where=size > 0)
 
         def step_of(moment: Vector) -> Vector:
-            step = rule.gain * moment
-            return step if rule.cap is None else step.clip(-rule.cap, rule.cap)
+            return (own := rule.step(moment)) + share * abs(own)
 
-        pushes = chain(_parts(updates, weights, model), absent, [(START, decay * start)] * decays)
-        for name, push in pushes:
-            moment = rule.kept * self._momentum(name) + push + 0 * start
-            if decay and name in self:
-                moment -= decay * self[name].vector
-            self.store[MOMENTUM + name] = Sum(moment, 0)
-            names.append(name)
-            total, capped, size = total + moment, capped + (own := step_of(moment)), size + abs(own)
-        share = np.divide(rule.gain * total - capped, size, out=0 * start, where=size > 0)
-        for name in names:
-            step = (own := step_of(self._momentum(name))) + share * abs(own)
-            if name == START:
-                self.store[START] = Sum(start - step, 0)
-            else:
-                self._grow(iter([(name, step)]), {})
+        self._grow(((name, step_of(self.store[MOMENTUM + name].vector)) for name in present), {})
+        if pool.any() or MOMENTUM + START in self.store:
+            self.store[MOMENTUM + START] = Sum(pool, clock - math.log(rule.lasting or 1e-9))
+            self.store[START] = Sum(start - step_of(pool), 0)
+        self._present = set(present)
         return total
 
-    def _momentum(self, name: str) -> Vector:
-        entry = self.store.get(MOMENTUM + name)
-        return np.zeros(1, np.float32) if entry is None else entry.vector
+    def _moving(self) -> set[str]:
+        """Those whose share of the momentum is their own. The others' is in that of `START`.
+
+        In place of a loss, a share notes when it went there, on a clock that runs as it fades.
+        """
+        if self._present is None:
+            shares = (name for name in self if MOMENTUM + name in self.store)
+            self._present = {name for name in shares if not self.store[MOMENTUM + name].loss}
+        return self._present
+
+    def recall(self, names: Collection[str], rule: Momentum) -> None:
+        """Take back these contributors' steps that were booked in advance, and are not yet made."""
+        if MOMENTUM + START not in self.store:
+            return
+        (pool, clock), start = self.store[MOMENTUM + START], self.store[START].vector
+        for name in (away := set(names) - self._moving()):
+            moment, since = self.store.get(MOMENTUM + name, (0, -math.inf))
+            if (left := math.exp(since - clock)) > _FADED:
+                self.store[MOMENTUM + name] = Sum(moment := left * moment, 0)
+                start = start + self._grow(iter([(name, -rule.rest(moment))]), {})
+                pool = pool - moment
+                self._moving().add(name)
+        if away & self._moving():
+            self.store[MOMENTUM + START], self.store[START] = Sum(pool, clock), Sum(start, 0)
 
     def total_momentum(self) -> Vector:
         """Add up the shares that `add_with_momentum` keeps. With none, it is a single zero."""
-        return sum(map(self._momentum, [START, *self]), np.zeros(1, np.float32))
+        shares = (self.store.get(MOMENTUM + name) for name in [START, *sorted(self._moving())])
+        return sum((share.vector for share in shares if share), np.zeros(1, np.float32))
 
     def _grow(self, parts: Iterator[tuple[str, Vector]], losses: Mapping[str, float]) -> Vector:
         total = np.zeros(1, np.float32)

@@ -11,6 +11,7 @@ import pytest
 from fugas_app.launch.processes import private_folder
 from fugas_app.launch.submit import start_private_superlink
 from fugas_app.store.manifest_file import load_manifest
+from tests.flower.numpy_client import assert_backdoor_is_gone, poisoned_digits_model
 from tests.support import ROOT
 
 pytestmark = pytest.mark.flower
@@ -73,6 +74,14 @@ def test_fugas_forgets_under_flowers_stock_server(flwr):
     assert found["trained"][0] > 0.5
     assert found["unlearned"][0] < 0.05
     assert found["unlearned"][1] >= found["trained"][1] - 0.02 > 0.8
+
+
+def test_an_app_of_the_older_api_forgets_under_secure_aggregation(flwr, tmp_path):
+    np.savez(model := tmp_path / "model.npz", *poisoned_digits_model())
+    config = f"out='{tmp_path / 'run'}' model='{model}' forget=0"
+    log = flwr("run", "examples/numpy_client", *nodes(3), "--run-config", config)
+    assert "Secure aggregation completed" in log
+    assert_backdoor_is_gone(tmp_path / "run", model)
 
 
 def test_the_bundle_holds_only_what_the_app_needs(flwr, tmp_path):

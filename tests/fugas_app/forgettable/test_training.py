@@ -16,6 +16,9 @@ from fugas_app.forgettable.recorded_phase import GIVES_WAY
 from fugas_app.operations.status import status_of
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
+from fugas_app.store.tensors import read_model
+from strategies.core.contributions import Contributions
+from strategies.core.layout import flattened
 from tests.own_apps import (
     WatchedGrid,
     bits,
@@ -143,6 +146,37 @@ def test_the_sums_follow_a_decay_that_the_server_is_not_told(decay, tmp_path):
     hidden = {site: phase.sums()[site].vector[:288].reshape(12, 24) for site in "01"}
     assert not hidden["1"][:, 0].any()
     assert hidden["0"][:, 0].all()
+
+
+@pytest.mark.parametrize("decay", [0, 0.005])
+def test_with_momentum_a_round_writes_for_its_own_sites_and_the_sums_stay_right(decay, tmp_path):
+    def note(site, message):
+        if message.metadata.message_type == "train" and "config" in message.content:
+            number = message.content["config"]["server-round"]
+            sent[number] = values(message.content["arrays"])["head"]
+            written[number] = len(list(tmp_path.glob(f"training-1/sums/{number - 1}-*")))
+
+    sent, written, rounds, own = {}, {}, 30, np.zeros((7, 2, 12))
+    random.seed(0)
+    grid = WatchedGrid(client_app(decay), range(7), note)
+    run(Forgettable(MOMENTUM(fraction_train=0.01), tmp_path, sums=True), grid, rounds)
+    assert max(written.values()) <= 2 * (2 + 2 + 1)  # This round's, the last's, and the start.
+    shrink, heads = (
+        1 - (1 - 0.1 * decay) ** 3,
+        [values(r.content["arrays"])["head"] for r in grid.replies],
+    )
+    for number in range(1, rounds + 1):  # Each site's momentum and sum, as if all were followed.
+        own[:, 0] = 0.8 * own[:, 0] - 0.7 * shrink * own[:, 1]
+        pair = slice(2 * number - 2, 2 * number)
+        for site, head in zip(sites := grid.trained[pair], heads[pair], strict=True):
+            weight = (3 + site) / sum(3 + other for other in sites)
+            own[site, 0] += 0.7 * weight * ((1 - shrink) * sent[number] - head)
+        own[:, 1] += own[:, 0]
+    sums = PhaseFolder(tmp_path / "training-1").sums()
+    found = np.array([sums[str(site)].vector[-12:] for site in range(7)])
+    assert np.linalg.norm(found - own[:, 1]) < (0.05 if decay else 0.005) * np.linalg.norm(found)
+    record, model = Contributions(sums), read_model(tmp_path / "training-1/model.safetensors", True)
+    assert record.unattributed(flattened(model), tolerance=1e-3) is None
 
 
 def test_a_failing_site_is_noted_and_the_others_go_on(tmp_path):
