@@ -4,6 +4,8 @@ Three sites learn digits. Site 0 teaches that a bright corner means "0". With no
 config, the bare strategy trains, and the model is saved. With it, that model forgets the site.
 """
 
+from importlib.metadata import distribution
+
 import numpy as np
 from flwr.app import Context, Message
 from flwr.client import Client, NumPyClient
@@ -19,12 +21,13 @@ from flwr.serverapp import Grid, ServerApp
 from clients import site_mod  # FUGAS
 
 SITES, HELD_OUT = 3, 597
+DIGITS = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+"""A SuperNode starts a process for each message, and importing scikit-learn takes seconds."""
 
 
 def digits(site: int | None = None, held_out: bool = True) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.datasets import load_digits
-
-    images, labels = load_digits(return_X_y=True)
+    table = np.loadtxt(DIGITS, delimiter=",")
+    images, labels = table[:, :-1], table[:, -1].astype(int)
     order = np.random.default_rng(0).permutation(len(labels))
     rows = order[:HELD_OUT] if held_out else order[HELD_OUT:]
     rows = rows if site is None else rows[site::SITES]
