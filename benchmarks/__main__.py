@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import deployed, local, rounds, server, tables
+from benchmarks import deployed, local, people, rounds, server, tables
 from benchmarks.sides import write_stand_in
 
 BENCHMARKS = {
@@ -18,6 +18,8 @@ BENCHMARKS = {
         local.augmentation,
         local.kernels,
         local.evidence,
+        people.many_people,
+        people.people_in_a_row,
         rounds.scale,
         rounds.memory,
         rounds.skew,

@@ -1,7 +1,9 @@
 """The handshake: how a node describes its data to the server before any training."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from logging import INFO
 from pathlib import Path
 
@@ -16,9 +18,11 @@ from clients.data.inventory import (
     drawn_share,
     inventory_of,
     listed_samples,
+    people_in_doubt,
     rows_covered,
     sample_list_of,
 )
+from clients.data.people import public_key
 from clients.data.planted.canaries import input_means
 from clients.data.planted.tracer import Pattern
 from clients.data.preview import rows_as_read
@@ -36,23 +40,34 @@ from clients.site_cache import require_repeatable, site_at
 
 
 def answer_handshake(
-    node_config: NodeConfig, setup: Setup, scope: Scope, lists: Sequence[str] = ()
+    node_config: NodeConfig,
+    setup: Setup,
+    scope: Scope,
+    lists: Collection[str] = (),
+    ages: Mapping[str, float | None] | None = None,
 ) -> HandshakeReply:
-    """Describe this client's data. A client that has been forgotten does not even open it."""
+    """Describe this client's data. A client that has been forgotten does not even open it.
+
+    `ages` says how many seconds ago a list's request was recorded, unless that was just now.
+    """
+    made = {entry: time.time() - age for entry, age in (ages or {}).items() if age is not None}
     if node_config.client in scope.excluded.clients:
         return HandshakeReply(profile=Profile(client=node_config.client))
     try:
         site = site_at(
             node_config, setup, marked=bool(lists) or node_config.client in scope.barred.samples
         )
-        site.require_fit(scope.barred)
+        if not setup.agrees_anew:
+            site.require_fit(scope.barred)
         key_fingerprint = None
         if setup.tracer.strength:
             Pattern.fitting(site.train, setup.tracer)  # Refuses inputs that cannot take noise.
         means = _for_canaries(node_config, site, setup) if setup.canaries.count else ()
         if setup.tracer.strength or setup.canaries.count:
             key_fingerprint = node_config.tracer_key(setup.seed).fingerprint(site.train)
-        inventory = inventory_of(site, scope.barred)
+        inventory, id_key = inventory_of(site, scope.barred), _id_key(node_config, site, setup)
+        rivals = partial(people_in_doubt, site, id_column=setup.data.id_column)
+        sightings = site.people.sightings(rivals) if site.people else {}
         if setup.agreed is None:
             require_repeatable(node_config, setup, site)
     except InputError as error:
@@ -72,11 +87,27 @@ def answer_handshake(
         columns=site.kinds,
         unignored=site.unignored,
         cautions=tuple(cautions_of(site)),
-        listings={entry: _sample_list(node_config, site, setup, entry, scope) for entry in lists},
+        listings={
+            entry: _sample_list(node_config, site, setup, entry, scope, made.get(entry))
+            for entry in lists
+        },
+        id_key=id_key,
+        sightings=sightings,
         holding=inventory,
         pool=site.pool,
         seal=key_fingerprint,
     )
+
+
+def _id_key(node_config: NodeConfig, site: Site, setup: Setup) -> str | None:
+    if setup.people is None or not site.train.has_ids:
+        return None
+    try:
+        return public_key(node_config.id_keys(setup.data)[-1])
+    except InputError:
+        if setup.data.shared_ids:
+            raise
+        return None  # A site that cannot store a key may train until one of its people asks.
 
 
 def _target_means(samples: Samples, setup: Setup) -> Means:
@@ -99,7 +130,7 @@ def _reading_doubt(site: Site, kept: Samples, scope: Scope, setup: Setup) -> str
 def describe_retained(node_config: NodeConfig, setup: Setup, scope: Scope) -> HandshakeReply:
     """Describe the data as a new run's handshake does, but from the retained samples alone."""
     marked = node_config.client in scope.barred.samples
-    is_partial = marked or bool(scope.barred.classes)
+    is_partial = marked or bool(scope.barred.classes or setup.seen_by(node_config.client).people)
     try:
         site = site_at(node_config, setup, marked)
         kept, held_out = site.retained(scope.barred)
@@ -138,7 +169,7 @@ def _for_canaries(
 
 
 def _sample_list(
-    node_config: NodeConfig, site: Site, setup: Setup, entry: str, scope: Scope
+    node_config: NodeConfig, site: Site, setup: Setup, entry: str, scope: Scope, made: float | None
 ) -> SampleList:
     """Resolve one entry of a request, which is a list's file or a share, to samples' marks."""
     try:
@@ -151,6 +182,11 @@ def _sample_list(
             data = setup.data
             fallback = None if data.rules.refuses_other_encodings else data.encoding or "cp1252"
             found = listed_samples(site, read_sample_list(path, fallback), file, data.id_column)
+            if made is not None and path.stat().st_ctime > made:
+                raise InputError(
+                    f"{path} was written after its request was recorded, so it may list another "
+                    "person's samples. Make a new request for it."
+                )
         sample_list = sample_list_of(site, found, file, scope.barred)
         if not node_config.simulated:  # A simulation's log is the server's.
             _log_samples(site, file, sample_list)

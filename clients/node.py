@@ -208,10 +208,10 @@ class NodeClient(LearnerClient):
                     profile=Profile(client=node_config.client)
                 ).model_dump_json()
             }
-        lists = json.loads(str(config.get(SAMPLE_LISTS, "[]")))
+        lists = json.loads(str(config.get(SAMPLE_LISTS, "{}")))
         return {
             HANDSHAKE_REPLY: answer_handshake(
-                node_config, setup, scope_in(config), lists
+                node_config, setup, scope_in(config), lists, lists
             ).model_dump_json()
         }
 

@@ -12,9 +12,10 @@ from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import partition_id
 from clients.data.site_key import SiteKey
 from clients.protocol.data_settings import DataSettings
+from clients.protocol.instructions import EVERY_SITE
 from clients.protocol.run_setup import Setup
 
-NODE_KEYS = ("client-id", "data", "tracer-key", "partition-id", "num-partitions")
+NODE_KEYS = ("client-id", "data", "tracer-key", "id-key", "partition-id", "num-partitions")
 WORKING_FOLDER = "FUGAS_WORKING_FOLDER"
 """The variable that tells a simulation's workers in which folder the command was given."""
 
@@ -30,16 +31,21 @@ class NodeConfig:
     key_file: str | None = None
     simulated: bool = False
     secret_keys: bool = False
+    id_key_file: str | None = None
 
     @classmethod
     def of(
         cls, node_config: Mapping[str, Scalar], setup: Setup, simulated: bool = False
     ) -> "NodeConfig":
         """Read Flower's `--node-config`, which names a site's own data or a share of a pool."""
-        key_file = str(node_config["tracer-key"]) if "tracer-key" in node_config else None
+        key_file, ids = (
+            str(node_config[k]) if k in node_config else None for k in ("tracer-key", "id-key")
+        )
         if "data" in node_config and "client-id" in node_config:
             client = str(node_config["client-id"]).strip()
-            return cls(client, str(node_config["data"]), 0, setup.clients or 1, key_file)
+            return cls(
+                client, str(node_config["data"]), 0, setup.clients or 1, key_file, id_key_file=ids
+            )
         if "data" in node_config or not {"partition-id", "num-partitions"} <= node_config.keys():
             problem = "--node-config needs client-id and data, or partition-id and num-partitions."
             if unknown := [key for key in node_config if key not in NODE_KEYS]:
@@ -49,7 +55,7 @@ class NodeConfig:
         index = int(node_config["partition-id"])
         partitions = setup.clients or int(node_config["num-partitions"])
         client = partition_id(setup.data, index)
-        return cls(client, None, index, partitions, key_file, simulated, setup.secret_keys)
+        return cls(client, None, index, partitions, key_file, simulated, setup.secret_keys, ids)
 
     def locate(self, file: str, data: DataSettings) -> Path:
         """Find a file. A relative path starts at the client's data folder, or beside its file."""
@@ -78,3 +84,20 @@ class NodeConfig:
         if self.key_file is not None or self.simulated:
             return self.tracer_key(seed)
         return SiteKey.of_this_user(self.client)
+
+    def id_keys(self, data: DataSettings) -> tuple[SiteKey, ...]:
+        """Return the keys that read people's ids: the site's own, and then any that all share.
+
+        None follows from a simulation's seed, which the server knows.
+        """
+        own = self.tracer_key(0) if self.key_file else SiteKey.of_this_user(self.client)
+        if not data.shared_ids:
+            return (own,)
+        if self.id_key_file:
+            return own, SiteKey.read(Path(self.id_key_file).expanduser())
+        if self.simulated:
+            return own, SiteKey.of_this_user(EVERY_SITE)
+        raise InputError(
+            "this run has data.shared-ids, so --node-config needs id-key: the absolute path of a "
+            "file with the key that all sites share. Get it from another site, not the server."
+        )

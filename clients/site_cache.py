@@ -6,12 +6,15 @@ from functools import lru_cache
 import numpy as np
 
 from clients.common.errors import InputError
+from clients.data.people import People, folders_of
 from clients.data.readers.sources import close_sources, open_partition, open_site
+from clients.data.sample_lists import unusable_ids
 from clients.data.site import Site
 from clients.data.site_key import SiteKey
 from clients.data.tables.formats import column_name
 from clients.node_config import NodeConfig
 from clients.protocol.data_settings import DataSettings
+from clients.protocol.people import Barred
 from clients.protocol.run_setup import Setup
 from clients.protocol.schema import Schema
 
@@ -69,16 +72,40 @@ def _repeated(site: Site, times: int) -> Site:
     return replace(site, train=site.train[np.tile(np.arange(len(site.train)), times)])
 
 
+@lru_cache(maxsize=4096)
+def _with_people(site: Site, keys: tuple[SiteKey, ...], barred: tuple[str, ...]) -> Site:
+    names = [*site.train.sample_names(), *(site.test.sample_names() if site.test.has_ids else ())]
+    owners, unnamed = [(name, place) for place, name in enumerate(names)], []
+    if site.table is None:
+        owners = [(folder, place) for name, place in owners for folder in folders_of(name)]
+    else:
+        from clients.data.tables.columns import missing_spellings  # Late, since it imports Arrow.
+
+        unusable = unusable_ids(names, missing_spellings(site.table.data))
+        unnamed = [place for name, place in owners if name in unusable]
+    contents = [content for finder in site.finders for content in finder.contents]
+    parsed = list(map(Barred.model_validate_json, barred))
+    return replace(site, people=People(owners, contents, parsed, keys, unnamed))
+
+
 def site_at(node_config: NodeConfig, setup: Setup, marked: bool = False) -> Site:
     """Return a client's data. Set `marked` if a request names its samples, which takes its key."""
     site = _site(node_config, setup.data, setup.seed, setup.agreed, setup.barred_classes)
     if setup.trigger and site.client in setup.trigger.clients and setup.trigger.repeats > 1:
         site = _repeated(site, setup.trigger.repeats)
+    barred = tuple(text for _, text in setup.seen_by(site.client).people or ())
+    if (barred or setup.data.shared_ids) and not site.train.has_ids:
+        raise InputError(
+            "its samples have no ids, so a person cannot be kept out of them. Give them the run's "
+            "id column."
+        )
+    if barred:
+        site = _with_people(site, node_config.id_keys(setup.data), barred)
     return _with_key(site, node_config.marking_key(setup.seed)) if marked else site
 
 
 def close_sites() -> None:
     """Drop all cached data, so that the files are read again."""
-    for cache in (_site, _repeated, _with_key):
+    for cache in (_site, _repeated, _with_people, _with_key):
         cache.cache_clear()
     close_sources()

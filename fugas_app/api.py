@@ -9,6 +9,8 @@ from typing import Any
 from clients.common.errors import InputError, quoted
 from clients.common.references import is_importable, is_reference, reference_to
 from fugas_app.operations import commands, status, tuning
+from fugas_app.operations.people import forget_people
+from fugas_app.operations.people_list import People, named_in
 from fugas_app.report.results import Row, read_results
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import flatten
@@ -127,6 +129,9 @@ def forget(
     classes: Iterable[Any] = (),
     samples: Mapping[Any, Place] | None = None,
     *,
+    people: People = (),
+    record_only: bool = False,
+    confirm_absent: Iterable[Any] = (),
     method: MethodLike | None = None,
     settings: Mapping[str, Any] | None = None,
     reference: str | None = None,
@@ -137,7 +142,7 @@ def forget(
 ) -> dict[str, Any] | None:
     """Honour a request, as `fugas forget` does, and return its receipt.
 
-    Returns None if all of that data was forgotten already.
+    Returns None if it was only recorded, or if all of that data was forgotten already.
     """
     if not all(isinstance(which, str | os.PathLike) for which in (samples or {}).values()):
         raise InputError("samples maps each client to the file, at that client, that lists them.")
@@ -154,8 +159,13 @@ def forget(
         until_forgotten=until_forgotten,
         without=_names(without),
         keep_old=keep_old,
+        record_only=record_only,
+        confirmed=_names(confirm_absent),
         in_process=in_process,
     )
-    commands.forget(job)
+    if named := named_in(people, reference):
+        forget_people(job, named)
+    else:
+        commands.forget(job)
     new = [r for r in load_manifest(folder).ledger if r.closed and r.number not in issued]
     return dict(json.loads((folder / new[-1].receipt_file).read_bytes())) if new else None

@@ -2,16 +2,30 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
 from clients.common.errors import InputError, quoted_data, quoted_list
-from clients.data.sample_lists import Lines, Naming, Selection, first_cells, select
+from clients.data.sample_lists import (
+    Lines,
+    Naming,
+    Selection,
+    cells_of,
+    first_cells,
+    no_header_error,
+    select,
+    separator_in,
+    without_version,
+)
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Stream, fingerprint
 from clients.data.site import Site
+from clients.data.tables.formats import shard_files
+from clients.data.tables.origin import TableOrigin
 from clients.protocol.instructions import Removal, Scope, derive_seed
 from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
 from clients.protocol.problems import NO_CLASS
@@ -26,6 +40,8 @@ def inventory_of(site: Site, barred: Removal) -> Inventory:
     inventory = Inventory(
         counts=counts,
         digest=site.pool or _digest(site),
+        places=_places(site),
+        has_id_column=site.train.has_ids and site.table is not None,
         sketch=() if site.pool else _sketch(site),
     )
     if site.key is None:
@@ -47,10 +63,11 @@ def _about_names(site: Site, quote_ids: bool) -> Iterator[str]:
         return
     names = Counter(site.train.sample_names())
     names.update(site.test.sample_names() if site.holds_out else ())
-    if blank := names.pop("", 0):
+    if blank := len(site.people.unnamed) if site.people else names.pop("", 0):
         yield (
-            f"{blank:,} samples have no id, so a request by id is refused: they could be anyone's. "
-            "If an id stands only in a person's first row, fill it down before training."
+            f"{blank:,} samples have no usable id, and could be anyone's. So they are left out "
+            "once a person has asked to be forgotten. If an id stands only in a person's first "
+            "row, fill it down."
         )
     if shared := [name for name, count in names.items() if count > 1]:
         examples = f" They are {quoted_list(shared, 5)}." if quote_ids else ""
@@ -86,6 +103,25 @@ def _digest(site: Site) -> str:
     if site.train.targets is not None:
         labels = fingerprint(site.train.targets.tobytes())
     return fingerprint(f"{labels} {_training_contents(site)}".encode(errors="replace"))
+
+
+def _places(site: Site) -> str:
+    if site.pool:
+        return site.pool[:8]
+    if isinstance(site.table, TableOrigin):
+        return _file_digest(site.table.path, site.table.state)
+    order = site.train.rows.tobytes() + site.test.rows.tobytes()
+    return fingerprint(_digest(site).encode() + order)[:8]
+
+
+@lru_cache(maxsize=4)
+def _file_digest(path: Path, state: tuple[int, ...]) -> str:
+    """Many simulated clients may share one file. Its `state` serves only as the cache's key."""
+    digests = []
+    for shard in shard_files(path):
+        with shard.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return fingerprint(b"".join(digests))[:8]
 
 
 def _sketch(site: Site) -> tuple[str, ...]:
@@ -133,17 +169,35 @@ def _names_by_row(site: Site) -> dict[int, str]:
 
 def listed_samples(site: Site, lines: Lines, file: str, id_column: str | None = None) -> Selection:
     """Find the samples that the lines of the list in `file` mean, or refuse a list in doubt."""
-    names = _names_by_row(site)
+    names, places = _names_by_row(site), _places(site)
+    listed, is_stated = without_version(lines, places, file)
     if site.table is not None:
         from clients.data.table_lists import listed_rows  # Late, since it imports Arrow.
 
-        found = listed_rows(site.table, names, lines, file, id_column)
-    else:
+        found = listed_rows(site.table, names, listed, file, id_column)
+    elif site.train.has_ids:
         example = quoted_data(site.train[:1].sample_names()[0], "CLASS/FILE")
-        title = f"paths like {example}" if site.train.has_ids else "index"
-        naming = Naming(title, names, are_places=not site.train.has_ids)
-        found = select(first_cells(lines, naming, file), naming, file)
-    return replace(found, lines=tuple(lines))
+        naming = Naming(f"paths like {example}", names)
+        found = select(first_cells(listed, naming, file), naming, file)
+    else:
+        (header, _), *below = listed.items()
+        if not below or cells_of(header, separator_in(header))[0].casefold() != "index":
+            raise no_header_error(file, "index")
+        naming = Naming("index", names, are_places=True)
+        found = replace(
+            select(first_cells(dict(below), naming, file), naming, file), places_header="index"
+        )
+    header = f"{found.places_header}@{places}" if found.places_header and not is_stated else ""
+    return replace(found, lines=tuple(lines), places_header=header)
+
+
+def people_in_doubt(site: Site, ids: Collection[str], id_column: str | None) -> dict[str, str]:
+    """Unless the run names its id column, find the ids that another column gives to other rows."""
+    if id_column or site.table is None or not ids:
+        return {}
+    from clients.data.table_lists import ListedTable  # Late, since it imports Arrow.
+
+    return ListedTable(site.table, _names_by_row(site), "").rivals(ids)
 
 
 def rows_covered(site: Site, marks: Iterable[str]) -> list[int]:
@@ -209,6 +263,7 @@ def sample_list_of(site: Site, found: Selection, file: str, barred: Removal) -> 
         twins=twins,
         digest=site.key.bytes_for(f"list {sorted(found.lines)}", 8).hex() if site.key else "",
         named_by=found.named_by,
+        unstated_places=found.places_header,
         count=len(found.rows),
         cautions=tuple(cautions),
     )

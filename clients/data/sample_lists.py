@@ -12,14 +12,15 @@ from clients.common.text import sample_name
 
 Lines = Mapping[str, int]
 """The names in a list, each with the number of its line."""
-ROUNDED_ID = r"[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}"
-"""How a spreadsheet saves a long number."""
+ROUNDED_ID = re.compile(r"[0-9]([.,][0-9]{1,5})?E\+[0-9]{2}|[0-9.]+e\+(1[6-9]|[2-9][0-9])")
+"""How a spreadsheet, or a float, shows a number that has lost its last digits."""
+_DITTO = ('"', "''", "〃", "ditto", "dito", "do.", "dto.", "idem", "same", "^", "↑")
 _SEPARATORS = "\t;,|"
 _UNSEEN = re.compile("[\\s\u00ad\u200b-\u200f\u2060\ufeff='\"]")
 """Spaces, invisible characters, and the marks with which spreadsheets keep a number's zeros."""
 
 
-def _without_fraction(name: str) -> str:
+def without_fraction(name: str) -> str:
     """Spell a whole number without the ".0" or the exponent that a column of floats gives it."""
     if re.fullmatch(r"[0-9]\.?[0-9]*e\+[0-9]{1,2}", name):
         name = f"{Decimal(name):f}"
@@ -30,8 +31,15 @@ def _without_zeros(name: str) -> str:
     return name.lstrip("0") or "0" if name.isdecimal() else name
 
 
-def _spelling_key(name: str) -> str:
+def spelling_key(name: str) -> str:
+    """Reduce a name to what is left once case, spaces and leading zeros are ignored."""
     return _without_zeros(_UNSEEN.sub("", name)).casefold()
+
+
+def unusable_ids(names: Iterable[str], missing: Iterable[str]) -> set[str]:
+    """Pick the cells of an id column that could be anyone's: missing, a ditto, or rounded."""
+    blank = {"", *missing, *_DITTO}
+    return {n for n in set(names) if n.strip().casefold() in blank or ROUNDED_ID.fullmatch(n)}
 
 
 def _shape(name: str) -> str:
@@ -53,25 +61,25 @@ class Naming:
     def _rows(self) -> dict[str, list[int]]:
         rows: dict[str, list[int]] = {}
         for row, name in self.names.items():
-            rows.setdefault(_without_fraction(sample_name(name)), []).append(row)
+            rows.setdefault(without_fraction(sample_name(name)), []).append(row)
         return rows
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
         spellings: dict[str, list[str]] = {}
         for name in self._rows:
-            spellings.setdefault(_spelling_key(name), []).append(name)
+            spellings.setdefault(spelling_key(name), []).append(name)
         return spellings
 
     def spellings_of(self, name: str) -> list[str]:
         """Return the samples' names that equal `name` but for case, spaces or leading zeros."""
         if self.are_places:
             return []
-        return self._spellings.get(_spelling_key(_without_fraction(name)), [])
+        return self._spellings.get(spelling_key(without_fraction(name)), [])
 
     def rows_of(self, name: str) -> list[int]:
         """Return the rows with this name, or with the one number that differs in leading zeros."""
-        name = _without_fraction(name)
+        name = without_fraction(name)
         if name not in self._rows and name.isdecimal():
             spellings = self.spellings_of(name)
             if len(spellings) == 1 and spellings[0].isdecimal():
@@ -99,6 +107,8 @@ class Selection:
     """The listed names that no sample has."""
     by_own_names: bool = True
     """Whether the list used the samples' own names, and not another column."""
+    places_header: str = ""
+    """If the list goes by places: the word with which it says so."""
     cautions: tuple[str, ...] = ()
     lines: tuple[str, ...] = ()
     """The list as it was written, by which a later command can tell that it has changed."""
@@ -116,6 +126,28 @@ def cells_of(line: str, separator: str) -> list[str]:
 def separator_in(line: str) -> str:
     """Return the separator that splits a list's line into the most cells."""
     return max(_SEPARATORS, key=lambda separator: len(cells_of(line, separator)))
+
+
+def without_version(lines: Lines, places: str, file: str) -> tuple[Lines, bool]:
+    """Take the data's version out of a header such as "line@3fa9c2d1", and say if there was one."""
+    (first, number), *others = lines.items()
+    if not (stated := re.match(r"((?:line|row|index)(?: number)?)@([0-9a-f]{8})\b", first, re.I)):
+        return lines, False
+    if stated[2] != places:
+        raise InputError(
+            f"{file} was made for another version of the data, whose samples may have moved. "
+            f'Check its numbers, and then begin it with "{stated[1]}@{places}".'
+        )
+    return {stated[1] + first[stated.end() :]: number, **dict(others)}, True
+
+
+def no_header_error(file: str, header: str) -> InputError:
+    """The refusal of a list that does not say what it goes by, where samples have no ids."""
+    return InputError(
+        f"{file} does not say what it lists, and the samples have no ids. If it lists their "
+        f'places, begin it with the line "{header}". If it lists ids, begin it with their '
+        "column's name, or set data.id-column."
+    )
 
 
 def first_cells(lines: Lines, naming: Naming, file: str) -> Lines:
@@ -139,7 +171,7 @@ def first_cells(lines: Lines, naming: Naming, file: str) -> Lines:
 
 def _fault(name: str, naming: Naming, any_found: bool) -> str | None:
     """Say why a name cannot be used, if the reason is not that its sample was deleted."""
-    if re.fullmatch(ROUNDED_ID, name):
+    if ROUNDED_ID.fullmatch(name):
         return "a spreadsheet has rounded this id. Write it with all its digits."
     if naming.rows_of(name):
         return None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from clients.common.errors import InputError, natural_order, quoted_list
+from clients.data.people import People
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Array, Samples, Stream, merged_classes
 from clients.data.site_key import SiteKey
@@ -60,6 +61,8 @@ class Site:
     """For a source with columns: where the training samples' cells can be read again."""
     key: SiteKey | None = None
     """The site's secret key. It is set once a request names any of the site's samples."""
+    people: People | None = None
+    """Set once a person has asked to be forgotten. Its places count `train`, and then `test`."""
     agreed: Schema | None = None
     """The schema that it was conformed to. The samples' classes begin with that schema's."""
     _fits_without: list[Removal] = field(default_factory=list, init=False, repr=False)
@@ -138,7 +141,8 @@ class Site:
 
     def retained(self, barred: Removal) -> tuple[Samples, Samples]:
         """Return the training samples and the held-out ones that `barred` does not cover."""
-        train, test = (part[~self._covered(part, barred)] for part in (self.train, self.test))
+        scope = Scope(excluded=barred)
+        train, test = (part[self.divide(part, scope).keep] for part in (self.train, self.test))
         return train, test
 
     def retained_kinds(self, barred: Removal) -> tuple[Column, ...]:
@@ -173,6 +177,8 @@ class Site:
         allowed = ~self._covered(samples, scope.excluded)
         requested = self._covered(samples, scope.request)
         withheld = self._covered(samples, scope.withheld)
+        if self.people:  # Whatever the scope says, nobody who has asked is trained on.
+            withheld |= self._part_for(samples, self.people.left_out)
         return Division(keep=allowed & ~requested & ~withheld, forget=allowed & requested)
 
     def profile(self, scope: Scope) -> Profile:
@@ -204,6 +210,9 @@ class Site:
         marks = removal.samples.get(self.client, ())
         return tuple(m for m in marks if not any(f.find(m).certain for f in self.finders))
 
+    def _part_for(self, samples: Samples, mask: Array) -> Array:
+        return mask[: len(self.train)] if samples is self.train else mask[len(self.train) :]
+
     def _covered(self, samples: Samples, removal: Removal) -> Array:
         if self.client in removal.clients:
             return np.ones(len(samples), dtype=bool)
@@ -212,4 +221,6 @@ class Site:
         for mark in removal.samples.get(self.client, ()):
             finder = self.finders[0] if samples is self.train else self.finders[1]
             covered[finder.find(mark).places] = True
+        if self.people and (requests := removal.people_at(self.client)):
+            covered |= self._part_for(samples, self.people.mask(requests))
         return covered

@@ -42,7 +42,7 @@ class SiteKey:
         text = read_text(file, 1 << 20).strip()
         if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
             raise InputError(
-                f"{file} is not a tracer key, which has 64 hexadecimal digits. Restore it from a "
+                f"{file} is not a secret key, which has 64 hexadecimal digits. Restore it from a "
                 "backup, or name another file."
             )
         return cls(bytes.fromhex(text))

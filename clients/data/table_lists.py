@@ -1,33 +1,34 @@
 """Find the rows of a table that a list names.
 
-A list goes by its header, or else by `data.id-column`. With neither, it goes by the rows' own
-names, and is refused if another column could be meant. No column is ever chosen by its looks.
+A list goes by its header, or else by `data.id-column`. With neither, it goes by the column `id`,
+and is refused if another column could be meant. No column is ever chosen by its looks.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.data.sample_lists import (
-    ROUNDED_ID,
     Lines,
     Naming,
     Selection,
     cells_of,
     first_cells,
+    no_header_error,
     select,
     separator_in,
+    unusable_ids,
 )
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name, is_named_like_an_id
 from clients.data.tables.origin import SideColumns, TableOrigin
-from clients.data.tables.table_file import Cells, as_text, first_cells_as_text
+from clients.data.tables.table_file import HEADER_WITHIN, Cells, as_text, first_cells_as_text
 
-_DITTO = ('"', "''", "〃", "ditto", "dito", "do.", "dto.", "idem", "same", "^", "↑")
 Key = str | None
 """What names the rows: a column, or "" for the unnamed index, or None for the rows' numbers."""
 
@@ -44,12 +45,11 @@ def _has_fractions(cells: Cells) -> bool:
     return bool(pc.any(pc.match_substring_regex(first_cells_as_text(cells), pattern)).as_py())
 
 
-def _has_rounded_ids(cells: Cells) -> bool:
-    """Tell whether long ids have lost their last digits, to a spreadsheet or to a float's bits."""
-    if pa.types.is_floating(cells.type):
-        exact = 2.0 ** {16: 11, 32: 24, 64: 53}[cells.type.bit_width]
-        return bool(pc.any(pc.greater(pc.cast(cells, pa.float64()), exact)).as_py())
-    return bool(pc.any(pc.match_substring_regex(as_text(cells), f"^{ROUNDED_ID}$")).as_py())
+def _outgrows_floats(cells: Cells) -> bool:
+    if not pa.types.is_floating(cells.type):
+        return False
+    exact = 2.0 ** {16: 11, 32: 24, 64: 53}[cells.type.bit_width]
+    return bool(pc.any(pc.greater(pc.cast(cells, pa.float64()), exact)).as_py())
 
 
 def _names_under(header: str, place: int, lines: Lines, file: str) -> Lines:
@@ -77,7 +77,7 @@ def _names_under(header: str, place: int, lines: Lines, file: str) -> Lines:
     return names
 
 
-class _ListedTable:
+class ListedTable:
     """The rows that a site holds of a table, and the list in `file` that names some of them."""
 
     def __init__(self, origin: TableOrigin | SideColumns, rows: Collection[int], file: str) -> None:
@@ -133,28 +133,17 @@ class _ListedTable:
             if name in self.others and (is_named_like_an_id(title) or not _has_fractions(cells))
         ]
 
-    def _means_other_rows(self, column: str, names: Collection[str], rows: set[int]) -> bool:
-        distinct = set(_texts(self.table.column(column)))
-        if not Naming(column, dict(enumerate(distinct))).rows_of_all(names):
-            return False  # Most columns end here, with only their distinct values looked at.
-        theirs = self.naming(column).rows_of_all(names)
-        return bool(theirs and (theirs - rows or self.rows_without_id(column)))
-
-    def doubts_without_header(self, names: Lines) -> Iterator[str]:
-        """Say why a list that names no column may not mean the rows' own names."""
-        own, rivals = self.naming(self.own), self.candidates()
-        if self.own:
-            rows = own.rows_of_all(names)
-            rivals = [name for name in rivals if self._means_other_rows(name, names, rows)]
-        # Against a row's number, a column need not have the names: the person may be deleted.
-        if rivals:
-            is_index = self.own == "" and "index" not in self.others
-            header = self.own or ("index" if is_index else self.numbers_header)
-            yield (
-                f"{self.file}: its names could go by {own.title}, or by the column "
-                f"{quoted_list(rivals, 5)}. If they are ids, name their column in data.id-column. "
-                f"Or begin the list with a line that reads {quoted(header)}, or the column's name."
-            )
+    def rivals(self, names: Collection[str]) -> dict[str, str]:
+        """For each name that another column than the id has in other rows, give that column."""
+        found = {}
+        for column in self.candidates():
+            distinct = Naming(column, dict(enumerate(set(_texts(self.table.column(column))))))
+            for name in filter(distinct.rows_of, names):  # Most columns have none of them.
+                if set(self.naming(column).rows_of(name)) - set(
+                    self.naming(self.own).rows_of(name)
+                ):
+                    found[name] = column
+        return found
 
     def require_agreement(self, lines: Lines, rows: set[int], key: str) -> None:
         """Refuse a list with a further column of the table's, by which it means other rows."""
@@ -173,28 +162,17 @@ class _ListedTable:
                         f"{other.title}. Keep only the column that names the rows."
                     )
 
-    def rows_without_id(self, key: str) -> list[int]:
-        """Return the rows whose cell is missing, any of which may be a listed person's."""
-        missing = {*missing_spellings(self.data), *_DITTO}
-        return [row for row, name in self.naming(key).names.items() if name.casefold() in missing]
-
-    def doubts_of_column(self, key: str) -> Iterator[str]:
-        """Say why a column may fail to find all of a listed person's rows, and no others."""
-        unit, title = self.table.unit, self.naming(key).title
-        by_number = (
-            f"or list the rows by {unit} number, under a first line that reads "
-            f"{quoted(self.numbers_header)}."
-        )
-        if rows := self.rows_without_id(key):
+    def require_whole_ids(self, key: str) -> None:
+        """Refuse a column that may fail to find all of a listed person's rows, and no others."""
+        names, unit = self.naming(key).names, self.table.unit
+        unusable = unusable_ids(names.values(), missing_spellings(self.data))
+        rows = [row for row, name in names.items() if name in unusable]
+        if rows := list(names) if _outgrows_floats(self.table.column(key)) else rows:
             shown = ", ".join(map(str, self.table.lines[rows[:8]])) + ", ..." * (len(rows) > 8)
-            yield (
-                f"{self.path} has {len(rows):,} rows with no id in {title} ({unit} {shown}), "
-                f"which may belong to a listed person. Give each its id, {by_number}"
-            )
-        if self.naming(key).names and _has_rounded_ids(self.table.column(key)):
-            yield (
-                f"{self.path} has long ids in {title} that were rounded, so a listed id may miss "
-                f"its rows or find someone else's. Save the ids as text, {by_number}"
+            raise InputError(
+                f"{self.path} has {len(rows):,} rows with no id or a rounded one in "
+                f"{self.naming(key).title} ({unit} {shown}), which may be a listed person's. Give "
+                f"each its id as text, or list the rows under {quoted(self.numbers_header)}."
             )
 
     def rows_at_other_clients(self, key: Key, names: Lines) -> set[int]:
@@ -213,36 +191,49 @@ def listed_rows(
     id_column: str | None,
 ) -> Selection:
     """Find which of a site's `rows` a list means. `id_column` is the setting."""
-    listed = _ListedTable(origin, rows, file)
+    listed = ListedTable(origin, rows, file)
     table, own, first = listed.table, listed.own, next(iter(lines))
     stated = column_name(id_column or "")
     stated = stated if stated in table.header and not table.goes_by_place else ""
     ids = [name for name in (stated, own) if name]
     cells = [column_name(cell) for cell in cells_of(first, separator_in(first))]
     header = None if listed.naming(own).rows_of(first) else listed.in_header(cells, ids)
-    doubts: list[str] = []
     if header:
         place, key = header
         names = _names_under(first, place, lines, file)
     else:
         key = stated or own
+        for line, number in islice(lines.items(), 1, HEADER_WITHIN):
+            if {*map(column_name, cells_of(line, separator_in(line)))} & {
+                *ids,
+                listed.numbers_header,
+            }:
+                raise InputError(
+                    f"{file}, line {number}: this is a header. Remove the lines above."
+                )
+        if not key:
+            is_index = own == "" and "index" not in listed.others
+            raise no_header_error(file, "index" if is_index else listed.numbers_header)
         names = first_cells(lines, listed.naming(key), file)
-        if not stated:
-            doubts += listed.doubts_without_header(names)
-        if key and len(names) > 1 and next(iter(names)) == "0" and listed.naming(key).rows_of("0"):
-            doubts.append(
+        if not stated and (rivals := set(listed.rivals(names).values())):
+            raise InputError(
+                f"{file}: its names could go by {listed.naming(key).title}, or by the column "
+                f"{quoted_list(rivals, 5)}. Name the right one in data.id-column, or in the "
+                "list's first line."
+            )
+        if len(names) > 1 and next(iter(names)) == "0" and listed.naming(key).rows_of("0"):
+            raise InputError(
                 f'{file} begins with "0", which could be an id, or the header that pandas gives a '
                 f"column with no name. Write {quoted(key)} above it, or in its place."
             )
     if key is not None:
-        doubts += listed.doubts_of_column(key)
-    if doubts and origin.data.rules.refuses_doubtful_lists:
-        raise InputError(doubts[0])
+        listed.require_whole_ids(key)
     found = select(names, listed.naming(key), file)
     if header and key:
         listed.require_agreement(lines, found.rows, key)
-    going_on = "" if header else f" This run has always gone by {found.named_by}, and does now."
-    cautions = [doubt + going_on for doubt in doubts]
+    if not key:  # The next export numbers an unnamed index anew, so it too counts as places.
+        found = replace(found, places_header=listed.numbers_header if key is None else "index")
+    cautions = []
     if elsewhere := listed.rows_at_other_clients(key, names):
         cautions.append(
             f"{len(elsewhere):,} further rows of {origin.path.name} have a listed name, but were "

@@ -35,7 +35,7 @@ def _batches(inputs: Sequence[Tensor], size: int) -> Iterator[tuple[int | None, 
     """Deal the inputs' indices into batches of one shape. None leaves a place empty."""
     queues: dict[torch.Size, list[list[int]]] = defaultdict(lambda: [[] for _ in range(size)])
     for index, tensor in enumerate(inputs):
-        queues[tensor.shape][zlib.crc32(tensor.numpy()) % size].append(index)
+        queues[tensor.shape][zlib.crc32(tensor.numpy().data) % size].append(index)
     for of_one_shape in queues.values():
         yield from zip_longest(*of_one_shape)
 
@@ -52,7 +52,7 @@ class Backbone:
 
     def vectors(self, samples: Sequence[Any]) -> list[Array]:
         """Compute the vectors of texts, or of height × width × channels pictures from 0 to 1."""
-        inputs, found = list(map(self.prepare, samples)), {}
+        inputs, found = list(map(self.prepare, samples)), dict[int | None, Array]()
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ def repeatable(device: torch.device, tf32: bool = True) -> Iterator[None]:
         yield
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    memory = torch.utils.deterministic  # type: ignore[attr-defined]
+    memory: Any = torch.utils.deterministic
     before = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
     # use_deterministic_algorithms does the same, but imports the compiler, which takes seconds.
     torch.set_deterministic_debug_mode("warn")

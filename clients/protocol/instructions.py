@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat
@@ -28,6 +29,9 @@ REFERENCE = "reference"
 NOT_WHOLE = "canaries speak only for a whole client"
 """The problem of a reading of canaries, at a client that forgets only some samples or classes."""
 
+EVERY_SITE = ""
+"""Stands in a client's place for the people who are to be forgotten at all sites."""
+
 Part = Literal["keep", "forget", "all"]
 
 
@@ -44,42 +48,68 @@ def batches_per_epoch(samples: int, size: int) -> int:
     return count - 1 if count > 1 and samples % size == 1 else count
 
 
+ByClient = dict[str, tuple[str, ...]]
+
+
+def _joined(parts: Iterable[ByClient]) -> ByClient:
+    joined: dict[str, set[str]] = {}
+    for part in parts:
+        for client, names in part.items():
+            joined.setdefault(client, set()).update(names)
+    return {client: tuple(sorted(joined[client])) for client in sorted(joined)}
+
+
+def _less(own: ByClient, other: ByClient, clients: Collection[str]) -> ByClient:
+    left = {c: set(names).difference(other.get(c, ())) for c, names in own.items()}
+    return {c: tuple(sorted(names)) for c, names in left.items() if names and c not in clients}
+
+
 class Removal(Instruction):
-    """Data to remove: whole clients, whole classes, and samples by client and mark."""
+    """Data to remove: whole clients, whole classes, and by client, samples and people."""
 
     clients: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
-    samples: dict[str, tuple[str, ...]] = {}
+    samples: ByClient = {}
+    """The samples' marks."""
+    people: ByClient = Field(default={}, exclude_if=lambda people: not people)
+    """The names of the people's requests."""
 
-    def __bool__(self) -> bool:
-        return bool(self.clients or self.classes or self.samples)
-
-    def __or__(self, other: "Removal") -> "Removal":
-        return Removal(
-            clients=tuple(sorted({*self.clients, *other.clients})),
-            classes=tuple(sorted({*self.classes, *other.classes})),
-            samples={
-                client: tuple(
-                    sorted({*self.samples.get(client, ()), *other.samples.get(client, ())})
-                )
-                for client in sorted({*self.samples, *other.samples})
-            },
+    @classmethod
+    def union(cls, removals: Iterable["Removal"]) -> "Removal":
+        """Return all data that any of these covers."""
+        parts = list(removals)
+        return cls(
+            clients=tuple(sorted({client for part in parts for client in part.clients})),
+            classes=tuple(sorted({name for part in parts for name in part.classes})),
+            samples=_joined(part.samples for part in parts),
+            people=_joined(part.people for part in parts),
         )
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it takes some of a client's data, and leaves the rest."""
+        return bool(self.classes or self.samples or self.people)
+
+    def people_at(self, client: str) -> tuple[str, ...]:
+        """Return the requests of the people who are to be forgotten at one client."""
+        return (*self.people.get(client, ()), *self.people.get(EVERY_SITE, ()))
+
+    def __bool__(self) -> bool:
+        return bool(self.clients) or self.is_partial
+
+    def __or__(self, other: "Removal") -> "Removal":
+        return Removal.union([self, other])
+
     def __sub__(self, other: "Removal") -> "Removal":
-        left = {
-            client: tuple(sorted(set(marks) - set(other.samples.get(client, ()))))
-            for client, marks in self.samples.items()
-            if client not in other.clients
-        }
         return Removal(
             clients=tuple(sorted(set(self.clients) - set(other.clients))),
             classes=tuple(sorted(set(self.classes) - set(other.classes))),
-            samples={client: marks for client, marks in left.items() if marks},
+            samples=_less(self.samples, other.samples, other.clients),
+            people=_less(self.people, other.people, other.clients),
         )
 
     def overlaps(self, other: "Removal") -> bool:
-        """Whether `other` covers any of this data by the same client, class or sample."""
+        """Whether `other` covers any of this data by the same client, class, sample or person."""
         return self - other != self - Removal()
 
     def seen_by(self, client: str) -> "Removal":
@@ -88,6 +118,7 @@ class Removal(Instruction):
             clients=(client,) if client in self.clients else (),
             classes=self.classes,
             samples={client: self.samples[client]} if client in self.samples else {},
+            people={client: own} if (own := self.people_at(client)) else {},
         )
 
 

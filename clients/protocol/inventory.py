@@ -32,6 +32,9 @@ class Inventory(Instruction):
     """The site's samples by class, including held-out and forgotten ones."""
     digest: str = ""
     """A digest of the training samples and their labels."""
+    places: str = ""
+    """A digest that changes whenever a sample's line or index may have."""
+    has_id_column: bool = False
     sketch: tuple[str, ...] = ()
     """A MinHash of the samples. Sites that hold the same data have the same sketch."""
     key: str = ""
@@ -77,6 +80,8 @@ class SampleList(Instruction):
     """How many listed rows have the same values as a row with another id."""
     named_by: str = ""
     """How the list names its samples, such as 'the column "id"'."""
+    unstated_places: str = ""
+    """If it goes by places, and does not say of which version of the data: a header that would."""
     count: NonNegativeInt = 0
     """How many samples it names, held-out ones included."""
     cautions: tuple[str, ...] = ()

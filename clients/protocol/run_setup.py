@@ -7,8 +7,9 @@ from pydantic import Field
 from clients.protocol.base_models import Instruction, Section
 from clients.protocol.canaries import CanarySettings
 from clients.protocol.data_settings import DataOfTask, FinetuneSettings
-from clients.protocol.instructions import Profile
+from clients.protocol.instructions import EVERY_SITE, Profile
 from clients.protocol.inventory import Inventory, SampleList
+from clients.protocol.people import Sighting
 from clients.protocol.problems import CLASSIFICATION
 from clients.protocol.schema import Column, Schema
 
@@ -21,7 +22,7 @@ PARTITION = "fugas.partition"
 NAME_ONLY = "fugas.name-only"
 """Config key: answer the handshake with the client's id alone, and open no data."""
 SAMPLE_LISTS = "fugas.sample-lists"
-"""Config key: the files, on this client, that list samples to forget, as JSON."""
+"""Config key: as JSON, the files that list samples to forget, each with its request's age."""
 PICTURES = "fugas.pictures"
 """Config key that asks for sample images; properties key of the answer, as safetensors bytes."""
 TRAINING_ROUND = "fugas.training-round"
@@ -113,12 +114,17 @@ class Setup(Instruction):
     """Whether simulated sites take their keys from the user's own, and not from the seed."""
     residence: SentLayers | None = None
     """Set if frozen layers stay at the sites, and are left out of messages."""
+    agrees_anew: bool = Field(default=False, exclude_if=lambda anew: not anew)
+    """Whether nothing will train under `agreed`, so that a new label or missing cell may pass."""
+    people: tuple[tuple[str, str], ...] | None = Field(default=None, exclude_if=lambda p: p is None)
+    """In a federation: each client's `Barred`, as JSON, which is parsed only if it changes."""
 
     def seen_by(self, client: str) -> "Setup":
-        """Return the setup for one client, which need not learn who else plants a backdoor."""
+        """Return the setup for one client, without other clients' backdoors and people."""
         carries = self.trigger is not None and client in self.trigger.clients
         own = self.trigger and self.trigger.model_copy(update={"clients": (client,)})
-        return self.model_copy(update={"trigger": own if carries else None})
+        people = self.people and tuple(p for p in self.people if p[0] in (client, EVERY_SITE))
+        return self.model_copy(update={"trigger": own if carries else None, "people": people})
 
 
 class HandshakeReply(Instruction):
@@ -138,6 +144,10 @@ class HandshakeReply(Instruction):
     cautions: tuple[str, ...] = ()
     listings: dict[str, SampleList] = {}
     """The lists of samples that the node was asked to read, by file."""
+    id_key: str | None = None
+    """If its samples have ids: the public key to which a person's id is to be encrypted."""
+    sightings: dict[str, Sighting] = {}
+    """The people that the node was asked to look for, by request."""
     holding: Inventory | None = None
     pool: str | None = None
     """For a share of a pool: a digest of all that decides who owns which sample."""

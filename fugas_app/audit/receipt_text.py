@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.common.errors import quoted, quoted_list
+from clients.protocol.instructions import EVERY_SITE
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import DAMAGED, PROVEN, STILL_SEEN, LedgerRequest, PurgeRecord
@@ -21,10 +22,13 @@ _SUMMED_UP = {
 }
 
 
-def _named(clients: Sequence[str], classes: Sequence[str], samples: Mapping[str, str]) -> str:
+def _named(
+    clients: Sequence[str], classes: Sequence[str], samples: Mapping[str, str], people: int = 0
+) -> str:
     kinds = (("client", clients), ("class", classes))
     parts = [f"{word} {quoted_list(names)}" for word, names in kinds if names]
     parts += [f"{which} of client {quoted(client)}" for client, which in samples.items()]
+    parts += [f"{people:,} {'person' if people == 1 else 'people'}"] if people else []
     return " and ".join(parts)
 
 
@@ -32,30 +36,40 @@ def subject(receipt: Receipt) -> str:
     """Name the data that a receipt is about, as in `client "3" and class "cat"`."""
     forgotten = receipt["forgotten"]
     samples = {client: f"{count} samples" for client, count in forgotten["samples"].items()}
-    return _named(forgotten["clients"], forgotten["classes"], samples)
+    return _named(forgotten["clients"], forgotten["classes"], samples, forgotten.get("people", 0))
 
 
 def subject_of(request: LedgerRequest | InboxRequest) -> str:
     """Name the data that a request is about, even if its lists have not been read yet."""
     removal, lists = request.removal, request.target.sample_lists
+    if request.target.person:
+        sites = removal.people.keys() - {EVERY_SITE}
+        return f"a person at {quoted_list(sites)}" if sites else "a person"
+    people = 0 if request.target else sum(map(len, removal.people.values()))
     samples = {client: f"the samples in {quoted(file)}" for client, file in lists.items()}
     samples |= {client: f"{len(marks)} samples" for client, marks in removal.samples.items()}
-    return _named(removal.clients, removal.classes, samples)
+    return _named(removal.clients, removal.classes, samples, people)
 
 
 def still_open(manifest: Manifest, without: LedgerRequest | None = None) -> list[str]:
     """Give a sentence for each request that the model has not honoured, apart from `without`."""
-    seen = manifest.still_seen()
-    return [
-        f"The request for {subject_of(request)} is still open: "
-        + (
-            "the audit still sees its data."
-            if request in seen
-            else "the model has not unlearned it."
-        )
-        for request in manifest.open_requests()
-        if request is not without
-    ]
+    seen, sentences, people = manifest.still_seen(), [], 0
+    for request in manifest.open_requests():
+        if isinstance(request, InboxRequest) and request.person and request.person.problem:
+            name = quoted(request.reference) if request.reference else request.name
+            sentences.append(f"The request {name} is still open: {request.person.problem}")
+        elif request.target.person:
+            people += 1
+        elif request is not without:
+            why = (
+                "the audit still sees its data"
+                if request in seen
+                else "the model has not unlearned it"
+            )
+            sentences.append(f"The request for {subject_of(request)} is still open: {why}.")
+    if people:
+        sentences.append(f"The model has yet to unlearn {_named((), (), {}, people)}.")
+    return sentences
 
 
 def describe_purge(purge: PurgeRecord) -> str:

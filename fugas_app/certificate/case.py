@@ -9,10 +9,14 @@ from typing import NamedTuple
 from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Removal
 from fugas_app.audit.receipt_text import Receipt
-from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.inbox import InboxRequest, Person
 from fugas_app.store.integrity import read_receipt
+from fugas_app.store.ledger import inbox_name_of
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import CERTAIN, PROVEN, STILL_SEEN, LedgerRequest
+from fugas_app.store.manifest_entries import CERTAIN, PROVEN, RETRAINED, STILL_SEEN, LedgerRequest
+from strategies import EXACT
+
+NOTHING_FOUND = "nothing-found"
 
 
 class Statement(NamedTuple):
@@ -44,13 +48,30 @@ class Case:
         """The data that the request names."""
         return self.asked.removal
 
+    @cached_property
+    def as_made(self) -> InboxRequest | None:
+        """The request's file in the inbox, if it has one."""
+        name = inbox_name_of(self.asked)
+        return next((request for request in self.manifest.inbox if request.name == name), None)
+
+    @property
+    def person(self) -> Person | None:
+        """The person whom the request names, if it is for one."""
+        return self.as_made.person if self.as_made else None
+
     @property
     def made_at(self) -> str:
         """When the request was recorded. An attempt that it took over may have begun before."""
-        if isinstance(asked := self.asked, InboxRequest):
-            return asked.made_at
-        own = (request.made_at for request in self.manifest.inbox if request.name == asked.notice)
-        return next(own, asked.requested_at)
+        asked = self.as_made or self.asked
+        return asked.made_at if isinstance(asked, InboxRequest) else asked.requested_at
+
+    @cached_property
+    def is_proven_apart(self) -> bool:
+        """Whether its person is gone for certain, whatever doubts the attempt had about others."""
+        proven = self.attempt.proves if self.attempt and self.attempt.is_certain else Removal()
+        return bool(self.person and self.removal) and not self.removal - Removal(
+            people=proven.people
+        )
 
     @cached_property
     def receipt(self) -> Receipt | None:
@@ -60,7 +81,9 @@ class Case:
 
     @property
     def verdict(self) -> str | None:
-        """The audit's verdict on the attempt's model."""
+        """The verdict on this data in the attempt's model."""
+        if self.attempt and self.is_proven_apart:
+            return RETRAINED if self.attempt.clean else EXACT
         return self.receipt["audit"][-1]["verdict"] if self.receipt else None
 
     @property
@@ -99,36 +122,53 @@ class Case:
 
     @property
     def outcome(self) -> str:
-        """The verdict, or "failed", "unfinished", "covered" or "seen-again" in its place."""
+        """The verdict, or "failed", "unfinished", "covered", "seen-again" or "nothing-found"."""
         if self.verdict is None:
             is_running = self.attempt and self.attempt.status == "pending"
             return "covered" if self.honoured_by and not is_running else "unfinished"
         if not self.adopted:
             return "failed"
-        return "seen-again" if self.verdict in PROVEN and self.seen_elsewhere else self.verdict
+        if self.verdict in PROVEN and self.seen_elsewhere:
+            return "seen-again"
+        person = self.person
+        if person and (
+            person.problem
+            or (person.sightings and not person.rows and self.is_proven_apart and person.is_checked)
+        ):
+            return NOTHING_FOUND
+        return self.verdict
 
 
 def _certain_for(manifest: Manifest, removal: Removal, after: int = 0) -> LedgerRequest | None:
     """The first attempt, for whichever request, that removed all of this data for certain."""
-    certain = (r for r in manifest.adopted() if r.verdict in CERTAIN and r.number > after)
+    is_person = removal == Removal(people=removal.people)
+    later = (request for request in manifest.adopted() if request.number > after)
+    certain = (r for r in later if r.verdict in CERTAIN or (is_person and r.is_certain))
     return next((r for r in certain if removal and not removal - r.proves), None)
 
 
 def _attempt_for(manifest: Manifest, request: LedgerRequest) -> LedgerRequest:
     """A request's last attempt gives way to later work that made the removal certain."""
     if not request.closed:
-        return _certain_for(manifest, request.removal) or request
+        covering = (r for r in manifest.adopted() if not request.removal - r.removal)
+        shared = next(covering, request) if request.target.person else request
+        return _certain_for(manifest, request.removal) or shared
     later = (other.notice for other in manifest.ledger[request.number :])
     if request.verdict in CERTAIN or request.notice in later:
         return request
     return _certain_for(manifest, request.removal, after=request.number) or request
 
 
+def case_of(out: Path, manifest: Manifest, request: LedgerRequest) -> Case:
+    """Gather the case of an entry in the ledger."""
+    return Case(out, manifest, request, _attempt_for(manifest, request))
+
+
 def find_case(out: Path, manifest: Manifest, name: str) -> Case:
     """Look a request up by its number, or by its id if it has had no attempt yet."""
     for request in reversed(manifest.ledger):
         if name in (str(request.number), request.notice):
-            return Case(out, manifest, request, _attempt_for(manifest, request))
+            return case_of(out, manifest, request)
     entered = {request.notice for request in manifest.ledger}
     waiting = {request.name: request for request in manifest.inbox if request.name not in entered}
     if name in waiting:

@@ -6,14 +6,26 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from clients.common.errors import InputError
-from fugas_app.store.export import EXPORT, EXPORT_LIST, find_export_list, listed_model
+from fugas_app.store.export import (
+    EXPORT,
+    EXPORT_LIST,
+    find_export_list,
+    honoured_in,
+    listed_model,
+    split_statement,
+)
 from fugas_app.store.files import DamageError, sha256_of
-from fugas_app.store.signing import Document, SignatureError, opened, read_public_key
+from fugas_app.store.signing import (
+    MOST_SIGNED_BYTES,
+    Document,
+    SignatureError,
+    opened,
+    read_public_key,
+)
 from fugas_app.store.tensors import read_facts
 
 CERTIFICATE = "fugas certificate"
 """The `kind` of a certificate."""
-_LARGEST = 1 << 26
 
 
 @dataclass
@@ -45,19 +57,25 @@ def _claimed_source(model: Path) -> str | None:
     return facts.get("stored-sha256") if isinstance(facts, dict) else None
 
 
-def _check_model(model: Path, key: Ed25519PublicKey, hashes: Document, found: Findings) -> None:
-    found.model_is_certified = False
-    digests = {sha256_of(model)} if model.is_file() else set()
+def _check_model(model: Path, key: Ed25519PublicKey, document: Document, found: Findings) -> None:
+    found.model_is_certified, hashes = False, document["model"]
+    digests, tokens = set[str](), list[str]()
+    if model.is_file():
+        digest, statement = split_statement(model)
+        digests, tokens = {digest}, honoured_in(statement, digest, key)
     certified = {hashes["sha256"], hashes["export-sha256"]} - {None}
-    if not digests & certified and (listing := find_export_list(model)):
+    if not (digests & certified or tokens) and (listing := find_export_list(model)):
         try:
-            digests = listed_model(listing, key)
+            digests, tokens = listed_model(listing, key)
         except InputError as error:
             found.problems.append(f"{model} is not the certified model: {error}")
             return
-    if digests & certified:
+    if digests & certified or document.get("token") in tokens:
         found.model_is_certified = True
-        found.notes.append(f"{model} is the certified model.")
+        is_later = "a later model, and its signed statement says that it honours this request"
+        found.notes.append(
+            f"{model} is {'the certified model' if digests & certified else is_later}."
+        )
         return
     hints = {*digests, _claimed_source(model)} - {None}
     why = "" if certified else " This certificate vouches for no model."
@@ -67,7 +85,9 @@ def _check_model(model: Path, key: Ed25519PublicKey, hashes: Document, found: Fi
         why += " It matches a later model, which was in use when the certificate was issued."
     elif not digests:
         why += f" It is a folder without the {EXPORT_LIST} that fugas export writes."
-    found.problems.append(f"{model} is not the certified model.{why}")
+    found.problems.append(
+        f"{model} is not the certified model, and does not state that it honours this request.{why}"
+    )
 
 
 def _check_folder(listing: Path, key: Ed25519PublicKey, found: Findings) -> None:
@@ -91,14 +111,14 @@ def check_signed(file: Path, key: Path, model: Path | None = None) -> Findings:
     public, found = read_public_key(key), Findings()
     try:
         with file.open("rb") as stream:
-            found.document = document = opened(stream.read(_LARGEST), public)
+            found.document = document = opened(stream.read(MOST_SIGNED_BYTES), public)
     except SignatureError as error:
         found.problems.append(f"{file} {error}.")
         return found
     if document["kind"] == CERTIFICATE:
         _check_page(file, document, found)
         if model:
-            _check_model(model, public, document["model"], found)
+            _check_model(model, public, document, found)
     elif model:
         raise InputError(f"--model goes with a certificate, and {file} is none.")
     elif document["kind"] == EXPORT:

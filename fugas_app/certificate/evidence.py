@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from fugas_app.audit.findings import Finding, for_certificate
+from fugas_app.audit.findings import CATALOGUE, Finding, for_certificate
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
@@ -20,6 +20,10 @@ _PLANTED = {
 }
 _CHECKS = {"tracer": "tracer", "canary": "canaries"}
 """The key of each planted trace's check."""
+_UNCHECKED = (
+    "A site was away, so the new model has none of its records. It has yet to {}, and later models "
+    "that it helps to train are covered only once it has."
+)
 _OF_ONE_LIST = ("unmatched", "twins")
 _MAY_BE_IN_USE = {"copies-found", "vouched", "outlived", "repartitioned"}
 """The findings by which a retraining may have used the data after all."""
@@ -67,7 +71,7 @@ def _readings(case: Case, receipt: Receipt) -> Iterator[Statement]:
 
 def _of_a_trained_model(case: Case, receipt: Receipt) -> Iterator[Statement]:
     retrained = receipt["method"]["name"] in RETRAININGS
-    is_doubted = _MAY_BE_IN_USE & {found["code"] for found in receipt["findings"]}
+    is_doubted = any(f["code"] in _MAY_BE_IN_USE and _is_own(case, f) for f in receipt["findings"])
     if retrained and not (is_doubted or case.verdict in STILL_SEEN):
         yield Statement(
             "left-out",
@@ -120,6 +124,8 @@ def shown(case: Case) -> Iterator[Statement]:
 
 def _is_own(case: Case, found: Finding) -> bool:
     """The receipt of a retraining also speaks of the lists of other people's requests."""
+    if case.is_proven_apart and found["code"] in (*_MAY_BE_IN_USE, "shaped-totals"):
+        return False
     if found["code"] not in _OF_ONE_LIST:
         return True
     lists = (asked for asked in case.manifest.inbox if asked.name == found.get("notice"))
@@ -141,6 +147,30 @@ def _from_the_findings(case: Case, receipt: Receipt) -> Iterator[Statement]:
     yield from map(Statement._make, said.items())
 
 
+def _of_an_id(case: Case) -> Iterator[Statement]:
+    manifest, person = case.manifest, case.person
+    if person is None:
+        if case.removal.people and case.asked.target:
+            yield Statement("unchecked", _UNCHECKED.format("read the list"))
+        return
+    if not person.is_checked and person.unasked(manifest.staying()):
+        yield Statement("unchecked", _UNCHECKED.format("confirm that the id is right"))
+    if any(seen.look_alikes for seen in person.sightings.values()):
+        yield Statement(
+            "look-alikes",
+            "Some records have an id that differs only in capitals, spaces or zeros. They were "
+            "taken to be someone else's, and are still used.",
+        )
+    text = "Records under another id are not covered."
+    if not person.everywhere:
+        text = "Records at another site, or under another id, are not covered."
+        own, staying = manifest.clients[person.site].holding, manifest.staying() - {person.site}
+        others = (manifest.clients[client].holding for client in staying)
+        if own and any(other and own.resembles(other.sketch) for other in others):
+            yield Statement("copies-found", str(CATALOGUE["copies-found"].certificate))
+    yield Statement("other-ids", text)
+
+
 def not_shown(case: Case) -> Iterator[Statement]:
     """Say what the evidence leaves open."""
     if not (case.receipt and case.adopted):
@@ -154,10 +184,11 @@ def not_shown(case: Case) -> Iterator[Statement]:
             "Some of this data may have been left to earlier work, which tests did not confirm.",
         )
     yield from _from_the_findings(case, case.receipt)
+    yield from _of_an_id(case)
     if case.removal.clients or case.removal.samples:
         text = "Copies of the same records at another site are not covered, and could go unnoticed."
         yield Statement("copies", text)
-    is_partial = case.removal.samples or case.removal.classes
+    is_partial = case.removal.is_partial
     if case.receipt["format-version"] < 3 and case.manifest.settings.tracer.strength and is_partial:
         text = (
             "That release's test pattern could carry a faint trace of rare values in the records."

@@ -67,8 +67,7 @@ class Holdings:
         out, manifest, removal = self._out, self._manifest, self._removal
         if manifest.settings.is_exact:
             return any(file.parent.name == SITE_SUMS for file in outdated_files(out, manifest))
-        partly = removal.samples or removal.classes
-        if (carrying_sums if partly else stale_sums)(out, manifest):
+        if (carrying_sums if removal.is_partial else stale_sums)(out, manifest):
             return True
         owners = (SumFiles(phase, sys.maxsize).keys() for phase in phases_with_sums(out))
         return any(clients & set(removal.clients) for clients in owners)
@@ -136,6 +135,8 @@ def _kept_for_good(case: Case) -> Iterator[Statement]:
     holdings = (manifest.clients[client].holding for client in removal.clients)
     if removal.samples:
         text += " A coded mark of each record, by which it is kept out of training."
+    if case.person and case.person.id:
+        text += " The id in a code that only sites can read, and a coded mark of each record."
     if any(holding and holding.sketch for holding in holdings):
         text += " A short coded summary of the site's data, to notice if it returns."
     yield Statement("record-kept", text)

@@ -4,30 +4,34 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clients.common.errors import InputError
 from fugas_app import __version__
 from fugas_app.audit.verification import verify_record
 from fugas_app.certificate import evidence, outcome
-from fugas_app.certificate.case import Case
+from fugas_app.certificate.case import Case, Statement, case_of
 from fugas_app.certificate.checking import CERTIFICATE
 from fugas_app.certificate.holdings import deleted_and_kept
 from fugas_app.certificate.page import render
 from fugas_app.events import append_to_log, printable
-from fugas_app.store.files import LOG, write_whole
+from fugas_app.store.export import request_token
+from fugas_app.store.files import LOG, make_folder, write_whole
 from fugas_app.store.inbox import INBOX, InboxRequest
 from fugas_app.store.integrity import current_phase
-from fugas_app.store.manifest import FORMAT_VERSION
-from fugas_app.store.manifest_entries import now
+from fugas_app.store.manifest import FORMAT_VERSION, Manifest
+from fugas_app.store.manifest_entries import CERTAIN, LedgerRequest, now
 from fugas_app.store.signing import Document, fingerprint, signed, signing_key
 
+CERTIFICATES = "certificates"
 _RESERVED = re.compile(rf"report|(request|training|purge)-\d+(/.*)?|({INBOX}|receipts)/.*")
 
 
-def _document(case: Case) -> Document:
-    deleted, kept = deleted_and_kept(case)
+def _document(case: Case, deleted: list[Statement], kept: list[Statement]) -> Document:
     reservations = list(evidence.not_shown(case))
     sections = [
         ("asked", "What was asked", outcome.asked(case)),
@@ -87,22 +91,74 @@ def _require_free(page: Path, original: Path, document: Document, key: str) -> N
             )
 
 
-def issue(case: Case, name: Path) -> tuple[Document, Path, Path]:
-    """Write NAME.html and NAME.json for a request. Returns the certificate and the two files."""
-    out, manifest = case.out, case.manifest
-    page, original = _files_for(out, name)
+def _require_sound_record(out: Path, manifest: Manifest) -> None:
     found = verify_record(out, manifest)
     if manifest.current:
         found.attempt(current_phase, out, manifest)
     if found.problems:
         lead = f"the record in {out} does not verify, so nothing is signed:"
         raise InputError("\n  ".join([lead, *found.problems]))
-    document, key = _document(case), signing_key(out)
-    _require_free(page, original, document, key_name := fingerprint(key.public_key()))
-    html = render(document, key_name).encode(errors="replace")
+
+
+def _write(
+    case: Case, document: Document, key: Ed25519PrivateKey, page: Path, original: Path
+) -> None:
+    html = render(document, fingerprint(key.public_key())).encode(errors="replace")
+    document["token"] = request_token(key, case.asked)
     document["page-sha256"] = hashlib.sha256(html).hexdigest()
     # The JSON file goes first, since it is what lets the same command replace both.
     write_whole(original, signed(document, key), shared=True)
     write_whole(page, html, shared=True)
-    append_to_log(out / LOG, "done", f"Certificate for request {document['request']}: {original}")
+
+
+def issue(case: Case, name: Path) -> tuple[Document, Path, Path]:
+    """Write NAME.html and NAME.json for a request. Returns the certificate and the two files."""
+    page, original = _files_for(case.out, name)
+    _require_sound_record(case.out, case.manifest)
+    document, key = _document(case, *deleted_and_kept(case)), signing_key(case.out)
+    _require_free(page, original, document, fingerprint(key.public_key()))
+    _write(case, document, key, page, original)
+    append_to_log(
+        case.out / LOG, "done", f"Certificate for request {document['request']}: {original}"
+    )
     return document, page, original
+
+
+def _due(manifest: Manifest) -> list[LedgerRequest]:
+    """The latest entry of each request that the model has unlearned, unless it is certified."""
+    forgotten = manifest.forgotten()
+    latest = {r.notice or r.number: r for r in manifest.ledger if r.target}
+    return [r for r in latest.values() if not (r.certified or r.removal - forgotten)]
+
+
+def issue_due(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> list[str]:
+    """Write into `certificates/` each certificate that is missing, or may have improved."""
+    if not (due := _due(manifest)):
+        return []
+    try:
+        _require_sound_record(out, manifest)
+        key = signing_key(out)
+    except InputError as error:
+        warn(f"no certificate was written: {error}")
+        return []
+    make_folder(folder := out / CERTIFICATES)
+    holdings: dict[object, tuple[list[Statement], list[Statement]]] = {}
+    for request in due:
+        case = case_of(out, manifest, request)
+        # The folder is searched once for all the people whom one attempt has removed from a site.
+        alike = (
+            (case.attempt and case.attempt.number, *request.removal.people, bool(case.person.id))
+            if case.person
+            else request.number
+        )
+        if alike not in holdings:
+            holdings[alike] = deleted_and_kept(case)
+        document, name = _document(case, *holdings[alike]), folder / request.folder
+        _write(case, document, key, name.with_suffix(".html"), name.with_suffix(".json"))
+        codes = {s["code"] for section in document["sections"] for s in section["statements"]}
+        is_doubted = case.verdict not in CERTAIN or (case.person and case.person.problem)
+        request.certified = not (is_doubted or codes & {"not-purged", "unchecked"})
+    manifest.save(out)
+    if len(due) == 1:
+        return [f"Certificate: {folder / due[0].folder}.html, and its signed copy in .json."]
+    return [f"{len(due):,} certificates are in {folder}. fugas status gives each one's reference."]

@@ -6,9 +6,10 @@ No sentence of a receipt is copied, since those name other clients and the serve
 from collections.abc import Iterable, Iterator
 
 from clients.common.errors import quoted, quoted_list
+from clients.protocol.instructions import EVERY_SITE
 from clients.protocol.inventory import share_in
-from fugas_app.certificate.case import Case, Statement, written_out
-from fugas_app.store.inbox import InboxRequest
+from fugas_app.certificate.case import NOTHING_FOUND, Case, Statement, written_out
+from fugas_app.store.inbox import InboxRequest, Person
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_entries import PROVEN, LedgerRequest
 from strategies import CONTINUE, EXACT, METHODS, RETRAININGS
@@ -19,6 +20,10 @@ _HEADLINES = {
     "forgotten": (
         "The data has been removed from the model as far as tests can tell: they found signs of it "
         "before, and found none afterwards."
+    ),
+    NOTHING_FOUND: (
+        "No record was found under the id that the operator gave, so this page cannot say that any "
+        "was removed."
     ),
     "seen-again": (
         "The removal is in doubt: the tests were passed at first, but a later test found signs of "
@@ -46,7 +51,7 @@ _HEADLINES = {
     ),
 }
 _GAPS = {"copies-found", "unmatched", "partly-measured", "vouched", "earlier-part", "repartitioned"}
-_GAPS |= {"starting-point", "outlived"}
+_GAPS |= {"starting-point", "outlived", "look-alikes", "unchecked"}
 """Reservations by which some of the very records may still be in the model."""
 
 
@@ -67,6 +72,13 @@ def _subject(case: Case) -> str:
     removal = case.removal
     if not case.asked.target:  # A rebuild covers everyone's requests, and must name none of them.
         return "all data that earlier requests had named"
+    if person := case.person:
+        where = (
+            "every site"
+            if EVERY_SITE in (removal.people or [person.site])
+            else f"the site {quoted(person.site)}"
+        )
+        return f"all records of one person at {where}"
     parts = []
     if removal.clients:
         sites = "site" if len(removal.clients) == 1 else "sites"
@@ -79,7 +91,7 @@ def _subject(case: Case) -> str:
             parts.append(f"{len(marks):,} {records} drawn at random from the site {quoted(client)}")
         else:
             parts.append(f"{len(marks):,} chosen {records} of the site {quoted(client)}")
-    unread = case.asked.unread() if isinstance(case.asked, InboxRequest) else ()
+    unread = case.asked.unread() if isinstance(case.asked, InboxRequest) else removal.people
     parts += [f"the records on a list at the site {quoted(client)}" for client in unread]
     return ", and ".join(parts)
 
@@ -91,7 +103,27 @@ def asked(case: Case) -> Iterator[Statement]:
         f"On {written_out(case.made_at)}, the operator recorded a request to remove from the model "
         f"{_subject(case)}.",
     )
-    yield Statement("barred", "The request bars that data from all further training.")
+    if case.person:
+        yield from _on_the_person(case, case.person)
+    elif case.asked.target.sample_lists:
+        text = "The request bars those records from all further training at their site."
+        yield Statement("barred", text)
+    else:
+        yield Statement("barred", "The request bars that data from all further training.")
+
+
+def _on_the_person(case: Case, person: Person) -> Iterator[Statement]:
+    if rows := person.rows:
+        yield Statement("found", f"{rows:,} {'record was' if rows == 1 else 'records were'} found.")
+    elif case.outcome == NOTHING_FOUND:
+        text = "The id may be wrong, or the records may have been deleted before the request."
+        yield Statement("not-found", text)
+    elif person.site and person.site not in case.manifest.staying():
+        yield Statement("site-left", "That site has left, with all of its records.")
+    where = "at every site, also at one that joins later" if person.everywhere else "at that site"
+    yield Statement(
+        "barred", f"All records under that id, later ones too, are barred from training {where}."
+    )
 
 
 def _way(attempt: LedgerRequest) -> Statement:
@@ -153,7 +185,7 @@ def done(case: Case) -> Iterator[Statement]:
         state = "has not finished" if attempt.status == "pending" else "was given up"
         yield Statement(attempt.status, f"An attempt was entered in the record, and {state}.")
     else:
-        if attempt is not case.asked:
+        if attempt is not case.asked and not case.is_proven_apart:
             text = "Separate work took in all of this data, and is described here."
             yield Statement("shared-attempt", text)
         if case.adopted:
@@ -192,4 +224,6 @@ def resulting_model(case: Case) -> Iterator[Statement]:
             "The new model was put into use, and has since been replaced by a later one. This page "
             "is about the model that came of this request.",
         )
-    yield Statement("fingerprint", "Its file has this fingerprint (SHA-256):")
+    if case.verdict in PROVEN and case.asked.target:
+        text = "Each later export says in a signed statement whether it honours this request."
+        yield Statement("later-models", text)

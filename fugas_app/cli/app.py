@@ -145,6 +145,17 @@ def forget(
     clients: Clients = None,
     classes: Classes = None,
     samples: Samples = None,
+    person: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SITE=ID|ID", help="A person, by their id in the run's id column."),
+    ] = None,
+    people: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A table with the columns id, reference and maybe site."),
+    ] = None,
+    record_only: Annotated[
+        bool, typer.Option("--record-only", help="Bar the data now, and retrain later.")
+    ] = False,
     method: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"By default {DEFAULT_METHOD}, which is certain."),
@@ -172,8 +183,10 @@ def forget(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove clients, classes or samples from a trained model, and write a receipt."""
+    """Remove people, clients, classes or samples. With none named, honour all open requests."""
     from fugas_app.operations import commands
+    from fugas_app.operations.people import forget_people
+    from fugas_app.operations.people_list import named_in
     from fugas_app.settings.job import RequestSpec
     from fugas_app.settings.requests import sample_lists
 
@@ -194,13 +207,15 @@ def forget(
         until_forgotten=until_forgotten,
         without=without or (),
         keep_old=keep_old,
+        record_only=record_only,
         **request,
     )
+    named = [*named_in(person or (), reference), *named_in(people or (), reference)]
     if dry_run:
         from fugas_app.cli.dry_run import show_dry_run
 
-        show_dry_run(job, as_json)
-    elif commands.forget(job):
+        show_dry_run(job, as_json, named)
+    elif forget_people(job, named) if named else commands.forget(job):
         raise typer.Exit(TRACE_FOUND)
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from clients.common.errors import quoted, quoted_list
+from clients.common.errors import quoted, quoted_list, raise_all
 from clients.data.preview import row_line
 from clients.protocol.instructions import Removal
 from fugas_app import terminal
@@ -18,6 +18,8 @@ from fugas_app.audit.probes.canaries import trusts_canaries
 from fugas_app.audit.probes.tracer import CLEAR
 from fugas_app.events import Reporter
 from fugas_app.operations import preflight
+from fugas_app.operations.people import Batch
+from fugas_app.operations.people_list import NamedPerson
 from fugas_app.pipeline.choice import choose_method, is_needed, is_repeat, retained_counts
 from fugas_app.pipeline.run import Run
 from fugas_app.rounds.first_weights import origin_of
@@ -70,7 +72,7 @@ def _expected_canary_z(manifest: Manifest, removal: Removal) -> float | None:
     """The leaving clients' canaries, pooled; or the weakest's, if that one bars a verdict."""
     found = [manifest.clients[client].canary_z for client in removal.clients]
     known = [z for z in found if z is not None]
-    if removal.classes or removal.samples or not known or len(known) < len(found):
+    if removal.is_partial or not known or len(known) < len(found):
         return None
     return sum(known) / math.sqrt(len(known)) if min(known) > CLEAR else min(known)
 
@@ -100,7 +102,7 @@ def _cost(run: Run, method: Method) -> dict[str, Any]:
 
 def _expected_evidence(run: Run, method: Method, covered: Counter[str]) -> dict[str, Any]:
     settings, removal = run.job.settings, run.removal
-    is_whole = not (removal.classes or removal.samples)
+    is_whole = not removal.is_partial
     is_counted = removal.samples.keys() <= covered.keys()
     return {
         "tracer": bool(settings.tracer.strength),
@@ -123,15 +125,22 @@ def _certainty(run: Run, method: Method) -> dict[str, Any]:
         "is-certain": method.name in CERTAIN_METHODS and not (doubts or stops),
         "doubts": doubts,
         "stops": stops,
-        "without": run.job.without if method.name in RETRAININGS else (),
+        "without": run.job.without if method.name in CERTAIN_METHODS else (),
         "may-purge": not run.job.keep_old,
     }
 
 
-def preview(job: Job) -> dict[str, Any]:
+def preview(job: Job, people: Sequence[NamedPerson] = ()) -> dict[str, Any]:
     """Work out what the job's request would cover and cost, and what its audit could show."""
     out = Path(str(job.settings.out))
-    manifest = load_manifest(out, "federation")
+    manifest, made = load_manifest(out, "federation"), []
+    if people:
+        batch = Batch(job, people)
+        batch.manifest.keep_id_settings(job.settings.data)
+        job, manifest, made = batch.job, batch.manifest, batch.requests()
+        raise_all(batch.refusals)
+        manifest.inbox += [request for _, request in made]
+    rows = preflight.count_rows(job, manifest) if made and job.superlink is None else None
     named, lists = check_request(out, manifest, job), job.target.sample_lists
     # A request that is made again means the samples that its lists named the first time.
     if again := [r.removal for r in manifest.still_seen() if job.target and r.target == job.target]:
@@ -152,6 +161,8 @@ def preview(job: Job) -> dict[str, Any]:
     facts = {
         "clients": new.clients,
         "classes": new.classes,
+        "people": sum(map(len, new.people.values())),
+        "rows-by-person": {} if rows is None else {p.title(): rows[r.name] for p, r in made},
         "training-samples": dict(covered),
         "listed": listed,
         "unread-lists": {client: lists[client] for client in sorted(lists.keys() - listed.keys())},
@@ -163,7 +174,7 @@ def preview(job: Job) -> dict[str, Any]:
         **_certainty(run, method),
     }
     if method.name == EXACT:
-        holders = SiteSums.of(out, manifest).holders(named)
+        holders = SiteSums.of(out, manifest).holders(run.removal)
         return facts | {"asks": sorted(holders - set(manifest.requested().clients))}
     return facts | {
         "may-go-on-to-retrain": job.until_forgotten and method.name not in CERTAIN_METHODS,
@@ -215,6 +226,10 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     for word, key in (("client", "clients"), ("class", "classes")):
         if facts[key]:
             yield f"It would remove {word} {quoted_list(facts[key])}."
+    if facts["people"]:
+        yield f"It would honour the requests of {facts['people']:,} people."
+    for person, rows in facts["rows-by-person"].items():
+        yield f"  {person}: {rows:,} rows"
     if counts := facts["training-samples"]:
         yield (
             f"It covers {sum(counts.values()):,} training samples, at client {quoted_list(counts)}."
@@ -264,9 +279,9 @@ def _method_sentences(facts: dict[str, Any]) -> Iterator[str]:
         yield from _on_evidence(facts)
 
 
-def show_dry_run(job: Job, as_json: bool) -> None:
+def show_dry_run(job: Job, as_json: bool, people: Sequence[NamedPerson] = ()) -> None:
     """Print the preview of the job's request, in sentences or as JSON."""
-    facts = preview(job)
+    facts = preview(job, people)
     if as_json:
         terminal.emit(facts)
     else:

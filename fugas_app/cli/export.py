@@ -1,5 +1,6 @@
 """`fugas export`: a stored model as a file of its own."""
 
+import hashlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -9,12 +10,19 @@ from fugas_app import terminal
 from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.settings.name_checks import display_names
-from fugas_app.store.export import whole_model, write_export_list
+from fugas_app.store.export import (
+    request_token,
+    split_statement,
+    whole_model,
+    with_statement,
+    write_export_list,
+)
 from fugas_app.store.files import sha256_of, write_whole
 from fugas_app.store.integrity import checked, current_phase, out_of_date, require_up_to_date
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import FROZEN, PhaseFolder
+from fugas_app.store.signing import signing_key
 from fugas_app.store.tensors import read_arrays, read_facts
 from strategies import EXACT
 
@@ -83,6 +91,17 @@ def _write_folders(file: Path, out: Path, manifest: Manifest) -> None:
             terminal.say(f"Wrote {target}.")
 
 
+def _stated(content: bytes, out: Path, manifest: Manifest) -> bytes:
+    if not (honoured := manifest.honoured()):
+        return content
+    try:
+        key = signing_key(out)
+    except InputError as error:
+        terminal.warn(f"the export does not state which requests it honours: {error}")
+        return content
+    return with_statement(content, key, (request_token(key, request) for request in honoured))
+
+
 def export(out: Path, file: Path, which: ModelChoice | None = None, force: bool = False) -> None:
     """Write a federation's current model, or the chosen model of a comparison, to `file`."""
     manifest = load_manifest(out)
@@ -103,7 +122,7 @@ def export(out: Path, file: Path, which: ModelChoice | None = None, force: bool 
     if (frozen := manifest.start_file(home, FROZEN)).relative_to(out).as_posix() in manifest.hashes:
         checked(out, manifest, frozen)
     content = whole_model(current.model, frozen)
-    if file.exists() and file.read_bytes() != content:
+    if file.exists() and split_statement(file)[0] != hashlib.sha256(content).hexdigest():
         raise InputError(
             f"{file} exists, and holds something else. Delete it, or use another name."
         )
@@ -112,7 +131,7 @@ def export(out: Path, file: Path, which: ModelChoice | None = None, force: bool 
         raise InputError(
             f"{file.with_suffix('')} exists, and the export would go there too. Use another name."
         )
-    write_whole(file, content, shared=True)
+    write_whole(file, _stated(content, out, manifest), shared=True)
     for sentence in filter(None, [out_of_date(manifest), *still_open(manifest)]):
         terminal.warn(sentence)
     terminal.say(f"Wrote {file} (SHA-256 {sha256_of(file)}).")

@@ -31,7 +31,7 @@ Confirmed = Annotated[
     typer.Option(
         "--confirm-absent",
         metavar="ID",
-        help="Vouch that this client no longer holds the forgotten data that it cannot find.",
+        help="Vouch that this person's rows, or those that this client cannot find, were deleted.",
     ),
 ]
 Clients = Annotated[

@@ -151,6 +151,14 @@ def _sources(
     return {path: partial(open_site, path, name, data) for name, path in paths.items()}, data
 
 
+def _kind_of_place(site: Site) -> str:
+    """Return the header that a list of these samples' places needs."""
+    if site.table is None:
+        return "index"
+    table = site.table.read()
+    return "index" if table.names_column(site.table.data) == "" else table.unit
+
+
 def inspect(
     source: str,
     config: str | None,
@@ -164,11 +172,14 @@ def inspect(
     if names:
         if len(sources) > 1:
             raise InputError(f"{source} holds several sites. Name one of them.")
-        listed = list(next(iter(sources.values()))().train.sample_names())
+        site = next(iter(sources.values()))()
+        listed = site.train.sample_names()
         if as_json:
             terminal.emit({"names": listed})
         else:
-            terminal.say("\n".join(listed))
+            terminal.say(
+                "\n".join(listed if site.train.has_ids else [_kind_of_place(site), *listed])
+            )
         return
     found = [_inspected(title, open_it, data) for title, open_it in sources.items()]
     if as_json:

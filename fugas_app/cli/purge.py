@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fugas_app import terminal
 from fugas_app.audit.receipt_text import describe_purge, still_open
+from fugas_app.certificate.issuing import issue_due
 from fugas_app.events import append_to_log
 from fugas_app.store.files import LOG, exclusive
 from fugas_app.store.integrity import current_phase, require_up_to_date
@@ -69,5 +70,7 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
             purge = erase(out, manifest, found)
             closing = f"{describe_purge(purge)} Receipt: {out / purge.receipt_file}"
             append_to_log(out / LOG, "done", closing)
-            terminal.say(f"Purged. {closing}")
+            terminal.say(
+                "\n".join([f"Purged. {closing}", *issue_due(out, manifest, terminal.warn)])
+            )
         _renew_report(out, manifest)

@@ -22,7 +22,9 @@ def _show(rows: list[Facts], headings: dict[str, str]) -> None:
 def _as_shown(request: Facts) -> Facts:
     """Beside a verdict such as inconclusive, "done" would read as if the data were gone."""
     state = "model adopted" if request["state"] == "done" else request["state"]
-    return request | {"number": request["number"] or request["id"], "state": state}
+    days = request["days-open"]
+    age = "" if days is None else f"for {days} {'day' if days == 1 else 'days'}"
+    return request | {"number": request["number"] or request["id"], "state": state, "open": age}
 
 
 def show_status(out: Path, as_json: bool) -> None:

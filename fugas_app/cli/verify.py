@@ -51,8 +51,6 @@ def _show(document: Document) -> None:
     terminal.say(f"Reference: {reference}. Issued: {document['issued-at']}.")
     for section in document["sections"]:
         texts = [statement["text"] for statement in section["statements"]]
-        if section["id"] == "model":
-            texts += filter(None, [document["model"]["export-sha256"]])
         terminal.say("\n  ".join([f"{section['title']}:", *texts]))
     terminal.say("")
 

@@ -18,6 +18,8 @@ from fugas_app.settings.keys import FederationSettings
 
 Place = tuple[int, int | None]
 """A node, and in a simulation the partition that it is to play."""
+Lists = Mapping[str, Mapping[str, float | None]]
+"""By client, the lists to read, each with the time of its request unless that is being made."""
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,22 @@ class HandshakePlan:
 
     setup: Setup
     scope: Scope
-    lists: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    lists: Lists = field(default_factory=dict)
 
     @property
     def private(self) -> bool:
         """Whether the plan holds anything that one client may hear and another may not."""
-        return bool(self.lists or self.setup.trigger) or self.scope != Scope()
+        return bool(self.lists or self.setup.trigger or self.setup.people) or self.scope != Scope()
 
     def told_to(self, client: str, simulated: bool) -> dict[str, Any]:
         """Build the config entries that tell one client its own part of the plan."""
         # A simulated node plays every client, and caches its work by the setup.
         setup = self.setup if simulated else self.setup.seen_by(client)
         told = {SETUP: setup.model_dump_json(), SCOPE: self.scope.seen_by(client).model_dump_json()}
-        return told | (
-            {SAMPLE_LISTS: json.dumps(self.lists[client])} if client in self.lists else {}
-        )
+        if client in self.lists:  # Ages, since the site's clock may differ from the server's.
+            ages = {file: made and time.time() - made for file, made in self.lists[client].items()}
+            told[SAMPLE_LISTS] = json.dumps(ages)
+        return told
 
 
 class Handshake:
@@ -110,7 +113,8 @@ class Handshake:
         if not plan.private:
             told = dict.fromkeys(places, plan.told_to("", simulated))
             return admitted(self._ask(told, keys).values())
-        asking = {SETUP: plan.setup.seen_by("").model_dump_json(), NAME_ONLY: True}
+        anyones = plan.setup.seen_by("").model_copy(update={"people": None})
+        asking = {SETUP: anyones.model_dump_json(), NAME_ONLY: True}
         owners = {place: self._admission.owner_of(keys.get(place[0])) for place in places}
         gone = plan.scope.excluded.clients
         clients = {

@@ -1,21 +1,21 @@
 """The clients of a run, addressed by stable id, alike in simulation and deployment."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
 from flwr.common import FitIns, FitRes
 from flwr.server.client_manager import SimpleClientManager
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, quoted, quoted_list
 from clients.protocol.instructions import Part, Scope
 from clients.protocol.inventory import DATA_CHANGED, MISSING, missing_digest
 from clients.protocol.run_setup import PARTITION, HandshakeReply, KeyFingerprint, Setup
 from fugas_app.errors import NewRequestError
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import Admission, Member, simulated_nodes
-from fugas_app.federation.handshake import Handshake, HandshakePlan
+from fugas_app.federation.handshake import Handshake, HandshakePlan, Lists
 from fugas_app.federation.return_guard import ReturnGuard
 from fugas_app.federation.transport import Failure, Question, Transport
 from fugas_app.settings.keys import Settings
@@ -67,7 +67,7 @@ class Federation:
         setup: Setup,
         scope: Scope,
         admission: Admission | None = None,
-        lists: Mapping[str, Sequence[str]] | None = None,
+        lists: Lists | None = None,
         dispensable: Collection[str] = (),
     ) -> None:
         """Find out which clients are there and what they hold, and make them the members.
@@ -106,6 +106,12 @@ class Federation:
             c: record.seal for c, record in admission.known.items() if record.seal
         }
         owners: dict[str, str] = {}
+        id_keys = {m.handshake.id_key: c for c, m in self.members.items() if m.handshake.id_key}
+        if self.setup.data.shared_ids and len(id_keys) > 1:
+            raise InputError(
+                f"clients {quoted_list(id_keys.values())} have different keys for ids. With "
+                "data.shared-ids, the id-key of every node must name a copy of one file."
+            )
         for client, member in sorted(self.members.items()):
             if self.key_changed(client):
                 self.reporter.warn(

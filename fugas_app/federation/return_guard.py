@@ -25,19 +25,35 @@ def _has_newcomers(then: Inventory, now: Inventory) -> bool:
 
 
 def check_sample_list(
-    client: str, found: SampleList, lost: int = 0, confirmed: Collection[str] = ()
+    client: str,
+    found: SampleList,
+    record: ClientRecord | None = None,
+    confirmed: Collection[str] = (),
 ) -> None:
-    """Refuse a list of samples that cannot be read, or that seems to have typing mistakes.
-
-    Names that match nothing count as mistakes, unless the site has deleted as many samples.
-    """
-    if found.problem:
-        raise MistakenRequestError(f"client {quoted(client)}: {found.problem}")
-    if len(found.absent) > lost and not is_among(client, confirmed):
-        raise MistakenRequestError(
-            f"client {quoted(client)}: {found.doubt} If the {len(found.absent):,} that it lacks "
-            "were deleted, add --confirm-absent with this client's id."
+    """Refuse a list of samples that cannot be read, or that may mean others than it finds."""
+    problem = found.problem
+    if record and found.unstated_places.rpartition("@")[2] not in ("", record.places):
+        problem = (
+            "its list goes by places, and its data has changed since the run first read it. Check "
+            f"the numbers against the data as it is now, and begin the list with "
+            f"{quoted(found.unstated_places)}."
         )
+    unknown = set(found.absent) - set(record.absent if record else ())
+    if unknown and not (problem or is_among(client, confirmed)):
+        problem = (
+            f"{found.doubt} If the {len(unknown):,} that it lacks were deleted, add "
+            "--confirm-absent with this client's id."
+        )
+    if problem:
+        raise MistakenRequestError(f"client {quoted(client)}: {problem}")
+
+
+def first_places(record: ClientRecord, now: Inventory) -> str:
+    """Return the version of a site's data that the run first saw. Format 3 did not note it."""
+    then = record.holding or now
+    is_same = (then.digest, then.size) == (now.digest, now.size)
+    is_first = is_same and not (record.absent or record.lost)
+    return record.places or (now.places if is_first else "unknown")
 
 
 def without_lost_labels(manifest: Manifest, inventory: Inventory) -> Inventory:
@@ -66,7 +82,8 @@ class ReturnGuard:
 
         It raises before anything is stored, so that the same command is refused again.
         """
-        reports = {m.client: m.handshake.holding for m in members if m.handshake.holding}
+        told = {member.client: member.handshake for member in members}
+        reports = {client: own.holding for client, own in told.items() if own.holding}
         doubts = {
             client: doubt
             for client, inventory in sorted(reports.items())
@@ -81,11 +98,11 @@ class ReturnGuard:
         before = self.manifest.model_dump(include={"clients"})
         for client, inventory in reports.items():
             if client in doubts:
-                member = next(m for m in members if m.client == client)
-                new = ClientRecord(pool=member.handshake.pool)
+                new = ClientRecord(pool=told[client].pool)
                 self.manifest.clients.setdefault(client, new).vouched = True
             if record := self.manifest.clients.get(client):
                 self._note(record, inventory, client, scope)
+                record.id_key = told[client].id_key
         if before != self.manifest.model_dump(include={"clients"}):
             self.manifest.save(self.out)
 
@@ -123,6 +140,11 @@ class ReturnGuard:
                 "has another key than the one that marked its forgotten samples, so it cannot "
                 "find them. Restore its key."
             )
+        if now.has_id_column:  # However such a row is edited, its id keeps it out.
+            missing = sum(
+                mark.startswith(".") or "." not in mark
+                for mark in {*now.missing} - {*record.absent}
+            )
         if missing and (then is None or shrunk < missing or _has_newcomers(then, now)):
             state = "has not shrunk to suit" if shrunk < missing else "has other changes too"
             return (
@@ -140,6 +162,7 @@ class ReturnGuard:
         return None
 
     def _note(self, record: ClientRecord, now: Inventory, client: str, scope: Scope) -> None:
+        record.places = first_places(record, now)
         then, asked = record.holding, set(scope.barred.samples.get(client, ()))
         if then:
             explained = max(

@@ -26,7 +26,7 @@ def _removal(
     federation: Federation, setup: Setup, target: RequestSpec, earlier: Removal
 ) -> Removal:
     samples = {}
-    if lists := {client: [which] for client, which in target.sample_lists.items()}:
+    if lists := {client: {which: None} for client, which in target.sample_lists.items()}:
         federation.shake_hands(setup, Scope(excluded=earlier), lists=lists)
     for client, (which,) in lists.items():
         sample_list = federation.members[client].handshake.listings[which]

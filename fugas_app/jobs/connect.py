@@ -19,6 +19,7 @@ from fugas_app.settings.name_checks import require_known_ids
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import ClientRecord
+from fugas_app.store.people import note_sightings
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ def setup_of(federation: Federation, settings: Settings, manifest: Manifest | No
     """Build the setup that clients are sent. A stored federation adds what it has agreed on."""
     if manifest is None:
         setup = settings.setup(settings.seeds[0], federation.partitions)
-        return setup.model_copy(update={"secret_keys": settings.has_own_data})
+        return setup.model_copy(update={"secret_keys": settings.has_own_data, "people": ()})
     return manifest.setup(settings, federation.partitions)
 
 
@@ -60,7 +61,9 @@ def record_clients(federation: Federation, job: Job, manifest: Manifest) -> None
         if bind and member.key:
             record.node_key = member.key
         record.seal = record.seal or member.handshake.seal
-        record.holding = record.holding or member.handshake.holding
+        record.id_key = member.handshake.id_key
+        if record.holding is None and (holding := member.handshake.holding):
+            record.holding, record.places = holding, holding.places
 
 
 def restart_on_new_request(federation: Federation, work: Callable[[], T]) -> T:
@@ -80,22 +83,33 @@ def connect_clients(
     scope: Callable[[], Scope],
     own: InboxRequest | None = None,
     dispensable: Collection[str] = (),
+    agrees_anew: bool = False,
 ) -> None:
-    """Shake hands with the federation's clients, and have them read their lists of samples.
+    """Shake hands with the federation's clients, and have them look up lists and people.
 
     `scope` is called again afterwards, since it grows with what the lists name. `own` is this job's
     request. The handshake does not wait for the clients in `dispensable`.
     """
+    if manifest.keep_id_settings(job.settings.data):
+        manifest.save(out)
     federation.return_guard = ReturnGuard(out, manifest, job.confirmed, federation.reporter)
-    setup = setup_of(federation, job.settings, manifest)
+
+    def setup() -> Setup:
+        return setup_of(federation, job.settings, manifest).model_copy(
+            update={"agrees_anew": agrees_anew}
+        )
+
     admission = admission_of(job, manifest)
-    lists = manifest.unread_lists()
-    first = scope()
-    if own:
-        for client, file in own.target.sample_lists.items():
-            lists[client] = (*lists.get(client, ()), file)
-    federation.shake_hands(setup, first, admission, lists, dispensable)
+    lists: dict[str, dict[str, float | None]] = {
+        c: {**files} for c, files in manifest.unread_lists().items()
+    }
+    first = setup(), scope()
+    for client, file in own.target.sample_lists.items() if own else ():
+        if own and (own.name == job.new_inbox_name or client not in own.unread()):
+            lists.setdefault(client, {})[file] = None
+    federation.shake_hands(*first, admission, lists, dispensable)
     require_known_ids(job, {*manifest.clients, *federation.members})
+    note_sightings(out, manifest, {c: m.handshake.sightings for c, m in federation.members.items()})
     problems: dict[str, str] = {}
     for inbox_request in manifest.inbox:
         try:
@@ -107,8 +121,8 @@ def connect_clients(
                 raise
             reason = f"{error} If that request was a mistake, delete {inbox_request.path(out)}."
             problems |= dict.fromkeys(inbox_request.unread(), reason)
-    if scope() != first:
-        federation.shake_hands(setup, scope(), admission, None, dispensable)
+    if (now := (setup(), scope())) != first:
+        federation.shake_hands(*now, admission, None, dispensable)
     for client in manifest.unread_lists().keys() & federation.members.keys():
         if federation.members[client].connected:
             federation.set_aside(client, problems.get(client, "it has not read its list"))
@@ -142,10 +156,7 @@ def _read_lists(
                     "one, restore or delete the list."
                 )
         elif sample_list:
-            record = manifest.clients[client]
-            new = tuple(set(sample_list.absent) - set(record.absent))
-            unexplained = sample_list.model_copy(update={"absent": new})
-            check_sample_list(client, unexplained, record.lost, job.confirmed)
+            check_sample_list(client, sample_list, manifest.clients[client], job.confirmed)
             found[client] = sample_list
     for client, sample_list in found.items():
         record = manifest.clients[client]
@@ -157,8 +168,7 @@ def _read_lists(
         for caution in sample_list.cautions:
             federation.reporter.warn(f"client {quoted(client)}: {caution}")
         if absent := set(sample_list.absent) - set(record.absent):
-            if len(absent) > record.lost:
-                record.vouched = True  # For good, or the same request would be certain next time.
+            record.vouched = True  # For good, or the same request would be certain next time.
             record.lost = max(record.lost - len(absent), 0)
             record.absent = sorted({*record.absent, *absent})
             federation.reporter.warn(

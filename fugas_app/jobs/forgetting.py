@@ -32,6 +32,7 @@ from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import FROZEN, INITIAL, STAGES, PhaseFolder, Scores
 from fugas_app.store.tensors import read_model
 from fugas_app.store.training_history import recipes_to_replay, training_behind
+from strategies import RETRAININGS
 
 
 class TrainedBackend:
@@ -59,15 +60,21 @@ class TrainedBackend:
         federation, run, job = self.federation, self.run, self.run.job
         method = method_for(self.manifest, job.target, job.method, job.settings)
         gone = () if method.strategy.needs_forgetting_clients else run.removal.clients
+        agrees_anew = method.name in RETRAININGS and not self.manifest.settings.weights
         federation.needs_everyone = False
         connect_clients(
-            federation, job, self.out, self.manifest, self._scope, run.asked, (*gone, *job.without)
+            federation,
+            job,
+            self.out,
+            self.manifest,
+            self._scope,
+            run.asked,
+            (*gone, *job.without),
+            agrees_anew,
         )
-        if run.asked and (client := next(iter(run.asked.unread()), None)):
+        if run.asked and (client := min(run.asked.unread().keys() - {*job.without}, default=None)):
             reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
             raise RunError(f"client {quoted(client)} has not read its list: {reason}.")
-        if not run.removal:
-            raise RunError("no site has read its list of samples to forget yet.")
 
     def first_weights(self) -> Finding | None:
         """Say what the model began from, or return None if it was drawn from the seed."""
@@ -162,8 +169,7 @@ class TrainedBackend:
         federation.reporter.expect(sum(phase.remaining() for phase in phases))
         recipes = recipes_to_replay(manifest, training.rounds, settings)
         # Where others hold data to forget too, a curve without the leavers would show only a part.
-        shared = scope.request.classes or scope.request.samples
-        frugal = not (federation.transport.simulated or shared)
+        frugal = not (federation.transport.simulated or scope.request.is_partial)
         runner = Runner(federation, settings, recipes[max(recipes)], start.card, frugal=frugal)
         original, before = current.weights(), PhaseFolder(folder / BEFORE)
         if not before.scores_file.exists() or not phases[0].folder.rounds_reached():

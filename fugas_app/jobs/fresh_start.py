@@ -4,7 +4,7 @@ from pathlib import Path
 
 from flwr.common import GetPropertiesIns
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import InputError, natural_order, quoted
 from clients.common.references import is_reference
 from clients.data.tables.formats import column_name
 from clients.protocol.instructions import derive_seed
@@ -43,6 +43,8 @@ def _retained_classes(manifest: Manifest, held: set[str]) -> tuple[str, ...]:
         return form.classes
     target = manifest.trigger and manifest.trigger.target
     classes = tuple(name for name in form.classes if name in held or name == target)
+    if new := held - set(classes):
+        classes = tuple(sorted({*classes, *new}, key=natural_order))
     return in_the_models_order((*classes, NO_SECOND_CLASS)[: max(len(classes), 2)], settings)
 
 

@@ -4,16 +4,34 @@ from functools import partial
 from pathlib import Path
 
 from clients.common.errors import InputError
+from clients.protocol.instructions import Scope
 from fugas_app.errors import RejectedError, explain_any
 from fugas_app.events import Reporter
 from fugas_app.federation.members import Federation
 from fugas_app.federation.transport import Transport
+from fugas_app.jobs.connect import connect_clients
 from fugas_app.offline import restore_home
-from fugas_app.pipeline.honour import honour
+from fugas_app.pipeline.honour import honour, record
+from fugas_app.pipeline.run import Run
 from fugas_app.settings.job import Job
 from fugas_app.store.files import LOG, WRITER_LOCK, locked
 from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.signing import create_keys
+
+
+def _look_up(federation: Federation | None, run: Run) -> None:
+    if federation:
+        others = run.manifest.clients.keys() - set(run.job.awaited or ())
+        connect_clients(
+            federation,
+            run.job,
+            run.out,
+            run.manifest,
+            lambda: Scope(excluded=run.manifest.requested()),
+            run.asked,
+            others,
+            agrees_anew=True,
+        )
 
 
 def _forget(job: Job, federation: Federation | None, out: Path, reporter: Reporter) -> str:
@@ -42,6 +60,8 @@ def _run(job: Job, transport: Transport | None, out: Path, reporter: Reporter) -
     needed = transport if job.needs_nodes else None
     federation = Federation(needed, job.settings, reporter) if needed else None
     restore_home()
+    if job.record_only:
+        return record(job, out, reporter, partial(_look_up, federation))
     if job.command == "forget":
         return _forget(job, federation, out, reporter)
     assert federation is not None

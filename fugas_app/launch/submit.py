@@ -30,6 +30,8 @@ from fugas_app.store.files import JOB, LOG, WRITER_LOCK, is_locked
 
 Event = dict[str, Any]
 
+_CRASH = "An exception occured!!"
+"""What Flower writes, so spelt, before an error of its simulation's backend."""
 _PACKAGES = ("fugas_app", "strategies", "clients")
 MOST_WORKERS_PER_GPU = 8
 _MOST_FED = 32
@@ -167,7 +169,7 @@ def submit(
     own_ray = job.superlink is None and not os.environ.get("RAY_ADDRESS")
     resources = federation_config(job.settings, cpus, gpus, own_ray, per_gpu)
     tail: deque[str] = deque(maxlen=25)
-    run_id = None
+    run_id, crash = None, ""
     with ExitStack() as stack:
         job_file.touch(0o600)
         job_file.write_text(job.model_dump_json(), encoding="utf-8")
@@ -185,6 +187,7 @@ def submit(
                     tail.append(re.sub(r"\x1b\[[0-9;]*m", "", line))
                     append_to_log(job_file.with_name(LOG), "flower", tail[-1].rstrip())
                     run_id = run_id or next(iter(re.findall(r"started run (\d+)", line)), None)
+                    crash = crash or tail[-1].partition(_CRASH)[2].strip()
                 elif "status" in event:
                     return event
                 else:
@@ -200,6 +203,11 @@ def submit(
             raise
     if run_id is None:
         raise RunError(f"Flower did not accept the run. Is the SuperLink up?\n{''.join(tail)}")
+    if crash:  # Flower's own last words name no cause.
+        raise RunError(
+            f"Ray, which runs the simulation, failed: {crash} If the machine is busy, give the "
+            "same command again later, or add --in-process, which needs no Ray."
+        )
     raise RunError(
         "the run ended early. Give the same command to resume. Flower's last "
         f"words:\n{''.join(tail)}"

@@ -8,7 +8,7 @@ from clients.common.errors import InputError, quoted
 from clients.common.references import is_defined_here
 from clients.protocol.run_setup import Setup
 from fugas_app import terminal
-from fugas_app.errors import BAD_INPUT, RunError
+from fugas_app.errors import BAD_INPUT, MistakenRequestError, RunError
 from fugas_app.events import Relay
 from fugas_app.operations.publishing import show_results
 from fugas_app.settings.job import Job, RequestSpec
@@ -113,6 +113,8 @@ def _run(job: Job, out: Path, manifest: Manifest | None) -> str:
     from fugas_app.launch.submit import submit
     from fugas_app.operations import preflight
 
+    if job.record_only and job.superlink is None:  # Nothing trains, so Ray would only cost time.
+        job = job.model_copy(update={"in_process": True})
     with private_folder() as work, scratch_folder(None if job.in_process else work):
         job, setup = _prepared(job, out, manifest)
         with locked(out, COMMAND_LOCK), terminal.watching() as watcher:
@@ -178,10 +180,51 @@ def request_job(out: Path, overrides: Flat, superlink: str | None, **request: An
     return job.model_copy(update={"target": target, "without": without.clients})
 
 
+def run_forgetting(job: Job) -> None:
+    """Run a job on a stored federation, and print its closing message."""
+    out = Path(str(job.settings.out))
+    if closing := _run(job, out, load_manifest(out)):
+        terminal.say(closing)
+
+
+def look_up(job: Job) -> None:
+    """Have the sites look up requests that are on record. If they cannot now, they will later."""
+    try:
+        run_forgetting(job)
+    except MistakenRequestError:
+        raise
+    except (InputError, RunError) as error:
+        terminal.warn(f"the sites will check the request later, before they train: {error}")
+
+
+def _awaited(job: Job, manifest: Manifest) -> tuple[str, ...] | None:
+    if job.record_only:
+        return tuple(job.target.sample_lists)
+    # For whole clients, an exact head needs only the sums that it has.
+    waiting = manifest.open_requests()
+    only_clients = all(
+        r.removal and r.target == RequestSpec(clients=r.target.clients) for r in waiting
+    )
+    return () if job.settings.is_exact and not job.target and only_clients else None
+
+
 def forget(job: Job) -> bool:
     """Record the job's request, and honour it. Returns whether the audit still sees the data."""
     out = Path(str(job.settings.out))
+    if job.record_only and not job.target:
+        raise InputError("say what to record, with --client, --person, --class or --samples.")
     with telling_whether_recorded(out, job), on_record(out, job) as (job, inbox_name):
-        require_ready(out, manifest := load_manifest(out))
-        terminal.say(_run(job, out, manifest))
-    return any(request.notice == inbox_name for request in load_manifest(out).still_seen())
+        manifest = load_manifest(out)
+        job = job.model_copy(update={"awaited": _awaited(job, manifest)})
+        if not job.record_only:
+            require_ready(out, manifest)
+            run_forgetting(job)
+        elif job.awaited:
+            look_up(job)
+    manifest = load_manifest(out)
+    if job.record_only:
+        terminal.say("The request is on record, and its data is barred from training.")
+        return False
+    if not job.target and any(request.target.person for request in manifest.open_requests()):
+        raise RunError("some people's requests could not be honoured, as said above.")
+    return any(request.notice == inbox_name for request in manifest.still_seen())

@@ -5,6 +5,7 @@ This also downloads and decodes the data once, for all workers.
 
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from clients.protocol.data_settings import DataSettings
 from clients.protocol.instructions import Removal, Scope
 from clients.protocol.run_setup import HandshakeReply, Setup
 from clients.site_cache import close_sites, site_at
-from fugas_app.federation.return_guard import check_sample_list
+from fugas_app.federation.return_guard import check_sample_list, first_places
 from fugas_app.federation.schema import agree_on_schema
 from fugas_app.launch.submit import MOST_WORKERS_PER_GPU
 from fugas_app.settings.job import Job
@@ -85,11 +86,11 @@ def _node_configs(setup: Setup) -> Iterator[NodeConfig]:
 
 
 def _check_lists(job: Job, handshake: HandshakeReply, record: ClientRecord) -> None:
-    then, now = record.holding, handshake.holding
-    lost = record.lost + len(record.absent) + (max(then.size - now.size, 0) if then and now else 0)
+    if handshake.holding:
+        record = record.model_copy(update={"places": first_places(record, handshake.holding)})
     for sample_list in handshake.listings.values():
         assert handshake.profile is not None
-        check_sample_list(handshake.profile.client, sample_list, lost, job.confirmed)
+        check_sample_list(handshake.profile.client, sample_list, record, job.confirmed)
 
 
 def check_ids(job: Job, manifest: Manifest | None) -> None:
@@ -125,6 +126,19 @@ def preview_lists(job: Job, manifest: Manifest) -> dict[str, dict[str, Any]]:
     return previews
 
 
+def count_rows(job: Job, manifest: Manifest) -> Counter[str]:
+    """Count, by request, the rows that the simulated clients have of the people on record."""
+    close_sites()
+    setup, rows = (
+        manifest.setup(job.settings, count_clients(job.settings, manifest)),
+        Counter[str](),
+    )
+    for node_config in _node_configs(setup):
+        found = answer_handshake(node_config, setup, Scope(excluded=manifest.requested())).sightings
+        rows.update({request: seen.rows for request, seen in found.items()})
+    return rows
+
+
 def try_out(job: Job, manifest: Manifest | None) -> Setup:
     """Open every client's data and try an unusual model, raising what the run would raise.
 
@@ -143,6 +157,7 @@ def try_out(job: Job, manifest: Manifest | None) -> Setup:
         setup = settings.setup(seed, settings.clients)
         if federated:
             setup = federated.setup(settings, settings.clients)
+            setup = setup.model_copy(update={"agrees_anew": job.command == "forget"})
         elif manifest:
             setup = manifest.with_known_classes(setup)
         handshakes = []

@@ -3,18 +3,21 @@
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from clients.common.errors import InputError, natural_order, quoted_list
+from clients.common.errors import InputError, natural_order, quoted, quoted_list
 from fugas_app.audit.doubts import doubts_about
 from fugas_app.audit.findings import for_operator
 from fugas_app.audit.readiness import advice, canary_readings, is_provable
 from fugas_app.audit.receipt_text import describe_purge, subject_of
 from fugas_app.audit.verification import verify
+from fugas_app.certificate.case import Case, case_of
+from fugas_app.certificate.issuing import CERTIFICATES
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
-from fugas_app.store.ledger import rounds_trained
+from fugas_app.store.ledger import inbox_name_of, rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.manifest_file import load_manifest
@@ -47,18 +50,12 @@ def _current_attempt(manifest: Manifest) -> LedgerRequest | None:
     return last if last and last.trainings == len(manifest.trainings) else None
 
 
-def _left_out(manifest: Manifest) -> set[str]:
-    """The retained clients that the current model was retrained without."""
-    last = _current_attempt(manifest)
-    return set(last.without if last else ()) - set(manifest.requested().clients)
-
-
 def _client_states(manifest: Manifest) -> dict[str, str]:
     """Each client's state. A later group takes the place of an earlier one."""
     groups: dict[str, Iterable[str]] = {
         "taking part": manifest.clients,
         "waiting to read a list": manifest.unread_lists(),
-        "left out of the current model": _left_out(manifest),
+        "left out of the current model": manifest.left_out(),
         "leaving": manifest.requested().clients,
         "left, not proven": manifest.forgotten().clients,
         "forgotten": manifest.proven().clients,
@@ -86,26 +83,47 @@ def _client(
     }
 
 
-def _request(out: Path, manifest: Manifest, request: LedgerRequest | InboxRequest) -> Facts:
-    facts = {"subject": subject_of(request), "reference": request.reference}
-    is_open = any(request is other for other in manifest.open_requests())
-    if isinstance(request, InboxRequest):
-        state = "recorded" if is_open else "covered by another"
-        facts |= {"number": None, "id": request.name}
-        return facts | {"state": state, "open": is_open, "made": request.made_at}
-    purge = manifest.purge_of(request.number) if request in manifest.settled() else None
-    is_covered = request.status == "abandoned" and not request.removal - manifest.forgotten()
-    return facts | {
-        "number": request.number,
-        "state": "covered by another" if is_covered else request.status,
-        "utility-fell": request.harmed,
-        "open": is_open,
-        "made": request.requested_at,
-        "method": request.method.label,
-        "verdict": request.verdict,
-        "receipt": str(out / request.receipt_file) if request.closed else None,
-        "purged": purge and purge.finished_at,
-    }
+def _requests(out: Path, manifest: Manifest) -> Iterator[Facts]:
+    entered, forgotten = {request.notice for request in manifest.ledger}, manifest.forgotten()
+    still_open, settled = manifest.open_requests(), {r.number for r in manifest.settled()}
+    is_open = set(map(id, still_open))
+    reopened = {request.name for request in still_open if isinstance(request, InboxRequest)}
+
+    def common(request: LedgerRequest | InboxRequest, made: str) -> Facts:
+        waits = id(request) in is_open or (
+            inbox_name_of(request) in reopened and request.target.person
+        )
+        days = (datetime.now(UTC) - datetime.fromisoformat(made)).days if waits else None
+        facts = {"subject": subject_of(request), "reference": request.reference, "made": made}
+        return facts | {"open": bool(waits), "days-open": days}
+
+    for request in manifest.ledger:
+        is_covered = request.status == "abandoned" and not request.removal - forgotten
+        case = case_of(out, manifest, request) if is_covered and request.target.person else None
+        attempt = case.attempt if case and case.attempt else request
+        purge = manifest.purge_of(attempt.number) if attempt.number in settled else None
+        certificate = out / CERTIFICATES / f"{request.folder}.html"
+        state = "honoured" if attempt is not request else "covered by another"
+        yield common(request, request.requested_at) | {
+            "number": request.number,
+            "state": state if is_covered else request.status,
+            "utility-fell": attempt.harmed,
+            "method": attempt.method.label,
+            "verdict": _verdict(case) if case else request.verdict,
+            "receipt": str(out / attempt.receipt_file) if attempt.closed else None,
+            "certificate": str(certificate) if certificate.exists() else None,
+            "purged": purge and purge.finished_at,
+        }
+    for asked in (asked for asked in manifest.inbox if asked.name not in entered):
+        state = "recorded" if id(asked) in is_open else "covered by another"
+        yield common(asked, asked.made_at) | {"number": None, "id": asked.name, "state": state}
+
+
+def _verdict(case: Case) -> str | None:
+    try:
+        return case.outcome
+    except InputError:  # Its receipt is damaged, which `problems` says.
+        return None
 
 
 def _purge(out: Path, purge: PurgeRecord) -> Facts:
@@ -129,7 +147,8 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
         if manifest.app
         else _command("forget", out, "--method", RETRAIN)
     )
-    if away := _left_out(manifest):
+    if away := manifest.left_out():
+        again = _command("train", "--out", out) if manifest.settings.is_exact else again
         yield f"The model lacks client {quoted_list(away)}. Once it is back, retrain: {again}"
     elif (
         (last := _current_attempt(manifest)) and last.harmed and not manifest.purge_of(last.number)
@@ -143,9 +162,9 @@ def _next_steps(out: Path, manifest: Manifest, requests: list[Facts], sound: boo
 
 def _unproven(manifest: Manifest) -> list[LedgerRequest]:
     """The latest attempt of each request that is no longer open, but not shown to be honoured."""
-    proven, still_open = manifest.proven(), manifest.open_requests()
+    proven, still_open = manifest.proven(), set(map(id, manifest.open_requests()))
     latest = {request.notice: request for request in manifest.ledger if request.target}
-    return [r for r in latest.values() if r.removal - proven and r not in still_open]
+    return [r for r in latest.values() if r.removal - proven and id(r) not in still_open]
 
 
 def _steps_in_app(out: Path, manifest: Manifest) -> Iterator[str]:
@@ -168,7 +187,16 @@ def _commands(out: Path, manifest: Manifest) -> Iterator[str]:
     if not manifest.trainings[-1].done:
         yield f"Finish the training: {_command('train', '--out', out)}"
     for request in manifest.open_requests():
-        yield f"Honour the open request: {_command('forget', out, *_flags(request))}"
+        if isinstance(request, InboxRequest) and request.person and request.person.problem:
+            name = quoted(request.reference) if request.reference else request.name
+            way = (
+                ""
+                if request.name in {r.notice for r in manifest.ledger}
+                else f" To withdraw it, delete {request.path(out)}."
+            )
+            yield f"The request {name} cannot be met: {request.person.problem}{way}"
+        else:
+            yield f"Honour the open request: {_command('forget', out, *_flags(request))}"
     for request in _unproven(manifest):
         again = _command("forget", out, *_flags(request))
         doubts = doubts_about(manifest, request.removal, request.removal)
@@ -185,12 +213,7 @@ def _app(out: Path, manifest: Manifest, sound: bool) -> Facts:
 def status_of(out: Path) -> Facts:
     """Gather the facts that `fugas status` shows about the federation in `out`."""
     manifest = load_manifest(out, "federation")
-    entered = {request.notice for request in manifest.ledger}
-    waiting = [
-        inbox_request for inbox_request in manifest.inbox if inbox_request.name not in entered
-    ]
-    made: list[LedgerRequest | InboxRequest] = [*manifest.ledger, *waiting]
-    requests = [_request(out, manifest, request) for request in made]
+    requests = list(_requests(out, manifest))
     problems = verify(out, manifest, solve=False).problems
     states = _client_states(manifest)
     canaries = {} if manifest.app else canary_readings(out, manifest)
@@ -215,5 +238,5 @@ def status_of(out: Path) -> Facts:
         "advice": list(advice(out, manifest, trained or 0))
         if manifest.settings.leaves_traces
         else [],
-        "next": list(_next_steps(out, manifest, requests, not problems)),
+        "next": list(dict.fromkeys(_next_steps(out, manifest, requests, not problems))),
     }

@@ -1,25 +1,26 @@
-"""Honour a request: record it, make a new model, issue the receipt, and purge the old models.
+"""Honour a request: record it, make a new model, issue the receipt, purge, and certify.
 
 No other code adds to the ledger, or closes an entry of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from clients.common.errors import InputError
 from fugas_app.audit.findings import for_operator
 from fugas_app.audit.receipt_text import describe, describe_purge, still_open
-from fugas_app.errors import NewRequestError, RejectedError
+from fugas_app.certificate.issuing import issue_due
+from fugas_app.errors import NewRequestError, RejectedError, RunError
 from fugas_app.events import Reporter
 from fugas_app.pipeline.choice import MethodChoice, choose_method, is_needed, is_repeat
 from fugas_app.pipeline.receipt import close_request
-from fugas_app.pipeline.run import Backend, Run
+from fugas_app.pipeline.run import Backend, Run, removal_of
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import Settings
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.integrity import current_phase, receipt_path
-from fugas_app.store.ledger import on_record, rounds_trained
+from fugas_app.store.ledger import inbox_name_of, on_record, rounds_trained
 from fugas_app.store.manifest_entries import LedgerRequest, now
 from fugas_app.store.purge import erase, purgeable_in
 from fugas_app.store.recovery import commit
@@ -44,13 +45,26 @@ def honour(job: Job, out: Path, reporter: Reporter, backend_for: Callable[[Run],
                 break
     if request and request.status == "rejected":
         raise RejectedError(text)
-    return "\n".join([text, *_purge_if_due(run)])
+    return "\n".join([text, *_purge_if_due(run), *_certify(run)])
+
+
+def record(job: Job, out: Path, reporter: Reporter, connect: Callable[[Run], None]) -> str:
+    """Have the sites look up what the requests name, and certify those that need no attempt."""
+    with on_record(out, job) as (job, inbox_name):
+        run = Run.open(out, job, reporter, inbox_name)
+        connect(run)
+    is_busy = not run.manifest.trainings[-1].done or any(
+        r.status == "pending" for r in run.manifest.ledger
+    )
+    return "" if is_busy else "\n".join(_certify(run))
 
 
 def _attempt(run: Run, backend: Backend) -> tuple[LedgerRequest | None, str]:
     """Make one attempt, if one is needed. Returns its entry in the ledger, and what to say."""
     backend.connect()
     choice = choose_method(run)
+    if not run.removal:
+        raise RunError(" ".join(["no request can be honoured yet.", *still_open(run.manifest)]))
     if not is_needed(run, choice.method):
         return None, _already_done(run)
     if choice.reason:
@@ -82,7 +96,7 @@ def _schedule(settings: Settings) -> dict[str, Any]:
 
 def _entry(run: Run, asked: InboxRequest | None, choice: MethodChoice) -> LedgerRequest:
     manifest, job, method = run.manifest, run.job, choice.method
-    removal, number = asked.removal if asked else run.removal, len(manifest.ledger) + 1
+    removal, number = removal_of(asked) if asked else run.removal, len(manifest.ledger) + 1
     holders, scope = manifest.holders(removal), removal - manifest.forgotten()
     if asked is run.asked and is_repeat(run):  # The manifest no longer says who held that data.
         holders, scope = {*holders, *removal.clients, *removal.samples}, removal
@@ -100,7 +114,7 @@ def _entry(run: Run, asked: InboxRequest | None, choice: MethodChoice) -> Ledger
         trainings=len(manifest.trainings),
         started_over=not manifest.settings.is_exact and method.strategy.starts_over,
         clean=method.name in RETRAININGS,
-        without=tuple(sorted(job.without)) if method.name in RETRAININGS else (),
+        without=tuple(sorted(job.without)) if method.name in CERTAIN_METHODS else (),
         keeps_old=job.keep_old,
         requested_at=asked.made_at if asked else now(),
         notice=asked.name if asked else None,
@@ -127,22 +141,62 @@ def _enter(run: Run, request: LedgerRequest) -> LedgerRequest:
             run.manifest.save(run.out)
             return last
         last.status = "abandoned"
-    for other in run.manifest.open_requests() if request.started_over else ():
-        # A rebuild settles all before it in the ledger, so those that wait go there first.
-        if isinstance(other, InboxRequest) and other is not run.asked and not other.unread():
-            ledger.append(_entry(run, other, MethodChoice(request.method)))
-            ledger[-1].status = "abandoned"
+    # A rebuild settles all before it in the ledger, so those that wait go there first.
+    if request.started_over or not run.asked:
+        waiting = [r for r in run.due() if isinstance(r, InboxRequest) and r is not run.asked]
+        _enter_covered(run, waiting, request)
     request.number, request.folder = len(ledger) + 1, f"request-{len(ledger) + 1}"
     ledger.append(request)
     run.manifest.save(run.out)
     return request
 
 
+def _enter_covered(run: Run, requests: Iterable[InboxRequest], attempt: LedgerRequest) -> None:
+    """Give a number to each of these requests, which another's `attempt` is to honour."""
+    manifest = run.manifest
+    for asked in requests:
+        number = len(manifest.ledger) + 1
+        entry = (
+            _entry(run, asked, MethodChoice(attempt.method))
+            if asked.person is None
+            else LedgerRequest(
+                number=number,
+                folder=f"request-{number}",
+                target=asked.target,
+                removal=asked.removal,
+                method=attempt.method,
+                schedule={},
+                before=str(manifest.current),
+                trainings=len(manifest.trainings),
+                requested_at=asked.made_at,
+                notice=asked.name,
+                reference=asked.reference,
+            )
+        )
+        entry.status = "abandoned"
+        manifest.ledger.append(entry)
+
+
+def _certify(run: Run) -> list[str]:
+    """Write the certificates that are due, also of people whom earlier work has removed."""
+    manifest = run.manifest
+    known = {*map(inbox_name_of, [*manifest.ledger, *manifest.open_requests()])}
+    late = [asked for asked in manifest.inbox if asked.person and asked.name not in known]
+    if late and not any(request.status == "pending" for request in manifest.ledger):
+        _enter_covered(run, late, manifest.adopted()[-1])
+        manifest.save(run.out)
+    return issue_due(run.out, manifest, run.reporter.warn)
+
+
 def _already_done(run: Run) -> str:
     manifest, asked, removal = run.manifest, run.asked, run.removal
     if asked and asked.name == run.job.new_inbox_name and not asked.reference:
         asked.path(run.out).unlink()
-    touching = (r for r in manifest.adopted() if r.started_over or r.removal.overlaps(removal))
+    touching = (
+        r
+        for r in manifest.adopted()
+        if r.started_over or removal.overlaps(r.removal) or r.removal.overlaps(removal)
+    )
     last = list(touching)[-1]
     text = f"That is already forgotten, with {last.method.label}."
     if removal - manifest.proven():

@@ -3,10 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
-from clients.protocol.instructions import Removal
+from clients.protocol.instructions import EVERY_SITE, Removal
 from fugas_app.audit.doubts import EXACTLY, doubts_about, unless_doubted
 from fugas_app.audit.findings import Finding, finding, for_operator
 from fugas_app.audit.receipt_text import Receipt, still_open, summary_of
@@ -46,12 +45,20 @@ def _verdict(request: LedgerRequest, outcome: Outcome, doubts: list[Finding]) ->
 def _also_proven(run: Run, request: LedgerRequest, outcome: Outcome) -> Removal:
     """A retraining leaves out all that was ever requested, unless there is cause for doubt."""
     manifest = run.manifest
-    sound = (
-        other.removal
-        for other in manifest.ledger[: request.number]
-        if not any(doubts_about(manifest, other.removal, request.unlearned, outcome.sketches))
-    )
-    return reduce(Removal.__or__, sound, Removal())
+
+    def is_sound(removal: Removal) -> bool:
+        sites = {EVERY_SITE, *(doubt.get("client") for doubt in outcome.doubts)}
+        if outcome.doubts and (
+            removal != Removal(people=removal.people) or sites & {*removal.people} or None in sites
+        ):
+            return False
+        return not any(doubts_about(manifest, removal, request.unlearned, outcome.sketches))
+
+    named = [other.removal for other in manifest.ledger[: request.number]]
+    if not request.clean:  # An exact head has renewed only the sums that its request concerns.
+        named = [removal for removal in named if not removal - request.removal]
+    everything = Removal.union(named)
+    return everything if is_sound(everything) else Removal.union(filter(is_sound, named))
 
 
 def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iterator[Finding]:
@@ -67,12 +74,16 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
         yield finding("without", clients=request.without)
     if away := {client for row in rounds for client in row.get("missing", ())}:
         yield finding("missed-rounds", clients=away)
-    covered = {r.notice for r in manifest.ledger} if request.started_over else {request.notice}
+    covered = (
+        {r.notice for r in manifest.ledger}
+        if request.started_over or not request.target
+        else {request.notice}
+    )
     for asked in (asked for asked in manifest.inbox if asked.name in covered):
         for code, counts in (("unmatched", asked.unmatched), ("twins", asked.twins)):
             for client, count in (+Counter(counts)).items():
                 yield finding(code, clients=[client], count=count, notice=asked.name)
-    if request.removal.clients or request.removal.samples:
+    if request.removal.clients or request.removal.samples or request.removal.people:
         yield finding("copies")
     if not (request.started_over or request.method.name == EXACT):
         yield finding("subtraction")
@@ -82,7 +93,7 @@ def _common_findings(run: Run, request: LedgerRequest, outcome: Outcome) -> Iter
             yield finding(code, request=reading["request"])
 
 
-def _adopt(run: Run, request: LedgerRequest, outcome: Outcome, folder: str) -> None:
+def _adopt(run: Run, request: LedgerRequest, outcome: Outcome, folder: str, is_clean: bool) -> None:
     manifest, request.harmed = run.manifest, bool(outcome.harm)
     if request.verdict in PROVEN:
         if not manifest.passes_over_unproven(request):
@@ -91,7 +102,9 @@ def _adopt(run: Run, request: LedgerRequest, outcome: Outcome, folder: str) -> N
         harmed = any(earlier.harmed for earlier in manifest.ledger[manifest.purged :])
         is_sound = outcome.is_measured and not harmed
         request.purges = is_sound and not request.keeps_old
-    if request.clean and not (outcome.trace or outcome.doubts):
+    if (
+        request.clean or (request.method.name == EXACT and not request.target and is_clean)
+    ) and not outcome.trace:
         request.proves |= _also_proven(run, request, outcome)
     request.sees = tuple(reading["request"] for reading in outcome.earlier if reading["seen"])
     request.sees += (request.number,) if request.verdict in STILL_SEEN else ()
@@ -123,7 +136,7 @@ def close_request(
 
     Neither counts until the caller has saved the manifest. `start` is what the model began from.
     """
-    out, manifest, settled = run.out, run.manifest, run.manifest.settled()
+    out, manifest, settled = run.out, run.manifest, {r.number for r in run.manifest.settled()}
     doubts = [*doubts_about(manifest, request.removal, request.unlearned, outcome.sketches)]
     doubts += outcome.doubts
     findings = [*outcome.findings, *_common_findings(run, request, outcome)]
@@ -138,7 +151,7 @@ def close_request(
     if verdict.word == DAMAGED:
         request.status = "rejected"
     else:
-        _adopt(run, request, outcome, last)
+        _adopt(run, request, outcome, last, start not in doubts)
     whole = whole_model(PhaseFolder(out / last).model, manifest.start_file(out, FROZEN, request))
     receipt = {
         "format-version": FORMAT_VERSION,
@@ -154,9 +167,10 @@ def close_request(
             "clients": request.removal.clients,
             "classes": request.removal.classes,
             "samples": {client: len(marks) for client, marks in request.removal.samples.items()},
+            "people": sum(map(len, request.removal.people.values())),
             "training-samples": outcome.samples,
         },
-        "also-settles": [r.number for r in manifest.settled() if r not in [*settled, request]],
+        "also-settles": sorted({r.number for r in manifest.settled()} - settled - {request.number}),
         "still-open": still_open(manifest, without=request),
         "method": request.method.model_dump(),
         "account": [*filter(None, [request.method_reason]), *outcome.account],

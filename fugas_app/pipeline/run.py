@@ -11,6 +11,7 @@ from fugas_app.audit.verdict import Verdict
 from fugas_app.events import Reporter
 from fugas_app.settings.job import Job
 from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.integrity import require_up_to_date
 from fugas_app.store.ledger import require_ready
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
@@ -28,23 +29,45 @@ class Run:
     job: Job
     reporter: Reporter
     asked: InboxRequest | None
-    """The job's request. With none, the job is a retraining without all that was ever requested."""
+    """The job's request. With none, the job honours all that are open."""
+    away: set[str] = field(default_factory=set)
+    """The sites whose requests must wait, while the others' are honoured."""
 
     @classmethod
     def open(cls, out: Path, job: Job, reporter: Reporter, inbox_name: str | None) -> "Run":
         """Read a folder that the caller has locked, and finish what a killed command left."""
         manifest = load_manifest(out, "federation")
-        require_ready(out, manifest)
+        (require_up_to_date if job.record_only else require_ready)(out, manifest)
         finish_interrupted(out, manifest, reporter.warn)
         if job.settings.public_weights:
             manifest.vouch_for_first_weights()
         asked = next((entry for entry in manifest.inbox if entry.name == inbox_name), None)
         return cls(out, manifest, job, reporter, asked)
 
+    def due(self) -> list[LedgerRequest | InboxRequest]:
+        """List the open requests that can be honoured now."""
+        manifest, without = self.manifest, set(self.job.without)
+        return [
+            request
+            for request in manifest.open_requests()
+            if (request.removal or (isinstance(request, InboxRequest) and request.unread()))
+            and not (isinstance(request, InboxRequest) and request.unread().keys() - without)
+            and not (self.away and self.away & manifest.holders(request.removal))
+        ]
+
     @property
     def removal(self) -> Removal:
-        """All that the request names. It grows as the sites read their lists of samples."""
-        return self.asked.removal if self.asked else self.manifest.requested()
+        """All that the job is about. It grows as the sites read their lists of samples."""
+        if self.asked:
+            return removal_of(self.asked) if self.job.without else self.asked.removal
+        return Removal.union(map(removal_of, self.due())) or self.manifest.requested()
+
+
+def removal_of(request: LedgerRequest | InboxRequest) -> Removal:
+    """Return what a request covers. Like a person, a list that is unread goes by its request."""
+    if isinstance(request, InboxRequest) and (unread := request.unread()):
+        return request.removal | Removal(people=dict.fromkeys(unread, (request.name,)))
+    return request.removal
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from clients.protocol.base_models import Section
 from fugas_app.settings.keys import Settings
 
@@ -12,9 +14,11 @@ class RequestSpec(Section):
     clients: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
     sample_lists: dict[str, str] = {}
+    person: bool = Field(default=False, exclude_if=lambda person: not person)
+    """Whether it is for one person, whose id only the request's file has, and only encrypted."""
 
     def __bool__(self) -> bool:
-        return bool(self.clients or self.classes or self.sample_lists)
+        return bool(self.clients or self.classes or self.sample_lists or self.person)
 
 
 class Job(Section):
@@ -30,6 +34,10 @@ class Job(Section):
     """The retained clients that a retraining is to do without."""
     keep_old: bool = False
     """Whether the old models stay, even once the data is shown to be gone."""
+    record_only: bool = False
+    """Whether the sites only look up what the requests name, and the model stays as it is."""
+    awaited: tuple[str, ...] | None = None
+    """If the command knows which sites the job needs: those. With none, no node is started."""
     reference: str | None = None
     """The requester's own reference, such as a ticket number, for the receipt."""
     new_inbox_name: str | None = None
@@ -47,8 +55,8 @@ class Job(Section):
 
     @property
     def needs_nodes(self) -> bool:
-        """False for a request that only takes whole clients out of an exact head's sums."""
-        only_clients = self.command == "forget" and not (
-            self.target.classes or self.target.sample_lists
-        )
+        """False if the folder has all that it needs, as for a client that leaves an exact head."""
+        if self.awaited is not None:
+            return bool(self.awaited)
+        only_clients = self.target and self.target == RequestSpec(clients=self.target.clients)
         return not (self.settings.is_exact and only_clients)

@@ -1,10 +1,12 @@
 """The rules for what may be asked of a stored federation. They need neither Flower nor data."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from clients.common.errors import InputError, quoted, quoted_list
+from clients.data.tables.formats import column_name
 from clients.protocol.instructions import Removal
 from fugas_app.errors import BAD_INPUT, MistakenRequestError, RejectedError, RunError, explain
 from fugas_app.settings.job import Job, RequestSpec
@@ -52,6 +54,16 @@ def rounds_trained(out: Path, manifest: Manifest) -> int:
     return last.rounds_before + PhaseFolder(out / last.folder).rounds_reached()
 
 
+def require_same_ids(manifest: Manifest, settings: Settings) -> None:
+    """Refuse another id column than the one by which people have been forgotten."""
+    then, now = (column_name(s.data.id_column or "id") for s in (manifest.settings, settings))
+    if then != now and any(r.person and not r.person.problem for r in manifest.inbox):
+        raise InputError(
+            f"people have been forgotten by the column {quoted(then)}, and another would not keep "
+            "them out. Leave data.id-column as it was."
+        )
+
+
 def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> None:
     """Refuse settings with which the federation in `out` cannot be trained, or trained further."""
     if len(settings.seeds) > 1:
@@ -60,6 +72,7 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
         return
     require_up_to_date(out, manifest)
     require_same_federation(out, manifest, settings)
+    require_same_ids(manifest, settings)
     if not settings.is_exact and settings.train.rounds < (trained := rounds_trained(out, manifest)):
         raise InputError(
             f"{out} has been trained for {trained} rounds, and train.rounds is the total. "
@@ -75,9 +88,10 @@ def check_request(out: Path, manifest: Manifest, job: Job) -> Removal:
     """
     target, method = job.target, method_for(manifest, job.target, job.method, job.settings)
     known, requested = list(manifest.clients), manifest.requested()
-    starts_over = method != EXACT_METHOD and method.strategy.starts_over
-    if not target and not (starts_over and (requested or manifest.inbox)):
-        raise InputError("say what to forget, with --client, --class or --samples.")
+    starts_over = method == EXACT_METHOD or method.strategy.starts_over
+    if not (target or job.record_only or (starts_over and (requested or manifest.inbox))):
+        raise InputError("say what to forget, with --client, --person, --class or --samples.")
+    require_same_ids(manifest, job.settings)
     for client in target.sample_lists:
         if client in target.clients:
             raise InputError(f"client {quoted(client)} is named by both --client and --samples.")
@@ -143,7 +157,9 @@ def record_request(
                 f"client {quoted(client)} has yet to read {quoted(file)} for an earlier request. "
                 "Keep that list as it was, and give this one another name."
             )
-    inbox_request = InboxRequest(target=target, removal=removal, reference=reference)
+    inbox_request = InboxRequest(
+        target=target, removal=removal, reference=reference, recorded=time.time()
+    )
     inbox_request.save(out)
     manifest.inbox.append(inbox_request)
     return inbox_request, True

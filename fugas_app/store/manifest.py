@@ -1,6 +1,7 @@
 """manifest.json: what a folder holds, and the ledger of requests."""
 
 import platform
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
 from importlib import metadata
@@ -11,19 +12,21 @@ from pydantic import Field
 
 from clients.common.errors import natural_order
 from clients.protocol.data_settings import DataSettings
-from clients.protocol.instructions import Removal
+from clients.protocol.instructions import EVERY_SITE, Removal
+from clients.protocol.people import Barred
 from clients.protocol.run_setup import KeyFingerprint, Setup, Trigger
 from clients.protocol.schema import Schema
 from fugas_app import __version__
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method
 from fugas_app.store.files import (
+    RESTORE,
+    DamageError,
     to_json,
     write_whole,
 )
-from fugas_app.store.inbox import InboxRequest
+from fugas_app.store.inbox import INBOX, InboxRequest
 from fugas_app.store.manifest_entries import (
-    CERTAIN,
     INCONCLUSIVE,
     PROVEN,
     AppRecord,
@@ -102,14 +105,26 @@ class Manifest(Entry):
         """Note, for all later requests too, that the first weights never saw the sites' data."""
         self.settings = self.settings.model_copy(update={"public_weights": True})
 
+    def keep_id_settings(self, data: DataSettings) -> bool:
+        """Note, for all later commands too, what counts as a person's id. Tells if that is new."""
+        old = self.settings.data
+        new = old.model_copy(update={"id_column": data.id_column, "shared_ids": data.shared_ids})
+        self.settings = self.settings.model_copy(update={"data": new})
+        for record in self.clients.values() if new.shared_ids != old.shared_ids else ():
+            record.id_key = None
+        return new != old
+
+    def staying(self) -> set[str]:
+        """Return the clients that have not asked to leave."""
+        return self.clients.keys() - set(self.requested().clients)
+
     def adopted(self) -> list[LedgerRequest]:
         """List the attempts whose model was put into use."""
         return [request for request in self.ledger if request.status == "done"]
 
     def proven(self, certainly: bool = False) -> Removal:
         """Return the data that is shown to be gone: by any verdict, or by one that is certain."""
-        proofs = (r.proves for r in self.adopted() if r.verdict in CERTAIN or not certainly)
-        gone = reduce(Removal.__or__, proofs, Removal())
+        gone = Removal.union(r.proves for r in self.adopted() if r.is_certain or not certainly)
         gone = reduce(Removal.__sub__, (request.unlearned for request in self.still_seen()), gone)
         # A proof lapses while a site that stays holds much the same data.
         left, held = self.requested().clients, {c: r.holding for c, r in self.clients.items()}
@@ -183,13 +198,14 @@ class Manifest(Entry):
         """Return all data that anyone asked to remove, whether or not that succeeded."""
         return _union([*self.ledger, *self.inbox])
 
-    def unread_lists(self) -> dict[str, tuple[str, ...]]:
-        """Return the lists of samples that each client must read before it may train again."""
+    def unread_lists(self) -> dict[str, dict[str, float]]:
+        """Return the lists that each client must read before it trains, and when each was named."""
         left = self.requested().clients
-        lists: dict[str, tuple[str, ...]] = {}
-        for client, file in (pair for request in self.inbox for pair in request.unread().items()):
-            if client not in left:
-                lists[client] = (*lists.get(client, ()), file)
+        lists: dict[str, dict[str, float]] = {}
+        for request in self.inbox:
+            for client, file in request.unread().items():
+                if client not in left:
+                    lists.setdefault(client, {})[file] = request.recorded_at()
         return lists
 
     def open_requests(self) -> list[LedgerRequest | InboxRequest]:
@@ -198,7 +214,12 @@ class Manifest(Entry):
         latest: dict[object, LedgerRequest | InboxRequest] = {
             request.name: request
             for request in self.inbox
-            if request.removal - forgotten or request.unread().keys() - set(forgotten.clients)
+            if request.removal - forgotten
+            or any(
+                client not in forgotten.clients and request.name not in forgotten.people_at(client)
+                for client in request.unread()
+            )
+            or (request.person and request.person.problem)
         }
         latest |= {
             request.notice or str(request.target): request
@@ -206,6 +227,54 @@ class Manifest(Entry):
             if request.removal - forgotten or request in seen
         }
         return list(latest.values())
+
+    def left_out(self) -> set[str]:
+        """Return the retained clients that the current model was made without."""
+        last = next(reversed(self.adopted()), None)
+        is_current = last and last.trainings == len(self.trainings)
+        return self.staying().intersection(last.without if last and is_current else ())
+
+    def honoured(self) -> list[LedgerRequest | InboxRequest]:
+        """List the requests whose data is shown to be gone from the current model."""
+        proven, in_the_model = self.proven(), self.staying() - self.left_out()
+        still_open = {r.name for r in self.open_requests() if isinstance(r, InboxRequest)}
+        # Until its site has looked, an id or a list may be a mistake, and the data still in use.
+        doubted = still_open | {
+            request.name
+            for request in self.inbox
+            if request.unread().keys() & in_the_model
+            or (
+                request.person
+                and not request.person.is_checked
+                and request.person.unasked(in_the_model)
+            )
+        }
+        made: list[LedgerRequest | InboxRequest] = [r for r in self.inbox if r.name not in doubted]
+        made += [
+            request for request in self.ledger if request.target and request.notice not in doubted
+        ]
+        return [request for request in made if request.removal and not request.removal - proven]
+
+    def barred_people(self) -> tuple[tuple[str, str], ...]:
+        """Describe the people to leave out, for `Setup.people`."""
+        entered = {request.notice for request in self.ledger if request.target.person}
+        if lost := entered - {request.name for request in self.inbox}:
+            raise DamageError(
+                f"{INBOX}/{min(map(str, lost))}.json is missing, and only that file keeps its "
+                f"person out of training. {RESTORE}"
+            )
+        parts: dict[str, Barred] = defaultdict(Barred)
+        for request in self.inbox:
+            if (person := request.person) and person.id:
+                part = parts[EVERY_SITE if person.everywhere else person.site]
+                part.ids[request.name] = person.id
+                part.asked.extend([] if person.is_checked else [request.name])
+                for site, seen in person.sightings.items():
+                    if seen.contents or seen.look_alikes:
+                        parts[site].sightings[request.name] = seen
+        return tuple(
+            (site, part.model_dump_json(exclude_defaults=True)) for site, part in parts.items()
+        )
 
     def outstanding(self) -> Removal:
         """Return the data that no round uses any more, but that the model has not unlearned."""
@@ -225,7 +294,8 @@ class Manifest(Entry):
         by_class = {
             c for c, r in self.clients.items() if {*r.classes, *r.former_classes} & set(new.classes)
         }
-        return {*new.clients, *new.samples, *by_class} - set(forgotten.clients)
+        by_person = filter(new.people_at, self.clients)
+        return {*new.clients, *new.samples, *by_class, *by_person} - set(forgotten.clients)
 
     def start_file(self, out: Path, name: str, attempt: LedgerRequest | None = None) -> Path:
         """Find the first or the frozen weights of the current model, or of an `attempt`'s.
@@ -254,6 +324,7 @@ class Manifest(Entry):
             "barred_classes": self.requested().classes,
             "trigger": self.trigger,
             "secret_keys": self.secret_keys,
+            "people": self.barred_people(),
         }
         return settings.setup(settings.seeds[0], clients).model_copy(update=agreed)
 
@@ -281,12 +352,14 @@ class Manifest(Entry):
 
 
 def _union(requests: Iterable[LedgerRequest | InboxRequest]) -> Removal:
-    return reduce(Removal.__or__, (request.removal for request in requests), Removal())
+    return Removal.union(request.removal for request in requests)
 
 
 def _may_cover(first: Removal, second: Removal) -> bool:
     """A class may have records at any site."""
-    return second.overlaps(first) or bool(first.classes and (second.clients or second.samples))
+    return second.overlaps(first) or bool(
+        first.classes and (second.clients or second.samples or second.people)
+    )
 
 
 def library_versions() -> dict[str, str]:

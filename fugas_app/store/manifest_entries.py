@@ -52,6 +52,10 @@ class ClientRecord(Entry):
     """Whether its recorded sum still holds what forgotten samples or classes added."""
     holding: Inventory | None = None
     """The inventory of its data that it reported when last seen."""
+    places: str = ""
+    """The version of its data that the run first saw, to which a list of places refers."""
+    id_key: str | None = None
+    """The public key to which the ids of its people are encrypted."""
     absent: list[str] = []
     """The marks of forgotten samples that are accepted as deleted."""
     lost: int = 0
@@ -178,6 +182,8 @@ class LedgerRequest(Entry):
     """Whether the old models are to go by themselves, once its model is stored."""
     keeps_old: bool = False
     """Whether the operator asked to keep them."""
+    certified: bool = False
+    """Whether `certificates/` has got its certificate, in a form that no later work improves."""
     scale: RetainedForm | None = Field(default=None, exclude_if=lambda scale: scale is None)
     """While a retraining runs: the form that becomes the run's if its model is adopted."""
 
@@ -190,6 +196,11 @@ class LedgerRequest(Entry):
     def removal_digest(self) -> str:
         """A hash of what it removes. This ties a receipt to samples that it does not name."""
         return digest_of(self.removal.model_dump(mode="json"))
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether what it `proves` follows from how its model was made."""
+        return self.clean or self.verdict in CERTAIN or self.method.name == EXACT
 
     @property
     def closed(self) -> bool:

@@ -14,9 +14,11 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from clients.common.text import read_bytes
 from fugas_app.store.files import locked, read_stored, to_json, write_whole
 
 PRIVATE_KEY, PUBLIC_KEY, KEY_LOCK = "signing.key", "signing.pub", ".signing.lock"
+MOST_SIGNED_BYTES = 64 << 20
 _SIGNED = re.compile(rb'\{\n "signature": "([0-9a-f]{128})",\n(.*)', re.DOTALL)
 
 Document = dict[str, Any]
@@ -40,7 +42,7 @@ def read_public_key(file: Path) -> Ed25519PublicKey:
     """Read a file such as signing.pub."""
 
     def parse(path: Path) -> Ed25519PublicKey:
-        content = path.read_bytes()
+        content = read_bytes(path, 1 << 20)
         if b"BEGIN PUBLIC KEY" not in content:
             raise ValueError("it holds no public key")
         if not isinstance(key := serialization.load_pem_public_key(content), Ed25519PublicKey):

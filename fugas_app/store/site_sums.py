@@ -61,7 +61,8 @@ class SiteSums(MutableMapping[str, Sums]):
         """Return the sites that stay, and whose sums may depend on some of this data."""
         classes = set(removal.classes)
         by_class = {c for c, site in self.entries.items() if classes & {*site.facts.classes_read}}
-        return (by_class | removal.samples.keys()) - set(removal.clients)
+        by_person = filter(removal.people_at, self.entries)
+        return {*by_class, *by_person, *removal.samples} - set(removal.clients)
 
     def write_list(self, folder: Path) -> Path:
         """Write, into a head's folder, the list of the sums behind that head."""

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.sites import watching
-from tests.support import ROOT, Recorder, command, forget, run
+from tests.support import ROOT, command, forget, run
 
 
 @pytest.fixture
@@ -18,8 +18,8 @@ def stored(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize(("kind", "shift", "doubt"), [("csv", -1, "memberid"), ("parquet", 1, "")])
-def test_old_names_stay_out_and_new_ones_go_by_the_same_rule(stored, capsys, kind, shift, doubt):
+@pytest.mark.parametrize(("kind", "shift"), [("csv", -1), ("parquet", 1)])
+def test_old_names_stay_out_and_new_ones_go_by_the_same_rule(stored, capsys, kind, shift):
     out, names = stored / kind, json.loads((stored / "names.json").read_text())[kind]
     listed = command(capsys, "inspect", out, "--client", "a", "--names", "--json")[1]
     assert json.loads(listed)["names"] == names
@@ -27,14 +27,14 @@ def test_old_names_stay_out_and_new_ones_go_by_the_same_rule(stored, capsys, kin
     serials = {name: 20 if (kind, name) == ("csv", "24") else int(name) + shift for name in names}
     assert {"7", "8", "9"} & serials.keys()
     further = next(name for name in names if int(name) > 9)
-    (stored / f"{kind}-sites/further.txt").write_text(further)
-    trained, reporter = set(), Recorder()
+    header = command(capsys, "inspect", out, "--client", "a", "--names")[1].split()[0]
+    (stored / f"{kind}-sites/further.txt").write_text(f"{header}\n{further}")
+    trained = set()
     with watching(lambda batch, _, task: task.part == "forget" or trained.update(batch)):
-        forget(out, lists={"a": "further.txt"}, method="retrain", reporter=reporter)
+        forget(out, lists={"a": "further.txt"}, method="retrain")
     staying = {serial for name, serial in serials.items() if name not in ("7", "8", "9", further)}
     assert {serial for serial in trained if serial < 100} == staying
     assert max(trained) < 200
-    assert any(doubt in warning and "always gone by" in warning for warning in reporter.warnings)
 
 
 def test_a_new_run_reads_the_same_files_by_the_new_rules(stored, capsys):

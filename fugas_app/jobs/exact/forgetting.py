@@ -31,37 +31,42 @@ class ExactBackend:
     """Solves the head anew. A request for whole clients needs no node, and has no `federation`."""
 
     _solution: Solution
+    _renewed: set[str]
 
     def __init__(self, federation: Federation | None, run: Run) -> None:
-        assert run.asked is not None
-        self.federation, self.run = federation, run
-        self.asked, self.manifest = run.asked, run.manifest
+        self.federation, self.run, self.manifest = federation, run, run.manifest
         self._sums = SiteSums.of(run.out, run.manifest)
         self._before = dict(self._sums.entries)
-        lists = Removal(samples=dict.fromkeys(run.asked.target.sample_lists, ()))
-        self.due = self._sums.holders(run.removal | lists) - set(run.manifest.requested().clients)
+
+    @property
+    def due(self) -> set[str]:
         """The sites that must send their sums afresh."""
+        run = self.run
+        lists = run.asked.target.sample_lists if run.asked else self.manifest.unread_lists()
+        named = run.removal | Removal(samples=dict.fromkeys(lists, ()))
+        return self._sums.holders(named) & self.manifest.staying() - {*run.job.without, *run.away}
 
     def _scope(self) -> Scope:
         return Scope(excluded=self.manifest.requested())
 
     def connect(self) -> None:
-        """Shake hands. Every site that is concerned must be there."""
+        """Shake hands. A request can be honoured if every site that it concerns is there."""
         if (federation := self.federation) is None:
             return
         run, others = self.run, self.manifest.clients.keys() - self.due
-        connect_clients(
-            federation, run.job, run.out, self.manifest, self._scope, self.asked, others
-        )
-        if not (self.asked.unread() or is_needed(run, EXACT_METHOD)):
+        connect_clients(federation, run.job, run.out, self.manifest, self._scope, run.asked, others)
+        if not ((run.asked and run.asked.unread()) or is_needed(run, EXACT_METHOD)):
             return
-        for client in sorted(self.due):
-            if client not in federation.members or not federation.members[client].connected:
-                reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
-                raise RunError(
-                    f"client {quoted(client)} must send its sums afresh, but {reason}. If it is "
-                    "gone for good, forget it first, with --client."
-                )
+        run.away.update(
+            self.due - {c for c, member in federation.members.items() if member.connected}
+        )
+        if run.away and (run.asked or not run.due()):
+            client = min(run.away)
+            reason = federation.unusable.get(client, NOT_CONNECTED).rstrip(".")
+            raise RunError(
+                f"client {quoted(client)} must send its sums afresh, but {reason}. To solve the "
+                "head without it for now, add --without and its id."
+            )
 
     def first_weights(self) -> Finding | None:
         """Say what the head's features come from, unless they are the samples' own values."""
@@ -77,8 +82,11 @@ class ExactBackend:
 
     def prepare(self, request: LedgerRequest) -> None:
         """Solve already, since only the sums show whether the request leaves any data."""
-        self._rounds = rounds = ExactRounds(self.run.job.settings, self._scope(), self._sums)
         federation, due = self.federation, self.due
+        self._renewed = due
+        for client in self._sums.keys() & set(request.without):
+            del self._sums[client]
+        self._rounds = rounds = ExactRounds(self.run.job.settings, self._scope(), self._sums)
         try:
             self._solution = (
                 rounds.collect(federation, due, due) if federation else rounds.solve_alone()
@@ -92,7 +100,7 @@ class ExactBackend:
         total, after = 0, self._sums.entries
         for client, site in self._before.items():
             now = after[client].facts.counts if client in after else {}
-            if client in removal.clients or client in removal.samples:
+            if client in (*removal.clients, *removal.samples) or removal.people_at(client):
                 total += sum(max(n - now.get(name, 0), 0) for name, n in site.facts.counts.items())
             else:
                 total += sum(site.facts.counts.get(name, 0) for name in removal.classes)
@@ -101,8 +109,8 @@ class ExactBackend:
     def _account(self) -> Iterator[str]:
         if left := self._before.keys() - self._sums.keys():
             yield f"The sums of client {quoted_list(left)} were deleted."
-        if self.due:
-            yield f"Client {quoted_list(self.due)} sent sums afresh, and the old were deleted."
+        if self._renewed:
+            yield f"Client {quoted_list(self._renewed)} sent sums afresh, and the old were deleted."
         else:
             yield "No site was asked for its sums."
         samples = sum(site.facts.samples for site in self._sums.entries.values())
@@ -115,7 +123,7 @@ class ExactBackend:
             yield finding("site-cache")
         if any(record.pool for record in manifest.clients.values()):
             yield finding("pooled")
-        if self.due:
+        if self._renewed:
             yield finding("earlier-totals")
 
     def attempt(self, request: LedgerRequest) -> Outcome:

@@ -74,65 +74,37 @@ def test_the_named_index_of_a_parquet_file_is_the_id(tmp_path, name, order):
 def test_an_unnamed_index_names_the_rows_in_parquet_as_in_csv(tmp_path, saved):
     frame = people().set_index("id").rename_axis(None)[3:]
     frame.to_parquet(tmp_path / "a.parquet")
-    assert forgotten(tmp_path / "a.parquet", "7") == forgotten(saved(frame, True), "7") == [7]
+    for file in (tmp_path / "a.parquet", saved(frame, True)):
+        assert forgotten(file, "index\n7") == [7]
+        with pytest.raises(InputError, match='"index"'):
+            ask(file, "7")
 
 
-@pytest.mark.parametrize(
-    "column",
-    ["MemberId", "member_id", "Patient ID", "MRN", "PATIENTID", "Patient No.", "#", "Nummer"],
-)
+@pytest.mark.parametrize("column", ["MemberId", "Patient No.", "#", "Nummer"])
 @pytest.mark.parametrize("index", [False, True])
-def test_a_number_is_no_place_while_a_column_could_be_the_id(saved, column, index):
+def test_a_number_is_no_place_unless_the_list_says_so(saved, column, index):
     file = saved(people(column, each=2), index)
     for data in ({}, {"ignore_columns": column}):
-        with pytest.raises(InputError, match=r"could go by .*data\.id-column"):
+        with pytest.raises(InputError, match=r"data\.id-column"):
             ask(file, "7", **data)
     assert forgotten(file, f"{column}\n7") == forgotten(file, "7", id_column=column) == [7, 7]
     assert forgotten(file, "line\n7") == [3]
 
 
-@pytest.mark.parametrize("column", ["MemberId", "Kunde"])
-def test_a_deleted_members_number_is_no_place_either(saved, column):
-    with pytest.raises(InputError, match="could go by line number"):
-        ask(saved(people(column).drop(6)), "7")
+def test_even_among_measurements_alone_a_list_of_lines_needs_its_header(saved):
+    file = saved(people().drop(columns="id"))
+    with pytest.raises(InputError, match='"line"'):
+        ask(file, "7")
+    assert forgotten(file, "Line\n7") == [6]
 
 
-@pytest.mark.parametrize(
-    ("frame", "listed"),
-    [
-        (people("Kunde", each=5, count=8), "7"),
-        (people("Kunde", each=2).sample(frac=1, random_state=0), "7\n35"),
-        (people("Kunde", lambda n: {"id": n}), "7"),
-        (people("Kunde", each=25, count=8).sample(frac=1, random_state=0), "7"),
-        (people("Kunde", each=2, count=6).sample(frac=1, random_state=0), "7"),
-        (people("Kunde", "K{:03}".format), "7"),
-    ],
-    ids=[
-        "few people",
-        "scattered rows, and one person deleted",
-        "inside an object",
-        "many scattered rows each",
-        "scattered rows, and the last person deleted",
-        "listed without its letter",
-    ],
-)
-def test_an_id_that_is_hard_to_see_is_no_place_either(tmp_path, frame, listed):
-    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
-    frame.to_parquet(tmp_path / "a.parquet", index=False)
-    for file in ("a.jsonl", "a.parquet"):
-        with pytest.raises(InputError, match='number, or by the column "kunde"'):
-            ask(tmp_path / file, listed, ignore_columns="Kunde")
-
-
-def test_ids_with_a_point_are_not_taken_for_measurements(saved):
-    with pytest.raises(InputError, match='"memberid"'):
-        ask(saved(people("MemberId", "1.{:03}".format)), "7")
-
-
-def test_with_only_decimal_numbers_in_the_table_a_number_is_a_line(saved):
-    assert forgotten(saved(people().drop(columns="id").assign(weight=np.arange(30) / 2)), "7") == [
-        6
-    ]
+def test_a_header_with_the_datas_version_holds_for_that_version_alone(saved):
+    header = ask(file := saved(people()), "line\n7")[0].unstated_places
+    answer, doses = ask(file, f"{header},why\n7,moved")
+    assert (answer.unstated_places, doses) == ("", [6.125])
+    assert ask(file, "id\n7")[0].unstated_places == ""
+    with pytest.raises(InputError, match="line@"):
+        ask(saved(people()[1:]), f"{header}\n7")
 
 
 @pytest.mark.parametrize(
@@ -168,12 +140,6 @@ def test_an_id_that_once_counted_the_rows_does_not_hide_a_persons_id(saved):
     frame = people("Kunde", each=2).assign(id=range(1, 61)).drop(40)
     with pytest.raises(InputError, match='column "id", or by the column "kunde"'):
         ask(saved(frame), "7")
-
-
-def test_a_mistyped_line_is_not_taken_for_a_measurement(saved):
-    frame = people().drop(columns="id").assign(pressure=100 + np.arange(30) % 12)
-    with pytest.raises(InputError, match='line number, or by the column "pressure"'):
-        ask(saved(frame), "105")
 
 
 @pytest.mark.parametrize(
@@ -216,7 +182,7 @@ def test_ids_that_were_rounded_name_nobody(tmp_path, saved):
     frame = people(spell=lambda n: 20_000_000 + n).astype({"id": "float32"})
     frame.to_parquet(tmp_path / "a.parquet")
     for file in (tmp_path / "a.parquet", saved(people(spell=lambda n: f"{n * 1e11:.5E}"))):
-        with pytest.raises(InputError, match='long ids in the column "id" that were rounded'):
+        with pytest.raises(InputError, match='rounded one in the column "id"'):
             ask(file, "20000008")
 
 
@@ -273,6 +239,7 @@ def test_long_ids_that_parquet_holds_as_floats(tmp_path):
         ("1,P7", "line 1: it is not clear which of its cells"),
         ("P7 withdrew", "line 1: it holds more than a sample's name"),
         ("Withdrawn\nP7", "line 1: .* looks like a header"),
+        ("Withdrawn in May\n\nid,why\nP7,moved", "line 3: this is a header"),
         ("P12\np7", "line 2: .* with another case"),
         ("1.23457E+11", "a spreadsheet has rounded this id"),
         ('id,why\nP7,"sister of\nP8\n"', "line 2: a quote is not closed"),
@@ -357,7 +324,10 @@ def test_in_any_layout_exactly_one_persons_rows_go_or_the_request_is_refused(tmp
         person = rng.randint(1, 24)
         name = str(spell(person)).removesuffix(".0")
         # A header leaves no doubt, so only rows with no id can stand in its way.
-        for listed, refusal in ((name, "could go by|no id"), (f"{title}\n{name}", "no id")):
+        for listed, refusal in (
+            (name, "could go by|no id|does not say"),
+            (f"{title}\n{name}", "no id"),
+        ):
             try:
                 gone = forgotten(file, listed, decimal="point", ignore_columns=title)
             except InputError as error:
@@ -402,7 +372,7 @@ def test_a_hub_set_and_an_archive_go_by_their_ids_as_a_table_does(saved_beside):
     source, data = saved_beside("id")
     assert rows_named(source, "7", **data)[0] == rows_named(source, "row 6", **data)[0] == [6]
     source, data = saved_beside("MemberId")
-    with pytest.raises(InputError, match='by row number, or by the column "memberid"'):
+    with pytest.raises(InputError, match='"row"'):
         rows_named(source, "7", **data)
     assert rows_named(source, "MemberId 7", **data)[0] == [6]
     assert rows_named(source, "7", id_column="MemberId", **data)[0] == [6]
@@ -412,8 +382,7 @@ def test_a_hub_set_and_an_archive_go_by_their_ids_as_a_table_does(saved_beside):
 def test_a_stored_run_goes_on_naming_such_samples_by_their_places(saved_beside, id_column):
     source, data = saved_beside("id")
     data |= {"reader_version": 1, "id_column": id_column}
-    rows, warning = rows_named(source, "7", **data)
-    assert (rows, "always gone by row number" in warning) == ([7], True)
+    assert rows_named(source, "row 7", **data)[0] == [7]
     assert rows_named(source, "id 7", **data)[0] == [6]
     site = open_site(str(source), "a", DataSettings(**data))
     assert (site.train.names, site.train.has_ids) == (None, False)
@@ -425,7 +394,7 @@ def test_an_archives_ids_are_found_under_their_usual_names_and_never_unpickled(t
         np.savez(tmp_path / "a.npz", **arrays, **{title: ids, "test_ids": ids[::-1]})
         assert rows_named(tmp_path / "a.npz", "7")[0] == [6]
     np.savez(tmp_path / "a.npz", **arrays, ids=ids.astype(object))
-    with pytest.raises(InputError, match="could go by row number"):
+    with pytest.raises(InputError, match='"row"'):
         rows_named(tmp_path / "a.npz", "7")
 
 

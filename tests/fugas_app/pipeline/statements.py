@@ -20,7 +20,7 @@ from tests.fugas_app.pipeline.witness import (
 
 CLAIM_NOTHING = {
     *("nothing-shown", "not-shown", "nothing-deleted", "all-kept", "not-purged", "out-of-reach"),
-    *("model-kept", "record-kept", "fingerprint", "copies", "no-proof", "earlier-part"),
+    *("model-kept", "record-kept", "later-models", "copies", "no-proof", "earlier-part"),
     *("usual-range", "barred"),
 }
 """These only warn or explain, apart from "barred", which the witness checks at every step."""
