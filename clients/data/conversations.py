@@ -2,16 +2,23 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from clients.common.errors import InputError, raise_all
 from clients.data.samples import CONVERSATION
 
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user", "function": "tool"} | dict.fromkeys(
+    ("gpt", "bot", "model"), "assistant"
+)
 _SHAREGPT = {"from": "role", "value": "content"}
 _KEYS = (r"^\s*\[\s*\{", r"""["'](role|from)["']\s*:""", r"""["'](content|value)["']\s*:""")
-_FORM = 'a list of turns in JSON, such as [{"role": "user", "content": "Hello"}]'
+_FORM = (
+    'a list of turns in JSON, each with a "content" that is text, and the "role" system, user, '
+    "assistant or tool"
+)
 
 
 def as_written(value: Any) -> str:
@@ -29,12 +36,11 @@ def is_conversation(cell: str) -> bool:
 def _turn(given: dict[str, Any], counts: bool) -> dict[str, Any]:
     # Parquet gives every turn the keys of all.
     turn = {_SHAREGPT.get(key, key): value for key, value in given.items() if value is not None}
-    role, content = turn["role"].lower(), turn.get("content", "")
-    if "content" not in turn and "tool_calls" not in turn:
-        raise KeyError("content")
+    role = _ROLES[unicodedata.normalize("NFKC", turn.pop("role")).lower().strip(" .")]
+    content = turn.pop("content", "") if "tool_calls" in turn else turn.pop("content")
     if not isinstance(content, str):
         content = "".join(part["text"] for part in content)
-    turn |= {"role": _ROLES.get(role, role), "content": content}
+    turn = {"role": role, "content": content} | turn
     return turn if counts else turn | {"weight": 0}
 
 

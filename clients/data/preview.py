@@ -27,11 +27,13 @@ def _parts(site: Site) -> list[Samples]:
 
 
 def _described(table: "TableFile", data: DataSettings, rows: Sequence[int]) -> list[Row]:
-    header, others = table.header, table.other_columns(data)
-    id_like = [name for name in others if is_named_like_an_id(table.titles[header.index(name)])]
+    header, others = table.header, dict.fromkeys(table.other_columns(data))
+    named = zip(header, table.titles, strict=True)
+    id_like = [name for name, title in named if name in others and is_named_like_an_id(title)]
     roles = [name for name in header if name and name not in others]
-    order = dict.fromkeys([table.names_column(data), *id_like, *roles, *others])
-    places = [header.index(name) for name in order if name is not None][:_MOST_COLUMNS]
+    order = list(dict.fromkeys([table.names_column(data), *id_like, *roles, *others]))
+    places = [header.index(name) for name in order[: 1 + _MOST_COLUMNS] if name is not None]
+    del places[_MOST_COLUMNS:]
     columns = {table.titles[place].strip(): table.columns[place] for place in places}
     return [
         {

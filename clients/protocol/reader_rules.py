@@ -41,8 +41,6 @@ class ReaderRules:
     """The samples of an archive or a Hugging Face set go by the ids beside their inputs."""
     requires_id_column: bool = True
     """Without it, an unnamed index serves if a table lacks `data.id-column`."""
-    refuses_doubtful_lists: bool = True
-    """Without it, such a list goes by the samples' own names, with a warning."""
     takes_models_class_order: bool = True
     refuses_partial_models: bool = True
     """A text model's folder must have its tokenizer and its embeddings."""

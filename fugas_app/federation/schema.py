@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from clients.common.errors import InputError, natural_order, quoted, quoted_list, suggestion
 from clients.data.samples import merged_classes, require_distinct
 from clients.protocol.data_settings import DataSettings
+from clients.protocol.exact import MOST_FEATURES
 from clients.protocol.instructions import Profile
 from clients.protocol.problems import LANGUAGE, REGRESSION
 from clients.protocol.run_setup import GREY_MARGIN, HandshakeReply, Trigger
@@ -50,6 +51,8 @@ def agree_on_schema(
     profiles = [handshake.profile for handshake in handshakes if handshake.profile]
     known = [profile.client for profile in profiles]
     form, scaling = with_features(_agree(handshakes, settings.data), handshakes)
+    if settings.is_exact:
+        _require_few_columns(handshakes)
     if settings.task == REGRESSION:
         # A comparison's seeds may draw other samples, and must agree on one schema.
         found = (
@@ -78,6 +81,16 @@ def agree_on_schema(
     trigger = _choose_trigger(settings, form, profiles, carriers, by_default)
     standardises = settings.model in ("auto", "mlp")
     return AgreedSchema(form, scaling if standardises else [], profiles, trigger, requests)
+
+
+def _require_few_columns(handshakes: Sequence[HandshakeReply]) -> None:
+    """Refuse at once what a site would refuse after its work. A column gives two features."""
+    most = max(sum(column.known == 1 for column in reply.columns) for reply in handshakes)
+    if 2 * most > MOST_FEATURES:
+        raise InputError(
+            f"{most:,} columns give an exact head at least {2 * most:,} features, and the limit "
+            f"is {MOST_FEATURES:,}. Ignore some columns, or unset train.mode."
+        )
 
 
 def _tokenizer(settings: Settings, form: Schema, earlier: Schema | None) -> str:

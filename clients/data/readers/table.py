@@ -134,9 +134,9 @@ def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
 
 def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) -> Iterator[str]:
     """Go by the columns' titles alone, since a mileage or a clock has the values of an id."""
-    categories = set(map(column_name, data.categories))
+    used = set(features) - set(map(column_name, data.categories))
     for name, title, cells in zip(table.header, table.titles, table.columns, strict=True):
-        if name not in features or name in categories:
+        if name not in used:
             continue
         is_index = name in table.index and not pa.types.is_temporal(cells.type)
         if is_index or is_named_like_an_id(title):

@@ -1,6 +1,7 @@
 """Tell what each column of a table holds, and read it as one number per row."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -61,6 +62,10 @@ def missing_spellings(data: DataSettings) -> list[str]:
 def _is_typed_number(cells: Cells) -> bool:
     kinds = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
     return any(is_kind(cells.type) for is_kind in kinds)
+
+
+def _loose_code(word: str) -> int:
+    return category_code(unicodedata.normalize("NFKC", word).rstrip("."))
 
 
 def _share(mask: Cells) -> float:
@@ -162,6 +167,11 @@ class Columns:
                 "data.text-column",
             )
             words = [""] * len(words)
+        elif len({*map(category_code, words)}) > len({*map(_loose_code, words)}):
+            self.cautions.append(
+                f"The column {quoted(name)} has categories that differ only in a full stop or in "
+                "the width of their letters, and they count as different. Use one spelling."
+            )
         codes = np.full(len(is_word), np.nan, np.float32)
         codes[is_word] = [category_code(word) for word in words]
         truth = not forced and all(word.casefold() in TRUTHS for word in words)
@@ -219,9 +229,10 @@ class Columns:
 
     def _warn_of_rounding(self, name: str, cells: Cells, values: Array) -> None:
         """A model takes 32 bits, which hold seven digits."""
-        known = values[np.isfinite(values)].astype(np.float64)
-        is_narrow = len(known) and np.ptp(known) < 1e-6 * np.abs(known).max()
-        if is_narrow and len(pc.unique(self._with_gaps(as_text(cells)).drop_null())) > 1:
+        low, high = (float(end.reduce(values, initial=np.nan)) for end in (np.fmin, np.fmax))
+        is_narrow = high - low < 1e-6 * abs(high)
+        written = self._with_gaps(pc.unique(as_text(cells))).drop_null() if is_narrow else []
+        if len({float(cell.as_py().replace(",", ".")) for cell in written[:_PROBES]}) > 1:
             self.cautions.append(
                 f"The values of the column {quoted(name)} share their first six digits, and a "
                 "model sees only seven. Subtract what they share, at all sites alike."
@@ -247,17 +258,15 @@ class Columns:
         """
         forced: dict[str, Kind] = dict.fromkeys(map(column_name, self._data.categories), "category")
         found: dict[str, tuple[Any, Kind, int]] = {}
-        probes = {
-            name: cells.take(np.arange(len(cells))[:: 1 + len(cells) // 64])
-            for name, cells in columns.items()
-        }
         for name in list(columns):
             cells, kind = columns.pop(name), (forced | dict(kinds or {})).get(name)
-            if kind != "category" and _is_typed_number(cells):
-                found[name] = floats(cells), "number", 0
-                continue
             try:
-                found[name] = self._read_column(name, as_text(cells), kind == "category")
+                if kind != "category" and _is_typed_number(cells):
+                    found[name] = floats(cells), "number", 0
+                else:
+                    found[name] = self._read_column(name, as_text(cells), kind == "category")
+                if found[name][1] == "number" and isinstance(found[name][0], np.ndarray):
+                    self._warn_of_rounding(name, cells, found[name][0])
             except pa.ArrowException:
                 self._report(
                     name, [0], f"{cells.type} cannot be read. List it in data.ignore-columns"
@@ -278,7 +287,6 @@ class Columns:
             result[-1][gaps] = np.nan  # One pattern of bits, since rows are known by their bytes.
             if kind == "number":
                 self._warn_of_serial_dates(name, result[-1][:_PROBES])
-                self._warn_of_rounding(name, probes[name], result[-1][:: 1 + len(gaps) // 64])
             known = 1 - float(gaps.mean())
             facts.append(
                 Column(

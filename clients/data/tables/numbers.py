@@ -43,7 +43,8 @@ def plain_numbers(cells: Cells) -> tuple[Array, str] | None:
     """
     with suppress(pa.ArrowInvalid):
         point, comma = any_cell_contains(cells, b"."), any_cell_contains(cells, b",")
-        floats(pc.replace_substring(cells[:1000], ",", "."))  # Arrow is slow to fail at length.
+        if len(cells) > 1000:  # Arrow is slow to fail at length.
+            floats(pc.replace_substring(cells[:1000], ",", "."))
         if not comma:
             return floats(cells), "point" if point else ""
         if not point:

@@ -1,12 +1,17 @@
 """A table's header and cells, in the one form that the readers of all formats return."""
 
+import bz2
 import codecs
+import gzip
+import lzma
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -65,14 +70,18 @@ class TableFile:
     faults: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def header(self) -> list[str]:
         """The columns' names as `column_name` spells them."""
         return [column_name(title) for title in self.titles]
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in reversed(list(enumerate(self.header)))}
+
     def column(self, name: str) -> Cells:
         """Return the cells of the column with this name, however it is spelt."""
-        return self.columns[self.header.index(column_name(name))]
+        return self.columns[self._places[column_name(name)]]
 
     def only(self, rows: Array) -> "TableFile":
         """Return the table of these rows."""
@@ -126,7 +135,7 @@ class EarlyRow(NamedTuple):
     @property
     def filled(self) -> int:
         """How many of the cells are not blank."""
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return sum(map(bool, map(str.strip, self.cells)))
 
 
 def where(mask: Cells) -> Array:
@@ -157,12 +166,21 @@ def as_text(cells: Cells) -> Cells:
     return pc.fill_null(pc.cast(cells, pa.string()), "")
 
 
-def _unpacked(path: Path) -> bytes:
-    from pandas.io.common import get_handle
+def _only_member(path: Path) -> IO[bytes]:
+    archive = ZipFile(path)
+    names = [name for name in archive.namelist() if not re.match(r"__MACOSX/|.*/$", name)]
+    if len(names) != 1:
+        raise ValueError(f"it holds {len(names)} files, and must hold one")
+    return archive.open(names[0])
 
-    try:
-        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-            content = opened.handle.read(MOST_BYTES + 1)
+
+def _unpacked(path: Path) -> bytes:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    content = bytearray()
+    try:  # pandas would unpack all of a ZIP file at once, whatever its size.
+        with openers.get(path.suffix.lower(), _only_member)(path) as opened:
+            while len(content) <= MOST_BYTES and (piece := opened.read(1 << 20)):
+                content += piece
     except Exception as error:  # Each kind of compression has errors of its own.
         raise InputError(f"cannot unpack {path} ({error}). Copy it again, or unpack it.") from None
     if len(content) > MOST_BYTES:
@@ -235,7 +253,8 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
                 f"{len(data.columns)} names."
             )
         return EarlyRow(widest.separator, 0, list(data.columns))
-    if fitting := [row for row in early if label in map(column_name, row.cells)]:
+    likely = (row for row in early if label in column_name(" ".join(row.cells)))
+    if fitting := [row for row in likely if label in map(column_name, row.cells)]:
         return max(fitting, key=lambda row: row.filled)
     shape = widest.separator, len(widest.cells)
     titles = next((row.cells for row in early if (row.separator, len(row.cells)) == shape), [])
@@ -252,10 +271,10 @@ def blank_or_header_rows(columns: Sequence[Cells], titles: Sequence[str]) -> lis
     header = list(map(column_name, titles))
     blank = where(pc.equal(pc.binary_length(columns[0]), 0))
     for column in columns[1:]:
-        blank = blank[where(pc.equal(column.take(blank), ""))]
+        blank = blank[where(pc.equal(column.take(blank), ""))] if len(blank) else blank
     key = next(place for place, name in enumerate(header) if name)
     alike = where(pc.starts_with(pc.utf8_lower(columns[key]), header[key].split()[0]))
     for column, name in zip(columns, header, strict=False):
-        cells = column.take(alike).to_pylist()
+        cells = column.take(alike).to_pylist() if len(alike) else []
         alike = alike[np.array([column_name(cell) == name for cell in cells], bool)]
     return [*blank.tolist(), *alike.tolist()]

@@ -2,17 +2,20 @@
 
 import json
 import time
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import fugas_app
 from clients.common.errors import InputError
 from clients.data.readers import sources
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_partition, open_site
 from clients.data.samples import CONVERSATION
+from clients.data.tables import table_file
 from clients.protocol.data_settings import DataSettings
 
 SAVERS = {
@@ -69,7 +72,9 @@ SHAREGPT = [{"from": "human", "value": "Where?\n"}, {"from": "gpt", "value": " H
 IN_PARTS = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in TURNS]
 
 
-@pytest.mark.parametrize("turns", [TURNS, SHAREGPT, IN_PARTS])
+@pytest.mark.parametrize(
+    "turns", [TURNS, SHAREGPT, IN_PARTS, [t | {"role": f" {t['role'].title()}"} for t in TURNS]]
+)
 @pytest.mark.parametrize("suffix", SAVERS)
 def test_a_conversation_is_read_from_any_format(tmp_path, suffix, turns):
     cell = json.dumps(turns) if suffix in ("csv", "xlsx") else turns
@@ -86,7 +91,16 @@ def test_turns_in_the_prompt_lead_up_to_the_answer(tmp_path, answer):
 
 
 @pytest.mark.parametrize(
-    "odd", [TURNS[:1], "Hello", None, [{"role": "assistant"}], str(TURNS), ["a", "b"]]
+    "odd",
+    [
+        TURNS[:1],
+        "Hello",
+        None,
+        [{"role": "assistant"}],
+        [*TURNS, {"role": "asistant", "content": "a"}],
+        str(TURNS),
+        ["a", "b"],
+    ],
 )
 def test_a_row_that_is_no_conversation_to_learn_from_is_refused_by_its_line(tmp_path, odd):
     with pytest.raises(InputError, match="line 2: "):
@@ -191,6 +205,12 @@ def test_a_column_that_varies_past_a_models_digits_is_named(tmp_path):
     assert '"clock"' in caution
 
 
+def test_two_spellings_of_a_category_are_warned_of_but_not_quoted(tmp_path):
+    rows = {"kind": ["flat", "flat.", "house"], "label": [0, 1, 0]}
+    (caution,) = site(saved(tmp_path, "csv", rows)).cautions
+    assert ('"kind"' in caution, "flat" in caution) == (True, False)
+
+
 def test_a_long_cell_does_not_hide_the_header(tmp_path):
     file = saved(tmp_path, "csv", {"text": ["a, " * 70_000 + "b", "c"], "label": [0, 1]})
     assert len(site(file, text_column="text").train.inputs()[0]["text"]) == 210_001
@@ -230,3 +250,25 @@ def test_a_folder_of_sites_is_listed_once_for_all_of_them(tmp_path, monkeypatch)
     assert [open_partition(data, n, 20, 0).client for n in range(20)] == list(map(str, range(20)))
     assert not listings
     sources.close_sources()
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zip"])
+def test_a_file_that_unpacks_past_the_limit_is_not_unpacked_whole(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(table_file, "MOST_BYTES", 1 << 20)
+    with pd.io.common.get_handle(
+        file := tmp_path / f"a.csv.{suffix}", "w", compression="infer"
+    ) as opened:
+        opened.handle.write("a" * (24 << 20))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="limit"):
+        site(file)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+
+
+def test_a_table_of_many_columns_is_refused_for_an_exact_head_in_the_handshake(tmp_path):
+    columns = dict.fromkeys(map(str, range(4100)), range(8)) | {"label": [0, 1] * 4}
+    values = {"data.path": saved(tmp_path, "csv", columns), "train.mode": "exact", "clients": 2}
+    with pytest.raises(InputError, match="4,100 columns"):
+        fugas_app.train(None, values, tmp_path / "run")

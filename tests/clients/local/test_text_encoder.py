@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from clients.common.errors import InputError
 from clients.data.samples import CONVERSATION
+from clients.local.language_model import language_model
 from clients.local.text_encoder import SeparateEncoder, TextEncoder
+from clients.protocol.data_settings import FinetuneSettings
 from tests import tiny_transformers as tiny
 
 KINDS = ("bytes", "pieces", "words")
@@ -148,3 +150,11 @@ def test_a_turn_of_weight_0_does_not_count_and_a_long_question_leaves_room():
 def test_a_model_that_cannot_take_the_conversation_is_refused(template):
     with pytest.raises(InputError, match="chat template"):
         encoder(template=template).encode(CONVERSATION, json.dumps(TURNS))
+
+
+def test_a_large_vocabulary_gets_fewer_tokens_in_a_group(tmp_path, monkeypatch):
+    words = ["[UNK]", "[SEP]", *"abc"]
+    model = language_model(tiny.save_language_model(tmp_path, words), FinetuneSettings())
+    monkeypatch.setattr("clients.local.language_model._GROUP_LOGITS_BYTES", 4 * len(words) * 10)
+    groups = model.predict({"prompt": [""] * 5, "text": ["a b a b"] * 5})
+    assert [len(group.rows) for group in groups] == [2, 2, 1]

@@ -143,7 +143,9 @@ def test_a_sites_broken_table_leaves_no_cell_in_the_folder_and_a_late_site_is_re
 
 
 def test_a_run_can_begin_to_share_its_ids_but_not_cease_to(tmp_path):
-    write_rows(file := tmp_path / "a.csv", [{"x": n % 3, "label": n % 2} for n in range(60)])
+    write_rows(
+        file := tmp_path / "a.csv", [{"id": n, "x": n % 3, "label": n % 2} for n in range(60)]
+    )
     values = settings_for("auto", file) | {"train.rounds": 1}
     run("train", out := tmp_path / "run", values)
     assert not load_manifest(out).settings.data.shared_ids
