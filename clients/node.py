@@ -73,6 +73,10 @@ def _learners(setup: Setup) -> dict[tuple[NodeConfig, bool], "Learner"]:
     return {}
 
 
+def _is_on_gpu(setup: Setup) -> bool:
+    return next(_model(setup).parameters()).is_cuda
+
+
 def loader_maker(setup: Setup) -> Callable[["Samples"], "BatchLoader"]:
     """Return the function that serves samples as the run's model takes them."""
     from clients.local.batches import BatchLoader, choose_device
@@ -178,10 +182,8 @@ class NodeClient(LearnerClient):
         marked = node_config.client in scope_in(config).barred.samples
         if (node_config, marked) not in learners:
             # Any worker can get any client, so in time each would hold all data on its GPU.
-            if (
-                sum(other.evaluator.bytes_on_gpu() for other in learners.values())
-                > MOST_BYTES_ON_GPU
-            ):
+            held = (other.evaluator.bytes_on_gpu() for other in learners.values())
+            if learners and _is_on_gpu(setup) and sum(held) > MOST_BYTES_ON_GPU:
                 learners.clear()
             learners[node_config, marked] = build_learner(node_config, setup, marked)
         return learners[node_config, marked]

@@ -10,11 +10,11 @@ from clients.common.errors import InputError, quoted
 from clients.common.references import is_importable, is_reference, reference_to
 from fugas_app.operations import commands, status, tuning
 from fugas_app.operations.people import forget_people
-from fugas_app.operations.people_list import People, named_in
 from fugas_app.report.results import Row, read_results
 from fugas_app.settings.job import RequestSpec
 from fugas_app.settings.keys import flatten
 from fugas_app.settings.loading import Flat
+from fugas_app.settings.people_list import People, named_in
 from fugas_app.store.manifest_file import load_manifest
 
 Place = str | os.PathLike[str]

@@ -142,7 +142,7 @@ class ListedTable:
                 if set(self.naming(column).rows_of(name)) - set(
                     self.naming(self.own).rows_of(name)
                 ):
-                    found[name] = column
+                    found.setdefault(name, column)
         return found
 
     def require_agreement(self, lines: Lines, rows: set[int], key: str) -> None:

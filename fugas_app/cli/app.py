@@ -186,8 +186,8 @@ def forget(
     """Remove people, clients, classes or samples. With none named, honour all open requests."""
     from fugas_app.operations import commands
     from fugas_app.operations.people import forget_people
-    from fugas_app.operations.people_list import named_in
     from fugas_app.settings.job import RequestSpec
+    from fugas_app.settings.people_list import named_in
     from fugas_app.settings.requests import sample_lists
 
     target = RequestSpec(

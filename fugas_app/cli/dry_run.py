@@ -19,7 +19,6 @@ from fugas_app.audit.probes.tracer import CLEAR
 from fugas_app.events import Reporter
 from fugas_app.operations import preflight
 from fugas_app.operations.people import Batch
-from fugas_app.operations.people_list import NamedPerson
 from fugas_app.pipeline.choice import choose_method, is_needed, is_repeat, retained_counts
 from fugas_app.pipeline.run import Run
 from fugas_app.rounds.first_weights import origin_of
@@ -27,6 +26,7 @@ from fugas_app.rounds.phases import method_phases
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
 from fugas_app.settings.name_checks import unknown_ids
+from fugas_app.settings.people_list import NamedPerson
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.ledger import check_request, rounds_trained
 from fugas_app.store.manifest import Manifest

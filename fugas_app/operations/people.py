@@ -7,9 +7,9 @@ from clients.common.errors import InputError, quoted, raise_all
 from clients.data.tables.formats import column_name
 from fugas_app import terminal
 from fugas_app.operations import commands
-from fugas_app.operations.people_list import NamedPerson, tidied
 from fugas_app.settings.job import Job
 from fugas_app.settings.name_checks import is_among
+from fugas_app.settings.people_list import NamedPerson, tidied
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.ledger import method_for, require_same_ids
 from fugas_app.store.manifest import Manifest

@@ -171,7 +171,8 @@ def _steps_in_app(out: Path, manifest: Manifest) -> Iterator[str]:
     if not manifest.trainings[-1].done:
         yield "Finish the training: run your app again."
     for request in [*manifest.open_requests(), *_unproven(manifest)]:
-        yield f"Call in your app: Forgettable(...).forget(grid, {list(request.removal.clients)!r})"
+        sites = f", {list(request.removal.clients)!r}" if request.removal.clients else ""
+        yield f"Call in your app: Forgettable(...).forget(grid{sites})"
 
 
 def _sums_fall_short(out: Path, manifest: Manifest) -> bool:

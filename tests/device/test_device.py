@@ -55,6 +55,7 @@ def test_no_more_workers_start_than_flower_feeds():
 def test_a_worker_lets_go_of_other_clients_data_when_it_holds_much(tmp_path, monkeypatch):
     held, learners = [], node._learners
     monkeypatch.setattr(Evaluator, "bytes_on_gpu", lambda self: 0.6 * batches.MOST_BYTES_ON_GPU)
+    monkeypatch.setattr(node, "_is_on_gpu", lambda setup: True)
     build = node.build_learner
 
     def counting(node_config, setup, marked):

@@ -8,7 +8,7 @@ from PIL import Image
 
 import fugas_app
 from clients.common.errors import InputError
-from fugas_app.operations.people_list import named_in
+from fugas_app.settings.people_list import named_in
 from fugas_app.store.manifest_file import load_manifest
 from tests.hospitals import EXACT, SETTINGS, Hospitals, patients, visit
 
