@@ -100,7 +100,7 @@ def answer_handshake(
 
 
 def _id_key(node_config: NodeConfig, site: Site, setup: Setup) -> str | None:
-    if setup.people is None or not site.train.has_ids:
+    if setup.people is None or not (site.train.has_ids or setup.data.shared_ids):
         return None
     try:
         return public_key(node_config.id_keys(setup.data)[-1])

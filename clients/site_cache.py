@@ -94,7 +94,7 @@ def site_at(node_config: NodeConfig, setup: Setup, marked: bool = False) -> Site
     if setup.trigger and site.client in setup.trigger.clients and setup.trigger.repeats > 1:
         site = _repeated(site, setup.trigger.repeats)
     barred = tuple(text for _, text in setup.seen_by(site.client).people or ())
-    if (barred or setup.data.shared_ids) and not site.train.has_ids:
+    if barred and not site.train.has_ids:
         raise InputError(
             "its samples have no ids, so a person cannot be kept out of them. Give them the run's "
             "id column."

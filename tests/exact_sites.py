@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from fugas_app.cli.export import export
+from fugas_app.store.export import split_statement
 from fugas_app.store.manifest_file import load_manifest
 from tests.grids import DeployedGrid
 from tests.sites import write_rows
@@ -74,11 +75,15 @@ class ExactSites:
         export(self.out, file)
         return file
 
+    def digest(self):
+        """Of all the export's bytes but its statement of requests."""
+        return split_statement(self.export())[0]
+
 
 def fresh_export(folder, sites, settings=None):
     fresh = ExactSites(folder, sites, settings)
     fresh.train()
-    return fresh.export().read_bytes()
+    return fresh.digest()
 
 
 def verdict(receipt):

@@ -19,6 +19,8 @@ from clients.data.sample_lists import (
     no_header_error,
     select,
     separator_in,
+    spelling_key,
+    without_fraction,
     without_version,
 )
 from clients.data.sample_marks import MarkFinder
@@ -31,6 +33,7 @@ from clients.protocol.inventory import MOST_ON_ROLL, Inventory, SampleList
 from clients.protocol.problems import NO_CLASS
 
 BANDS = 64
+_MOST_IDS = 64
 _MOST_READ_FROM_STREAM = 512
 
 
@@ -41,7 +44,7 @@ def inventory_of(site: Site, barred: Removal) -> Inventory:
         counts=counts,
         digest=site.pool or _digest(site),
         places=_places(site),
-        has_id_column=site.train.has_ids and site.table is not None,
+        ids=_some_ids(site),
         sketch=() if site.pool else _sketch(site),
     )
     if site.key is None:
@@ -103,6 +106,15 @@ def _digest(site: Site) -> str:
     if site.train.targets is not None:
         labels = fingerprint(site.train.targets.tobytes())
     return fingerprint(f"{labels} {_training_contents(site)}".encode(errors="replace"))
+
+
+def _some_ids(site: Site) -> str:
+    key = site.people.key if site.people else site.key
+    if not (key and site.table and site.train.has_ids):
+        return ""
+    ids = map(spelling_key, map(without_fraction, set(site.train.sample_names())))
+    digests = sorted({key.bytes_for(f"some {name}", 3).hex() for name in ids})
+    return " ".join([key.name, *digests[:_MOST_IDS]])
 
 
 def _places(site: Site) -> str:

@@ -56,7 +56,7 @@ class People:
         keys: Sequence[SiteKey],
         unnamed: Sequence[int] = (),
     ) -> None:
-        self._contents, self._key, self.unnamed = contents, keys[0], unnamed
+        self._contents, self.key, self.unnamed = contents, keys[0], unnamed
         self._asked = {request for part in barred for request in part.asked}
         self._sightings = {r: seen for part in barred for r, seen in part.sightings.items()}
         private = {public_key(key): _private_key(key) for key in keys}
@@ -78,7 +78,7 @@ class People:
             self._by_spelling[spelling_key(tidy := _tidy(person))][tidy] += places
 
     def _digest(self, text: str) -> str:
-        return b64encode(self._key.bytes_for(f"person {text}", 6)).decode()
+        return b64encode(self.key.bytes_for(f"person {text}", 6)).decode()
 
     def _spellings(self, request: str) -> dict[str, list[int]]:
         return self._by_spelling.get(spelling_key(self._ids[request]), {})

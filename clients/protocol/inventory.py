@@ -34,7 +34,8 @@ class Inventory(Instruction):
     """A digest of the training samples and their labels."""
     places: str = ""
     """A digest that changes whenever a sample's line or index may have."""
-    has_id_column: bool = False
+    ids: str = ""
+    """Once a request goes by its id column: a key's name, and its ids' lowest keyed digests."""
     sketch: tuple[str, ...] = ()
     """A MinHash of the samples. Sites that hold the same data have the same sketch."""
     key: str = ""

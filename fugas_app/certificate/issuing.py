@@ -104,11 +104,12 @@ def _write(
     case: Case, document: Document, key: Ed25519PrivateKey, page: Path, original: Path
 ) -> None:
     html = render(document, fingerprint(key.public_key())).encode(errors="replace")
+    shared = page.parent != case.out / CERTIFICATES  # All in the run's folder is private.
     document["token"] = request_token(key, case.asked)
     document["page-sha256"] = hashlib.sha256(html).hexdigest()
     # The JSON file goes first, since it is what lets the same command replace both.
-    write_whole(original, signed(document, key), shared=True)
-    write_whole(page, html, shared=True)
+    write_whole(original, signed(document, key), shared)
+    write_whole(page, html, shared)
 
 
 def issue(case: Case, name: Path) -> tuple[Document, Path, Path]:

@@ -70,7 +70,7 @@ def purge_folder(out: Path, confirmed: Callable[[], bool]) -> None:
             purge = erase(out, manifest, found)
             closing = f"{describe_purge(purge)} Receipt: {out / purge.receipt_file}"
             append_to_log(out / LOG, "done", closing)
-            terminal.say(
-                "\n".join([f"Purged. {closing}", *issue_due(out, manifest, terminal.warn)])
-            )
+            terminal.say(f"Purged. {closing}")
+        for sentence in issue_due(out, manifest, terminal.warn) if manifest.purges else ():
+            terminal.say(sentence)
         _renew_report(out, manifest)

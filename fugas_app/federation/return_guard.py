@@ -1,7 +1,7 @@
 """Keep forgotten data out, by comparing what each site reports with what it reported before."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,16 @@ def _has_newcomers(then: Inventory, now: Inventory) -> bool:
     known = set(then.roll.split())
     reach = max(known) if len(known) == MOST_ON_ROLL else "g"
     return not known or any(d not in known and d <= reach for d in now.roll.split())
+
+
+def _hardly_overlap(old: Sequence[str], new: Sequence[str]) -> bool:
+    """Tell whether under a tenth of the digests have stayed. A site's turnover leaves more."""
+    return 10 * len({*old} & {*new}) < min(len(old), len(new))
+
+
+def _has_other_ids(then: Inventory, now: Inventory) -> bool:
+    old, new = then.ids.split(), now.ids.split()
+    return old[:1] == new[:1] and _hardly_overlap(old[1:], new[1:])
 
 
 def check_sample_list(
@@ -140,7 +150,13 @@ class ReturnGuard:
                 "has another key than the one that marked its forgotten samples, so it cannot "
                 "find them. Restore its key."
             )
-        if now.has_id_column:  # However such a row is edited, its id keeps it out.
+        if then and _has_other_ids(then, now):
+            return (
+                "has given its samples other ids, so those of forgotten people may no longer be "
+                "recognised. Restore its ids, or delete those people's rows."
+            )
+        is_redone = then and _hardly_overlap(then.roll.split(), now.roll.split())
+        if now.ids and not (now.reissued and is_redone):  # However a row is edited, its id bars it.
             missing = sum(
                 mark.startswith(".") or "." not in mark
                 for mark in {*now.missing} - {*record.absent}

@@ -15,7 +15,7 @@ from clients.data.readers.public import read_public
 from clients.data.site_key import SiteKey
 from fugas_app.launch.processes import free_port
 from fugas_app.launch.sandbox import NAME, Sandbox, sites_in, write_digit_sites
-from fugas_app.store.files import sha256_of
+from fugas_app.store.export import split_statement
 from fugas_app.store.manifest_file import load_manifest
 from tests.flower.commands import Command, fugas
 from tests.support import command
@@ -85,7 +85,7 @@ def test_train_restart_forget_export_check(tmp_path, capsys):
 
     assert command(capsys, "export", out, tmp_path / "model.safetensors")[0] == 0
     receipt = json.loads((out / "receipts/request-1.json").read_text())
-    assert receipt["model-after"]["sha256"] == sha256_of(tmp_path / "model.safetensors")
+    assert receipt["model-after"]["sha256"] == split_statement(tmp_path / "model.safetensors")[0]
     assert not receipt["unshielded"]
     assert [row["verdict"] for row in receipt["audit"]] == ["not-forgotten", "forgotten"]
     own = ("--data", sites["site-1"], "--key", f"{sandbox.key('site-1')}.tracer", "--json")

@@ -106,7 +106,9 @@ class Hospitals(Sites):
     def forget_and_purge(self, method, deletes_first):
         if deletes_first:
             self.delete_the_patient()
-        self.forget(method, lists=self.write_list("c", [ID]), report=True)
+        self.forget(
+            method, lists=self.write_list("c", [ID]), report=True, confirmed=["c"] * deletes_first
+        )
         self.delete_the_patient()
         (self.folder / "c/list.txt").unlink()
         drop_outdated(self.folder / "scratch")  # A node does this every few seconds.

@@ -8,6 +8,7 @@ import pytest
 
 from clients.common.errors import InputError
 from fugas_app import Forgettable
+from fugas_app.store.export import split_statement
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.migration import upgraded_receipt
@@ -22,7 +23,6 @@ from tests.release.test_stored import (
     limits_in,
     output_of,
     rows_of,
-    sha256_of,
 )
 from tests.support import ROOT, Recorder, forget, receipt, run
 
@@ -75,7 +75,7 @@ def test_a_federation_says_what_the_release_said_of_it(stored, capsys, name):
     found = {
         "status": json.loads(output_of(capsys, "status", out, "--json")),
         "verify": json.loads(output_of(capsys, "verify", out, "--json")),
-        "export-sha256": sha256_of(file),
+        "export-sha256": split_statement(file)[0],
         "certificate": json.loads(output_of(capsys, "verify", *signed, "--json")),
     }
     expected = json.loads((stored / f"expected/{name}.json").read_text())

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from clients import build_model, prepare_rows
 from clients.common.errors import InputError
 from fugas_app.operations.status import status_of
+from fugas_app.store.export import split_statement
 from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from tests.certificates import issued
@@ -146,7 +147,7 @@ def exported(fugas, out, file, *flags):
     fugas("export", out, file, *flags)
     with safe_open(file, "pt") as opened:
         facts = json.loads(opened.metadata()["fugas"])
-    return {"sha256": sha256_of(file), "card": facts, "logits": logits_of(file, facts)}
+    return {"sha256": split_statement(file)[0], "card": facts, "logits": logits_of(file, facts)}
 
 
 def facts_of(fugas, out):
@@ -210,7 +211,9 @@ def test_a_federation_exports_its_model_and_honours_a_further_request(stored, fu
     out = stored / "federation"
     receipts = {file: file.read_bytes() for file in (out / "receipts").iterdir()}
     fugas("export", out, stored / "model.safetensors")
-    assert sha256_of(stored / "model.safetensors") == receipt(out, 2)["model-after"]["sha256"]
+    assert (
+        split_statement(stored / "model.safetensors")[0] == receipt(out, 2)["model-after"]["sha256"]
+    )
     forget(out, clients=["east"], method="federaser", report=True)
     assert known_classes(out) == "abc"
     assert receipt(out, 1)["model-before"]["sha256"] in (out / "report.html").read_text()

@@ -97,7 +97,7 @@ def test_a_merged_pool_holds_out_a_share_of_all_samples_and_loses_none():
 
 def test_forgotten_samples_stay_out_after_the_data_is_reordered():
     site = Site(pool().train[:50], pool().test[:0], client="c", key=SiteKey(b"secret"))
-    found = listed_samples(site, {"3": 1, "4": 2}, "list.txt")
+    found = listed_samples(site, {"index": 1, "3": 2, "4": 3}, "list.txt")
     listed = sample_list_of(site, found, "list.txt", Removal()).marks
     scope = Scope(request=Removal(classes=("4",)), excluded=Removal(samples={"c": listed}))
     moved = replace(site, train=Samples.of(site.train.inputs()[::-1], site.train.labels[::-1]))

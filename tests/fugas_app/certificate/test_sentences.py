@@ -154,7 +154,7 @@ def test_a_retraining_gets_a_short_page_that_begins_with_the_removal(sites):
     assert certificate.outcome == "retrained"
     assert certificate.headline.startswith("The data has been removed from the model,")
     assert certificate.codes.keys() == {
-        *("asked", "barred", "retrained", "finished", "model-current", "fingerprint", "left-out"),
+        *("asked", "barred", "retrained", "finished", "model-current", "later-models", "left-out"),
         *("copies", *DELETED, "model-kept", "record-kept", "out-of-reach"),
     }
     assert sum(len(text.split()) for text in certificate.codes.values()) < 300
@@ -173,7 +173,7 @@ def test_anothers_retraining_certifies_an_unproven_request_and_tells_nothing_of_
     sites.forget("continue", lists=sites.write_list("west", ["id", "00203"]), reference="OURS")
     sites.edit("west", lambda rows: rows[:-1])
     theirs = sites.write_list("west", ["id", "00204", "00214"], "theirs.txt")
-    sites.forget(None, clients=["north"], lists=theirs, reference="THEIRS")
+    sites.forget(None, clients=["north"], lists=theirs, reference="THEIRS", confirmed=["west"])
     ours, other = issued(sites.out, 1), issued(sites.out, 2)
     assert (ours.outcome, "shared-attempt" in ours.codes) == ("retrained", True)
     assert ours.document["model"] == other.document["model"]
@@ -245,7 +245,7 @@ def test_an_exact_head_needs_no_test_and_purges_by_itself(exact):
         assert "not-purged" not in certificate.codes
     assert "earlier-totals" in second.codes.keys() - first.codes.keys()
     assert ("model-replaced" in first.codes, "model-current" in second.codes) == (True, True)
-    assert (first.certifies(exact.export()), second.certifies(exact.export())) == (False, True)
+    assert (first.certifies(exact.export()), second.certifies(exact.export())) == (True, True)
 
 
 @pytest.mark.slow
@@ -269,13 +269,12 @@ def test_an_exact_request_that_is_cut_short_claims_only_what_is_gone(exact, kind
     assert seen == {"exact", "unfinished"}
 
 
-def test_the_first_sentence_is_qualified_if_a_listed_name_matched_nothing(exact):
+def test_no_removal_is_claimed_if_a_listed_name_matched_nothing(exact):
     exact.write("site-1", messy_rows(1)[:-1])
-    exact.forget({"site-1": ["p1-0", "p1-999"]})
+    exact.forget({"site-1": ["p1-0", "p1-999"]}, confirmed=["site-1"])
     certificate = issued(exact.out, 1)
     assert "unmatched" in certificate.codes
-    assert certificate.outcome == "exact"
-    assert "may not hold for every record" in certificate.headline
+    assert certificate.outcome == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,10 @@ def test_inspect_says_what_is_read(tmp_path, capsys):
         read_rows(tmp_path / "data.csv")
     )
     assert (site["features"], list(site["classes"])) == (list("abcd"), list("xyz"))
-    assert ["have no id" in site["warnings"][0], '"00000"' in site["warnings"][1]] == [True, True]
+    assert ["have no usable id" in site["warnings"][0], '"00000"' in site["warnings"][1]] == [
+        True,
+        True,
+    ]
 
 
 def test_inspect_gives_every_problem_at_once(tmp_path, capsys):

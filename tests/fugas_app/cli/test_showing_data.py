@@ -53,7 +53,7 @@ def test_train_repeats_the_warnings_and_the_dry_run_shows_the_rows(tmp_path, cap
     (sites / "list.txt").write_text("7\n")
     asked = ("forget", out, "--samples=a=list.txt")
     status, _, errors = command(capsys, *asked, "--in-process")
-    assert (status, "could go by line number" in errors, snapshot(out)) == (2, True, before)
+    assert (status, "data.id-column" in errors, snapshot(out)) == (2, True, before)
     _, output, _ = command(capsys, *asked, "--dry-run", "--set=data.id-column=MemberId")
     assert 'line 8: MemberId="7"' in output
 

@@ -78,10 +78,10 @@ def test_a_history_ends_with_the_bits_of_a_fresh_federation(seed, tmp_path):
     for step in plan(seed):
         if receipt := getattr(history, step.replace("class", "class_"))():
             assert verdict(receipt)[0] == "exact", verdict(receipt)
-        exports[history.sites.export().read_bytes()] += 1
+        exports[history.sites.digest()] += 1
     out = history.sites.out
     left = {client: history.rng.sample(rows, len(rows)) for client, rows in history.left.items()}
-    assert history.sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+    assert history.sites.digest() == fresh_export(tmp_path / "fresh", left)
     # In the export, the other sites would hide a column's kind that only forgotten rows explain.
     ours, fresh = (SiteSums.of(o, load_manifest(o)).facts() for o in (out, tmp_path / "fresh/run"))
     assert ours == fresh

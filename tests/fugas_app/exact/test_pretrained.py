@@ -76,7 +76,7 @@ def test_text_is_exact_and_the_cache_forgets_with_its_site(tmp_path, monkeypatch
     assert (vouched["verdict"], "pretrained" in codes(vouched)) == ("exact", True)
     monkeypatch.setenv("FUGAS_CACHE", str(tmp_path / "fresh-cache"))
     left = {"a": rows(1)[:2:-1], "b": rows(2)}
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left, settings)
+    assert sites.digest() == fresh_export(tmp_path / "fresh", left, settings)
     monkeypatch.chdir(sites.folder)
     plain = run_manual("exact.md", "def from_features", "feature-extraction")["chances"]
     (ours,) = predict_exact("head.safetensors", ["my card is late"])

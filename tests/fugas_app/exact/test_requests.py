@@ -16,6 +16,7 @@ from clients.protocol.reader_rules import rules_of
 from fugas_app.errors import RunError
 from fugas_app.operations.status import status_of
 from fugas_app.settings.loading import build_settings
+from fugas_app.store.export import split_statement
 from fugas_app.store.files import sha256_of
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
@@ -63,8 +64,8 @@ def test_a_client_leaves_with_no_node_and_no_superlink(sites, tmp_path, capsys):
     status, said, _ = command(capsys, "forget", sites.out, "--client", "north")
     assert status == 0
     assert "Verdict: exact." in said
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", without("north"))
-    assert receipt(sites.out, 1)["export-sha256"] == sha256_of(sites.export())
+    assert sites.digest() == fresh_export(tmp_path / "fresh", without("north"))
+    assert receipt(sites.out, 1)["export-sha256"] == sites.digest()
     assert read_facts(sites.export())["classes"] == ["a", "b", "c"]
     assert load_manifest(sites.out).form.classes == ("a", "b", "c")
     assert not any("north" in name for name in stored(sites.out))
@@ -131,7 +132,7 @@ def test_a_class_waits_for_a_site_that_holds_it(sites, tmp_path):
     assert "still open" in sites.forget(clients=["west"])["still-open"][0]
     assert verdict(sites.forget(classes=["c"]))[0] == "exact"
     left = {c: [row for row in rows if row["label"] != "c"] for c, rows in without("west").items()}
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+    assert sites.digest() == fresh_export(tmp_path / "fresh", left)
 
 
 @pytest.mark.parametrize("fault", ["error", "facts", "nan"])
@@ -171,25 +172,33 @@ def test_copies_at_another_site_are_not_called_exact_even_once_its_files_have_lo
     assert verdict(sites.forget(clients=["north"]))[0] == "exact"
 
 
-def test_samples_that_cannot_be_found_are_exact_only_if_the_site_has_lost_as_many(sites, tmp_path):
+def test_samples_that_cannot_be_found_need_a_word_and_are_not_called_exact(sites, tmp_path):
     sites.write("south", ROWS["south"][2:])
-    assert verdict(sites.forget({"south": ["p2-0", "p2-1"]}))[0] == "exact"
+    with pytest.raises(InputError, match="--confirm-absent"):
+        sites.forget({"south": ["p2-0", "p2-1"]})
+    assert (
+        verdict(sites.forget({"south": ["p2-0", "p2-1"]}, confirmed=["south"]))[0] == "inconclusive"
+    )
     left = ROWS | {"south": ROWS["south"][2:]}
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", left)
+    assert sites.digest() == fresh_export(tmp_path / "fresh", left)
     for how in ({"confirmed": ["west"]}, {}):
         doubted = sites.forget({"west": ["p3-999"]}, **how)
         assert doubted["verdict"] == "inconclusive"
         assert doubted["findings"][0] == {"code": "vouched", "clients": ["west"]}
     # The word of that site bears on a class too, but not on another site's leaving.
-    assert sites.forget(classes=["d"])["findings"][0] == {"code": "vouched", "clients": ["west"]}
+    assert sites.forget(classes=["d"])["findings"][0] == {
+        "code": "vouched",
+        "clients": ["south", "west"],
+    }
     assert sites.forget(clients=["north"])["verdict"] == "exact"
 
 
-def test_edited_samples_do_not_come_back(sites):
+def test_an_edited_sample_does_not_come_back(sites):
     sites.forget({"south": ["p2-0"]})
-    sites.write("south", [ROWS["south"][0] | {"id": "new", "age": "1"}, *ROWS["south"][1:]])
-    with pytest.raises(InputError, match="no longer finds 1 of its forgotten samples"):
-        sites.train()
+    before = sites.digest()
+    sites.write("south", [ROWS["south"][0] | {"age": "1"}, *ROWS["south"][1:]])
+    sites.train()
+    assert sites.digest() == before
 
 
 def cells(*values, count=60):
@@ -211,7 +220,7 @@ def test_forgotten_rows_do_not_decide_how_the_others_are_read(tmp_path, values):
     sites = ExactSites(tmp_path / "sites", {"only": rows})
     sites.train()
     assert verdict(sites.forget({"only": ["line", *range(2, 2 + going)]}))[0] == "exact"
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", {"only": rows[going:]})
+    assert sites.digest() == fresh_export(tmp_path / "fresh", {"only": rows[going:]})
 
 
 def test_dates_that_only_a_forgotten_row_explains_are_not_called_exact(tmp_path):
@@ -265,7 +274,7 @@ def test_an_archive_with_ids_forgets_exactly_even_the_one_sample_without(tmp_pat
 
     sites = trained(tmp_path / "all", 41)
     assert verdict(sites.forget(classes=["c"]))[0] == "exact"
-    assert sites.export().read_bytes() == trained(tmp_path / "left", 40).export().read_bytes()
+    assert sites.digest() == trained(tmp_path / "left", 40).digest()
 
 
 def test_clients_in_one_file_do_not_shape_each_other(tmp_path):
@@ -292,7 +301,7 @@ def test_a_killed_request_ends_with_the_same_bits(sites, tmp_path, saves):
         sites.forget(clients=["north"])
     assert len(stored(sites.out)) == 3
     assert sites.forget(clients=["north"])["request"] == 1
-    assert sites.export().read_bytes() == fresh_export(tmp_path / "fresh", without("north"))
+    assert sites.digest() == fresh_export(tmp_path / "fresh", without("north"))
 
 
 def test_verify_finds_another_head_damaged_sums_and_a_restored_leaver(sites, capsys):
@@ -394,7 +403,7 @@ def test_compare_puts_an_exact_head_beside_a_trained_model(tmp_path, blank_figur
     file = tmp_path / "head.safetensors"
     assert command(capsys, "export", out, file, "--method", "exact", "--request", 2)[0] == 0
     left = {c: [row for row in rows if row["label"] != "c"] for c, rows in without("north").items()}
-    assert file.read_bytes() == fresh_export(tmp_path / "fresh", left)
+    assert split_statement(file)[0] == fresh_export(tmp_path / "fresh", left)
     rows = compare(out, values | {"methods": "continue"})
     assert rows["exact", "unlearned"]["accuracy"] > 0.6
     assert rows["exact", "original"]["samples_processed"] > 100

@@ -1,6 +1,7 @@
 """Tests that forgotten data stays out of training, whatever a site does to its files."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from PIL import Image
@@ -36,7 +37,7 @@ def after_request(folder, ids=True, before=None):
     assert sites.trained & GONE
     rows = enumerate(read_rows(sites.sources["north"]), start=2)
     names = [row.get("id", line) for line, row in rows if int(row["a"]) in GONE]
-    names = names if ids else ["line", *names]  # The column "a" could be an id.
+    names = names if ids else ["line", *names]
     sites.forget("continue", lists=sites.write_list("north", names))
     return sites
 
@@ -80,9 +81,8 @@ def test_ids_may_change_their_case(tmp_path):
     [
         lambda rows: rounded(renumbered(rows)),
         lambda rows: rounded(renumbered(rows[:35])),
-        lambda rows: [*without_gone(rows), *rows_from(60, 20)],
     ],
-    ids=["all marks change", "and others are deleted", "deleted, and others added"],
+    ids=["all marks change", "and others are deleted"],
 )
 @pytest.mark.slow
 def test_it_stops_when_rows_are_lost_from_sight_until_the_operator_confirms(tmp_path, edit):
@@ -97,6 +97,14 @@ def test_it_stops_when_rows_are_lost_from_sight_until_the_operator_confirms(tmp_
     sites.forget()
     assert findings(sites.out, 2)["vouched"]["clients"] == ["north"]
     assert receipt(sites.out, 2)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("ids", [True, False])
+def test_deleting_and_admitting_needs_a_word_only_where_rows_have_no_ids(tmp_path, ids):
+    sites = after_request(tmp_path, ids)
+    sites.edit("north", lambda rows: [*without_gone(rows), *rows_from(60, 20, ids)])
+    with nullcontext() if ids else pytest.raises(InputError, match="no longer finds"):
+        assert_rebuilt_without_them(sites)
 
 
 def test_a_plain_deletion_needs_no_word_and_a_restored_file_no_new_request(tmp_path):
@@ -211,7 +219,7 @@ def test_a_sample_request_leaves_the_test_rows_with_the_same_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "verdict"), [("retrain", "retrained"), ("fugas-undo", "inconclusive")]
+    ("method", "verdict"), [("retrain", "inconclusive"), ("fugas-undo", "inconclusive")]
 )
 @pytest.mark.slow
 def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_return(
@@ -222,7 +230,10 @@ def test_rows_that_a_site_has_deleted_can_be_forgotten_and_stay_out_if_they_retu
     whole = read_rows(sites.sources["north"])
     sites.edit("north", without_gone)
     sites.train()
-    sites.forget(method, lists=sites.write_list("north", [f"{n:05}" for n in GONE]))
+    lists = sites.write_list("north", [f"{n:05}" for n in GONE])
+    with pytest.raises(InputError, match="--confirm-absent"):
+        sites.forget(method, lists=lists)
+    sites.forget(method, lists=lists, confirmed=["north"])
     assert findings(sites.out, 1)["unmatched"]["count"] == 20
     assert receipt(sites.out, 1)["verdict"] == verdict
     with pytest.raises(InputError, match="line 1: this client has no sample of that name"):

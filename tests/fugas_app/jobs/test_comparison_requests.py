@@ -225,7 +225,7 @@ def test_a_pools_sample_names_can_be_listed_and_requested(tmp_path, capsys):
     run("train", tmp_path / "run", TINY)
     sample_list = ("inspect", tmp_path / "run", "--client", "1", "--names")
     names = command(capsys, *sample_list)[1].split()
-    assert json.loads(command(capsys, *sample_list, "--json")[1])["names"] == names
+    assert json.loads(command(capsys, *sample_list, "--json")[1])["names"] == names[1:]
     (tmp_path / "list.txt").write_text("\n".join(names[:30]))
     asked = ("forget", tmp_path / "run", f"--samples=1={tmp_path}/list.txt", "--dry-run")
     assert (len(names), "covers 30 training samples" in command(capsys, *asked)[1]) == (80, True)

@@ -10,6 +10,7 @@ from clients.common.errors import InputError
 from clients.data.blurred_means import blurred
 from clients.protocol.instructions import Tally
 from fugas_app.errors import RunError
+from fugas_app.store.export import split_statement
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from fugas_app.store.tensors import read_arrays
@@ -243,7 +244,7 @@ def test_frozen_weights_are_built_anew_for_the_new_inputs(tmp_path, capsys):
             assert command(capsys, *words)[0] == 0
         assert issued(out, 1).certifies(file)
         run("train", out, load_manifest(out).settings.flat() | {"train.rounds": 5})
-        exports.append(file.read_bytes())
+        exports.append(split_statement(file)[0])
     assert exports[0] == exports[1]
 
 

@@ -62,9 +62,7 @@ def test_a_typo_that_was_recorded_offline_stays_open_until_it_is_confirmed(tmp_p
     assert sites.certificates()["B"].headline == sites.certificates()["A"].headline
 
 
-@pytest.mark.parametrize(
-    "respell", [str.lower, lambda id: id.lstrip("0"), " {} ".format, "Z{}".format]
-)
+@pytest.mark.parametrize("respell", [str.lower, lambda id: id.lstrip("0"), " {} ".format])
 def test_a_person_stays_out_when_the_ids_are_written_anew(tmp_path, capsys, respell):
     sites = trained(
         tmp_path, capsys, patients(0, spell=lambda n: f"{n + 1:04}" if n != 5 else "AB")
@@ -72,6 +70,17 @@ def test_a_person_stays_out_when_the_ids_are_written_anew(tmp_path, capsys, resp
     assert sites.forget("--person=north=4", "--person=north=ab", "--record-only") == 0
     sites.edit("north", lambda rows: [r | {"patient": respell(r["patient"])} for r in rows[::-1]])
     assert left_out(sites) == {6, 7, 10, 11}
+
+
+def test_other_ids_do_not_bring_a_person_back(tmp_path, capsys):
+    sites = trained(tmp_path, capsys)
+    sites.forget("--person=north=P-1", "--record-only")
+    sites.edit(
+        "north", lambda rows: [*rows[:2], *(r | {"patient": "Q"} for r in rows[2:4]), *rows[4:]]
+    )
+    assert left_out(sites) == {2, 3}
+    sites.edit("north", lambda rows: [r | {"patient": f"Z{r['patient']}", "b": "0"} for r in rows])
+    assert (sites.train(), sites.trained) == (2, set())
 
 
 def test_ids_that_differ_only_in_case_are_two_people(tmp_path, capsys):

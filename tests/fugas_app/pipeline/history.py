@@ -12,7 +12,7 @@ from fugas_app.cli.export import export
 from fugas_app.cli.purge import purge_folder
 from fugas_app.errors import RunError
 from fugas_app.operations.status import status_of
-from fugas_app.store.files import sha256_of
+from fugas_app.store.export import split_statement
 from strategies import RoundError
 from tests.certificates import issued
 from tests.failures import Failure
@@ -170,7 +170,7 @@ class History(SiteEdits):
         (file := self.driver.folder / "exported.safetensors").unlink(missing_ok=True)
         with suppress(InputError):
             export(self.out, file, force=force)
-        return file.exists() and sha256_of(file)
+        return file.exists() and split_statement(file)[0]
 
     def export(self):
         status = self.witness.status

@@ -37,11 +37,11 @@ def test_a_bare_retraining_does_not_pass_over_a_trace_that_outlived_the_last(his
     assert "outlived" in codes(history, 2)
 
 
-def test_a_bare_retraining_keeps_the_doubt_about_a_vouched_site(history):
+def test_a_needless_word_for_deleted_rows_with_ids_casts_no_doubt(history):
     history.forget_samples("north", 0, 4, method="continue", mood="faint")
     history.delete("north", forgotten=True, confirm=True)
     history.retrain_without_all()
-    assert (verdicts(history)[1], "vouched" in codes(history, 2)) == ("inconclusive", True)
+    assert (verdicts(history)[1], "vouched" in codes(history, 2)) == ("retrained", False)
 
 
 def test_a_site_is_read_with_its_samples_that_are_still_seen(history):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from clients.common.errors import InputError
 from fugas_app.cli import export
 from fugas_app.cli.purge import purge_folder
-from fugas_app.store.files import sha256_of
+from fugas_app.store.export import split_statement
 from fugas_app.store.phase import PhaseFolder
 from tests import user_models
 from tests.support import current_model, forget, receipt, run
@@ -36,7 +36,7 @@ def test_only_what_can_change_travels_and_the_export_is_whole(tmp_path, model, w
     inputs, labels = user_models.points().tensors
     assert (own(inputs).argmax(1) == labels).float().mean() > 0.9
     assert torch.equal(own[0].weight, first) == (weights and model == "frozen_body")
-    assert receipt(out, 1)["export-sha256"] == sha256_of(file)
+    assert receipt(out, 1)["export-sha256"] == split_statement(file)[0]
 
 
 def test_a_site_with_other_frozen_weights_is_refused(tmp_path, monkeypatch):

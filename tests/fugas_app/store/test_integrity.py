@@ -133,22 +133,24 @@ def test_an_empty_receipt_is_named_and_does_not_hold_up_the_next_request(sites):
 
 def test_a_sample_request_for_a_site_that_is_offline_binds_it_when_it_returns(sites):
     gone = set(range(10, 30))
-    lists, sites.away = sites.write_list("north", [f"{n:05}" for n in gone]), {"north"}
+    (folder := sites.folder / "north/lists").mkdir()
+    lists, sites.away = (
+        sites.write_list("north", [f"{n:05}" for n in gone], "lists/a.txt"),
+        {"north"},
+    )
     with pytest.raises(RunError, match="not connected"):
         sites.forget(lists=lists)
-    assert '"list.txt" of client "north" is still open' in sites.forget(
-        clients=["west"], without=["north"]
-    )
+    assert "still open" not in sites.forget(clients=["west"], without=["north"])
     sites.away = set()
-    (sites.folder / "north/list.txt").rename(sites.folder / "list.txt")
+    folder.rename(sites.folder / "moved")
     sites.train(reporter=(reporter := Recorder()))
     assert not sites.trained & NORTH
     assert "cannot read" in reporter.warnings[0]
-    (sites.folder / "list.txt").rename(sites.folder / "north/list.txt")
+    (sites.folder / "moved").rename(folder)
     sites.train()
     assert sites.trained & NORTH
     assert not sites.trained & gone
-    (sites.folder / "north/list.txt").unlink()
+    (folder / "a.txt").unlink()
     assert "still open" not in sites.forget(lists=lists)
 
 
