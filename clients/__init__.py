@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from clients.local.objectives import Batch, Objective
     from clients.local.problems import Problem
     from clients.own_app.audit_hook import audit_hook
+    from clients.own_app.kept_rows import kept_rows
     from clients.own_app.site_mod import site_mod
     from clients.own_app.traced_dataset import TracedDataset
 
@@ -28,6 +29,7 @@ _MODULES = {
     "audit_hook": "own_app.audit_hook",
     "build_model": "local.models",
     "build_regressor": "local.models",
+    "kept_rows": "own_app.kept_rows",
     "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
     "site_mod": "own_app.site_mod",

@@ -17,8 +17,8 @@ def calling_app() -> ClientApp:
     return next(caller for caller in callers if isinstance(caller, ClientApp))
 
 
-def mods_around(handler: ClientAppCallable) -> list[Mod]:
-    """List the mods that a message passes on its way to the handler, the outermost first."""
+def _unwrapped(handler: ClientAppCallable) -> tuple[list[Mod], ClientAppCallable]:
+    """The mods that a message passes, the outermost first, and the function that it reaches."""
     mods = []
     while inspect.isfunction(handler):
         enclosed = inspect.getclosurevars(handler).nonlocals
@@ -26,7 +26,12 @@ def mods_around(handler: ClientAppCallable) -> list[Mod]:
             break
         mods.append(enclosed["_mod"])
         handler = enclosed["_ffn"]
-    return mods
+    return mods, handler
+
+
+def bare_training(app: ClientApp) -> ClientAppCallable:
+    """The function that trains, without its mods. Its reply must never leave the site."""
+    return _unwrapped(app._call or app._registered_funcs["train.default"])[1]
 
 
 def handler_mods(app: ClientApp, category: str) -> list[Mod]:
@@ -34,7 +39,7 @@ def handler_mods(app: ClientApp, category: str) -> list[Mod]:
     found: list[Mod] = []
     for name, handler in app._registered_funcs.items():
         if name.startswith(f"{category}."):
-            found += [mod for mod in mods_around(handler)[len(app._mods) :] if mod not in found]
+            found += [mod for mod in _unwrapped(handler)[0][len(app._mods) :] if mod not in found]
     return found
 
 

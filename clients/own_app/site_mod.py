@@ -10,11 +10,22 @@ from clients.common.errors import InputError
 from clients.own_app import audit_hook, mods
 from clients.own_app.site_id import partition_count, site_id
 from clients.own_app.site_state import only_the_apps, switch_state
-from clients.protocol.own_app import SiteOrder, SiteReply, handshake_content, handshake_in
+from clients.protocol.own_app import (
+    PEOPLE,
+    PeopleOrder,
+    SiteOrder,
+    SiteReply,
+    handshake_content,
+    handshake_in,
+)
 
 
-def _described(context: Context) -> SiteReply:
-    app = mods.calling_app()
+def _described(order: SiteOrder, context: Context) -> SiteReply:
+    app, on_people = mods.calling_app(), {}
+    if order.people:
+        from clients.own_app.kept_rows import look_up  # Late, as most sites never need its imports.
+
+        on_people = look_up(order.people, context, mods.bare_training(app))
     training, evaluating = mods.mods_for(app, "train"), mods.mods_for(app, "evaluate")
     has_handler = bool(app._call) or "evaluate.default" in app._registered_funcs
     return SiteReply(
@@ -26,18 +37,30 @@ def _described(context: Context) -> SiteReply:
         is_masked=mods.has_secure_aggregation(training),
         is_noised=mods.has_local_dp(training) or "opacus" in sys.modules,
         partitions=partition_count(context),
+        **on_people,
     )
+
+
+def _handled(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    for config in message.content.config_records.values():
+        if PEOPLE in config:
+            from clients.own_app.kept_rows import filtering
+
+            order = PeopleOrder.model_validate_json(str(config.pop(PEOPLE)))
+            with filtering(order, context, message.metadata.message_type.startswith("train")):
+                return call_next(message, context)
+    return call_next(message, context)
 
 
 def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Answer `Forgettable`'s handshake, in either of Flower's APIs. Other messages pass."""
-    if order := handshake_in(message.content):
-        switch_state(context.state, SiteOrder.model_validate_json(order))
+    if said := handshake_in(message.content):
+        switch_state(context.state, order := SiteOrder.model_validate_json(said))
     with only_the_apps(context.state):
-        if not order:
-            return call_next(message, context)
+        if not said:
+            return _handled(message, context, call_next)
         try:
-            reply = _described(context)
+            reply = _described(order, context)
         except InputError as error:
             reply = SiteReply(error=str(error))
     return Message(handshake_content(reply), reply_to=message)

@@ -8,15 +8,29 @@ from pydantic import BaseModel, Field
 
 from clients.protocol.base_models import Instruction
 from clients.protocol.instructions import Trace
+from clients.protocol.people import Sighting
 
 HANDSHAKE = "fugas.handshake"
 """The key of a `SiteOrder` and of its `SiteReply`. In both of Flower's APIs they travel in the
 records of `get_properties`."""
+PEOPLE = "fugas.people"
+"""The config key of a `PeopleOrder`, in each message to a site that must leave someone out."""
 AUDIT_ACTION = "fugas_audit"
 """The audit hook answers messages of the type "evaluate.fugas_audit"."""
 AUDIT = "fugas.audit"
 """The record that holds an `AuditReply`."""
 _JSON = "json"
+
+
+class PeopleOrder(Instruction):
+    """The people whose rows a site must leave out."""
+
+    barred: tuple[str, ...] = ()
+    """Each is the JSON of a `Barred`."""
+    shared_ids: bool = False
+    trial: str | None = None
+    """In a handshake: the content of a message to train, in Base64. The site handles it only to
+    see its rows' ids, and sends no update."""
 
 
 class SiteOrder(Instruction):
@@ -30,6 +44,8 @@ class SiteOrder(Instruction):
     """Whether that state is to be emptied."""
     drop: tuple[str, ...] = ()
     """The states that belong to no model any more. All others are set aside."""
+    people: PeopleOrder | None = None
+    """Asks for the site's key for ids and, with a trial, for its sightings."""
 
 
 class SiteReply(Instruction):
@@ -47,6 +63,10 @@ class SiteReply(Instruction):
     """Whether it trains under local differential privacy."""
     partitions: int | None = None
     """Its node config's `num-partitions`, if it is known by its `partition-id` alone."""
+    id_key: str | None = None
+    sightings: dict[str, Sighting] = {}
+    people_problem: str | None = None
+    """Why it cannot leave people out."""
     error: str | None = None
 
 

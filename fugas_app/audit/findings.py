@@ -159,6 +159,10 @@ CATALOGUE = {
         "divides its data by that number, a leaving site's samples have gone to other sites.",
         "The records may have been shared out anew, so that other sites now hold some of them.",
     ),
+    "own-filter": Wording(
+        "Each round's training called kept_rows. That it used no other rows rests on the app.",
+        "That the site's own program trains only on the records that remain is not checked.",
+    ),
     "app-state": Wording(
         "What the app keeps in files, or elsewhere outside the arrays, the strategy and "
         "context.state, is not covered.",

@@ -14,7 +14,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from clients.common.errors import InputError, quoted, quoted_list
-from clients.protocol.own_app import SiteOrder, SiteReply
+from clients.protocol.instructions import EVERY_SITE
+from clients.protocol.own_app import PeopleOrder, SiteOrder, SiteReply
 from clients.protocol.problems import NO_CLASS
 from fugas_app.audit.findings import finding, for_operator
 from fugas_app.errors import RunError, absence_error
@@ -68,7 +69,8 @@ class AppRun:
         self._attempt: LedgerRequest | None = None
         self._wait = timeout
         self.grid = SiteGrid(grid, self._hidden, reporter.warn, timeout)
-        self.grid.order = state_order(manifest)
+        self.grid.order, self.grid.people_for = state_order(manifest), self.people_for
+        self._people: tuple[object, dict[str, str]] = None, {}
         self.weight_key: str = state.setting_of(strategy, "weighted_by_key", "num-examples")
         if isinstance(strategy, OlderStrategy):
             self.grid.handshake_types = ["get_properties"]
@@ -83,6 +85,14 @@ class AppRun:
             self.manifest.inbox = [known.get(r.name, r) for r in read_inbox(self.out)]
         without = self._attempt.without if self._attempt else ()
         return {*self.manifest.requested().clients, *without}
+
+    def people_for(self, site: str) -> PeopleOrder | None:
+        """The people whom a site must leave out, if there are any."""
+        if self._people[0] is not (inbox := self.manifest.inbox):  # Each change makes a new list.
+            self._people = inbox, dict(self.manifest.barred_people())
+        barred = tuple(filter(None, map(self._people[1].get, (EVERY_SITE, site))))
+        shared = self.manifest.settings.data.shared_ids
+        return PeopleOrder(barred=barred, shared_ids=shared) if barred else None
 
     def _hidden(self) -> Collection[str]:
         """A request uses only sites that have trained. A new one could be a leaver, renamed."""
@@ -106,14 +116,18 @@ class AppRun:
 
     def begin_attempt(self, request: LedgerRequest, wait: float) -> None:
         """Give the sites that stay `wait` seconds to connect. From now on, rounds are for it."""
-        self._attempt, self._wait, self.grid.sorts_replies = request, wait, True
-        self._await_sites(needs_all=request.clean)
+        self._attempt, self.grid.sorts_replies = request, True
+        self.await_sites(request.clean, wait)
         if new := set(self._hidden()) - set(self.barred()):
             self.reporter.warn(f"Site {quoted_list(new)} has never trained, and takes no part.")
 
-    def _await_sites(self, needs_all: bool) -> None:
+    def await_sites(
+        self, needs_all: bool, wait: float | None = None, but: Collection[str] = ()
+    ) -> None:
+        """Wait for the sites that stay, by default for as long as last time."""
+        self._wait = self._wait if wait is None else wait
         deadline = time.monotonic() + self._wait
-        while (absent := self.absent()) and time.monotonic() < deadline:
+        while (absent := self.absent() - set(but)) and time.monotonic() < deadline:
             time.sleep(0.3)
         if absent and needs_all:
             raise absence_error(dict.fromkeys(sorted(absent), "it is not connected"), WITHOUT)
@@ -132,21 +146,25 @@ class AppRun:
             self.strategy.await_round(self.choosing_sites, number, arrays)
 
     @contextmanager
-    def choosing_sites(self) -> Iterator[None]:
+    def choosing_sites(self, passes_over_absent: bool = False) -> Iterator[None]:
         """A `with` block in which the strategy chooses among the sites that there are to be.
 
         It would pass over a site that has dropped out, so a retraining waits for that one first.
         """
         away = set(self._hidden()) & self.manifest.clients.keys() | set(self.barred())
         if self._attempt and self._attempt.clean:
-            self._await_sites(needs_all=True)
-        elif self._attempt:
+            self.await_sites(needs_all=True)
+        elif self._attempt or passes_over_absent:
             away |= self.absent()
         staying, polls = len(self.manifest.clients) - len(away), list[float]()
 
         def limit_wait() -> None:
             polls.append(time.monotonic())
-            if away and len(polls) > 3 and polls[-1] - polls[0] > max(self._wait, 2):
+            if (
+                (away or passes_over_absent)
+                and len(polls) > 3
+                and polls[-1] - polls[0] > max(self._wait, 2)
+            ):
                 absent = self.absent()
                 cause = f"site {quoted_list(absent)} is away" if absent else f"{staying} are left"
                 raise RunError(f"{type(self.strategy).__name__} waits for more sites, and {cause}.")

@@ -26,6 +26,10 @@ from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.phase import INITIAL
 from strategies.core.central_dp import has_central_dp_caller
 
+_UNFINISHED = (
+    "Flower's last round is over, and the request is still open. Run the app again to go on. "
+    "Rounds that secure aggregation has halted, as for too few sites, do not count."
+)
 _AT_WORK: dict[Path, "_Turns"] = {}
 """By folder. If Flower's loop has raised an error, its thread still waits, and holds the lock."""
 
@@ -129,6 +133,10 @@ class OlderForgettable(Strategy):
         """Give the strategy's other attributes, so that code which uses them can stay as it is."""
         return getattr(object.__getattribute__(self, "strategy"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in ("strategy", "out") or name.startswith("_") or hasattr(type(self), name)
+        (super().__setattr__ if is_own else self.strategy.__setattr__)(name, value)
+
     def _wrapped(self, proxies: Any = None) -> Forgettable:
         kind = type(type(self.strategy).__name__, (OlderStrategy,), {})  # Receipts give its name.
         self._adapter = kind(self.strategy, proxies)
@@ -207,7 +215,7 @@ class OlderForgettable(Strategy):
             self._step = self._turns.resume(([], []))
         if 0 < self._last == server_round and not isinstance(self._step, ArrayRecord):
             self._turns.stop()
-            log(WARNING, "The request is still open after the last round. Run the app again.")
+            log(WARNING, "%s", _UNFINISHED)
         is_new = server_round in (0, self._played, self._last)
         return self.strategy.evaluate(server_round, parameters) if is_new else None
 

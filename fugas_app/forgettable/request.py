@@ -41,7 +41,7 @@ class AppBackend:
         """The new model's held-out score, if that model is a training's in full."""
 
     def connect(self) -> None:
-        """A request is for whole sites, so there is no list to read."""
+        """The sites have looked up any people already, so that a mistake is never recorded."""
 
     def first_weights(self) -> Finding:
         """Only the user can say that the app's arrays never saw the sites' data."""
@@ -58,7 +58,7 @@ class AppBackend:
             if app.summed.shapes and app.has_trained(given):
                 raise InputError("clean_arrays are a model of this run. Pass newly drawn arrays.")
         first = (given or app.initial()) if request.clean else None
-        app.require_strategy_free_of(app.manifest.requested().clients, first)
+        app.require_strategy_free_of({*app.manifest.requested().clients, *request.holders}, first)
         app.begin_attempt(request, self._run.job.settings.federation.wait)
 
     def _profiles(self) -> list[Profile]:
@@ -114,6 +114,8 @@ class AppBackend:
             yield finding("state-lost")
         if app.is_noised():
             yield finding("privacy-budget", count=rounds)
+        if request.removal.people:
+            yield finding("own-filter")
         yield finding("app-state")
 
     def attempt(self, request: LedgerRequest) -> Outcome:

@@ -1,14 +1,21 @@
 """The grid as a wrapped strategy sees it: each node is a known site, and none that has left."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from clients.common.errors import InputError, cause_of, natural_order, quoted
-from clients.protocol.own_app import SiteOrder, SiteReply, handshake_content, handshake_in
+from clients.protocol.own_app import (
+    PEOPLE,
+    PeopleOrder,
+    SiteOrder,
+    SiteReply,
+    handshake_content,
+    handshake_in,
+)
 
 _FIRST_PATIENCE, _LATER_PATIENCE, _RETRY_AFTER = 600, 60, 300
 """Seconds. A node that failed the handshake is asked again now and then."""
@@ -32,9 +39,11 @@ class SiteGrid(Grid):
         self.order = SiteOrder()
         self.on_poll: Callable[[], None] = lambda: None
         """Called whenever the strategy looks for nodes."""
+        self.people_for: Callable[[str], PeopleOrder | None] = lambda site: None
         self.sorts_replies = False
         """Sums of floats depend on their order, so a retraining takes the sites in turn."""
-        self._told: set[int] = set()
+        self._told: dict[int, str] = {}
+        """The nodes that have followed the order, and the type of message that reached each."""
         self._failed_at: dict[int, float] = {}
         self._last_trained: list[int] = []
 
@@ -69,7 +78,7 @@ class SiteGrid(Grid):
             if answered.setdefault(found.site, node) != node:
                 raise InputError(two_nodes_claim(found.site))
             self.sites[node] = found
-            self._told.add(node)
+            self._told[node] = kind
         return failed
 
     def _shake_hands(self, nodes: Iterable[int]) -> None:
@@ -95,14 +104,15 @@ class SiteGrid(Grid):
 
     def tell(self, order: SiteOrder) -> None:
         """Give all nodes a new order. None takes part before it has followed that."""
-        self.order, self._told = order, set()
+        self.order, self._told = order, {}
         self.connected()
 
     def keeps_state(self) -> bool:
         """Whether the sites keep arrays in their state, by the last one that has trained."""
         self.order = self.order.model_copy(update={"anew": False})
-        self._told -= set(asked := self._last_trained)
-        self._shake_hands(asked)
+        for node in self._last_trained:
+            self._told.pop(node, None)
+        self._shake_hands(self._last_trained)
         self._last_trained = []
         return any(found.has_state for found in self.sites.values())
 
@@ -119,8 +129,34 @@ class SiteGrid(Grid):
         listed = list(messages)
         self._shake_hands(nodes := {message.metadata.dst_node_id for message in listed})
         barred = self._barred()
-        nodes = {node for node in nodes & self._told if self.sites[node].site not in barred}
-        return [message for message in listed if message.metadata.dst_node_id in nodes]
+        nodes = {node for node in nodes & self._told.keys() if self.sites[node].site not in barred}
+        return [self._with_people(m) for m in listed if m.metadata.dst_node_id in nodes]
+
+    def _with_people(self, message: Message) -> Message:
+        """Each message says whom to leave out, since a node that restarts remembers nothing."""
+        if order := self.people_for(self.sites[message.metadata.dst_node_id].site):
+            content = RecordDict(dict(message.content))  # A strategy shares it among its messages.
+            # In the app's own record, which is the one that Flower's older API and mods pass on.
+            name, config = next(iter(content.config_records.items()), (PEOPLE, ConfigRecord()))
+            content[name] = ConfigRecord({**config, PEOPLE: order.model_dump_json()})
+            message.content = content
+        return message
+
+    def ask_about_people(self, orders: Mapping[int, PeopleOrder]) -> dict[str, SiteReply]:
+        """Put a question to each of these nodes. Returns the sites' answers."""
+        found: dict[str, SiteReply] = {}
+        questions = [
+            Message(handshake_content(self.order.model_copy(update={"people": order})), node, kind)
+            for node, order in orders.items()
+            for kind in [self._told[node]]
+        ]
+        for reply in self.exchange(questions):
+            if reply.has_error():
+                answer = SiteReply(people_problem=cause_of(reply.error.reason))
+            else:
+                answer = SiteReply.model_validate_json(handshake_in(reply.content) or "")
+            found[self.site_of(reply)] = answer
+        return found
 
     def get_node_ids(self) -> list[int]:
         connected, barred = self.connected(), self._barred()

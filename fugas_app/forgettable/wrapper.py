@@ -15,16 +15,18 @@ from flwr.server.strategy import Strategy as OlderApiStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, quoted, quoted_list, raise_all
 from fugas_app.events import Relay, printable
 from fugas_app.forgettable.app_audit import SITE_SCORES
 from fugas_app.forgettable.app_run import AppRun, state_order
 from fugas_app.forgettable.arrays import Arrays, are_equal, as_numpy, as_record, read_named
 from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
+from fugas_app.forgettable.people import look_up, record_people
 from fugas_app.forgettable.request import AppBackend
 from fugas_app.forgettable.strategy_state import central_dp
 from fugas_app.forgettable.trained_model import TrainedModel, enter_model
 from fugas_app.forgettable.training import new_manifest, train
+from fugas_app.operations.people_list import People, named_in
 from fugas_app.pipeline.honour import honour
 from fugas_app.report.wandb_logging import log_to_open_run
 from fugas_app.settings.job import Job, RequestSpec
@@ -77,6 +79,11 @@ def _stored(out: Path) -> Manifest:
             "without FUGAS, pass model=, clean_arrays= and num_rounds=."
         )
     return manifest
+
+
+def _has_open_requests(out: Path) -> bool:
+    manifest = _found(out)
+    return bool(manifest and manifest.open_requests())
 
 
 def _arrays(name: str, record: object) -> Arrays | None:
@@ -218,6 +225,9 @@ class Forgettable:
         grid: Grid,
         sites: Sites = (),
         *,
+        people: People = (),
+        shared_ids: bool = False,
+        confirm_absent: Sites = (),
         model: ArrayRecord | None = None,
         num_rounds: int | None = None,
         retained: Sites = (),
@@ -236,7 +246,7 @@ class Forgettable:
         timeout: float = 3600,
         **more: Any,
     ) -> ArrayRecord:
-        """Remove one or several sites from the model, write the receipt, and return the new model.
+        """Remove sites or `people` from the model, write certificates, and return the new model.
 
         With no `method`, it retrains by `fast-retrain`. That needs first arrays that never saw the
         sites' data: those of `start`, if you say that they are `clean`, or else `clean_arrays`.
@@ -248,11 +258,17 @@ class Forgettable:
             raise InputError(
                 f"max_accuracy_drop is a share from 0 to 1, such as 0.05, not {max_accuracy_drop}."
             )
-        _require_flags(clean=clean, keep_old=keep_old, until_forgotten=until_forgotten)
+        _require_flags(
+            clean=clean, keep_old=keep_old, until_forgotten=until_forgotten, shared_ids=shared_ids
+        )
         self._require_known(more)
         leaving, staying = site_names(sites), site_names(retained)
-        if not all(leaving or [""]):
+        reference = None if reference is None else str(reference)
+        named = named_in(people, reference)
+        if not all(leaving) or not (leaving or named or _has_open_requests(self.out)):
             raise InputError("name the site to forget, by its client-id or partition-id.")
+        if method == UNDO and (named or not leaving):
+            raise InputError(f"{UNDO} takes back whole sites. For people, name no method.")
         if both := set(leaving) & set(staying):
             raise InputError(f"site {quoted_list(both)} is both to be forgotten and retained.")
         fresh, old = _arrays("clean_arrays", clean_arrays), _arrays("model", model)
@@ -264,10 +280,19 @@ class Forgettable:
         arguments = StartArguments.of(timeout, train_config, evaluate_config, evaluate_fn, more)
         changes = {"audit.max-accuracy-drop": max_accuracy_drop, "federation.wait": max(wait, 1e-9)}
         with ExitStack() as stack:
-            app = None
-            if trained:
+            app, refusals = None, []
+            if trained or named:
+                if not trained:
+                    _stored(self.out)
                 app = stack.enter_context(self._opened(grid, "forget", timeout))
+            if app and trained:
                 enter_model(app, trained, arguments, leaving, staying, wait)
+            if app and named:
+                app.await_sites(False, wait, but=(*leaving, *site_names(without)))
+                confirmed = site_names(confirm_absent)
+                refusals = record_people(app, named, confirmed, shared_ids, arguments)
+                if not (leaving or len(refusals) < len(named)):
+                    raise_all(refusals)
             manifest = _stored(self.out)
             require_clients(staying, list(manifest.clients), keep_one=False)
             unlisted = {s for s, record in manifest.clients.items() if staying and record.classes}
@@ -281,12 +306,20 @@ class Forgettable:
                 method=method,
                 keep_old=keep_old,
                 until_forgotten=until_forgotten,
-                reference=None if reference is None else str(reference),
+                reference=reference if leaving else None,
             )
             stack.enter_context(telling_whether_recorded(self.out, job))
             job, _ = stack.enter_context(on_record(self.out, job))
             app = app or stack.enter_context(self._opened(grid, "forget", timeout))
-            _honour(app, job, arguments, fresh)
+            try:
+                if not named:
+                    look_up(app, arguments)
+                _honour(app, job, arguments, fresh)
+            except Exception:
+                for refusal in refusals:
+                    app.reporter.warn(refusal)
+                raise
+        raise_all(refusals)
         return self.current_arrays()
 
 
