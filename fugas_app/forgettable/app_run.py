@@ -304,7 +304,9 @@ class AppRun:
         record = self.manifest.clients.setdefault(site.site, ClientRecord())
         record.classes = {NO_CLASS: round(samples)}
         _TRAINED_WITH[id(self.strategy), site.site] = self.strategy
-        if not site.has_audit_hook and site.site not in self.manifest.app.trained_without_hook:
+        # Only an undoing's verdict needs this, and each new name costs a saving of the manifest.
+        is_unhooked = self.manifest.settings.record.sums and not site.has_audit_hook
+        if is_unhooked and site.site not in self.manifest.app.trained_without_hook:
             self.manifest.app.trained_without_hook.append(site.site)
         if site.partitions and site.partitions not in self.manifest.app.partitions:
             self.manifest.app.partitions.append(site.partitions)

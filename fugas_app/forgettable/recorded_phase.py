@@ -9,6 +9,7 @@ from typing import Any
 from flwr.app import Message
 
 from clients.common.errors import InputError, cause_of, quoted
+from clients.protocol.problems import NO_CLASS
 from fugas_app.forgettable.app_metrics import loss_in, reported
 from fugas_app.forgettable.app_run import AppRun
 from fugas_app.forgettable.arrays import Arrays, as_numpy, read_named
@@ -120,6 +121,9 @@ class RecordedPhase:
             return None
         stored = unpacked(checkpoint.memory)
         self.arrays, self.rows = stored["arrays"], checkpoint.rows
+        for site in {site for row in self.rows for site in row["clients"]}:
+            record = self.run.manifest.clients[site]  # Its samples may not have been saved yet.
+            record.classes = record.classes or {NO_CLASS: 0}
         if (sums := self.folder.sums(cached=False)) is not None:
             sums.commit(len(self.rows))
             self._open(sums)

@@ -120,6 +120,15 @@ def test_a_killed_training_resumes_and_extends_to_the_same_result(name, kind, tm
     assert status_of(tmp_path)["problems"] == []
 
 
+def test_a_site_that_trained_only_before_a_kill_still_counts_as_trained(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(Forgettable(flower.FedAvg(), tmp_path), WatchedGrid(meddle=killed_in_round(3)))
+    run(Forgettable(flower.FedAvg(), tmp_path), WatchedGrid(sites=[0, 1]))
+    assert [bool(record.classes) for record in load_manifest(tmp_path).clients.values()] == [
+        True
+    ] * 4
+
+
 def test_by_default_it_trains_as_the_bare_strategy_and_keeps_no_sums(tmp_path, caplog):
     ends = [run(s, WatchedGrid(), 2) for s in (MOMENTUM(), Forgettable(MOMENTUM(), tmp_path))]
     assert bits(ends[1].arrays) == bits(ends[0].arrays)
