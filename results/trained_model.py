@@ -139,10 +139,10 @@ def measure(case: Case, seed: int, folder: Path, data: dict[str, Any]) -> Row:
             min_available_clients=count,
             fraction_evaluate=0,
         )
-        mods = [site_mod] * bool(wrap) + [secaggplus_mod] * case.secure
+        mods: Any = [site_mod] * bool(wrap) + [secaggplus_mod] * case.secure
         app = ClientApp(
             lambda context: sites[int(context.node_config["partition-id"])].to_client(), mods
-        )  # type: ignore[arg-type]
+        )
         context = LegacyContext(
             Context(1, 0, {}, RecordDict(), {}),
             ServerConfig(rounds),

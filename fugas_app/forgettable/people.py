@@ -14,7 +14,7 @@ from fugas_app.forgettable.arrays import as_record
 from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.strategy_state import nested
 from fugas_app.forgettable.training import as_trained
-from fugas_app.operations.people_list import NamedPerson, tidied
+from fugas_app.settings.people_list import NamedPerson, tidied
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.people import id_keys, new_request, note_sightings
 
@@ -119,7 +119,7 @@ def record_people(
         problem = (found := stored.get(request.name)) and found.problem
         if found and (failed or problem):
             request.path(run.out).unlink()
-            cause = f"site {quoted(failed[0])}: {problems[failed[0]]}." if failed else problem
+            cause = f"site {quoted(failed[0])}: {problems[failed[0]]}." if failed else str(problem)
             refusals.append(f"{person.title()}: {cause}")
     manifest.inbox = read_inbox(run.out)
     for flag, keyword in _KEYWORDS.items():

@@ -44,24 +44,24 @@ def _sites(
     run: AppRun, leaving: Collection[str], retained: Collection[str], wait: float
 ) -> set[str]:
     """A new folder knows no sites, so it takes those that are connected, or the user's list."""
-    if retained:
-        return {*leaving, *retained}
     known, deadline = set(run.manifest.clients), time.monotonic() + wait
     fewest = max(setting_of(run.strategy, f"min_available_{n}", 2) for n in ("nodes", "clients"))
+    needed, fewest = (set(retained), 0) if retained else (set(leaving), fewest)
     while True:
         count, sites = len(run.grid.sites), known | set(run.grid.connected().values())
         if len(run.grid.sites) > count:  # More may have connected in the meantime.
             continue
-        if (sites >= set(leaving) and len(sites) >= fewest) or time.monotonic() >= deadline:
+        if (sites >= needed and len(sites) >= fewest) or time.monotonic() >= deadline:
             break
         time.sleep(0.3)
     found = f"site {quoted_list(sites)}" if sites else "none"
     way = "name the sites that stay, with retained=[...]"
-    if unknown := set(leaving) - sites:
-        raise InputError(
-            f"site {quoted_list(unknown)} is not connected, so its name cannot be checked. "
-            f"Connected: {found}. If the name is right, {way}."
-        )
+    if unknown := needed - sites:
+        problem = f"site {quoted_list(unknown)} is not connected, so its name cannot be checked."
+        advice = "start it" if retained else way
+        raise InputError(f"{problem} Connected: {found}. If the name is right, {advice}.")
+    if retained:
+        return {*leaving, *retained}
     if len(sites) < fewest:
         raise RunError(f"the strategy needs {fewest} sites. Connected: {found}. Wait, or {way}.")
     if not sites - set(leaving):

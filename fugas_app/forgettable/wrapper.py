@@ -26,13 +26,13 @@ from fugas_app.forgettable.request import AppBackend
 from fugas_app.forgettable.strategy_state import central_dp
 from fugas_app.forgettable.trained_model import TrainedModel, enter_model
 from fugas_app.forgettable.training import new_manifest, train
-from fugas_app.operations.people_list import People, named_in
 from fugas_app.pipeline.honour import honour
 from fugas_app.report.wandb_logging import log_to_open_run
 from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import RecordSettings
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.name_checks import composed, require_clients
+from fugas_app.settings.people_list import People, named_in
 from fugas_app.store.files import LOG, exclusive
 from fugas_app.store.integrity import current_phase, read_receipt, require_up_to_date
 from fugas_app.store.ledger import on_record, rounds_trained, telling_whether_recorded

@@ -176,7 +176,7 @@ class Contributions(Mapping[str, Sum]):
             return
         (pool, clock), start = self.store[MOMENTUM + START], self.store[START].vector
         for name in (away := set(names) - self._moving()):
-            moment, since = self.store.get(MOMENTUM + name, (0, -math.inf))
+            moment, since = self.store.get(MOMENTUM + name, Sum(pool, -math.inf))
             if (left := math.exp(since - clock)) > _FADED:
                 self.store[MOMENTUM + name] = Sum(moment := left * moment, 0)
                 start = start + self._grow(iter([(name, -rule.rest(moment))]), {})

@@ -97,6 +97,7 @@ def test_no_later_word_makes_the_old_model_the_start(old, tmp_path):
         ({"sites": "clinic-1"}, r'"clinic-1" is not connected.*retained='),
         ({"sites": range(4)}, "every site"),
         ({"retained": [0, 1]}, "both"),
+        ({"retained": [0, 22]}, '"22" is not connected'),
         ({"clean_arrays": None, "clean": True}, "needs clean_arrays"),
         ({"clean_arrays": initial()}, "are the trained model"),
         ({"clean_arrays": record({"head": np.ones(3)})}, "differ in the array"),
