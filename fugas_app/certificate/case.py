@@ -66,12 +66,17 @@ class Case:
         return asked.made_at if isinstance(asked, InboxRequest) else asked.requested_at
 
     @cached_property
-    def is_proven_apart(self) -> bool:
-        """Whether its person is gone for certain, whatever doubts the attempt had about others."""
-        proven = self.attempt.proves if self.attempt and self.attempt.is_certain else Removal()
-        return bool(self.person and self.removal) and not self.removal - Removal(
-            people=proven.people
-        )
+    def _certainly_gone(self) -> Removal:
+        """What a shared attempt has removed for certain, whatever doubts it had about the rest."""
+        attempt = self.attempt
+        is_shared = attempt and attempt is not self.asked and attempt.is_certain
+        return attempt.proves if attempt and is_shared else Removal()
+
+    @cached_property
+    def is_person_removed(self) -> bool:
+        """Whether the attempt removed its person as such, and not with their whole site."""
+        people = Removal(people=self._certainly_gone.people)
+        return bool(self.person and self.removal) and not self.removal - people
 
     @cached_property
     def receipt(self) -> Receipt | None:
@@ -82,7 +87,7 @@ class Case:
     @property
     def verdict(self) -> str | None:
         """The verdict on this data in the attempt's model."""
-        if self.attempt and self.is_proven_apart:
+        if self.attempt and self.removal and not self.removal - self._certainly_gone:
             return RETRAINED if self.attempt.clean else EXACT
         return self.receipt["audit"][-1]["verdict"] if self.receipt else None
 
@@ -130,20 +135,15 @@ class Case:
             return "failed"
         if self.verdict in PROVEN and self.seen_elsewhere:
             return "seen-again"
-        person = self.person
-        if person and (
-            person.problem
-            or (person.sightings and not person.rows and self.is_proven_apart and person.is_checked)
-        ):
-            return NOTHING_FOUND
+        if (person := self.person) and not person.rows:
+            is_absent = person.problem or (person.is_checked and self.is_person_removed)
+            return NOTHING_FOUND if is_absent else self.verdict
         return self.verdict
 
 
 def _certain_for(manifest: Manifest, removal: Removal, after: int = 0) -> LedgerRequest | None:
     """The first attempt, for whichever request, that removed all of this data for certain."""
-    is_person = removal == Removal(people=removal.people)
-    later = (request for request in manifest.adopted() if request.number > after)
-    certain = (r for r in later if r.verdict in CERTAIN or (is_person and r.is_certain))
+    certain = (r for r in manifest.adopted() if r.is_certain and r.number > after)
     return next((r for r in certain if removal and not removal - r.proves), None)
 
 

@@ -124,7 +124,7 @@ def shown(case: Case) -> Iterator[Statement]:
 
 def _is_own(case: Case, found: Finding) -> bool:
     """The receipt of a retraining also speaks of the lists of other people's requests."""
-    if case.is_proven_apart and found["code"] in (*_MAY_BE_IN_USE, "shaped-totals"):
+    if case.is_person_removed and found["code"] in (*_MAY_BE_IN_USE, "shaped-totals"):
         return False
     if found["code"] not in _OF_ONE_LIST:
         return True

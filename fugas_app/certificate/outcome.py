@@ -185,7 +185,7 @@ def done(case: Case) -> Iterator[Statement]:
         state = "has not finished" if attempt.status == "pending" else "was given up"
         yield Statement(attempt.status, f"An attempt was entered in the record, and {state}.")
     else:
-        if attempt is not case.asked and not case.is_proven_apart:
+        if attempt is not case.asked and not case.is_person_removed:
             text = "Separate work took in all of this data, and is described here."
             yield Statement("shared-attempt", text)
         if case.adopted:

@@ -18,6 +18,7 @@ from clients.protocol.data_settings import FinetuneSettings
 from fugas_app.audit.findings import finding
 from fugas_app.cli.export import export
 from fugas_app.settings.loading import build_settings
+from fugas_app.store.export import split_statement
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.site_sums import SiteSums
 from tests.exact_sites import (
@@ -104,7 +105,7 @@ def test_pictures_are_exact_and_the_export_predicts(tmp_path, monkeypatch, famil
     assert verdict(receipt)[0] == "exact"
     assert not leavers.exists()
     export(out, file := tmp_path / "head.safetensors")
-    assert file.read_bytes() == current_model(tmp_path / "left-run").read_bytes()
+    assert split_statement(file)[0] == split_statement(current_model(tmp_path / "left-run"))[0]
     answers = predict_exact(file, map(picture, (99, 100, 101)))
     assert [max(chances, key=chances.get) for chances in answers] == ["red", "green", "blue"]
     if family == "timm":

@@ -226,6 +226,6 @@ def test_a_pools_sample_names_can_be_listed_and_requested(tmp_path, capsys):
     sample_list = ("inspect", tmp_path / "run", "--client", "1", "--names")
     names = command(capsys, *sample_list)[1].split()
     assert json.loads(command(capsys, *sample_list, "--json")[1])["names"] == names[1:]
-    (tmp_path / "list.txt").write_text("\n".join(names[:30]))
+    (tmp_path / "list.txt").write_text("\n".join(names[:31]))
     asked = ("forget", tmp_path / "run", f"--samples=1={tmp_path}/list.txt", "--dry-run")
-    assert (len(names), "covers 30 training samples" in command(capsys, *asked)[1]) == (80, True)
+    assert (len(names), "covers 30 training samples" in command(capsys, *asked)[1]) == (81, True)

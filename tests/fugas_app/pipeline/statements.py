@@ -75,7 +75,11 @@ class Examination:
             return outcome == "unfinished" or (outcome == "covered" and self.honoured < math.inf)
         if outcome == "seen-again":
             return self.receipt["verdict"] in PROVEN and "seen-elsewhere" in self.codes
-        if outcome != self.receipt["verdict"].replace("damaged", "failed"):
+        # A shared attempt's doubts may be about another request's data.
+        is_apart = "shared-attempt" in self.codes and self.receipt["verdict"] == "inconclusive"
+        if outcome != self.receipt["verdict"].replace("damaged", "failed") and not (
+            is_apart and outcome in CERTAIN
+        ):
             return False
         if outcome in CERTAIN:
             return self._is_clean(self.model) and self._is_clean(witness.status["sha256"])
