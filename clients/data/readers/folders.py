@@ -28,7 +28,8 @@ def data_files(folder: Path, data: DataSettings) -> list[Path]:
     plain = [file for file in files if uncompressed(file).suffix.lower() == ".txt"]
     if not may_be_documents(data) or _parts_among({file: stem_of(file) for file in plain}):
         return plain
-    if Path(data.path or "") == folder and (data.split == "sites" or are_few_and_long(plain)):
+    is_top = data.path and Path(data.path).resolve() == folder.resolve()
+    if is_top and (data.split == "sites" or are_few_and_long(plain)):
         return plain
     return plain if data.has_classes and len(plain) == 1 else []
 

@@ -31,7 +31,7 @@ TURNS = [{"role": "user", "content": "Where?\n"}, {"role": "assistant", "content
 LANGUAGE = {"task": "language", "text_column": "text"}
 
 
-def site(path, **data):
+def site(path, /, **data):
     return open_site(str(path), "a", DataSettings(**{"holdout": 1e-9} | data))
 
 
@@ -40,7 +40,7 @@ def saved(folder, suffix, columns):
     return file
 
 
-def said(path, **data):
+def said(path, /, **data):
     inputs = site(path, **LANGUAGE | data).train.inputs()
     return [(one["prompt"], one["text"]) for one in inputs]
 
@@ -144,6 +144,11 @@ def test_a_few_txt_files_of_many_lines_are_sites(tmp_path, data):
     write(tmp_path, {"north.txt": rows, "south.txt": rows})
     second = open_partition(DataSettings(path=str(tmp_path), **data), 1, 2, 0)
     assert (second.client, len(second.train) + len(second.test)) == ("south", 12)
+
+
+def test_a_folders_one_long_txt_file_is_read_by_its_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"notes/a.txt": "a\n" * 12}))
+    assert said("notes", path=str(tmp_path / "notes")) == [("", "a")] * 12
 
 
 def rents(count=30):
