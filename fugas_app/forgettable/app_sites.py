@@ -31,6 +31,7 @@ from strategies.core.replies import views
 from strategies.core.updates import Weights
 
 _EVERYONE = "the app's strategy"
+_COARSEST = 1e-4
 _OPTIMIZED_MEANS = {kind.aggregate_train for kind in (FedAvgM, FedAdam, FedYogi, FedAdagrad)}
 
 
@@ -40,6 +41,12 @@ def require_whole_round(has_model: bool, missing: dict[str, str]) -> None:
         raise absence_error(missing, WITHOUT)
     if not has_model:
         raise RunError("the strategy gave no model. Does it need more sites than are left?")
+
+
+def _quantum(mean: Weights) -> float:
+    """Secure aggregation rounds each site's weights, so the mean's values are whole steps apart."""
+    some = np.unique(np.concatenate([array.ravel()[:10_000] for array in mean]))
+    return float(np.diff(some).min(initial=_COARSEST))
 
 
 class AppSites:
@@ -124,10 +131,15 @@ class AppSites:
         if self._run.summed.mismatch(mean := as_numpy(arrays)):
             return mean
         # Averaging rounds a weight that no site has moved, and our step would lengthen that.
-        places = max(4, 2 * math.sqrt(len(received)))
-        for name in self._run.summed.shapes:
-            is_rounding = np.abs(mean[name] - sent[name]) <= places * np.spacing(np.abs(sent[name]))
-            mean[name] = np.where(is_rounding, sent[name], mean[name])
+        places, names = max(4, 2 * math.sqrt(len(received))), self._run.summed.shapes
+        noise = 0.0
+        if any(site.is_masked for site in self._run.grid.sites.values()):
+            noise = 0.75 * math.sqrt(len(received)) * _quantum([mean[name] for name in names])
+        for name in names:
+            moved = np.abs(mean[name] - sent[name])
+            is_idle = np.sqrt(np.mean(moved**2)) < noise
+            is_rounding = moved <= places * np.spacing(np.abs(sent[name]))
+            mean[name] = np.where(is_idle | is_rounding, sent[name], mean[name])
         return mean
 
     def _reply(self, member: Member, fit: FitIns, arrays: Arrays, loss: float) -> FitRes:

@@ -220,6 +220,23 @@ def test_under_secure_aggregation_no_single_update_is_seen(tmp_path):
     assert np.abs(np.corrcoef(masked, updates)[: len(masked), len(masked) :]).max() < 0.35
 
 
+def test_the_rounding_of_secure_aggregation_is_not_lengthened_in_an_idle_array(
+    tmp_path, monkeypatch
+):
+    def fit_the_rest(site, parameters, config, fit=Site.fit):
+        new, *rest = fit(site, parameters[:-1], config)
+        return [*new, parameters[-1]], *rest
+
+    monkeypatch.setattr(Site, "fit", fit_the_rest)
+    monkeypatch.delattr(Site, "evaluate")
+    table = np.random.default_rng(0).normal(size=(30, 30)).astype("f4")
+    old = securely(make(arrays=[*first(), table], fraction_evaluate=0), grid_of(secaggplus_mod))
+    wrapped = Forgettable(make(), tmp_path, forget=1, model=old, clean_arrays=[*first(9), table])
+    new = securely(wrapped, grid_of(site_mod, secaggplus_mod))
+    assert np.abs(new[-1] - table).max() <= np.abs(old[-1] - table).max()
+    assert error_of(new[:-1]) < error_of(old[:-1])
+
+
 @pytest.mark.parametrize("kind", ["central", "local"])
 def test_under_dp_it_replays_the_training_and_no_more(kind, tmp_path):
     strategy, mods = make(), [site_mod, LocalDpMod(9, 1e-3, 1, 0.1)]
