@@ -1,6 +1,7 @@
 """Time a round under `Forgettable` beside the bare strategy, in one process.
 
 Usage: python -m benchmarks.forgettable FOLDER. The runs go into FOLDER, so choose a real disk.
+Each figure is given in CPU time, and then by the wall clock.
 """
 
 import logging
@@ -8,8 +9,8 @@ import sys
 import tempfile
 import time
 from functools import partial
-from statistics import median
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -26,12 +27,17 @@ STRATEGIES = {
 }
 network = partial(build_model, "cnn-small", (3, 32, 32), 10)
 app = ClientApp(mods=[site_mod])
-site_seconds: list[float] = []
+site_seconds = np.zeros(2)
+
+
+def clocks() -> np.ndarray:
+    """The processor's time, and the wall's, which includes waiting for the disk."""
+    return np.array([time.process_time(), time.perf_counter()])
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    started, model = time.perf_counter(), network()
+    started, model = clocks(), network()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.001)
     for batch in torch.arange(IMAGES).split(32):
@@ -41,21 +47,20 @@ def train(message: Message, context: Context) -> Message:
         optimizer.step()
     content = {"arrays": ArrayRecord(model.state_dict())}
     content["metrics"] = MetricRecord({"num-examples": IMAGES})
-    site_seconds.append(time.perf_counter() - started)
+    site_seconds[:] += clocks() - started
     return Message(RecordDict(content), reply_to=message)
 
 
-def seconds_of(strategy: FedAvg | Forgettable) -> tuple[float, float]:
-    """The median time of a round at the server, and at all of the round's sites together."""
-    marks: list[tuple[float, float]] = []
+def seconds_of(strategy: FedAvg | Forgettable) -> np.ndarray:
+    """The median times of a round at the server, and at all of the round's sites together."""
+    marks = []
 
     def mark(*_: object) -> None:
-        marks.append((time.perf_counter() - sum(site_seconds), sum(site_seconds)))
+        marks.append([clocks() - site_seconds, site_seconds.copy()])
 
     arrays = ArrayRecord(network().state_dict())
     strategy.start(LocalGrid.of(app, SITES), arrays, ROUNDS, evaluate_fn=mark)
-    server, sites = torch.tensor(marks[1:], dtype=torch.float64).diff(dim=0).T.tolist()
-    return median(server), median(sites)
+    return np.median(np.diff(marks[1:], axis=0), axis=0)
 
 
 def main() -> None:
@@ -64,12 +69,12 @@ def main() -> None:
     for name, kind in STRATEGIES.items():
         make = partial(kind, fraction_train=IN_A_ROUND / SITES, fraction_evaluate=0)
         bare, sites = seconds_of(make())
-        print(f"{name}: the sites take {sites:.2f} s, and the bare server {bare * 1000:.0f} ms.")
+        print(f"{name}: the sites take {sites.round(2)} s, and the bare server {bare.round(3)} s.")
         for sums in (False, True):
             with tempfile.TemporaryDirectory(dir=sys.argv[1]) as out:
                 wrapped, _ = seconds_of(Forgettable(make(), out, sums))
-            more = (wrapped - bare) / (sites + bare)
-            print(f"  With {sums=}, the server takes {wrapped * 1000:.0f} ms: {more:.1%} more.")
+            more = (100 * (wrapped - bare) / (sites + bare)).round(1)
+            print(f"  With {sums=}, the server takes {wrapped.round(3)} s, which adds {more}%.")
 
 
 if __name__ == "__main__":

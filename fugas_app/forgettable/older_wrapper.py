@@ -131,6 +131,10 @@ class OlderForgettable(Strategy):
 
     def __getattr__(self, name: str) -> Any:
         """Give the strategy's other attributes, so that code which uses them can stay as it is."""
+        if name in ("start", "forget"):
+            raise AttributeError(
+                f"on the older API there is no {name}. Pass forget= to Forgettable."
+            )
         return getattr(object.__getattribute__(self, "strategy"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,10 +1,10 @@
 """The example on Flower's older API: its model before a request, and the test of the one after."""
 
+import json
 import runpy
 
 import numpy as np
 
-from tests.certificates import issued
 from tests.own_apps import last_receipt
 from tests.support import ROOT
 
@@ -28,7 +28,7 @@ def poisoned_digits_model():
 
 def assert_backdoor_is_gone(out, model):
     assert last_receipt(out)["history"]["clients"] == ["1", "2"]
-    assert issued(out, 1).outcome == "retrained"
+    assert json.loads((out / "certificates/request-1.json").read_bytes())["outcome"] == "retrained"
     new, never = APP["scores"](list(np.load(model).values())), APP["scores"](by_fedavg([1, 2], 1))
     assert new["backdoor"] <= never["backdoor"] + 1 / 500  # That is one image.
     assert new["accuracy"] >= never["accuracy"] - 0.02
