@@ -170,8 +170,8 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
     """
 
     def fixed(key: str) -> bool:
-        if key == "data.shared-ids":  # People were barred under the shared key.
-            return manifest.settings.data.shared_ids
+        if key == "data.shared-ids":  # Once people are barred under the shared key.
+            return any(r.person and r.person.everywhere for r in manifest.inbox)
         if manifest.settings.is_exact:  # Stored sums cannot be read anew by other rules.
             return _under(key, (*_FIXED_IN_A_FEDERATION, "exact")) and key != "data.path"
         return _under(key, _FIXED_IN_A_FEDERATION) and key not in _FREE_DATA_KEYS

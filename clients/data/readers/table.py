@@ -202,13 +202,13 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
         table.point_is_usual,
         lambda name, row: f"{path}, {table.unit} {lines[row]}, column {quoted(name)}",
     )
-    numbers = np.zeros((0, 0), np.float32)
+    numbers, read_kinds = np.zeros((0, 0), np.float32), list[Column]()
     if data.text_column:
         raise_all(faults)
         unused, features, kinds = features, [TEXT], [Column(kind="text")]
         arrays |= _texts(path, table, data)
         if target:
-            numbers, _ = reader.read(dict(target))
+            numbers, read_kinds = reader.read(dict(target))
         if unused and data.verbatim_columns:
             cautions.append(
                 f"The model does not get the columns {quoted_list(unused)}. List them in "
@@ -224,14 +224,15 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
         # The target is read with the features, since they share the file's decimal mark.
         columns = {name: table.column(name) for name in features} | target
         table.columns.clear()
-        numbers, kinds = reader.read(columns)
+        numbers, read_kinds = reader.read(columns)
         arrays["values"] = np.ascontiguousarray(numbers[:, : len(features)])
-        kinds = kinds[: len(features)]
+        kinds = read_kinds[: len(features)]
     else:
         faults.append(f"{path} has no column besides the label.")
     faults += reader.faults
     if data.rules.refuses_totals and len(numbers):
-        faults += _total_faults(path, table, summed_totals(numbers))
+        are_numbers = [column.kind == "number" for column in read_kinds]
+        faults += _total_faults(path, table, summed_totals(numbers[:, are_numbers]))
     cautions += reader.cautions
     unignored = sorted(ignored - position.keys())
     if faults:  # By itself, a column to ignore that is not there is a fault only if no site has it.

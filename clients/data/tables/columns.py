@@ -166,8 +166,8 @@ class Columns:
                 "it in data.ignore-columns or data.categories, or make it data.id-column or "
                 "data.text-column",
             )
-            words = [""] * len(words)
-        elif len({*map(category_code, words)}) > len({*map(_loose_code, words)}):
+            return np.zeros(len(cells), np.float32), "category", 0
+        if len({*map(category_code, words)}) > len({*map(_loose_code, words)}):
             self.cautions.append(
                 f"The column {quoted(name)} has categories that differ only in a full stop or in "
                 "the width of their letters, and they count as different. Use one spelling."

@@ -16,6 +16,7 @@ from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_partition, open_site
 from clients.data.samples import CONVERSATION
 from clients.data.tables import table_file
+from clients.data.tables.totals import summed_totals
 from clients.protocol.data_settings import DataSettings
 
 SAVERS = {
@@ -185,6 +186,20 @@ def test_a_row_that_sums_up_the_others_is_refused_by_its_line(tmp_path, suffix, 
 def test_a_category_named_total_is_no_sum(tmp_path):
     rows = [[n, "Total" if n % 3 == 0 else "Partial", *rest] for n, _, *rest in rents()]
     assert len(rents_site(tmp_path, rows).train) == 30
+
+
+def test_a_rare_word_beside_an_id_is_a_category(tmp_path):
+    assert len(rents_site(tmp_path, [*rents(), [31, "Average", 70, 630]]).train) == 31
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_no_sample_of_heavy_tails_or_repeated_outliers_is_taken_for_a_sum(columns):
+    rng = np.random.default_rng(0)
+    for rows in rng.integers(3, 40, 4000):
+        numbers = np.ceil(20 * rng.pareto(1, (rows, columns))).astype(np.float32)
+        assert not summed_totals(numbers)
+        numbers[-2:] = 999_999_999
+        assert not summed_totals(numbers)
 
 
 def test_rows_with_no_target_can_be_left_out_and_the_rest_keep_their_lines(tmp_path):

@@ -13,6 +13,7 @@ from fugas_app.cli import export
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import PhaseFolder
 from tests.grids import DeployedGrid
+from tests.hospitals import Hospitals
 from tests.sites import write_rows
 from tests.support import current_model, forget, run, snapshot
 from tests.user_model_runs import LEAN, settings_for, trained_accuracy
@@ -142,14 +143,11 @@ def test_a_sites_broken_table_leaves_no_cell_in_the_folder_and_a_late_site_is_re
     assert not any(b"Jane" in file.read_bytes() for file in out.rglob("*") if file.is_file())
 
 
-def test_a_run_can_begin_to_share_its_ids_but_not_cease_to(tmp_path):
-    write_rows(
-        file := tmp_path / "a.csv", [{"id": n, "x": n % 3, "label": n % 2} for n in range(60)]
-    )
-    values = settings_for("auto", file) | {"train.rounds": 1}
-    run("train", out := tmp_path / "run", values)
-    assert not load_manifest(out).settings.data.shared_ids
-    run("train", out, values | {"data.shared-ids": True, "train.rounds": 2})
-    assert load_manifest(out).settings.data.shared_ids
-    with pytest.raises(InputError, match=r"data\.shared-ids"):
-        run("train", out, values | {"data.shared-ids": False, "train.rounds": 3})
+def test_a_run_can_change_whether_it_shares_ids_until_a_person_is_recorded(tmp_path, capsys):
+    hospitals = Hospitals(tmp_path, capsys)
+    for shares in ("false", "true", "false", "true"):
+        assert hospitals.train(f"--set=data.shared-ids={shares}") == 0
+        assert hospitals.manifest().settings.data.shared_ids == (shares == "true")
+    assert hospitals.forget("--person", "north=P-1") == 0, hospitals.said
+    assert hospitals.train("--set=data.shared-ids=false") == 2
+    assert "data.shared-ids" in hospitals.said

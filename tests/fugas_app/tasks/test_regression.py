@@ -158,7 +158,7 @@ def test_an_exact_head_for_a_regression_keeps_nothing_of_what_was_forgotten(tmp_
     assert verdict(federation.forget(samples={"b": [1, 2, 3]}))[0] == "exact"
     assert issued(federation.out, 2).certifies(federation.export())
     left = {"a": sites["a"], "b": [sites["b"][0], *sites["b"][4:]]}
-    assert federation.export().read_bytes() == fresh_export(tmp_path / "fresh", left, REGRESSION)
+    assert federation.digest() == fresh_export(tmp_path / "fresh", left, REGRESSION)
 
 
 def test_an_exact_head_for_a_regression_is_scikit_learns_ridge(tmp_path):
