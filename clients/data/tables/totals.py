@@ -42,7 +42,7 @@ def named_totals(table: TableFile, data: DataSettings) -> set[int]:
 def summed_totals(numbers: Array) -> set[int]:
     """Find a row at an end in which each number is the sum of many others, whatever its name."""
     found, least = set(), max(len(numbers) / 2, _FEWEST_SUMMED)
-    total: Array = np.nansum(numbers, axis=0, dtype=np.float64)
+    total = np.asarray(np.nansum(numbers, axis=0, dtype=np.float64))
     for row in _at_an_end(len(numbers)):
         own = numbers[row].astype(np.float64)
         has_one = np.isfinite(own)
