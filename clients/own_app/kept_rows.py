@@ -4,20 +4,21 @@ from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
+from copy import copy
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Context, Message
-from flwr.clientapp.typing import ClientAppCallable
+from flwr.app import Context, Metadata, RecordDict
+from flwr.app.message import make_message
 from flwr.common.serde import recorddict_from_proto
-from flwr.proto.recorddict_pb2 import RecordDict
+from flwr.proto.recorddict_pb2 import RecordDict as Encoded
 
 from clients.common.errors import InputError
 from clients.data.people import People, public_key
 from clients.data.sample_lists import unusable_ids
 from clients.node_config import NodeConfig
+from clients.own_app.mods import bare_training, calling_app
 from clients.own_app.site_id import site_id
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.own_app import PeopleOrder
@@ -98,16 +99,17 @@ def filtering(order: PeopleOrder, context: Context, is_needed: bool) -> Iterator
         )
 
 
-def look_up(order: PeopleOrder, context: Context, handler: ClientAppCallable) -> dict[str, Any]:
+def look_up(order: PeopleOrder, context: Context, asked: Metadata) -> dict[str, Any]:
     """Answer a handshake's questions about people, as fields of a `SiteReply`."""
     found: dict[str, Any] = {}
     try:
         with filtering(order, context, is_needed=bool(order.trial)) as active:
             found["id_key"] = public_key(active.keys[-1])
             if order.trial:
-                content = recorddict_from_proto(RecordDict.FromString(b64decode(order.trial)))
-                trial = Message(content, context.node_id, "train")
-                handler(trial, replace(context, state=deepcopy(context.state)))
+                content = recorddict_from_proto(Encoded.FromString(b64decode(order.trial)))
+                (metadata := copy(asked)).message_type = "train"
+                trial = make_message(metadata, content)
+                bare_training(calling_app())(trial, replace(context, state=RecordDict()))
         ids = [name for names in active.seen for name in names]
         return found | {"sightings": active.people_among(ids).sightings(lambda _: {})}
     except InputError as error:

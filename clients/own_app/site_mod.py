@@ -11,6 +11,7 @@ from clients.own_app import audit_hook, mods
 from clients.own_app.site_id import partition_count, site_id
 from clients.own_app.site_state import only_the_apps, switch_state
 from clients.protocol.own_app import (
+    AUDIT_ACTION,
     PEOPLE,
     PeopleOrder,
     SiteOrder,
@@ -20,14 +21,15 @@ from clients.protocol.own_app import (
 )
 
 
-def _described(order: SiteOrder, context: Context) -> SiteReply:
+def _described(order: SiteOrder, message: Message, context: Context) -> SiteReply:
     app, on_people = mods.calling_app(), {}
     if order.people:
         from clients.own_app.kept_rows import look_up  # Late, as most sites never need its imports.
 
-        on_people = look_up(order.people, context, mods.bare_training(app))
+        on_people = look_up(order.people, context, message.metadata)
     training, evaluating = mods.mods_for(app, "train"), mods.mods_for(app, "evaluate")
-    has_handler = bool(app._call) or "evaluate.default" in app._registered_funcs
+    own = app._registered_funcs.keys() - {f"evaluate.{AUDIT_ACTION}"}
+    has_handler = bool(app._call) or any(name.startswith("evaluate.") for name in own)
     return SiteReply(
         site=site_id(context),
         has_audit_hook=bool(audit_hook.APPS),
@@ -60,7 +62,7 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
         if not said:
             return _handled(message, context, call_next)
         try:
-            reply = _described(order, context)
+            reply = _described(order, message, context)
         except InputError as error:
             reply = SiteReply(error=str(error))
     return Message(handshake_content(reply), reply_to=message)
