@@ -15,7 +15,7 @@ import pandas as pd
 from fugas_app.launch.processes import environment
 
 SITES, VISITS, TURNS = 4, 10, 3
-MODES = {"fast-retrain": "train.rounds=20", "exact": "train.mode=exact"}
+MODES = {"fast-retrain": "train.rounds=100", "exact": "train.mode=exact"}
 
 
 def _fugas(folder: Path, *words: object) -> float:

@@ -14,6 +14,8 @@ PREFIX = "fugas-event "
 
 def printable(text: str) -> str:
     """Keep users' text from sending escape sequences to a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

@@ -91,7 +91,7 @@ class People:
     def _places(self) -> dict[str, list[int]]:
         """By request. A spreadsheet may respell an id, so all spellings count but others'."""
         by_content = defaultdict(list)
-        for place, content in enumerate(self._contents):
+        for place, content in enumerate(self._contents if self._sightings else ()):
             by_content[self._digest(content)].append(place)
         found: dict[str, list[int]] = {}
         for request in self._ids:

@@ -135,7 +135,7 @@ class ListedTable:
 
     def rivals(self, names: Collection[str]) -> dict[str, str]:
         """For each name that another column than the id has in other rows, give that column."""
-        found = {}
+        found: dict[str, str] = {}
         for column in self.candidates():
             distinct = Naming(column, dict(enumerate(set(_texts(self.table.column(column))))))
             for name in filter(distinct.rows_of, names):  # Most columns have none of them.

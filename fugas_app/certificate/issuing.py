@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,35 +31,47 @@ CERTIFICATES = "certificates"
 _RESERVED = re.compile(rf"report|(request|training|purge)-\d+(/.*)?|({INBOX}|receipts)/.*")
 
 
-def _document(case: Case, deleted: list[Statement], kept: list[Statement]) -> Document:
+def _section(name: str, title: str, statements: Iterable[Statement]) -> Document:
+    listed = [{"code": code, "text": printable(text)} for code, text in statements]
+    return {"id": name, "title": title, "statements": listed}
+
+
+def _account(case: Case) -> Document:
+    """All of a certificate but what was asked."""
+    deleted, kept = deleted_and_kept(case)
     reservations = list(evidence.not_shown(case))
     sections = [
-        ("asked", "What was asked", outcome.asked(case)),
-        ("done", "What was done", outcome.done(case)),
-        ("model", "The model that results", outcome.resulting_model(case)),
-        ("evidence", "What the evidence shows", evidence.shown(case)),
-        ("limits", "What it does not show", reservations),
-        ("deleted", "What was deleted", deleted),
-        ("kept", "What is still kept", kept),
+        _section("done", "What was done", outcome.done(case)),
+        _section("model", "The model that results", outcome.resulting_model(case)),
+        _section("evidence", "What the evidence shows", evidence.shown(case)),
+        _section("limits", "What it does not show", reservations),
+        _section("deleted", "What was deleted", deleted),
+        _section("kept", "What is still kept", kept),
     ]
-    asked, honoured = case.asked, case.honoured_by
-    purge = case.manifest.purge_of(honoured.number) if honoured else None
+    purge = case.manifest.purge_of(case.honoured_by.number) if case.honoured_by else None
     return {
-        "kind": CERTIFICATE,
-        "format-version": FORMAT_VERSION,
         "outcome": case.outcome,
         "headline": outcome.headline(case, reservations),
-        "request": asked.name if isinstance(asked, InboxRequest) else asked.number,
-        "reference": asked.reference,
-        "issued-at": now(),
-        "sections": [
-            {"id": name, "title": title, "statements": listed}
-            for name, title, statements in sections
-            if (listed := [{"code": code, "text": printable(text)} for code, text in statements])
-        ],
+        "sections": [section for section in sections if section["statements"]],
         "model": outcome.model_hashes(case),
         "receipt-sha256": case.attempt.receipt_sha256 if case.attempt else None,
         "purge-sha256": purge.receipt_sha256 if purge else None,
+    }
+
+
+def _document(case: Case, account: Document) -> Document:
+    asked = case.asked
+    return {
+        "kind": CERTIFICATE,
+        "format-version": FORMAT_VERSION,
+        "request": asked.name if isinstance(asked, InboxRequest) else asked.number,
+        "reference": asked.reference,
+        "issued-at": now(),
+        **account,
+        "sections": [
+            _section("asked", "What was asked", outcome.asked(case)),
+            *account["sections"],
+        ],
         "fugas": __version__,
     }
 
@@ -116,7 +128,7 @@ def issue(case: Case, name: Path) -> tuple[Document, Path, Path]:
     """Write NAME.html and NAME.json for a request. Returns the certificate and the two files."""
     page, original = _files_for(case.out, name)
     _require_sound_record(case.out, case.manifest)
-    document, key = _document(case, *deleted_and_kept(case)), signing_key(case.out)
+    document, key = _document(case, _account(case)), signing_key(case.out)
     _require_free(page, original, document, fingerprint(key.public_key()))
     _write(case, document, key, page, original)
     append_to_log(
@@ -132,6 +144,15 @@ def _due(manifest: Manifest) -> list[LedgerRequest]:
     return [r for r in latest.values() if not (r.certified or r.removal - forgotten)]
 
 
+def _kind_of(case: Case) -> object:
+    """The people whom one attempt has removed from a site get one account, unless any is odd."""
+    person = case.person
+    if not (person and person.rows and case.is_person_removed and case.attempt):
+        return None
+    has_look_alikes = any(seen.look_alikes for seen in person.sightings.values())
+    return case.attempt.number, *case.removal.people, has_look_alikes
+
+
 def issue_due(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> list[str]:
     """Write into `certificates/` each certificate that is missing, or may have improved."""
     if not (due := _due(manifest)):
@@ -143,18 +164,12 @@ def issue_due(out: Path, manifest: Manifest, warn: Callable[[str], None]) -> lis
         warn(f"no certificate was written: {error}")
         return []
     make_folder(folder := out / CERTIFICATES)
-    holdings: dict[object, tuple[list[Statement], list[Statement]]] = {}
+    accounts: dict[object, Document] = {}
     for request in due:
         case = case_of(out, manifest, request)
-        # The folder is searched once for all the people whom one attempt has removed from a site.
-        alike = (
-            (case.attempt and case.attempt.number, *request.removal.people, bool(case.person.id))
-            if case.person
-            else request.number
-        )
-        if alike not in holdings:
-            holdings[alike] = deleted_and_kept(case)
-        document, name = _document(case, *holdings[alike]), folder / request.folder
+        if (kind := _kind_of(case) or request.number) not in accounts:
+            accounts[kind] = _account(case)
+        document, name = _document(case, accounts[kind]), folder / request.folder
         _write(case, document, key, name.with_suffix(".html"), name.with_suffix(".json"))
         codes = {s["code"] for section in document["sections"] for s in section["statements"]}
         is_doubted = case.verdict not in CERTAIN or (case.person and case.person.problem)

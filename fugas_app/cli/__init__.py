@@ -1,5 +1,6 @@
 """The `fugas` command: what it checks before Flower starts, and what it shows."""
 
+import gc
 import os
 import sys
 
@@ -18,6 +19,7 @@ def main() -> None:
         print(f"error: {problem}, {way}.", file=sys.stderr)
         sys.exit(2)
     os.environ.update(QUIET)  # This process opens data too.
+    gc.set_threshold(50_000)  # By default, it walks through the libraries' objects for seconds.
     from fugas_app.cli.app import run
 
     run()

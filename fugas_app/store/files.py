@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 import stat
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pydantic_core
 from filelock import FileLock, Timeout
 
 from clients.common.errors import InputError
@@ -73,17 +73,19 @@ def write_whole(path: Path, content: bytes | str, shared: bool = False) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _finite(value: Any) -> Any:
+def _encodable(value: Any) -> Any:
+    if isinstance(value, str):  # A file's name or an argument may hold bytes that are no text.
+        return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return list(map(_encodable, value)) if isinstance(value, list | tuple) else value
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Encode a value as strict JSON, in which NaN and infinity become null."""
-    return json.dumps(_finite(value), indent=indent, ensure_ascii=False) + "\n"
+    return (
+        pydantic_core.to_json(_encodable(value), indent=indent, inf_nan_mode="null").decode() + "\n"
+    )
 
 
 def read_stored(path: Path, parse: Callable[[Path], T], advice: str = RESTORE) -> T:

@@ -116,7 +116,8 @@ class Manifest(Entry):
 
     def staying(self) -> set[str]:
         """Return the clients that have not asked to leave."""
-        return self.clients.keys() - set(self.requested().clients)
+        requests: list[LedgerRequest | InboxRequest] = [*self.ledger, *self.inbox]
+        return self.clients.keys() - {c for request in requests for c in request.removal.clients}
 
     def adopted(self) -> list[LedgerRequest]:
         """List the attempts whose model was put into use."""

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from clients.protocol.base_models import Section
 from clients.protocol.instructions import Profile, Removal, Tally
@@ -29,10 +29,10 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-class Entry(Section):
+class Entry(BaseModel):
     """A stored record that, unlike a section of the settings, can be changed in place."""
 
-    model_config = ConfigDict(frozen=False)
+    model_config = Section.model_config | ConfigDict(frozen=False)
 
 
 class ClientRecord(Entry):

@@ -31,8 +31,9 @@ def _latest(folder: Path) -> Manifest:
     spare = next(reversed(spare_copies(folder)), None)
     advice = f"Copy {spare} over it." if spare else RESTORE
     manifest = read_stored(folder / MANIFEST, _parse, advice)
-    with suppress(InputError):
-        if spare and (other := read_stored(spare, _parse)).serial >= manifest.serial:
+    with suppress(InputError, OSError):
+        differs = spare and spare.read_bytes() != (folder / MANIFEST).read_bytes()
+        if spare and differs and (other := read_stored(spare, _parse)).serial >= manifest.serial:
             guarded = ("serial", "ledger", "trainings", "current", "hashes", "purges")
             if any(getattr(other, name) != getattr(manifest, name) for name in guarded):
                 return other.model_copy(update={"superseded": spare})
