@@ -1,21 +1,27 @@
 """What people's requests cost: many at once, and many in a row."""
 
+import os
 import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
+import fugas_app
 from fugas_app.launch.processes import environment
 
 SITES, VISITS, TURNS = 4, 10, 3
-MODES = {"fast-retrain": "train.rounds=100", "exact": "train.mode=exact"}
+MODES = {"fast-retrain": "train.rounds=20", "exact": "train.mode=exact"}
+LONG = {"fast-retrain after 100 rounds": "train.rounds=100"}
 
 
 def _fugas(folder: Path, *words: object) -> float:
@@ -53,7 +59,7 @@ def _on_a_copy(run: Path, people: range) -> float:
 
 def many_people(_: Path) -> Iterator[str]:
     """Time one command for 1,000 people among 100,000 rows, beside one for one person."""
-    for name, setting in MODES.items():
+    for name, setting in (MODES | LONG).items():
         with tempfile.TemporaryDirectory() as folder:
             run = _trained(Path(folder), 100_000, setting)
             turns = [[_on_a_copy(run, range(n)) for n in (1, 1000)] for _ in range(TURNS)]
@@ -62,13 +68,15 @@ def many_people(_: Path) -> Iterator[str]:
 
 
 def people_in_a_row(_: Path) -> Iterator[str]:
-    """Time the 100th request among 4,000 rows beside the first. Each has a command of its own."""
+    """Time the 100th request among 4,000 rows beside the first. Each has its own retraining."""
     for name, setting in MODES.items():
         with tempfile.TemporaryDirectory() as folder:
             run = _trained(Path(folder), 4_000, setting)
             new = shutil.copytree(run, run.with_name("new"))
-            for person in range(99):
-                _forget(run, range(person, person + 1))
+            keys = mock.patch.dict(os.environ, XDG_STATE_HOME=str(run.with_name("keys")))
+            with keys, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+                for person in range(99):
+                    fugas_app.forget(run, people=f"{person % SITES}={person}")
             turns = [
                 [_on_a_copy(each, range(99, 100)) for each in (new, run)] for _ in range(TURNS)
             ]
