@@ -9,7 +9,7 @@ from flwr.common import ndarrays_to_parameters
 from clients.protocol.instructions import MOST_SAMPLES
 from clients.protocol.recipe import Recipe
 from fugas_app.forgettable.app_run import AppRun
-from fugas_app.forgettable.app_sites import AppSites, require_whole_round
+from fugas_app.forgettable.app_sites import AppSites, PairedStateError, require_whole_round
 from fugas_app.forgettable.arrays import Arrays
 from fugas_app.forgettable.hooked_start import HookedStart, StartArguments
 from fugas_app.forgettable.recorded_phase import RecordedPhase
@@ -133,7 +133,11 @@ class AppMethods:
         # How long a site trains in a round is the app's own affair.
         strategy = self._strategy(FastRetrain, sites, training, server_only=True)
         rounds = sum(stage.rounds for stage in strategy.stages([1]) if stage.recipe)
-        played = self._play(strategy, sites, self._fast_stages, rounds)
+        try:
+            played = self._play(strategy, sites, self._fast_stages, rounds)
+        except PairedStateError:
+            self._replay(first, self._fast_stages.rows())
+            return
         if not strategy.is_finished():  # Its last stage is the training, which the app must redo.
             self._replay(first, played.rows)
             return

@@ -22,6 +22,7 @@ from fugas_app.forgettable.arrays import Arrays, as_numpy, as_record, unnamed_st
 from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.older_api import OlderStrategy
 from fugas_app.forgettable.recorded_phase import RoundReplies
+from fugas_app.forgettable.strategy_reset import has_own_vector
 from fugas_app.forgettable.strategy_state import set_attributes
 from fugas_app.forgettable.training import last_settings
 from fugas_app.rounds.loop import Fits, Replies
@@ -33,6 +34,10 @@ from strategies.core.updates import Weights
 _EVERYONE = "the app's strategy"
 _COARSEST = 1e-4
 _OPTIMIZED_MEANS = {kind.aggregate_train for kind in (FedAvgM, FedAdam, FedYogi, FedAdagrad)}
+
+
+class PairedStateError(Exception):
+    """The strategy and the sites keep state that belongs together, such as control variates."""
 
 
 def require_whole_round(has_model: bool, missing: dict[str, str]) -> None:
@@ -97,6 +102,9 @@ class AppSites:
         """Have the app's strategy configure a round, and stand in for the sites that it chose."""
         run, config = self._run, copy.deepcopy(self._arguments.train_config)
         arrays = self.arrays(parameters)
+        # Clearing only the strategy's half before each round would break such a method.
+        if self._anew and has_own_vector(run.strategy, arrays) and run.grid.keeps_state():
+            raise PairedStateError
         run.await_round(number, arrays)
         run.reset_strategy(arrays, self._first if self._anew else None)
         if self._anew:

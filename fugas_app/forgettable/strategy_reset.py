@@ -52,6 +52,14 @@ def first_state_of(strategy: Strategy, model: Arrays) -> tuple[dict[str, Any], l
     return first, names
 
 
+def has_own_vector(strategy: Strategy, model: Arrays) -> bool:
+    """Whether a strategy keeps something of the model's shape that is no copy of it."""
+    largest, flowers = max(model.values(), key=np.size), state.unused_state(strategy, model)
+    own = (value for name, value in state.storable(strategy).items() if name not in flowers)
+    alike = (array for value in own for array in arrays_in(value) if array.shape == largest.shape)
+    return any(np.linalg.norm(array - largest) > np.linalg.norm(largest) / 2 for array in alike)
+
+
 def following(value: Any, first: Arrays, model: Arrays) -> Any:
     """A value that is a copy of the whole `first` model becomes one of `model`."""
     held = arrays_in(value)

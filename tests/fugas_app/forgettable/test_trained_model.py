@@ -225,6 +225,14 @@ def test_a_strategy_that_steps_from_its_own_copy_is_retrained_as_fast(old, tmp_p
     assert last_receipt(tmp_path)["history"]["rounds"] <= ROUNDS / 2
 
 
+def test_state_at_both_ends_as_in_scaffold_is_left_to_the_apps_own_rule(tmp_path):
+    model = KeepsItsOwn(initial()).start(WatchedGrid(personal_app()), initial(), 2).arrays
+    new = forget(tmp_path, WatchedGrid(personal_app()), model, strategy=KeepsItsOwn(model))
+    grid = WatchedGrid(personal_app(), [0, 2, 3])
+    assert bits(new) == bits(KeepsItsOwn(initial(9)).start(grid, initial(9), ROUNDS).arrays)
+    assert last_receipt(tmp_path)["history"]["rounds"] == 1 + ROUNDS
+
+
 def test_the_old_state_is_back_after_a_failure_and_the_new_one_when_it_resumes(tmp_path):
     def fail(site, message):
         config = message.content.config_records.get("config", {})
