@@ -42,40 +42,59 @@ class DataSettings(Section):
     """The `data.*` settings: where the samples come from, and how they are read and split."""
 
     name: str = "digits"
+    """A built-in data set, `module:function` or `hf:NAME`."""
     path: str | None = None
+    """Your file or folder, in place of `data.name`."""
     split: Literal["iid", "dirichlet", "overlap", "shards", "sites"] = "iid"
+    """`shards` uses `classes-per-client`, `dirichlet` `alpha`, and `sites` one file per client."""
     classes_per_client: int = Field(default=2, ge=1)
     alpha: float = Field(default=0.1, gt=0)
     train_size: int | None = Field(default=None, gt=0)
+    """Samples drawn from a pooled data set. By default, all."""
     test_size: int | None = Field(default=None, gt=0)
     holdout: float = Field(default=0.2, gt=0, lt=1)
+    """The share held out for testing, where the data has no test part."""
     merge_test: bool = False
+    """Join a pool's training and test parts, and hold out a share of the whole."""
     classes: Annotated[tuple[str, ...], Listed] = ()
+    """The labels, in the order of the model's outputs. By default, those found."""
     label_column: str = "label"
     drop_unlabelled: bool = False
-    """Whether a table's rows with no label or target are left out, and not refused."""
+    """Leave out a table's rows that have no label or target."""
     ignore_columns: Annotated[tuple[str, ...], Listed] = ()
     columns: Annotated[tuple[str, ...], Listed] = ()
+    """The columns' names, for a table with no header."""
     id_column: str | None = None
+    """The column with each person's id. By default, `id`."""
     shared_ids: bool = False
     """An id means the same person at every site, and the sites share one key for ids."""
     text_column: str | None = None
     prompt_column: Annotated[str | None, BeforeValidator(_with_commas)] = None
     client_column: str | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """Such as `cp1252` or `gbk`. By default UTF-8, or UTF-16 with a byte order mark."""
     separator: Annotated[str, AfterValidator(_known_separator)] | None = None
+    """One character, `tab` or `space`. By default, as the file shows."""
     quoting: Literal["double", "single", "none"] | None = None
     categories: Annotated[tuple[str, ...], Listed] = ()
+    """Columns to read as categories, even if they hold numbers."""
     missing: Annotated[tuple[str, ...], Listed] = ()
+    """Further words that mean a missing cell."""
     not_missing: Annotated[tuple[str, ...], Listed] = ()
+    """Words such as `none` or `-` that are real values in your data."""
     label_map: Annotated[tuple[str, ...], Listed] = ()
+    """Labels to rename, each as `OLD=NEW`."""
     date_format: str | None = None
+    """Such as `%d/%m/%Y`."""
     decimal: Literal["point", "comma"] | None = None
     image_size: int = Field(default=32, ge=1, le=2048)
+    """The side to which image files are resized; 256 for a pretrained model."""
     grey: bool = False
     pixel_range: Annotated[tuple[float, ...], Listed, AfterValidator(_rising_pair)] = ()
+    """The two values that mean black and white, such as `0,4095`."""
     augment: Annotated[tuple[Augmentation, ...], Listed] = ()
     mean: Annotated[tuple[float, ...], Listed] = Field(default=(0.5,), min_length=1)
+    """8-bit images become (x / 255 − mean) / std. One value, or one per channel."""
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Listed] = Field(
         default=(0.25,), min_length=1
     )

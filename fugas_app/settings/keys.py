@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. docs/settings.md explains them."""
+"""Every setting, with its type, range and default. Its docstring goes into docs/settings.md."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
@@ -24,8 +24,11 @@ class TrainSettings(OptimizerSettings, ServerSettings, RoundSchedule, Section):
     model_config = Section.model_config
 
     mode: Literal["rounds", "exact"] = "rounds"
+    """`exact` solves for a linear head, and no other `train.*` key applies."""
     rounds: NonNegativeInt = 20
+    """The total: raise it to train a stored federation further."""
     measure_every: NonNegativeInt = 5
+    """Rounds between evaluations, here and in other sections. 0 measures only at the end."""
     # A method's task may have any of these three, such as a negative rate. Training may not.
     rate: PositiveFloat = OptimizerSettings().rate
     epochs: PositiveFloat = OptimizerSettings().epochs
@@ -43,7 +46,7 @@ class RecoverSettings(Section):
     """The `recover.*` keys: the rounds on the retained data that follow unlearning."""
 
     rounds: NonNegativeInt | Literal["auto"] = 10
-    """A federation's default is "auto": see `recovery_rounds`."""
+    """A federation's default is `auto`, which fits it to the method and the training."""
     measure_every: NonNegativeInt = 2
 
 
@@ -58,25 +61,37 @@ class BackdoorSettings(Section):
     """The `backdoor.*` keys: the trigger that the forgetting clients plant as a probe."""
 
     plant: bool | None = None
+    """By default, on in a comparison of images or text with no tracer and no canaries."""
     pattern: TriggerPattern = "checkerboard"
     size: int = Field(default=3, ge=1)
+    """The pattern's side in pixels, or the number of trigger words."""
     repeats: int = Field(default=1, ge=1, le=100)
+    """How many times over the attacker holds each sample."""
     share: float = Field(default=0.8, gt=0, le=1)
+    """The share of its samples that get the trigger."""
     target: str | None = None
+    """Their label. By default, the attacker's rarest class."""
     shift: NonNegativeInt = 0
+    """If set, their label is this many classes further on."""
     start: PositiveInt = 1
+    """The first round of the attack."""
     boost: PositiveFloat = 1
+    """The factor by which the attacker multiplies its update."""
 
 
 class AuditSettings(Section):
     """The `audit.*` keys: what is measured, and how much accuracy a method may lose."""
 
     second_retrain: bool = True
+    """Train a second Retrain, for the noise floor and as RMIA's reference model."""
     relapse_rounds: NonNegativeInt = 3
     samples: int = Field(default=2000, ge=0)
+    """The most samples whose outputs leave a client."""
     metrics: Annotated[tuple[str, ...], Listed] = ()
     landscape: int = Field(default=0, ge=0, le=51)
+    """The side of the loss landscape's grid. 0 is off."""
     max_accuracy_drop: float = Field(default=0.05, ge=0, le=1)
+    """Past it, an approximate method is `damaged`, and a retraining purges nothing."""
     max_loss_rise: float = Field(default=0.2, ge=0)
     """Without classes: the share by which the loss on held-out data may rise."""
 
@@ -92,11 +107,16 @@ class FederationSettings(Section):
     """The `federation.*` keys: how the server waits for nodes, and identifies them."""
 
     quorum: float = Field(default=0.5, gt=0, le=1)
+    """The share of a round's retained clients that must answer."""
     timeout: float = Field(default=3600, gt=0)
+    """Seconds to wait for a round's replies."""
     retries: NonNegativeInt = 2
     wait: float = Field(default=120, gt=0)
+    """Seconds to wait for nodes to connect."""
     bind_ids: bool | None = None
+    """Tie each client id to its node's key. By default, on with TLS."""
     rebind: Annotated[tuple[str, ...], Listed] = ()
+    """Clients whose node key has been replaced."""
 
 
 class WandbSettings(Section):
@@ -115,23 +135,36 @@ class Settings(Section):
 
     preset: str | None = None
     out: str | None = None
+    """The run's folder. By default `runs/PRESET`, with `-train` added for `fugas train`."""
     methods: Annotated[tuple[str, ...], Listed] = Field(default=DEFAULT_COMPARISON, min_length=1)
+    """The methods to compare, or `all`."""
     seeds: Annotated[tuple[NonNegativeInt, ...], Listed] = Field(default=(0,), min_length=1)
     clients: int | None = Field(default=None, ge=1, le=100_000)
+    """How many clients share one data set (10), or how many nodes a new run waits for."""
     forget: Annotated[tuple[str, ...], Listed] = ("0",)
+    """The clients that a comparison forgets, or `random`, or `each`."""
     forget_classes: Annotated[tuple[str, ...], Listed] = ()
     forget_samples: Annotated[tuple[str, ...], Listed] = ()
     then: Annotated[tuple[str, ...], Listed] = ()
     names: Annotated[tuple[str, ...], Listed] = ()
+    """Display names, each as `LABEL as NAME`."""
     beside_paper: bool = False
+    """Show the FUGAS paper's figures beside the run's own."""
     task: TaskName = CLASSIFICATION
+    """Or `regression`, `language`, or your own `module:Class`."""
     model: str = "auto"
+    """`auto` is `cnn-small` for images, and else `mlp`."""
     weights: str | None = None
+    """A safetensors file to start from."""
     public_weights: bool = False
+    """Your word that the first weights never saw the clients' data."""
     send_frozen: bool = False
+    """Send frozen weights too, which each site otherwise builds itself."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: int | None = Field(default=None, ge=1)
+    """Ray workers. By default one per core, but at most 32, and 8 per GPU."""
     gpus: int | None = Field(default=None, ge=0)
+    """How many GPUs a simulation shares out. By default, this machine's."""
     data: DataOfTask = DataSettings()
     finetune: FinetuneSettings = FinetuneSettings()
     train: TrainSettings = TrainSettings()
