@@ -15,7 +15,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/fugas compare quickstart --methods retrain,fugas-undo,fugas --out runs/quickstart
+	$(BIN)/fugas compare quickstart --out runs/quickstart
 
 # The FUGAS paper's four CIFAR-10 columns. SIZE is small, short, or cifar10-iid for the full size.
 SIZE ?= small

@@ -123,7 +123,11 @@ def _reading_doubt(site: Site, kept: Samples, scope: Scope, setup: Setup) -> str
         return None
     as_read = replace(site, train=site.train.as_read(), test=site.test.as_read())
     alone = retained_samples(as_read, scope, setup.data)
-    is_same = alone.train.contents() == kept.contents()
+    ours, theirs = kept.contents(), alone.train.contents()
+    if site.people and site.people.unnamed:  # Rows with no id decide only which are held out.
+        ours = sorted(ours + site.retained(scope.barred)[1].contents())
+        theirs = sorted(theirs + alone.test.contents())
+    is_same = ours == theirs
     return alone.doubt or (None if is_same else "without them, other rows would be read otherwise")
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from clients.common.errors import InputError
-from clients.data.people import People, folders_of
+from clients.data.people import People, ids_of_file
 from clients.data.readers.sources import close_sources, open_partition, open_site
 from clients.data.sample_lists import unusable_ids
 from clients.data.site import Site
@@ -15,6 +15,7 @@ from clients.data.tables.formats import column_name
 from clients.node_config import NodeConfig
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.people import Barred
+from clients.protocol.problems import NO_CLASS
 from clients.protocol.run_setup import Setup
 from clients.protocol.schema import Schema
 
@@ -77,7 +78,8 @@ def _with_people(site: Site, keys: tuple[SiteKey, ...], barred: tuple[str, ...])
     names = [*site.train.sample_names(), *(site.test.sample_names() if site.test.has_ids else ())]
     owners, unnamed = [(name, place) for place, name in enumerate(names)], []
     if site.table is None:
-        owners = [(folder, place) for name, place in owners for folder in folders_of(name)]
+        has_classes = site.train.classes != (NO_CLASS,)
+        owners = [(own, place) for name, place in owners for own in ids_of_file(name, has_classes)]
     else:
         from clients.data.tables.columns import missing_spellings  # Late, since it imports Arrow.
 

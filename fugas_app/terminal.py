@@ -49,14 +49,22 @@ def complain(text: str) -> None:
     errors.print(Text.assemble(("error: ", "bold red"), printable(text)))
 
 
-def show_table(cells: Sequence[Sequence[str]]) -> None:
-    """Print rows of cells as a table. The first row is the heading."""
-    heading, *rows = cells
+def show_table(cells: Sequence[Sequence[str]], optional: Sequence[str] = ()) -> list[str]:
+    """Print rows of cells as a table, and return the headings, which are its first row.
+
+    The `optional` columns are dropped, first to last, until the table fits the terminal.
+    """
+    columns = list(zip(*cells, strict=True))
+    for dropped in optional:
+        if sum(max(map(len, column)) + 2 for column in columns) > console.width:
+            columns = [column for column in columns if column[0] != dropped]
+    heading, *rows = zip(*columns, strict=True)
     table = Table(*heading, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*(Text(printable(cell), style=_COLOURS.get(cell, "")) for cell in row))
     # A table cut to the terminal's width would hide digits, so let it overflow.
     Console(width=400, highlight=False).print(table)
+    return list(heading)
 
 
 class Watcher:

@@ -34,10 +34,10 @@ def _tidy(person: str) -> str:
     )
 
 
-def folders_of(image: str) -> list[str]:
-    """List the folders below its class's that hold an image: "P-17" for "cat/P-17/1.png"."""
-    inner = image.partition("/")[2]
-    return [inner[: slash.start()] for slash in re.finditer("/", inner)]
+def ids_of_file(path: str, has_classes: bool) -> list[str]:
+    """List a file's path, and its folders below any class's: "P-17" for "cat/P-17/1.png"."""
+    inner = path.partition("/")[2] if has_classes else path
+    return [path, *(inner[: slash.start()] for slash in re.finditer("/", inner))]
 
 
 class People:

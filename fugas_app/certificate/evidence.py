@@ -7,7 +7,7 @@ from fugas_app.audit.findings import CATALOGUE, Finding, for_certificate
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
-from fugas_app.certificate.case import Case, Statement
+from fugas_app.certificate.case import NOTHING_FOUND, Case, Statement
 from fugas_app.store.manifest_entries import RETRAINED, STILL_SEEN
 from strategies import EXACT, RETRAININGS
 
@@ -103,6 +103,9 @@ def shown(case: Case) -> Iterator[Statement]:
         if case.honoured_by is None:
             text += " Assume that it still holds what it learnt from that data."
         yield Statement("nothing-shown", text)
+    elif case.outcome == NOTHING_FOUND:
+        text = "The new model uses no record under that id. Records under any other are still used."
+        yield Statement("none-used", text)
     elif case.verdict == EXACT:
         yield Statement(
             "same-model",

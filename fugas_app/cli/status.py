@@ -7,6 +7,8 @@ from fugas_app import terminal
 from fugas_app.operations.status import Facts, status_of
 from strategies import EXACT
 
+_DISPENSABLE = ("Purged", "Method", "Made", "Barred", "Of")
+
 
 def _show(rows: list[Facts], headings: dict[str, str]) -> None:
     def cell(value: object) -> str:
@@ -16,15 +18,20 @@ def _show(rows: list[Facts], headings: dict[str, str]) -> None:
 
     if used := [key for key in headings if any(row.get(key) for row in rows)]:
         cells = [[cell(row.get(key)) for key in used] for row in rows]
-        terminal.show_table([[headings[key] for key in used], *cells])
+        terminal.show_table([[headings[key] for key in used], *cells], _DISPENSABLE)
 
 
 def _as_shown(request: Facts) -> Facts:
     """Beside a verdict such as inconclusive, "done" would read as if the data were gone."""
     state = "model adopted" if request["state"] == "done" else request["state"]
+    days_only = {key: (request.get(key) or "")[:10] for key in ("made", "purged")}
     days = request["days-open"]
     age = "" if days is None else f"for {days} {'day' if days == 1 else 'days'}"
-    return request | {"number": request["number"] or request["id"], "state": state, "open": age}
+    return (
+        request
+        | {"number": request["number"] or request["id"], "state": state, "open": age}
+        | days_only
+    )
 
 
 def show_status(out: Path, as_json: bool) -> None:

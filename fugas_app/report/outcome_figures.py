@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from safetensors.numpy import load_file
 
 from clients.common.errors import natural_order
@@ -99,6 +100,7 @@ def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
         axes = figure.add_subplot(
             1, len(columns), place, xlabel=utility, ylabel=_FORGETTING[column]
         )
+        axes.xaxis.set_major_locator(MaxNLocator(4))
         for method, style in styles.items():
             points = [
                 (n.mean(utility), n.mean(column))

@@ -60,11 +60,11 @@ def publish_comparison(
         from fugas_app.report.comparison import write_comparison_report
 
         figures = write_comparison_report(out, manifest, audits, findings, warnings)
-    for audit in audits:
-        for label in (ORIGINAL, *(method.label for method in manifest.methods)):
-            if audit.finished(label):
-                tracker.complete(method_track(audit, label))
-    tracker.summarise(columns, rows, figures)
+    labels = (ORIGINAL, *(method.label for method in manifest.methods))
+    tracks = [method_track(a, label) for a in audits for label in labels if a.finished(label)]
+    for track in tracks:
+        tracker.complete(track)
+    tracker.summarise(columns, rows, figures, [t for t in tracks if t.config["method"] != ORIGINAL])
 
 
 def training_track(out: Path, manifest: Manifest, training: TrainingRecord) -> Track:

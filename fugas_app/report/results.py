@@ -131,15 +131,18 @@ class Line:
         """Count how many of this line's rows got each verdict."""
         return Counter(row["verdict"] for row in self.rows if row.get("verdict"))
 
-    def verdict(self) -> str:
-        """Format the verdicts for a table, with a note if the method diverged or was helped."""
+    def notes(self) -> list[str]:
+        """Say if the method was helped, or diverged."""
+        notes = ["told the poison"] if self.values("told_poison") else []
+        if last := self.values("last_finite_round"):
+            notes.append(f"diverged after round {min(last):.0f}")
+        return notes
+
+    def verdict(self, notes: bool = True) -> str:
+        """Format the verdicts for a table."""
         counts = self.verdicts()
         words = [w if len(counts) == 1 else f"{w} ({n})" for w, n in counts.most_common()]
-        if self.values("told_poison"):
-            words.append("told the poison")
-        if last := self.values("last_finite_round"):
-            words.append(f"diverged after round {min(last):.0f}")
-        return ", ".join(words)
+        return ", ".join(words + (self.notes() if notes else []))
 
 
 def lines_of(rows: Iterable[Row], names: Mapping[str, str] | None = None) -> list[Line]:

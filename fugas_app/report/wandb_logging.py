@@ -23,6 +23,16 @@ from fugas_app.store.phase import PhaseFolder, Row, staged_rows
 
 CONNECT_SECONDS, FINISH_SECONDS = 30, 300
 SENT = "wandb-sent.json"
+_CURVES = {
+    "accuracy": "Accuracy",
+    "loss": "Loss",
+    "asr": "Backdoor success (ASR)",
+    "tracer_z": "Tracer z",
+    "canary_z": "Canary z",
+    "forget_norm": "Norm of the forgetting update",
+    "angles_before_mean": "Angle to the retained updates, before the projection",
+    "angles_after_mean": "Angle to the retained updates, after the projection",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,17 @@ class Track:
                 if angles := [a for a in row.get(key, {}).values() if a is not None]:
                     step |= {f"{key}_mean": fmean(angles), f"{key}_max": max(angles)}
             yield step | {"round": number, "stage": row["stage"]}
+
+
+def _overlaid(tracks: Sequence[Track]) -> Iterator[tuple[str, Any]]:
+    """Make a chart for each measure, with a line for each method. W&B would average a group."""
+    import wandb
+
+    steps = [(track.name, step) for track in tracks for step in track.steps()]
+    for key, title in _CURVES.items():
+        if points := [[step["round"], step[key], name] for name, step in steps if key in step]:
+            table = wandb.Table(["round", key, "method"], points)
+            yield f"curves/{key}", wandb.plot.line(table, "round", key, "method", title)
 
 
 def forget_sent(out: Path, label: str) -> None:
@@ -101,10 +122,14 @@ class Tracker:
         self._enqueue(partial(self._log, track, final=True))
 
     def summarise(
-        self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
+        self,
+        columns: Sequence[str],
+        rows: Sequence[Row],
+        figures: Sequence[Path],
+        tracks: Sequence[Track],
     ) -> None:
-        """Log a comparison's table of results and its figures, as a run of their own."""
-        self._enqueue(partial(self._summarise, columns, rows, figures))
+        """Log a comparison's table, its figures and its methods' curves, as a run of their own."""
+        self._enqueue(partial(self._summarise, columns, rows, figures, tracks))
 
     def close(self) -> str | None:
         """Wait for the thread. Returns what went wrong, if anything did."""
@@ -191,7 +216,11 @@ class Tracker:
             self._finish(self._runs.pop(track.name), track.name, self._sent_key(track.name))
 
     def _summarise(
-        self, columns: Sequence[str], rows: Sequence[Row], figures: Sequence[Path]
+        self,
+        columns: Sequence[str],
+        rows: Sequence[Row],
+        figures: Sequence[Path],
+        tracks: Sequence[Track],
     ) -> None:
         import wandb
 
@@ -202,5 +231,6 @@ class Tracker:
         table = wandb.Table(
             list(columns), [[row.get(column) for column in columns] for row in rows]
         )
-        run.log({"results": table} | {f"figures/{f.stem}": wandb.Image(str(f)) for f in figures})
+        images = {f"figures/{file.stem}": wandb.Image(str(file)) for file in figures}
+        run.log({"results": table, **images, **dict(_overlaid(tracks))})
         self._finish(run, "summary", sent_key)

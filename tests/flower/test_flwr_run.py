@@ -64,6 +64,14 @@ def test_the_run_config_feeds_the_settings_and_the_federation_gives_the_clients(
     assert json.loads(flwr("ls", "--format", "json"))["runs"][0]["status"] == "finished:failed"
 
 
+def test_flowers_two_default_nodes_play_all_of_the_presets_clients(flwr, tmp_path):
+    config = f"out='{tmp_path}' methods='retrain' train.rounds=1 recover.rounds=0"
+    config += " audit.second-retrain=false audit.relapse-rounds=0"
+    log = flwr("run", ".", *nodes(2), "--run-config", config)
+    assert re.search(r"retrain +unlearned +0\.\d+", log)
+    assert len(load_manifest(tmp_path).seeds[0].profiles) == 10
+
+
 def test_fugas_forgets_under_flowers_stock_server(flwr):
     log = flwr("run", "examples/own_app", *nodes(4))
     found = {

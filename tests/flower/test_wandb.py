@@ -69,9 +69,19 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
     assert summary["recovered/verdict"] == rows[-1]["verdict"]
     assert summary["recovered/js_to_retrain"] == pytest.approx(rows[-1]["js_to_retrain"], rel=1e-4)
 
-    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/*.json")
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/results*.json")
     assert len(json.loads(table.read_text())["data"]) == len(rows)
     assert len(list(tmp_path.glob("wandb/offline-run-*/files/media/images/figures/*.png"))) == 8
+    for key in ("accuracy", "forget_norm", "angles_before_mean"):
+        (file,) = tmp_path.glob(f"wandb/offline-run-*/files/media/table/curves/{key}_table*.json")
+        points = json.loads(file.read_text())["data"]
+        own = [[step["_step"], step[key], "fugas seed 1"] for step in history if key in step]
+        assert own
+        assert [point for point in points if point[2] == "fugas seed 1"] == own
+        assert len({name for *_, name in points}) == (4 if key == "accuracy" else 2)
+        assert f"curves/{key}" in json.dumps(
+            [r["config"] for r in runs["summary"][1] if "config" in r]
+        )
 
 
 def test_a_missing_login_costs_nothing_and_the_folder_can_be_sent_later(tmp_path, monkeypatch):

@@ -8,6 +8,12 @@ from PIL import Image
 
 import fugas_app
 from clients.common.errors import InputError
+from clients.handshake import answer_handshake
+from clients.node_config import NodeConfig
+from clients.protocol.data_settings import DataSettings
+from clients.protocol.instructions import Scope
+from clients.protocol.people import Barred, SealedId
+from clients.protocol.run_setup import Setup
 from fugas_app.settings.people_list import named_in
 from fugas_app.store.manifest_file import load_manifest
 from tests.hospitals import EXACT, SETTINGS, Hospitals, patients, visit
@@ -100,6 +106,13 @@ def test_rows_without_a_usable_id_are_left_out_once_a_person_asks(tmp_path, caps
     sites = trained(tmp_path, capsys, [*patients(0), *odd])
     assert (left_out(sites), sites.forget("--person=north=P-1")) == (set(), 0)
     assert left_out(sites) == {2, 3, 50, 51, 52}
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, EXACT], ids=["trained", "exact"])
+def test_a_row_without_an_id_weakens_no_verdict(tmp_path, capsys, settings):
+    sites = trained(tmp_path, capsys, [*patients(0), visit("", 50)], settings)
+    assert sites.forget("--person=north=P-1", "--reference=A") == 0
+    assert sites.certificates()["A"].outcome in ("retrained", "exact")
 
 
 def test_a_rows_id_is_not_taken_for_a_patients(tmp_path, capsys):
@@ -223,3 +236,20 @@ def test_a_table_of_requests_that_is_in_doubt_is_refused(tmp_path, text):
     (tmp_path / "r.csv").write_text(text)
     with pytest.raises(InputError, match=r"r\.csv"):
         named_in(tmp_path / "r.csv", None)
+
+
+def test_a_person_is_a_folder_or_a_file_of_texts(tmp_path):
+    for name in ("P-1/a", "P-1/b", "P-2", "P-3/P-1/a"):
+        (file := tmp_path / f"texts/{name}.txt").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"the text {name}")
+    node = NodeConfig("a", str(tmp_path / "texts"))
+    data = DataSettings(text_column="text", holdout=1e-9)
+    setup = Setup(seed=0, task="language", data=data, model="none", device="cpu", people=())
+    key = answer_handshake(node, setup, Scope()).id_key
+    ids = {person: SealedId.of(person, key) for person in ("P-1", "P-2.txt", "a")}
+    people = (("a", Barred(ids=ids, asked=list(ids)).model_dump_json()),)
+    reply = answer_handshake(node, setup.model_copy(update={"people": people}), Scope())
+    assert ([reply.sightings[person].rows for person in ids], reply.profile.count("keep")) == (
+        [2, 1, 0],
+        1,
+    )
