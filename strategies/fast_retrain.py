@@ -151,7 +151,7 @@ class FastRetrain(Retrain):
         way = f"The model was trained anew, in {rounds} rounds. It stopped after stage {stages}"
         if self.training.goal is None or math.isnan(self._errors[-1]):
             return [f"{way}, as it does when the retained sites give no held-out score."]
-        return [f"{way}. The last training's held-out score chose that stage, and no weight."]
+        return [f"{way}. The old model served only to say when to stop, by its held-out score."]
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

@@ -1,11 +1,11 @@
 """Find the samples of the people who have asked to be forgotten."""
 
-import re
 import unicodedata
 from base64 import b64encode
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -34,10 +34,14 @@ def _tidy(person: str) -> str:
     )
 
 
-def ids_of_file(path: str, has_classes: bool) -> list[str]:
-    """List a file's path, and its folders below any class's: "P-17" for "cat/P-17/1.png"."""
-    inner = path.partition("/")[2] if has_classes else path
-    return [path, *(inner[: slash.start()] for slash in re.finditer("/", inner))]
+def ids_of_file(path: str, has_classes: bool) -> set[str]:
+    """List the ids that cover a file: "P-17" for "cat/P-17/1.png" and "cat/2024/P-17.png".
+
+    Further down than the first folder below any class's, a bare number is a visit's or a year's.
+    """
+    parts = PurePosixPath(path).with_suffix("").parts[has_classes:]
+    leading = ("/".join(parts[:end]) for end in range(1, len(parts)))
+    return {path, *leading, *(part for part in parts if not part.isdecimal())}
 
 
 class People:
@@ -132,22 +136,12 @@ class People:
 
     def _sighting(self, request: str, earlier: list[str], count: Callable[[str], int]) -> Sighting:
         spellings, spelt = self._spellings(request), self._ids[request]
-        if (
-            spelt not in spellings
-            and len(spellings) == 1
-            and not self._was_spared(spellings, earlier)
-        ):
-            (spelt,) = spellings
         # Two people can have the same values, so only those that nobody else has are noted.
         own = Counter(self._contents[place] for place in spellings.get(spelt, ()))
-        same = (other for other in earlier if self._ids[other] in (self._ids[request], spelt))
+        same = (other for other in earlier if self._ids[other] == spelt)
         return Sighting(
             rows=own.total(),
             contents=" ".join(sorted(self._digest(c) for c, n in own.items() if count(c) == n)),
             look_alikes=" ".join(sorted(self._digest(name) for name in spellings if name != spelt)),
             same_as=next(same, None),
         )
-
-    def _was_spared(self, spellings: Iterable[str], earlier: Iterable[str]) -> bool:
-        """Once a person's rows are deleted, a look-alike must not be taken for them."""
-        return any(self._is_spared(request, name) for request in earlier for name in spellings)

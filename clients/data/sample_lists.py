@@ -28,7 +28,7 @@ def without_fraction(name: str) -> str:
 
 
 def _without_zeros(name: str) -> str:
-    return name.lstrip("0") or "0" if name.isdecimal() else name
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", name)
 
 
 def spelling_key(name: str) -> str:

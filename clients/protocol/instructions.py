@@ -90,6 +90,11 @@ class Removal(Instruction):
         """Whether it takes some of a client's data, and leaves the rest."""
         return bool(self.classes or self.samples or self.people)
 
+    @property
+    def partly_at(self) -> set[str]:
+        """The clients that it names for some of their samples or people."""
+        return {*self.samples, *self.people} - {EVERY_SITE}
+
     def people_at(self, client: str) -> tuple[str, ...]:
         """Return the requests of the people who are to be forgotten at one client."""
         return (*self.people.get(client, ()), *self.people.get(EVERY_SITE, ()))

@@ -123,7 +123,7 @@ def describe(receipt: Receipt, path: Path, in_app: bool = False) -> str:
         *receipt["account"],
     ]
     if covered := receipt["forgotten"]["training-samples"]:
-        lines.append(f"That covered {covered:,} training samples.")
+        lines.append(f"That covered {covered:,} training samples, beside any held-out ones.")
     for column, (name, form) in _SUMMED_UP.items():
         # A regression's losses have a unit that Retrain can change.
         if column in before and column in after and not ("loss" in column and "rmse" in after):

@@ -22,13 +22,13 @@ from fugas_app.store.tensors import read_arrays
 
 _KEPT = {
     "models": "Earlier versions of the model, which may hold what was learnt from this data.",
-    "scores": "Test results, which may include the model's answers on single records.",
+    "scores": "Checks of the model, which may include its answers on single records.",
     "sums": "Totals of what a site added in training, which may include this data's part.",
     "site-figures": "The site's counts of records by kind, or the sizes of its contributions.",
 }
 _DELETED = {
     "models": "The earlier versions of the model",
-    "scores": "The detailed test results on this data",
+    "scores": "The earlier model's stored answers on these records",
     "site-figures": "The site's counts of records by kind, and the sizes of its contributions",
 }
 _OUT_OF_REACH = (
@@ -108,7 +108,7 @@ class Holdings:
                     text += " No signed record says when they were deleted."
                 yield Statement("models-gone", text)
         if not self.present["sums"]:
-            text = "The software keeps no separate total of what this data added in training."
+            text = "No separate copy is kept of what the model had learnt from this data."
             yield Statement("sums-gone", text)
 
     def kept(self) -> Iterator[Statement]:
@@ -124,9 +124,9 @@ class Holdings:
 
 def _kept_for_good(case: Case) -> Iterator[Statement]:
     manifest, removal = case.manifest, case.removal
-    model = "The current model, with any totals by site that add up to it"
+    model = "The current model, with any figures on how much each site added to it"
     if len(manifest.form.classes) > 1 and not (manifest.app or manifest.settings.is_exact):
-        model += ", and the list of all answers that it can give"
+        model += ", and the names of the categories that it tells apart"
     yield Statement("model-kept", f"{model}.")
     text = (
         "The request itself, its receipt, a log, and summary figures, which can name the site and "
@@ -134,9 +134,10 @@ def _kept_for_good(case: Case) -> Iterator[Statement]:
     )
     holdings = (manifest.clients[client].holding for client in removal.clients)
     if removal.samples:
-        text += " A coded mark of each record, by which it is kept out of training."
+        text += " A code for each record, by which its site keeps it out of training."
     if case.person and case.person.id:
-        text += " The id in a code that only sites can read, and a coded mark of each record."
+        text += " The id and a code for each record, by which the site keeps them out of training. "
+        text += "The operator cannot read either."
     if any(holding and holding.sketch for holding in holdings):
         text += " A short coded summary of the site's data, to notice if it returns."
     yield Statement("record-kept", text)

@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated
 
@@ -150,7 +151,7 @@ def forget(
         typer.Option(metavar="SITE=ID|ID", help="A person, by their id in the run's id column."),
     ] = None,
     people: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(metavar="FILE", help="A table with the columns id, reference and maybe site."),
     ] = None,
     record_only: Annotated[
@@ -162,8 +163,11 @@ def forget(
     ] = None,
     sets: Sets = None,
     superlink: SuperLink = None,
-    reference: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The requester's reference, for the receipt.")
+    references: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--reference", metavar="TEXT", help="Such as a ticket. One, or one per --person."
+        ),
     ] = None,
     confirmed: Confirmed = None,
     in_process: InProcess = False,
@@ -197,6 +201,9 @@ def forget(
     )
     if as_json and not dry_run:
         raise InputError("--json goes with --dry-run. A request's receipt is JSON already.")
+    reference, *further = references or [""]
+    if further and (people or 1 + len(further) != len(person or ())):
+        raise InputError("give one --reference, or one for each --person, in the same order.")
     request = {"target": target, "method": method, "reference": reference or None}
     job = commands.request_job(
         folder,
@@ -210,7 +217,11 @@ def forget(
         record_only=record_only,
         **request,
     )
-    named = [*named_in(person or (), reference), *named_in(people or (), reference)]
+    entries = zip(
+        [*(person or ())], [reference, *further] if further else repeat(reference), strict=False
+    )
+    named = [one for entry, own in entries for one in named_in([entry], own)]
+    named += [one for file in people or () for one in named_in(file, reference)]
     if dry_run:
         from fugas_app.cli.dry_run import show_dry_run
 

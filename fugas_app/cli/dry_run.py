@@ -229,7 +229,9 @@ def _sentences(facts: dict[str, Any]) -> Iterator[str]:
     if facts["people"]:
         yield f"It would honour the requests of {facts['people']:,} people."
     for person, rows in facts["rows-by-person"].items():
-        yield f"  {person}: {rows:,} rows"
+        yield f"  {person}: " + (
+            f"{rows:,} rows" if rows else "unknown, so it needs --confirm-absent"
+        )
     if counts := facts["training-samples"]:
         yield (
             f"It covers {sum(counts.values()):,} training samples, at client {quoted_list(counts)}."

@@ -123,7 +123,7 @@ class ReturnGuard:
         if client in (left := self.manifest.requested().clients) or (client in records and not own):
             return None
         gained = set(now.sketch) - set(own.sketch if own else ())
-        for other in [*left, *self.manifest.requested().samples.keys() - {client}]:
+        for other in [*left, *sorted(self.manifest.requested().partly_at - {client})]:
             theirs = records[other].holding
             respelt = client not in records and is_among(client.casefold(), [other.casefold()])
             if respelt or (theirs and theirs.resembles(gained)):

@@ -109,7 +109,9 @@ def connect_clients(
             lists.setdefault(client, {})[file] = None
     federation.shake_hands(*first, admission, lists, dispensable)
     require_known_ids(job, {*manifest.clients, *federation.members})
-    note_sightings(out, manifest, {c: m.handshake.sightings for c, m in federation.members.items()})
+    sightings = {client: m.handshake.sightings for client, m in federation.members.items()}
+    for warning in note_sightings(out, manifest, sightings):
+        federation.reporter.warn(warning)
     problems: dict[str, str] = {}
     for inbox_request in manifest.inbox:
         try:

@@ -1,5 +1,6 @@
 """`fugas forget --person`: record people's requests, have the sites check them, and honour them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from clients.data.tables.formats import column_name
 from fugas_app import terminal
 from fugas_app.operations import commands
 from fugas_app.settings.job import Job
-from fugas_app.settings.name_checks import is_among
+from fugas_app.settings.name_checks import is_among, require_known_ids
 from fugas_app.settings.people_list import NamedPerson, tidied
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.ledger import method_for, require_same_ids
@@ -25,14 +26,19 @@ class Batch:
         self.out, self._confirmed = Path(str(job.settings.out)), job.confirmed
         self.manifest = manifest = load_manifest(self.out, "federation")
         _require_usable(job, manifest)
-        ids = {person.id.strip() for person in people}
+        ids = {name for person in people for name in person.spellings()}
         sites = [name for name in job.confirmed if name.strip() not in ids]
+        require_known_ids(job.model_copy(update={"confirmed": sites}), manifest.clients)
+        sharing: dict[str | None, list[str]] = defaultdict(list)
+        for person in people:
+            sharing[person.reference].append(person.id.strip())
         self.job = job.model_copy(update={"confirmed": tuple(sites), "reference": None})
         self.refusals: list[str] = []
         self.people: dict[tuple[object, ...], NamedPerson] = {}
         for person in people:
             try:
                 person = tidied(person, manifest.clients, job.settings.data.shared_ids)
+                _require_no_id(person.reference, sharing[person.reference])
                 self.people.setdefault(person[:3], person)
             except InputError as error:
                 self.refusals.append(f"{person.title()}: {error}")
@@ -65,8 +71,8 @@ class Batch:
                 continue  # No site is left that could tell that it is the same person again.
             if person.site in keys and not keys[person.site]:
                 self.refusals.append(
-                    f"{person.title()}: its site has sent no key for ids. It must be connected "
-                    "once, and its samples need ids, in the column that data.id-column names."
+                    f"{person.title()}: its site has no ids, or has yet to send its key for "
+                    "them. Connect it, and name their column in data.id-column."
                 )
                 continue
             request = new_request(
@@ -74,10 +80,16 @@ class Batch:
             )
             assert request.person is not None
             request.person.confirmed = any(
-                is_among(n, self._confirmed) for n in (person.id, person.site) if n
+                is_among(n, self._confirmed) for n in (*person.spellings(), person.site) if n
             )
             made.append((person, request))
         return made
+
+
+def _require_no_id(reference: str | None, ids: Sequence[str]) -> None:
+    # A short number may be in a ticket's by chance.
+    if reference and any(len(own) > 3 + 2 * own.isdecimal() and own in reference for own in ids):
+        raise InputError("its reference holds a person's id, and is stored. Give another.")
 
 
 def _require_usable(job: Job, manifest: Manifest) -> None:
@@ -105,7 +117,7 @@ def _withdraw_mistakes(batch: Batch, made: Sequence[tuple[NamedPerson, InboxRequ
             batch.refusals.append(f"{person.title()}: {found.problem}")
         elif found and any(seen.look_alikes for seen in found.sightings.values()):
             terminal.warn(
-                f"{person.title()}: some ids differ from it only in case, spaces or leading zeros, "
+                f"{person.title()}: some ids differ from it only in case, spaces or zeros, "
                 "and their rows stay. If they are the same person's, name those spellings too."
             )
 

@@ -17,7 +17,7 @@ from fugas_app.certificate.case import Case, case_of
 from fugas_app.certificate.issuing import CERTIFICATES
 from fugas_app.store.files import WRITER_LOCK, is_locked
 from fugas_app.store.inbox import InboxRequest
-from fugas_app.store.ledger import inbox_name_of, rounds_trained
+from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest, PurgeRecord
 from fugas_app.store.manifest_file import load_manifest
@@ -87,15 +87,12 @@ def _requests(out: Path, manifest: Manifest) -> Iterator[Facts]:
     entered, forgotten = {request.notice for request in manifest.ledger}, manifest.forgotten()
     still_open, settled = manifest.open_requests(), {r.number for r in manifest.settled()}
     is_open = set(map(id, still_open))
-    reopened = {request.name for request in still_open if isinstance(request, InboxRequest)}
 
     def common(request: LedgerRequest | InboxRequest, made: str) -> Facts:
-        waits = id(request) in is_open or (
-            inbox_name_of(request) in reopened and request.target.person
-        )
+        waits = id(request) in is_open
         days = (datetime.now(UTC) - datetime.fromisoformat(made)).days if waits else None
         facts = {"subject": subject_of(request), "reference": request.reference, "made": made}
-        return facts | {"open": bool(waits), "days-open": days}
+        return facts | {"open": waits, "days-open": days}
 
     for request in manifest.ledger:
         is_covered = request.status == "abandoned" and not request.removal - forgotten
@@ -190,12 +187,8 @@ def _commands(out: Path, manifest: Manifest) -> Iterator[str]:
     for request in manifest.open_requests():
         if isinstance(request, InboxRequest) and request.person and request.person.problem:
             name = quoted(request.reference) if request.reference else request.name
-            way = (
-                ""
-                if request.name in {r.notice for r in manifest.ledger}
-                else f" To withdraw it, delete {request.path(out)}."
-            )
-            yield f"The request {name} cannot be met: {request.person.problem}{way}"
+            way = f"To withdraw it, delete {request.path(out)}."
+            yield f"The request {name} cannot be met: {request.person.problem} {way}"
         else:
             yield f"Honour the open request: {_command('forget', out, *_flags(request))}"
     for request in _unproven(manifest):

@@ -26,6 +26,10 @@ class NamedPerson(NamedTuple):
     place: str = ""
     """Where in a file it stands."""
 
+    def spellings(self) -> tuple[str, str]:
+        """Give the two ways in which `--confirm-absent` may name the person."""
+        return self.id.strip(), f"{self.site}={self.id}".strip()
+
     def title(self) -> str:
         """Name the request for an error on the operator's terminal."""
         name = f"{self.site}={self.id}" if self.site else self.id

@@ -47,6 +47,10 @@ class Person(Entry):
         """Whether there is nothing more to ask of the sites about this id."""
         return bool(self.rows or (self.confirmed and self.sightings)) and not self.problem
 
+    def is_in_doubt(self, sites: Collection[str]) -> bool:
+        """Tell whether these sites may still use their rows, since the id could be a mistake."""
+        return bool(self.problem or (not self.is_checked and self.unasked(sites)))
+
     def unasked(self, staying: Collection[str]) -> set[str]:
         """Return the sites that the request covers, and that have yet to look for the id."""
         meant = set(staying) if self.everywhere else {self.site}.intersection(staying)

@@ -132,7 +132,7 @@ class Manifest(Entry):
         kept = [(client, own.sketch) for client, own in held.items() if own and client not in left]
         returned = [
             client
-            for client in (*gone.clients, *gone.samples)
+            for client in (*gone.clients, *gone.partly_at)
             if (own := held[client]) and any(c != client and own.resembles(s) for c, s in kept)
         ]
         return gone - Removal(clients=tuple(returned))
@@ -212,6 +212,7 @@ class Manifest(Entry):
     def open_requests(self) -> list[LedgerRequest | InboxRequest]:
         """List the requests that are not unlearned, or are still seen, each in its latest form."""
         forgotten, seen = self.forgotten(), self.still_seen()
+        entered = {request.notice for request in self.ledger}
         latest: dict[object, LedgerRequest | InboxRequest] = {
             request.name: request
             for request in self.inbox
@@ -220,7 +221,7 @@ class Manifest(Entry):
                 client not in forgotten.clients and request.name not in forgotten.people_at(client)
                 for client in request.unread()
             )
-            or (request.person and request.person.problem)
+            or (request.person and request.person.problem and request.name not in entered)
         }
         latest |= {
             request.notice or str(request.target): request
@@ -244,11 +245,7 @@ class Manifest(Entry):
             request.name
             for request in self.inbox
             if request.unread().keys() & in_the_model
-            or (
-                request.person
-                and not request.person.is_checked
-                and request.person.unasked(in_the_model)
-            )
+            or (request.person and request.person.is_in_doubt(in_the_model))
         }
         made: list[LedgerRequest | InboxRequest] = [r for r in self.inbox if r.name not in doubted]
         made += [

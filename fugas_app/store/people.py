@@ -48,6 +48,11 @@ def _problem(person: Person, staying: Collection[str]) -> str | None:
     has_left = not (person.everywhere or person.site in staying)
     if person.rows or person.confirmed or has_left or person.unasked(staying):
         return None
+    if any(seen.look_alikes for seen in person.sightings.values()):
+        return (
+            "that id is unknown, but one differs from it only in case, spaces or zeros. If that is "
+            "the same person, spell it as the data does. If not, add --confirm-absent and the id."
+        )
     who = "no site knows" if person.everywhere else f"the site {quoted(person.site)} does not know"
     return (
         f"{who} that id. Check it for a typing mistake. If it is right, and its rows were deleted, "
@@ -66,6 +71,14 @@ def _draw_conclusions(
         person.sightings, person.confirmed = earlier.person.sightings, earlier.person.confirmed
         person.problem, request.removal = None, earlier.removal
         return
+    if person.rows and not any(
+        seen.rows and seen.look_alikes for seen in person.sightings.values()
+    ):
+        # No site has both spellings, so another site's spreadsheet has respelt this person.
+        spared = {"look_alikes": ""}
+        person.sightings = {
+            s: seen.model_copy(update=spared) for s, seen in person.sightings.items()
+        }
     person.problem = _problem(person, staying)
     site = EVERY_SITE if person.everywhere else person.site
     has_left = person.site and person.site not in staying
@@ -76,8 +89,12 @@ def _draw_conclusions(
 
 def note_sightings(
     out: Path, manifest: Manifest, reports: Mapping[str, Mapping[str, Sighting]]
-) -> None:
-    """Store what each site has reported, by request. A request that repeats another goes."""
+) -> list[str]:
+    """Store what each site has reported, by request. A request that repeats another goes.
+
+    Returns a warning for each that was certified while its site was away, and proves unknown.
+    """
+    warnings = []
     staying = manifest.staying()
     by_name = {request.name: request for request in manifest.inbox}
     entered = {request.notice for request in manifest.ledger}
@@ -102,3 +119,7 @@ def note_sightings(
         _draw_conclusions(request, earlier, staying)
         if request.model_dump() != before:
             request.save(out)
+            if person.problem and name in entered:
+                title = quoted(request.reference or name)
+                warnings.append(f"no later export honours the request {title}: {person.problem}")
+    return warnings

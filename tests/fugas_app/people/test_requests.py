@@ -180,7 +180,8 @@ def test_a_retraining_without_a_site_meets_its_requests_too(tmp_path, capsys, se
     assert not sites.trained & (sites.serials("north", "P-1") | sites.serials("north", "P-5"))
     model = sites.export("--force")
     assert [certificates[r].certifies(model) for r in ("A", "B", "typo")] == [True, True, False]
-    assert "typo" in sites.open_references()
+    assert (sites.forget(), sites.open_references()) == (0, [])
+    assert sites.certificates()["typo"].outcome == "nothing-found"
 
 
 @MODES

@@ -1,6 +1,7 @@
 """A request removes the one whom it names, or is refused. It never certifies someone else."""
 
 import os
+import shutil
 
 import pandas as pd
 import pytest
@@ -68,13 +69,18 @@ def test_a_typo_that_was_recorded_offline_stays_open_until_it_is_confirmed(tmp_p
     assert sites.certificates()["B"].headline == sites.certificates()["A"].headline
 
 
-@pytest.mark.parametrize("respell", [str.lower, lambda id: id.lstrip("0"), " {} ".format])
+@pytest.mark.parametrize(
+    "respell",
+    [str.lower, lambda id: id.lstrip("0"), " {} ".format, lambda id: id.replace("-", "-00")],
+)
 def test_a_person_stays_out_when_the_ids_are_written_anew(tmp_path, capsys, respell):
     sites = trained(
-        tmp_path, capsys, patients(0, spell=lambda n: f"{n + 1:04}" if n != 5 else "AB")
+        tmp_path, capsys, patients(0, spell=lambda n: f"{n + 1:04}" if n != 5 else "AB-7")
     )
-    assert sites.forget("--person=north=4", "--person=north=ab", "--record-only") == 0
-    sites.edit("north", lambda rows: [r | {"patient": respell(r["patient"])} for r in rows[::-1]])
+    assert sites.forget("--person=north=0004", "--person=north=AB-7", "--record-only") == 0
+    sites.edit(
+        "north", lambda rows: [r | {"patient": respell(r["patient"]), "b": "0"} for r in rows[::-1]]
+    )
     assert left_out(sites) == {6, 7, 10, 11}
 
 
@@ -198,7 +204,7 @@ def test_a_person_is_a_folder_of_images(tmp_path):
     fugas_app.train(None, values | {"train.mode": "exact", "exact.features": 8}, tmp_path / "run")
     assert fugas_app.forget(tmp_path / "run", people="north=P-1")["verdict"] == "exact"
     counts = {c: record.classes for c, record in load_manifest(tmp_path / "run").clients.items()}
-    assert counts == {"north": {"x": 2, "y": 2}, "south": {"x": 3, "y": 3}}
+    assert counts == {"north": {"x": 2, "y": 1}, "south": {"x": 3, "y": 3}}
 
 
 LIST = pd.DataFrame(
@@ -246,10 +252,53 @@ def test_a_person_is_a_folder_or_a_file_of_texts(tmp_path):
     data = DataSettings(text_column="text", holdout=1e-9)
     setup = Setup(seed=0, task="language", data=data, model="none", device="cpu", people=())
     key = answer_handshake(node, setup, Scope()).id_key
-    ids = {person: SealedId.of(person, key) for person in ("P-1", "P-2.txt", "a")}
+    ids = {person: SealedId.of(person, key) for person in ("P-1", "P-2", "P")}
     people = (("a", Barred(ids=ids, asked=list(ids)).model_dump_json()),)
     reply = answer_handshake(node, setup.model_copy(update={"people": people}), Scope())
     assert ([reply.sightings[person].rows for person in ids], reply.profile.count("keep")) == (
-        [2, 1, 0],
-        1,
+        [3, 1, 0],
+        0,
     )
+
+
+@pytest.mark.parametrize(("gone", "other"), [("aB3x", "Ab3X"), ("017", "17")])
+def test_a_look_alike_is_not_taken_for_a_person_whose_rows_are_deleted(
+    tmp_path, capsys, gone, other
+):
+    sites = trained(tmp_path, capsys, [*patients(0), visit(other, 50)])
+    assert (sites.forget(f"--person=north={gone}"), sites.manifest().inbox) == (2, [])
+    assert sites.forget(f"--person=north={gone}", f"--confirm-absent=north={gone}") == 0
+    assert (sites.certificates()[None].outcome, left_out(sites)) == ("nothing-found", set())
+
+
+@pytest.mark.parametrize("move", [shutil.copy, shutil.move])
+def test_a_sites_file_under_a_new_name_does_not_bring_its_people_back(tmp_path, capsys, move):
+    sites = trained(tmp_path, capsys)
+    sites.forget("--person=north=P-1", "--reference=A")
+    move(sites.file("north"), sites.file("north-2027"))
+    assert (sites.train(), sites.trained) == (2, set())
+    if move is shutil.copy:
+        assert sites.train("--confirm-absent=north-2027") == 0
+        assert not sites.certificates()["A"].certifies(sites.export())
+
+
+def test_each_flag_counts_and_no_reference_holds_an_id(tmp_path, capsys):
+    sites = trained(tmp_path, capsys)
+    for number in (1, 2):
+        (tmp_path / f"{number}.csv").write_text(f"site,id,reference\nnorth,P-{number},F{number}")
+    flags = ["--person=north=P-10", "--reference=A", "--person=south=P-11"]
+    for wrong in (["--reference=B", "--reference=C"], ["--confirm-absent=P-12"]):
+        assert (sites.forget(*flags, *wrong), sites.manifest().inbox) == (2, [])
+    assert (sites.forget(flags[0], flags[2], "--reference=of P-10"), sites.manifest().inbox) == (
+        2,
+        [],
+    )
+    assert sites.forget(*flags, "--reference=B", "--record-only") == 0
+    assert sites.forget(f"--people={tmp_path}/1.csv", f"--people={tmp_path}/2.csv") == 0
+    assert [c.mentions("south") for c in sites.certificates().values()] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+    assert list(sites.certificates()) == ["A", "B", "F1", "F2"]

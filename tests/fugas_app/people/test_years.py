@@ -87,6 +87,7 @@ class Years:
         site, id = who or (waiting[0] if waiting and self.rng.random() < 0.7 else self._someone())
         self.asked[reference := f"R{len(self.asked)}"] = self._person(site, id)
         flags = ["--record-only"] if self.rng.random() < 0.6 else []
+        id = self._saved(site, {"patient": id, "c": 0})["patient"]
         self._give(self.sites.forget, f"--person={site}={id}", f"--reference={reference}", *flags)
 
     def honour(self):
