@@ -104,14 +104,26 @@ class TextEncoder:
             start, so_far = _shared(before, whole), self._rendered(turns[: place + 1])
             if whole.startswith(so_far):
                 yield start, len(so_far), 0
-            else:  # Some templates write a last turn otherwise. One token ends any other.
-                yield start, len(whole) - _shared(after[::-1], whole[::-1]), 1
+                continue
+            # Some templates write a last turn otherwise, or end it with an end-of-text token too.
+            ending = self._rendered(marked[: place + 1]).partition(_MARK)[2]
+            if not after.startswith(ending):
+                ending = ending.rstrip().removesuffix(self.tokenizer.eos_token or "")
+            end, more = len(whole) - _shared(after[::-1], whole[::-1]), _shared(ending, after)
+            yield start, end + more, int(not more)
 
     def _conversation(self, turns: list[Turn]) -> Marked:
         if not self.tokenizer.chat_template:
             raise InputError(
                 "has no chat template, which conversations need. Use an instruction-tuned model, "
                 "or set tokenizer.chat_template and save it."
+            )
+        bare = [{key: turn[key] for key in turn if key != "tool_calls"} for turn in turns]
+        has_calls = any(turn.get("tool_calls") for turn in turns)
+        if has_calls and self._rendered(bare) == self._rendered(turns):
+            raise InputError(
+                'has a chat template that leaves out the "tool_calls" of a turn. Use a model that '
+                "calls tools, or write each call into its turn's content."
             )
         answers = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
         wanted = [n for n in answers if turns[n].pop("weight", 1)][: self.max_tokens]

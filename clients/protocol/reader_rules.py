@@ -52,6 +52,8 @@ class ReaderRules:
     """The tracer's noise reaches the embeddings of T5, BART and XLNet."""
     keeps_text_as_written: bool = True
     """Without it, a language model's cells are trimmed, and an answer is tokenized by itself."""
+    reads_standard_json: bool = True
+    """Without it, pandas reads JSON, which takes a trailing comma and no number over 64 bits."""
     refuses_totals: bool = True
     squashes_pictures: bool = True
     """Without it, a pretrained image model sees only the middle of an array that is not square."""
@@ -64,6 +66,7 @@ _BY_VERSION = {
     2: ReaderRules(
         refuses_other_encodings=False,
         keeps_text_as_written=False,
+        reads_standard_json=False,
         refuses_totals=False,
         squashes_pictures=False,
         refuses_unused_settings=False,

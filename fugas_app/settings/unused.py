@@ -1,6 +1,9 @@
 """Refuse a new run's settings that nothing in it would read."""
 
-from clients.common.errors import InputError
+from pathlib import Path
+
+from clients.common.errors import InputError, quoted
+from clients.data.tables.formats import column_name, settings_not_for
 from clients.protocol.problems import LANGUAGE
 from clients.protocol.schema import Schema
 from fugas_app.settings.keys import Settings
@@ -12,7 +15,7 @@ _OF_FEATURES = ("categories", "date-format")
 
 def _readers(settings: Settings, form: Schema) -> list[tuple[list[str], bool, str]]:
     """List groups of keys, each with whether the run reads them, and what does."""
-    are_images = len(form.shape) == 3
+    data, are_images = settings.data, len(form.shape) == 3
     is_tuned = settings.is_pretrained and not settings.is_exact
     has_lora = is_tuned and settings.finetune.mode.startswith("lora")
     return [
@@ -27,6 +30,8 @@ def _readers(settings: Settings, form: Schema) -> list[tuple[list[str], bool, st
         (["data.label-column"], form.task != LANGUAGE, "a task with labels"),
         (["data.image-size", "data.grey", "data.pixel-range"], not form.columns, "images"),
         ([f"data.{key}" for key in _OF_TABLES], bool(form.columns), "tables"),
+        # In a folder, another site's file may need them.
+        (settings_not_for(Path(data.path or ""), data), False, "other formats than data.path's"),
         (
             [f"data.{key}" for key in _OF_FEATURES],
             bool(form.columns) and not form.is_text,
@@ -41,7 +46,10 @@ def _is_same(written: object, checked: object) -> bool:
 
 def refuse_unused(settings: Settings, form: Schema) -> None:
     """Name a setting that was given and would be ignored. A preset's own values may be."""
-    values = settings.flat()
+    values, data = settings.flat(), settings.data
+    for name in (data.target_column, data.text_column, *data.prompt_columns):
+        if name and column_name(name) in map(column_name, data.ignore_columns):
+            raise InputError(f"data.ignore-columns lists {quoted(name)}, which the model needs.")
     preset = read_source(settings.preset) if settings.preset in preset_names() else {}
     given = {key for key, value in Settings().flat().items() if value != values[key]}
     given -= {

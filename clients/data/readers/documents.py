@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clients.common.errors import InputError
-from clients.data.readers.images import files_below
+from clients.data.readers.images import entries, files_below, unread_warnings
 from clients.data.samples import TEXT, Samples, texts
 from clients.data.site import Site
 from clients.protocol.data_settings import DataSettings
@@ -41,10 +41,21 @@ def documents_below(folder: Path, data: DataSettings) -> list[Path]:
     return [file for file in found if file.parent != folder or not data.has_classes]
 
 
-def _samples(folder: Path, data: DataSettings) -> Samples:
+def unread_beside(read: Sequence[Path], data: DataSettings) -> tuple[str, ...]:
+    """Warn of the other files in the folder of these, if these are a language model's texts."""
+    if data.task != LANGUAGE or not all(map(is_document, read)):
+        return ()
+    return tuple(
+        unread_warnings({*filter(Path.is_file, entries(read[0].parent))} - {*read}, ".txt")
+    )
+
+
+def _samples(folder: Path, data: DataSettings, cautions: list[str]) -> Samples:
     from clients.data.tables.table_file import read_table_text  # Late, since it imports Arrow.
 
     files = documents_below(folder, data)
+    form = ".txt in a class's folder" if data.has_classes else ".txt"
+    cautions += unread_warnings({*files_below(folder)} - {*files}, form)
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     said = [read_table_text(file, data).text for file in files]
     if data.task == LANGUAGE:
@@ -57,11 +68,12 @@ def _samples(folder: Path, data: DataSettings) -> Samples:
 def read_documents(folder: Path, held_out: Sequence[Path], data: DataSettings) -> Site:
     """Read the texts below a folder, and any held-out part. Their paths are their ids."""
     parts = (part for part in held_out if part.is_dir() and documents_below(part, data))
-    test = next((_samples(part, data) for part in parts), None)
-    train = _samples(folder, data)
-    few = ("Each .txt file is one text, and there are few. For a text per line, use train.txt.",)
+    train = _samples(folder, data, cautions := list[str]())
+    test = next((_samples(part, data, cautions) for part in parts), None)
+    few = "Each .txt file is one text, and there are few. For a text per line, use train.txt."
+    cautions += [few] * (len(train) < _FEW)
     form = {"columns": (TEXT,), "kinds": (Column(kind="text"),)}
     try:
-        return Site.of(train, test, data.holdout, cautions=few if len(train) < _FEW else (), **form)
+        return Site.of(train, test, data.holdout, cautions=tuple(cautions), **form)
     except InputError as error:
-        raise InputError(f"{folder}: {error} {few[0]}") from None
+        raise InputError(f"{folder}: {error} {few}") from None

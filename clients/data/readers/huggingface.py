@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
-from clients.data.conversations import as_written, is_conversation, language_samples
+from clients.data.conversations import as_written, is_conversation, language_samples, without_nulls
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
@@ -171,7 +171,8 @@ def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
     _require_columns(split, where, data)
     if data.task == LANGUAGE:
         names = (data.text_column, *data.prompt_columns)
-        said, *parts = ([as_written(cell) for cell in split[name]] for name in names)
+        kept: Any = without_nulls if data.verbatim_columns else lambda cell: cell
+        said, *parts = ([as_written(kept(cell)) for cell in split[name]] for name in names)
         both = said, parts[0] if parts else [""] * len(said)
         if data.verbatim_columns:
             both = language_samples(said, parts, lambda row: f"{where}, row {row}")

@@ -70,13 +70,12 @@ class ImageFolder(NamedTuple):
     cautions: tuple[str, ...]
 
 
-def _unread_warnings(files: list[Path]) -> list[str]:
-    suffixes = Counter(file.suffix.lower() for file in files if not is_image(file))
+def unread_warnings(files: Iterable[Path], form: str) -> list[str]:
+    """Count by their suffixes the files that are passed over, since they are not in this `form`."""
     return [
         f"{count:,} files {f'that end in {quoted(suffix)}' if suffix else 'with no suffix'} are "
-        "not read. If they are samples, save them as PNG or JPEG."
-        for suffix, count in sorted(suffixes.items())
-        if suffix not in _NOTES
+        f"not read. If they are samples, save them as {form}."
+        for suffix, count in sorted(Counter(file.suffix.lower() for file in files).items())
     ]
 
 
@@ -150,7 +149,9 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
         cautions = survey_some(len(files), data, lambda row, s: _read_image(files[row], data, s))
     raise_all(faults)
     samples = Samples.of(source, labels, names, known_by_name=True, has_ids=True)
-    return ImageFolder(samples, (*cautions, *_mask_warnings(names), *_unread_warnings(found)))
+    others = (file for file in found if not is_image(file) and file.suffix.lower() not in _NOTES)
+    unread = unread_warnings(others, "PNG or JPEG")
+    return ImageFolder(samples, (*cautions, *_mask_warnings(names), *unread))
 
 
 def _read_all(

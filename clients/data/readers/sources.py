@@ -18,7 +18,7 @@ from clients.common.errors import (
 )
 from clients.common.references import is_reference
 from clients.data.readers.arrays import id_arrays, is_idx_folder, read_idx, read_npz, site_of
-from clients.data.readers.documents import documents_below, read_documents
+from clients.data.readers.documents import documents_below, read_documents, unread_beside
 from clients.data.readers.folders import own_files, parts_of, site_entries
 from clients.data.readers.held_out import (
     all_labels_are_missing,
@@ -104,7 +104,8 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
                 f"{path} holds several data files ({quoted_list(f.name for f in files)}). "
                 "Keep one, or name them train and test."
             )
-        return _open_path(files[0], data, client)
+        site = _open_path(files[0], data, client)
+        return replace(site, cautions=site.cautions + unread_beside(files, data))
     train, *held_out = parts or [path]
     if train.is_dir() and documents_below(train, data):
         _require_task(path, data, LANGUAGE)
@@ -215,10 +216,9 @@ def partition_id(data: DataSettings, index: int) -> str:
 @lru_cache(maxsize=4)
 def folder_cautions(data: DataSettings) -> tuple[str, ...]:
     """Warn of the tables that lie in a folder of sites, but are not read as clients."""
-    sites = site_entries(data)
-    if not sites or data.client_column:
+    if not (sites := list(site_entries(data).values())) or data.client_column:
         return ()
-    return passed_over(entries(Path(str(data.path))), list(sites.values()))
+    return unread_beside(sites, data) or passed_over(entries(Path(str(data.path))), sites)
 
 
 def open_partition(data: DataSettings, index: int, clients: int, seed: int) -> Site:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +19,17 @@ from clients.common.errors import (
     suggestion,
 )
 from clients.data.conversations import language_samples
-from clients.data.samples import PROMPT, TEXT, Array, Samples, Stream, require_distinct, texts
+from clients.data.samples import CONVERSATION, PROMPT, TEXT, Array, Samples, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import common_column
-from clients.data.tables.formats import column_name, is_named_like_an_id, shard_files
+from clients.data.tables.formats import (
+    column_name,
+    is_named_like_an_id,
+    settings_not_for,
+    shard_files,
+)
 from clients.data.tables.labels import (
     class_cautions,
     class_count_fault,
@@ -44,7 +49,7 @@ from clients.data.tables.table_file import (
     is_flat,
     where,
 )
-from clients.data.tables.totals import named_totals, summed_totals
+from clients.data.tables.totals import hinted_rows, hinted_totals, named_totals, summed_totals
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
 from clients.protocol.schema import Column
@@ -68,7 +73,7 @@ class Table(NamedTuple):
         whole = self.samples
         assert whole.names is not None
         own = whole[rows]
-        source: Array | Stream = (inputs := own.inputs())
+        source: Any = (inputs := own.inputs())
         if whole.is_text:
             has_prompts = self.origin.data.task == LANGUAGE
             prompts = [item[PROMPT] for item in inputs] if has_prompts else None
@@ -176,8 +181,11 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     position = _positions(path, table, faults)
     faults += _missing_columns(path, table, data)
     _require_text(path, table, data)
-    if data.rules.refuses_totals:
+    has_numbers = not data.text_column or not (data.has_classes or data.task == LANGUAGE)
+    hinted = None
+    if data.rules.refuses_totals and has_numbers:
         raise_all(_total_faults(path, table, named_totals(table, data)))
+        hinted = hinted_rows(table, data)
 
     arrays = {"names": lines}
     target = {}
@@ -196,7 +204,9 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
         arrays["clients"], arrays["owners"] = clients
     ignored = set(map(column_name, data.ignore_columns))
     features = sorted(set(table.other_columns(data)) - ignored, key=natural_order)
-    cautions = list(table.cautions)
+    cautions = table.cautions + [
+        f"{key} is not used for {path.name}." for key in settings_not_for(path, data)
+    ]
     reader = Columns(
         data,
         table.point_is_usual,
@@ -210,9 +220,12 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
         if target:
             numbers, read_kinds = reader.read(dict(target))
         if unused and data.verbatim_columns:
+            way = "List them in data.prompt-column, or"
+            if arrays["prompts"][:3].tobytes() == CONVERSATION.encode():
+                way = 'Put what it needs into a first turn of the role "system", and list them'
             cautions.append(
-                f"The model does not get the columns {quoted_list(unused)}. List them in "
-                "data.prompt-column, or in data.ignore-columns."
+                f"The model does not get the columns {quoted_list(unused)}. {way} in "
+                "data.ignore-columns."
             )
         if len(empty := where(pc.equal(as_text(table.column(data.text_column)), ""))):
             cautions.append(
@@ -230,9 +243,11 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     else:
         faults.append(f"{path} has no column besides the label.")
     faults += reader.faults
-    if data.rules.refuses_totals and len(numbers):
-        are_numbers = [column.kind == "number" for column in read_kinds]
-        faults += _total_faults(path, table, summed_totals(numbers[:, are_numbers]))
+    if hinted is not None and len(numbers):
+        amounts = numbers[:, [column.kind == "number" for column in read_kinds]]
+        faults += _total_faults(
+            path, table, summed_totals(amounts) | hinted_totals(amounts, hinted)
+        )
     cautions += reader.cautions
     unignored = sorted(ignored - position.keys())
     if faults:  # By itself, a column to ignore that is not there is a fault only if no site has it.
@@ -266,7 +281,7 @@ def _rows_by_client(arrays: dict[str, Array]) -> dict[str, Array]:
 
 
 def _samples(arrays: dict[str, Array], data: DataSettings) -> Samples:
-    source: Array | Stream = arrays["values"]
+    source: Any = arrays["values"]
     if data.text_column:
         values, prompts = _unpacked(arrays["values"]), None
         if data.task == LANGUAGE:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from clients.common.errors import InputError, natural_order
+from clients.protocol.data_settings import DataSettings
 
 Format = Literal["text", "parquet", "excel", "json"]
 
@@ -52,6 +53,13 @@ def format_of(path: Path) -> Format | None:
     """Return the format in which the file is read as a table, or None if it is no table."""
     found = _FORMATS.get(uncompressed(path).suffix.lower())
     return None if is_compressed(path) and found in ("parquet", "excel") else found
+
+
+def settings_not_for(path: Path, data: DataSettings) -> list[str]:
+    """List the settings that are given, but mean nothing in the format of this file."""
+    keys = ("encoding", "separator", "quoting", "columns")
+    idle: dict[object, tuple[str, ...]] = {"parquet": keys, "excel": keys[:3], "json": keys[1:]}
+    return [f"data.{key}" for key in idle.get(format_of(path), ()) if getattr(data, key)]
 
 
 def column_name(cell: str) -> str:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.common.errors import InputError, may_quote_data, natural_order, quoted, quoted_list
+from clients.data.conversations import is_unanswered
 from clients.data.samples import Array, label_text
 from clients.data.tables.columns import missing_spellings
 from clients.data.tables.formats import column_name
@@ -140,7 +141,10 @@ def without_unlabelled(path: Path, table: TableFile, data: DataSettings) -> Tabl
     cells = table.column(data.target_column)
     # As labels, these two are classes.
     data = data.model_copy(update={"classes": (*data.classes, *["none", "-"] * data.has_classes)})
-    if not is_flat(cells) or not (missing := is_missing(cells, data)).any() or missing.all():
+    missing = is_missing(cells, data) if is_flat(cells) else np.zeros(0, bool)
+    if data.verbatim_columns and len(missing):
+        missing = missing | list(map(is_unanswered, as_text(cells).to_pylist()))
+    if missing.all() or not missing.any():
         return table
     table.cautions.append(
         f"{missing.sum():,} rows of {path.name} have no {quoted(data.target_column)}, and are left "

@@ -6,8 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZipFile
@@ -18,7 +17,7 @@ import pyarrow.compute as pc
 
 from clients.common.errors import InputError, quoted_list
 from clients.common.text import read_bytes
-from clients.data.conversations import as_written, is_conversation
+from clients.data.conversations import as_written, is_conversation, without_nulls
 from clients.data.tables.formats import column_name, shard_files
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
@@ -113,7 +112,9 @@ def read_parquet(path: Path, data: DataSettings) -> TableFile:
     table = _joined(path, shards)
     require_label_column(path, table.column_names, data)
     columns = [
-        _column(name, cells.to_pylist(), data) if is_verbatim(name, data) else _trimmed(cells)
+        _column(name, without_nulls(cells.to_pylist()), data)
+        if is_verbatim(name, data)
+        else _trimmed(cells)
         for name, cells in zip(table.column_names, table.columns, strict=True)
     ]
     return TableFile(table.column_names, 0, columns, np.arange(len(table)), "row", index=index)
@@ -216,39 +217,24 @@ def read_excel(path: Path, data: DataSettings) -> TableFile:
     return TableFile(titles, header.line, columns, header.line + 1 + kept, "row")
 
 
-def _first_broken_line(lines: list[str]) -> str:
-    for number, line in enumerate(lines, start=1):
-        with suppress(ValueError, RecursionError):
-            if not line.strip() or isinstance(json.loads(line), dict):
-                continue
-        return f", line {number}"
-    return ""
-
-
 def read_json(path: Path, data: DataSettings) -> TableFile:
     """Read JSON Lines, whose rows go by their lines, or a list of objects, numbered from 0."""
-    import pandas as pd
+    from pandas.io.json import ujson_loads
 
+    loads: Any = json.JSONDecoder(strict=False).decode
+    loads = loads if data.rules.reads_standard_json else partial(ujson_loads, precise_float=True)
     text, cautions, _ = read_table_text(path, data)
-    is_list = text.lstrip().startswith("[")
-    try:
-        # As a series of objects, since a frame would round long ids in a column with gaps.
-        series = pd.read_json(
-            io.StringIO(text), typ="series", lines=not is_list, dtype=False, precise_float=True
-        )
-        records = series.tolist()
-    except (ValueError, RecursionError):
-        records = [None]
-    if is_list:
-        lines = np.arange(len(records))
-    else:
-        lines = 1 + np.flatnonzero([bool(line.strip()) for line in text.split("\n")])
-    if len(lines) != len(records) or not all(isinstance(record, dict) for record in records):
-        place = "" if is_list else _first_broken_line(text.split("\n"))
-        raise InputError(
-            f"{path}{place}: this is not JSON with one object per row, such as "
-            '{"dose": 1.5, "label": "a"}.'
-        )
+    is_list, records = text.lstrip().startswith("["), list[dict[str, Any]]()
+    parts = {n: p for n, p in enumerate([text] if is_list else text.split("\n"), 1) if p.strip()}
+    for line, part in parts.items():
+        try:
+            records += map(dict.copy, loads(part) if is_list else [loads(part)])
+        except (ValueError, TypeError, RecursionError):
+            raise InputError(
+                f"{path}{'' if is_list else f', line {line}'}: this is not JSON with one object "
+                'per row, such as {"dose": 1.5, "label": "a"}.'
+            ) from None
+    lines = np.arange(len(records)) if is_list else np.array(list(parts))
     titles = list(dict.fromkeys(key for record in records for key in record))
     require_label_column(path, titles, data)
     columns = [

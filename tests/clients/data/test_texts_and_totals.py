@@ -1,6 +1,7 @@
 """Texts, conversations and spreadsheets, as people bring them."""
 
 import json
+import re
 import time
 import tracemalloc
 import zipfile
@@ -114,6 +115,93 @@ def test_other_lists_are_not_trained_on_as_json(tmp_path, cell):
         said(saved(tmp_path, "jsonl", {"text": [cell]}))
 
 
+def answered(turns, **keys):
+    return [turns[0], turns[1] | keys]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "hub", "jsonl"])
+def test_a_call_of_a_tool_keeps_its_own_arguments_alone(tmp_path, suffix):
+    calls = [[{"name": "f", "arguments": arguments}] for arguments in ({"a": 1}, {"b": "x"})]
+    chats = [answered(TURNS, tool_calls=call) for call in calls]
+    assert [json.loads(text) for _, text in said(saved(tmp_path, suffix, {"text": chats}))] == chats
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        {"messages": TURNS},
+        [{"role": turn["role"], "text": turn["content"]} for turn in TURNS],
+        [{"speaker": turn["role"].title(), "text": turn["content"]} for turn in TURNS],
+    ],
+)
+@pytest.mark.parametrize("form", [json.dumps, lambda chat: chat])
+def test_a_conversation_under_other_keys_is_not_trained_on_as_json(tmp_path, chat, form):
+    assert said(saved(tmp_path, "jsonl", {"text": [form(chat)]}))[0][1] == json.dumps(TURNS)
+
+
+@pytest.mark.parametrize("key", ["train", "training"])
+def test_a_turn_that_is_not_to_be_trained_on_has_the_weight_0(tmp_path, key):
+    chat = [*answered(TURNS, **{key: False}), *answered(TURNS, **{key: True})]
+    turns = json.loads(said(saved(tmp_path, "jsonl", {"text": [chat]}))[0][1])
+    assert [turn.get("weight", 1) for turn in turns] == [1, 0, 1, 1]
+
+
+def test_an_unknown_role_is_named(tmp_path):
+    chat = [*SHAREGPT, {"from": "function_call", "value": "f"}]
+    with pytest.raises(InputError, match='line 1: the role "function_call"'):
+        said(saved(tmp_path, "jsonl", {"text": [chat]}))
+
+
+def test_an_unanswered_conversation_can_be_left_out(tmp_path):
+    file = saved(tmp_path, "jsonl", {"text": [TURNS, TURNS[:1], TURNS]})
+    assert site(file, **LANGUAGE, drop_unlabelled=True).train.sample_names() == ["1", "3"]
+
+
+def test_the_advice_on_a_column_beside_conversations_can_be_followed(tmp_path):
+    file = saved(tmp_path, "jsonl", {"id": ["Sum", "Mean"], "system": "a", "text": [TURNS] * 2})
+    (caution,) = site(file, **LANGUAGE).cautions
+    assert ("data.prompt-column" in caution, "data.ignore-columns" in caution) == (False, True)
+    assert not site(file, **LANGUAGE, ignore_columns="system").cautions
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [['[{"from":"Paris","value":12}]'], ["a", "b", json.dumps(TURNS)], [1, 2.5, 10**20]],
+)
+def test_answers_in_json_stay_answers(tmp_path, answers):
+    rows = "\n".join(json.dumps({"q": "a", "text": answer}) for answer in answers)
+    file = write(tmp_path, {"a.jsonl": rows}) / "a.jsonl"
+    assert said(file, prompt_column="q") == [("a", str(answer)) for answer in answers]
+
+
+def test_a_stored_run_goes_on_reading_json_with_a_trailing_comma(tmp_path):
+    file = write(tmp_path, {"a.jsonl": '{"text": "a",}'}) / "a.jsonl"
+    assert said(file, reader_version=2) == [("", "a")]
+
+
+@pytest.mark.parametrize(("count", "lines"), [(12, 1), (1, 12), (2, 12)])
+def test_files_beside_texts_that_are_not_read_are_counted(tmp_path, count, lines):
+    write(tmp_path, {f"{n}.txt": "a\n" * lines for n in range(count)} | {"a.md": "", "b.md": ""})
+    data = DataSettings(path=str(tmp_path), **LANGUAGE)
+    (caution,) = sources.folder_cautions(data) or sources.open_pool(data).cautions
+    assert caution.startswith('2 files that end in ".md"')
+
+
+@pytest.mark.parametrize(
+    ("suffix", "key", "value"),
+    [("parquet", "encoding", "gbk"), ("jsonl", "separator", ";"), ("xlsx", "quoting", "none")],
+)
+def test_a_setting_of_another_format_is_named_and_refused_for_a_lone_file(
+    tmp_path, suffix, key, value
+):
+    file = saved(tmp_path, suffix, {"x": range(40), "label": [0, 1] * 20})
+    assert [f"data.{key}" in one for one in site(file, **{key: value}).cautions] == [True]
+    with pytest.raises(InputError, match=f"data.{key}"):
+        fugas_app.train(
+            None, {"data.path": file, f"data.{key}": value, "clients": 2}, tmp_path / "r"
+        )
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -181,6 +269,54 @@ def test_a_row_that_sums_up_the_others_is_refused_by_its_line(tmp_path, suffix, 
     with pytest.raises(InputError, match=f"(line|row) {place + 2}: this row sums up"):
         rents_site(tmp_path, rows, suffix)
     assert len(rents_site(tmp_path, rows, suffix, reader_version=2).train) == 31
+
+
+def flats(count=40, seed=0):
+    rng = np.random.default_rng(seed)
+    area, rooms = rng.integers(30, 120, count), rng.integers(1, 5, count)
+    flat = [f"F{5 * n // count}" for n in range(count)]
+    return pd.DataFrame({"flat": flat, "area": area, "rooms": rooms, "label": 10.3 * area + rooms})
+
+
+def summary(name, rows, how="sum", **cells):
+    return pd.DataFrame([{"flat": name, **rows.iloc[:, 1:].agg(how)} | cells])
+
+
+FLATS = flats()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        *(
+            [
+                p
+                for k, rows in FLATS.groupby("flat")
+                for p in (rows, summary(name.format(k), rows))[::s]
+            ]
+            for name, s in (("Total", 1), ("Subtotal", 1), ("{} Total", 1), ("Sum of {}", -1))
+        ),
+        [FLATS, summary("Total 2024", FLATS, rooms=2.5)],
+        [FLATS, summary("Yhteensä", FLATS, rooms=2.5)],
+        [FLATS, summary("Total (EUR)", FLATS), summary("Average (EUR)", FLATS, "mean")],
+        [FLATS, summary("All flats", FLATS, label=FLATS.label.sum().round(-1), rooms=2.5)],
+    ],
+)
+def test_subtotals_and_totals_of_other_names_are_all_refused(tmp_path, parts):
+    table = pd.concat(parts)
+    with pytest.raises(InputError) as refusal:
+        site(saved(tmp_path, "csv", table), task="regression")
+    lines = 2 + np.flatnonzero(~table.flat.isin(FLATS.flat))
+    assert re.findall(r"line (\d+): this row sums up", str(refusal.value)) == list(map(str, lines))
+
+
+def test_random_rows_with_a_word_for_a_total_are_samples(tmp_path):
+    for seed in range(100):
+        table = flats(5 + seed % 20, seed)
+        table["flat"] = np.random.default_rng(seed).choice(
+            ["Total knee", "All in", "Hip"], len(table)
+        )
+        assert len(site(saved(tmp_path, "csv", table), task="regression").train) == len(table)
 
 
 def test_a_category_named_total_is_no_sum(tmp_path):

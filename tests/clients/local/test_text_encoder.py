@@ -121,10 +121,11 @@ _EACH = "{% for m in messages %}<s>{{ m.role }}:"
 TEMPLATES = {
     tiny.CHAT_TEMPLATE: "mat</s>\n room\n\nkey</s>\n",
     _EACH + "{{ m.content | trim }}</s>{% endfor %}": "mat</s>room\n\nkey</s>",
-    # These two write a last turn otherwise than an earlier one, as Qwen3's and Phi-3's do.
+    # These three write a last turn otherwise than an earlier one, as Qwen3's and Phi-3's do.
     _EACH
     + "{{ '[think]' if loop.last }}{{ m.content }}</s>{% endfor %}": "mat</s> room\n\nkey</s>",
     _EACH + "{{ m.content }}</s>{% endfor %}7": "mat</s> room\n\nkey</s>7",
+    _EACH + "{{ m.content }}<|end|>\n{% endfor %}</s>": "mat<|end|>\n room\n\nkey<|end|>\n</s>",
     _EACH + "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
     "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}": "mat room\n\nkey",
 }
@@ -150,6 +151,14 @@ def test_a_turn_of_weight_0_does_not_count_and_a_long_question_leaves_room():
 def test_a_model_that_cannot_take_the_conversation_is_refused(template):
     with pytest.raises(InputError, match="chat template"):
         encoder(template=template).encode(CONVERSATION, json.dumps(TURNS))
+
+
+def test_a_template_must_write_the_calls_of_tools():
+    chat = json.dumps([TURNS[1], {"role": "assistant", "content": "", "tool_calls": ["key"]}])
+    with pytest.raises(InputError, match="tool_calls"):
+        encoder(template=tiny.CHAT_TEMPLATE).encode(CONVERSATION, chat)
+    own = encoder(template=_EACH + "{{ m.content }}{{ m.tool_calls | join }}</s>{% endfor %}")
+    assert counted_text(own, own.encode(CONVERSATION, chat)) == "key</s>"
 
 
 def test_a_large_vocabulary_gets_fewer_tokens_in_a_group(tmp_path, monkeypatch):

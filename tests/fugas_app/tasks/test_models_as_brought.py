@@ -100,6 +100,7 @@ def as_bart(folder):
         (str, {"finetune.image-size": 16}, "finetune.image-size"),
         (str, {"data.label-column": "answer"}, "data.label-column"),
         (str, {"data.grey": True}, "data.grey"),
+        (str, {"data.ignore-columns": "Messages"}, "data.ignore-columns"),
     ],
 )
 def test_a_model_or_setting_that_would_fail_later_is_refused_before_training(
