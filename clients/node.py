@@ -14,6 +14,7 @@ from clients.client import Config, LearnerClient, scope_in
 from clients.common.errors import InputError, data_unquoted, describe_bug, quoted
 from clients.common.references import is_reference
 from clients.data.planted.backdoor import Stamp
+from clients.data.readers.folders import site_entries
 from clients.data.site import Site
 from clients.handshake import answer_handshake, describe_retained
 from clients.local.memory import memory_problem
@@ -32,6 +33,7 @@ from clients.protocol.run_setup import (
     RETAINED_FORM,
     SAMPLE_LISTS,
     SETUP,
+    SITE_COUNT,
     TRIAL,
     HandshakeReply,
     Setup,
@@ -191,6 +193,9 @@ class NodeClient(LearnerClient):
     @data_unquoted()
     def get_properties(self, config: Config) -> Config:
         """Answer a handshake, a model check or a request for sample images, as `config` asks."""
+        if SITE_COUNT in config:
+            data = Setup.model_validate_json(str(config[SITE_COUNT])).data
+            return {SITE_COUNT: len(site_entries(data))}
         if SETUP not in config:
             return {key: self._node_config[key] for key in ("partition-id", "num-partitions")}
         try:

@@ -4,13 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from flwr.app import Context
+from flwr.common import GetPropertiesIns
 from flwr.serverapp import Grid, ServerApp
 
-from clients.data.readers.folders import site_entries
-from fugas_app.errors import explain, explain_any
+from clients.protocol.run_setup import SITE_COUNT
+from fugas_app.errors import RunError, explain, explain_any
 from fugas_app.events import Reporter
 from fugas_app.federation.admission import simulated_nodes
-from fugas_app.federation.transport import Transport
+from fugas_app.federation.transport import Failure, Transport
 from fugas_app.jobs.run_job import run_job
 from fugas_app.operations.publishing import show_results
 from fugas_app.settings.job import Job
@@ -28,9 +29,13 @@ def _plain_settings(context: Context, transport: Transport) -> Settings:
     settings = from_run_config(context.run_config)
     if settings.clients or not transport.simulated:
         return settings
-    if len(simulated_nodes(transport, settings.federation.wait)) != _FLOWERS_NODES:
+    if len(nodes := simulated_nodes(transport, settings.federation.wait)) != _FLOWERS_NODES:
         return settings
-    clients = len(site_entries(settings.data)) or DEFAULT_CLIENTS
+    question = GetPropertiesIns({SITE_COUNT: settings.setup(0, None).model_dump_json()})
+    (answer,) = transport.exchange([(nodes[0], question)], settings.federation.timeout)
+    if isinstance(answer, Failure):
+        raise RunError(f"the data cannot be opened: {answer.reason}")
+    clients = answer.properties[SITE_COUNT] or DEFAULT_CLIENTS
     return settings.model_copy(update={"clients": clients})
 
 
