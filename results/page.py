@@ -4,11 +4,12 @@ from jinja2 import StrictUndefined, Template
 
 from fugas_app.report.results import lines_of, read_csv
 from fugas_app.report.tables import markdown
-from results import canary_tables, paper_tables, task_tables
+from results import canary_tables, exact_tables, paper_tables, task_tables
 from results.experiment import FOLDER, TITLES, Experiment, work
 from results.fast import tables as fast_tables
 from results.forgettable_table import forgettable_table
 from results.regime_table import regime_table
+from results.trained_model_table import trained_model_table
 
 PAGE = FOLDER.parent / "docs" / "results.md"
 
@@ -38,11 +39,13 @@ def render() -> str:
     return template.render(
         Experiment=Experiment,
         canaries=canary_tables,
+        exact=exact_tables,
         fast=fast_tables,
         paper=paper_tables,
         tasks=task_tables,
         request_kinds=request_kinds(),
         regime_table=regime_table(FOLDER / "regimes.csv"),
         forgettable_table=forgettable_table(FOLDER / "forgettable.csv"),
+        trained_model_table=trained_model_table(FOLDER / "trained_model.csv"),
         rows_of=lambda name: read_csv(FOLDER / f"{name}.csv"),
     )

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from results import exact_tables, experiment, page
+from results import experiment, page
 from tests.support import ROOT
+from tools import settings_page
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,7 +33,7 @@ def test_a_result_file_that_lacks_a_seed_is_refused(tmp_path, monkeypatch):
 
 
 def test_links_lead_to_a_file_and_a_heading():
-    for source in PAGES:
+    for source in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "results/README.md"):
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = source.parent / path if path else source
             assert target.exists(), (source.name, path)
@@ -54,7 +55,13 @@ def test_the_source_files_and_folders_that_the_manual_names_exist():
             assert any(path.endswith(f"/{name.rstrip('/')}") for path in paths), (source.name, name)
 
 
-def test_the_page_on_exact_heads_has_the_measured_tables():
-    text = (ROOT / "docs/exact.md").read_text(encoding="utf-8")
-    for table in (exact_tables.tasks(), exact_tables.scale()):
-        assert table in text, "run python -m results.exact_tables"
+def test_the_settings_reference_is_current():
+    written = settings_page.PAGE.read_text(encoding="utf-8")
+    assert written == settings_page.render(), "run python -m tools.settings_page"
+
+
+def test_the_pages_that_the_source_names_exist():
+    for top in ("fugas_app", "strategies", "clients", "results", "conf", "examples"):
+        for source in (*(ROOT / top).rglob("*.py"), *(ROOT / top).rglob("*.toml")):
+            for name in re.findall(r"docs/[\w-]+\.md", source.read_text(encoding="utf-8")):
+                assert (ROOT / name).exists(), (source, name)
