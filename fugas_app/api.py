@@ -1,4 +1,4 @@
-"""The commands as Python functions. docs/python.md describes them."""
+"""The commands as Python functions. docs/comparing.md describes them."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Print the tables of docs/exact.md, from the files that exact.py and exact_scale.py write."""
+"""The tables on exact heads, from the files that exact.py and exact_scale.py write."""
 
 from pathlib import Path
 
@@ -50,7 +50,3 @@ def scale() -> str:
         for row in read_csv(FOLDER / "exact-scale.csv")
     ]
     return markdown([["With 2,432 features", "CPU", "Peak memory"], *body])
-
-
-if __name__ == "__main__":
-    print(tasks(), scale(), sep="\n")

@@ -114,7 +114,7 @@ class PlainApp:
         return float((self.model(arrays)(inputs).argmax(1) == labels).float().mean())
 
     def z(self, arrays: ArrayRecord, site: int) -> float:
-        """The Gaussian score of a site's noise, as docs/tracer.md defines it."""
+        """The Gaussian score of a site's noise, as docs/audit.md defines it."""
         inputs, labels, noise = self._rows(site)
         clean = inputs.double().requires_grad_()
         losses = cross_entropy(self.model(arrays).double()(clean), labels, reduction="none")

@@ -47,7 +47,7 @@ CONTINUE = "continue"
 DEFAULT_COMPARISON = (RETRAIN, CONTINUE, "fugas")
 
 TRUSTED_METHODS = (*RETRAININGS, CONTINUE, "fugas-undo", "federaser")
-"""The methods that treat a site's canaries as they treat its data. docs/canaries.md shows how."""
+"""The methods that treat a site's canaries as they treat its data. docs/audit.md shows how."""
 
 if TYPE_CHECKING:
     from clients.protocol.instructions import Removal, Task

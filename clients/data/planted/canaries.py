@@ -1,7 +1,7 @@
 """Make a site's canaries from its key, and test whether a model knows their labels.
 
 A canary is a made-up sample whose label a keyed coin chooses. It depends on no real sample, so the
-key alone makes it again, and raising the count keeps the earlier ones. docs/canaries.md has more.
+key alone makes it again, and raising the count keeps the earlier ones. docs/audit.md has more.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Add keyed noise to every sample, and read how much of it a model has learnt.
 
 After the Gaussian score of Pawelczyk et al., "Machine Unlearning Fails to Remove Data Poisoning
-Attacks". docs/tracer.md has the equations.
+Attacks". docs/audit.md has the equations.
 """
 
 import copy

@@ -1,6 +1,5 @@
 """Each family of transformers, against what `transformers` and peft give for its export."""
 
-import re
 from functools import cache
 
 import pytest
@@ -11,7 +10,7 @@ from clients.common.errors import InputError
 from clients.local.text import text_classifier
 from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.reader_rules import READER_VERSION, rules_of
-from tests.support import ROOT
+from tests.exact_sites import manual_code
 from tests.tiny_transformers import SIZES, TOPICS, model_of, peft, save, sentences, transformers
 
 TEXTS = [*sentences(12)[0], "", "my [SEP] cat", "old dog " * 80]
@@ -45,7 +44,7 @@ def one_by_one(network, tokenizer, texts):
 
 
 def adapter_as_the_manual_loads_it(base, export):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/text.md").read_text(), re.DOTALL)
+    code = manual_code("data.md", "PeftModel")
     names = {"BASE": base}
     exec(code.replace('"intents/', f'"{export}/'), names)
     return names["model"]

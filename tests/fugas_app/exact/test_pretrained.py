@@ -178,11 +178,11 @@ def test_a_fine_tuned_export_loads_with_its_own_library(tmp_path, monkeypatch, f
     pixels = torch.tensor(np.array(picture(99))).permute(2, 0, 1)[None] / 255
     expected = ours((pixels - 0.5) / 0.25).softmax(dim=1)[0].tolist()
     if family == "timm":
-        names = run_manual("images.md", "local-dir")
+        names = run_manual("data.md", "local-dir")
         found = names["logits"].softmax(dim=1)[0].tolist()
         assert names["label"] == ["blue", "green", "red"][np.argmax(expected)]
     else:
-        answers = run_manual("images.md", "pipeline")["answers"]
+        answers = run_manual("data.md", "pipeline")["answers"]
         found = [answer["score"] for answer in sorted(answers, key=lambda answer: answer["label"])]
     assert found == pytest.approx(expected, abs=0.005)
 
