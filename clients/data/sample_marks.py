@@ -66,6 +66,8 @@ class MarkFinder:
     def __init__(self, samples: Samples, key: SiteKey | None, by_name: bool = True) -> None:
         self.samples, self._optional_key = samples, key
         self._names = samples.sample_names() if by_name else []
+        self._matches: dict[str, Match] = {}
+        self._by_name_projected: dict[str, Array] = {}
 
     @property
     def _key(self) -> SiteKey:
@@ -122,10 +124,16 @@ class MarkFinder:
         pad = self._key.bytes_for(f"gist {nonce.hex()}", len(content))
         return bytes(a ^ b for a, b in zip(content, pad, strict=True))
 
-    def _resembles(self, place: int, projections: str) -> bool:
-        encrypted = b64decode(projections)
+    def _resembling(self, mark: Mark) -> list[int]:
+        """Compare a mark with all samples of its name at once, since a person may have many."""
+        if not (places := self._by_name.get(mark.name, [])):
+            return []
+        if mark.name not in self._by_name_projected:
+            self._by_name_projected[mark.name] = np.stack(list(map(self._projected, places)))
+        encrypted = b64decode(mark.projections)
         stored = np.frombuffer(self._xor_cipher(encrypted[6:], encrypted[:6]), "<f4")
-        return bool((np.abs(self._projected(place) - stored) <= self._tolerance).all())
+        near = np.abs(self._by_name_projected[mark.name] - stored) <= self._tolerance
+        return np.compress(near.all(axis=1), places).tolist()
 
     def mark(self, place: int, by_content: bool) -> Mark:
         """Make the mark of one sample. With `by_content`, the mark also matches exact copies."""
@@ -151,6 +159,11 @@ class MarkFinder:
 
     def find(self, text: str) -> Match:
         """Find the samples that a stored mark points at."""
+        if text not in self._matches:
+            self._matches[text] = self._match(text)
+        return self._matches[text]
+
+    def _match(self, text: str) -> Match:
         if "." not in text:
             places = self._by_fingerprint.get(text, [])
             return Match(places, bool(places))
@@ -158,7 +171,7 @@ class MarkFinder:
         same = self._by_content.get(mark.content, []) if mark.content else []
         named = self._by_name.get(mark.name, []) if mark.name else []
         if mark.projections:
-            named = [p for p in named if p not in same and self._resembles(p, mark.projections)]
+            named = self._resembling(mark)
         elif not mark.id:
             named = []
         by_id = self._by_id.get(mark.id, []) if mark.id and self.samples.has_ids else []

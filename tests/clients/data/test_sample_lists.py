@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import random
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from PIL import Image
 from clients.common.errors import InputError
 from clients.data.inventory import listed_samples
 from clients.data.readers.sources import open_partition, open_site
+from clients.data.sample_marks import MarkFinder
 from clients.handshake import answer_handshake
 from clients.node_config import NodeConfig
 from clients.protocol.data_settings import DataSettings
@@ -418,3 +420,10 @@ def test_only_a_stored_run_reads_a_list_that_is_not_unicode(saved, tmp_path):
 
     assert "list.txt, line 2" in answer().problem
     assert answer(reader_version=2).count == 1
+
+
+def test_the_work_for_one_persons_rows_does_not_grow_with_their_square(saved, monkeypatch):
+    projected = mock.create_autospec(MarkFinder._projected, side_effect=MarkFinder._projected)
+    monkeypatch.setattr(MarkFinder, "_projected", projected)
+    assert len(ask(saved(people(each=100, count=3)), "id\n2")[1]) == 100
+    assert projected.call_count < 600
