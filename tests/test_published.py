@@ -17,7 +17,7 @@ def test_the_results_page_is_current():
 
 def test_the_readme_repeats_rows_of_the_results_page():
     def rows(text):
-        return [line for line in text.splitlines() if re.match(r"\| .* \| 0\.\d+ \|", line)]
+        return [line for line in text.splitlines() if re.match(r"\| .* \| 0?\.\d+ [|/]", line)]
 
     quoted, published = rows(PAGES[0].read_text()), rows(page.render())
     assert quoted
