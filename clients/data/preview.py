@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from clients.common.errors import quoted, quoted_list
+from clients.data.conversations import as_written
 from clients.data.samples import Samples
 from clients.data.site import Site
-from clients.data.tables.formats import is_named_like_an_id
+from clients.data.tables.formats import is_named_like_an_id, roles
 from clients.protocol.data_settings import DataSettings
-from clients.protocol.problems import LANGUAGE, NO_CLASS
+from clients.protocol.problems import NO_CLASS
 
 if TYPE_CHECKING:
     from clients.data.tables.table_file import TableFile
@@ -30,22 +31,17 @@ def _described(table: "TableFile", data: DataSettings, rows: Sequence[int]) -> l
     header, others = table.header, dict.fromkeys(table.other_columns(data))
     named = zip(header, table.titles, strict=True)
     id_like = [name for name, title in named if name in others and is_named_like_an_id(title)]
-    roles = [name for name in header if name and name not in others]
-    order = list(dict.fromkeys([table.names_column(data), *id_like, *roles, *others]))
-    places = [header.index(name) for name in order[: 1 + _MOST_COLUMNS] if name is not None]
-    del places[_MOST_COLUMNS:]
+    used = [name for name in header if name and name not in others]
+    order = list(dict.fromkeys([table.names_column(data), *id_like, *used, *others]))
+    places = [header.index(name) for name in order if name is not None][:_MOST_COLUMNS]
     columns = {table.titles[place].strip(): table.columns[place] for place in places}
     return [
         {
-            "place": f"{table.unit} {table.lines[row]}",
-            "cells": {title: _text(cells[row].as_py()) for title, cells in columns.items()},
+            "place": table.at(row),
+            "cells": {title: as_written(cells[row].as_py()) for title, cells in columns.items()},
         }
         for row in rows
     ]
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else str(value)
 
 
 def rows_as_read(site: Site, rows: Sequence[int]) -> list[Row]:
@@ -76,16 +72,13 @@ def first_rows(site: Site, count: int) -> tuple[list[Row], dict[str, str]]:
         names = f"none, so rows go by their {table.unit} numbers"
     else:
         names = quoted(own) if own else "the unnamed first column"
-    columns = {
-        "label" if data.has_classes else "target": data.task != LANGUAGE and data.label_column,
-        "prompt": data.prompt_column,
-        "text": data.text_column,
-        "client": data.client_column,
-    }
-    roles = {"id": names} | {role: quoted(name) for role, name in columns.items() if name}
+    shown = {"id": names}
+    for role, name in roles(data):
+        role = "target" if role == "label" and not data.has_classes else role
+        shown[role] = quoted(data.prompt_column if role == "prompt" else name)
     if unused := set(table.other_columns(data)) - set(site.columns):
-        roles["not used"] = quoted_list(unused)
-    return _described(table, data, rows), roles
+        shown["not used"] = quoted_list(unused)
+    return _described(table, data, rows), shown
 
 
 def row_line(row: Row) -> str:

@@ -130,16 +130,13 @@ def is_idx_folder(folder: Path) -> bool:
 
 def read_idx(folder: Path, pixel_range: tuple[float, ...] = ()) -> dict[str, Array]:
     """Read a folder of four IDX files, the format in which MNIST is published."""
-    arrays = {}
-    for key, name in _IDX_FILES.items():
-        file = _idx_file(folder, name)
-        if file is None:
-            raise InputError(f"{folder} lacks {name}.gz. An IDX folder needs all four files.")
-        arrays[key] = _read_idx_file(file)
+    arrays = {key: _read_idx_file(folder, name) for key, name in _IDX_FILES.items()}
     return checked(arrays, folder, pixel_range)
 
 
-def _read_idx_file(file: Path) -> Array:
+def _read_idx_file(folder: Path, name: str) -> Array:
+    if not (file := _idx_file(folder, name)):
+        raise InputError(f"{folder} lacks {name}.gz. An IDX folder needs all four files.")
     try:
         with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
             magic, dimensions = struct.unpack(">3sB", stream.read(4))
@@ -166,12 +163,8 @@ def checked(
             continue
         x, y = arrays[f"x_{part}"], arrays[f"y_{part}"]
         y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
-        if (
-            y.ndim == 2
-            and y.dtype.kind in "buif"
-            and ((y == 1).sum(1) == 1).all()
-            and y.sum() == len(y)
-        ):
+        is_matrix = y.ndim == 2 and y.dtype.kind in "buif"
+        if is_matrix and ((y == 1).sum(1) == 1).all() and y.sum() == len(y):
             y = y.argmax(axis=1)
         if x.ndim not in (2, 3, 4) or y.ndim != 1 or len(x) != len(y) or x.dtype.kind not in "buif":
             raise InputError(
@@ -184,9 +177,8 @@ def checked(
             x = x.transpose(0, 2, 3, 1)
         if pixel_range and x.ndim == 4 and x.size and np.isfinite(x).all():
             x = np.stack([to_bytes(image, pixel_range) for image in x])
-        pixels = (
-            x.ndim == 4 and x.dtype.kind in "ui" and (not x.size or 0 <= x.min() <= x.max() < 256)
-        )
+        is_whole = x.ndim == 4 and x.dtype.kind in "ui"
+        pixels = is_whole and (not x.size or 0 <= x.min() <= x.max() < 256)
         with np.errstate(over="ignore"):
             x = np.ascontiguousarray(x, dtype=np.uint8 if pixels else np.float32)
         if not pixels and not np.isfinite(x).all():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
+from clients.data.tables.formats import roles, several_values
 from clients.data.tables.origin import with_ids
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
@@ -59,8 +61,13 @@ def read_hub(name: str, data: DataSettings) -> Site:
     where = f'{quoted(name)}, split "train"'
     train = _hub_samples(splits["train"], where, data)
     train, table = with_ids(train, _plain_columns(splits["train"]), Path(name), data)
-    input_warnings = _text_warnings if train.is_text else _image_warnings
-    cautions = input_warnings(splits["train"], where, data)
+    split, cautions = splits["train"], []
+    if not train.is_text:
+        cautions = survey_some(len(split), data, partial(_read_image, split, where, data))
+    elif empty := split.data.column(data.text_column).null_count:
+        cautions = [
+            f"{where}: {empty:,} of {len(split):,} texts are missing, and are read as empty."
+        ]
     folded = Counter(label.casefold() for label in train.classes)
     if alike := [label for label in train.classes if folded[label.casefold()] > 1]:
         cautions.append(
@@ -105,7 +112,7 @@ def _is_labelled(split: Any, train: Samples, data: DataSettings) -> bool:
 
 
 def _read_image(
-    split: Any, row: int, where: str, data: DataSettings, survey: PixelSurvey | None = None
+    split: Any, where: str, data: DataSettings, row: int, survey: PixelSurvey | None = None
 ) -> Array:
     column = _image_column(split, where)
     with refusing_damage(f"{where}, row {row}: cannot read the image", "Mend or drop the row."):
@@ -127,30 +134,8 @@ def _image_column(split: Any, where: str) -> str:
     return str(images[0])
 
 
-def _image_warnings(split: Any, where: str, data: DataSettings) -> list[str]:
-    return survey_some(len(split), data, lambda row, s: _read_image(split, row, where, data, s))
-
-
-def _text_warnings(split: Any, where: str, data: DataSettings) -> list[str]:
-    if not (empty := split.data.column(data.text_column).null_count):
-        return []
-    return [f"{where}: {empty:,} of {len(split):,} texts are missing, and are read as empty."]
-
-
-def _inputs(split: Any, where: str, data: DataSettings) -> Stream:
-    if data.text_column:
-        return texts([text or "" for text in split[data.text_column]])
-    _image_column(split, where)
-    shape = (len(split), data.image_size, data.image_size, 1 if data.grey else 3)
-    return Stream(lambda row: _read_image(split, row, where, data), shape)
-
-
 def _require_columns(split: Any, where: str, data: DataSettings) -> None:
-    from clients.data.tables.table_file import SEVERAL  # Late, since it imports Arrow.
-
-    roles = [("label", None if data.task == LANGUAGE else data.label_column)]
-    roles += [("text", data.text_column), *(("prompt", name) for name in data.prompt_columns)]
-    for role, column in ((role, column) for role, column in roles if column):
+    for role, column in (pair for pair in roles(data) if pair[0] != "client"):
         if column not in split.features:
             raise InputError(
                 f"{where} has no column {quoted(column)}; set data.{role}-column. "
@@ -160,11 +145,7 @@ def _require_columns(split: Any, where: str, data: DataSettings) -> None:
         if nested and column in data.verbatim_columns:
             nested = not any(is_conversation(as_written(cell)) for cell in split[column])
         if nested and (role != "text" or data.rules.refuses_odd_cells):
-            raise InputError(
-                f"{where}: the cells of {quoted(column)} are lists or objects, and a sample can "
-                f"have only one {role}. Keep one value per cell, or change data.{role}-column."
-                + SEVERAL.get(role, "")
-            )
+            raise InputError(f"{where}: the cells of {quoted(column)} {several_values(role)}")
 
 
 def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
@@ -177,7 +158,12 @@ def _hub_samples(split: Any, where: str, data: DataSettings) -> Samples:
         if data.verbatim_columns:
             both = language_samples(said, parts, lambda row: f"{where}, row {row}")
         return Samples.without_classes(texts(*both), known_by_name=True)
-    stream = _inputs(split, where, data)
+    shape = (len(split), data.image_size, data.image_size, 1 if data.grey else 3)
+    stream = Stream(partial(_read_image, split, where, data), shape)
+    if data.text_column:
+        stream = texts([text or "" for text in split[data.text_column]])
+    else:
+        _image_column(split, where)
     labels = list(split[data.label_column])
     classes = getattr(split.features[data.label_column], "names", None)
     # A ClassLabel column writes -1 for "no label". In any other, -1 may be a class.

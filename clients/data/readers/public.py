@@ -22,12 +22,6 @@ TRAIN_SHAPES = {
     "cifar10": (50_000, 32, 32, 3),
     "cifar100": (50_000, 32, 32, 3),
 }
-_TORCHVISION = {
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-}
 FASHION_CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
@@ -60,7 +54,9 @@ def _download(name: str) -> dict[str, Array]:
     import torchvision
 
     folder = cache_folder() / name
-    dataset = getattr(torchvision.datasets, _TORCHVISION[name])
+    dataset = getattr(
+        torchvision.datasets, "FashionMNIST" if name == "fashion-mnist" else name.upper()
+    )
     arrays = {}
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,13 @@ from clients.common.errors import (
 from clients.common.references import is_reference
 from clients.data.readers.arrays import id_arrays, is_idx_folder, read_idx, read_npz, site_of
 from clients.data.readers.documents import documents_below, read_documents, unread_beside
-from clients.data.readers.folders import own_files, parts_of, site_entries
+from clients.data.readers.folders import (
+    own_files,
+    parts_of,
+    passed_over,
+    read_shared_table,
+    site_entries,
+)
 from clients.data.readers.held_out import (
     all_labels_are_missing,
     labels_are_hidden,
@@ -29,7 +35,6 @@ from clients.data.readers.held_out import (
 from clients.data.readers.huggingface import is_saved_dataset, read_hub
 from clients.data.readers.images import entries, read_image_folder
 from clients.data.readers.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
-from clients.data.readers.table_folders import passed_over, read_shared_table
 from clients.data.readers.torch_datasets import read_function, takes_client
 from clients.data.samples import label_text
 from clients.data.shared_cache import shared_arrays

@@ -22,25 +22,13 @@ from clients.data.conversations import language_samples
 from clients.data.samples import CONVERSATION, PROMPT, TEXT, Array, Samples, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
+from clients.data.tables import formats, labels
 from clients.data.tables.columns import Columns
 from clients.data.tables.feature_encoding import common_column
-from clients.data.tables.formats import (
-    column_name,
-    is_named_like_an_id,
-    settings_not_for,
-    shard_files,
-)
-from clients.data.tables.labels import (
-    class_cautions,
-    class_count_fault,
-    read_clients,
-    read_labels,
-    target_faults,
-)
+from clients.data.tables.formats import column_name, is_named_like_an_id, roles, several_values
 from clients.data.tables.origin import TableOrigin, file_state, read_table_file
 from clients.data.tables.table_file import (
     ID_COLUMN,
-    SEVERAL,
     UNNAMED,
     Cells,
     TableFile,
@@ -60,7 +48,7 @@ class Table(NamedTuple):
 
     samples: Samples
     columns: tuple[str, ...]
-    kinds: tuple[Column, ...]
+    kinds: list[Column]
     unignored: tuple[str, ...]
     cautions: tuple[str, ...]
     origin: TableOrigin
@@ -92,49 +80,38 @@ def _positions(path: Path, table: TableFile, faults: list[str]) -> dict[str, int
         elif index or not table.has_unnamed_index:
             cells = table.columns[index]
             filled = where(pc.not_equal(as_text(cells), "")) if is_flat(cells) else [0]
-            faults += [f"{path}, {table.unit} {table.lines[row]}: {UNNAMED}" for row in filled[:3]]
+            faults += [f"{path}, {table.at(row)}: {UNNAMED}" for row in filled[:3]]
     return position
 
 
 def _missing_columns(path: Path, table: TableFile, data: DataSettings) -> Iterator[str]:
-    asked: dict[str, Sequence[str | None]] = {
-        "id-column": [data.id_column],
-        "text-column": [data.text_column],
-        "prompt-column": data.prompt_columns,
-        "client-column": [data.client_column],
-        "categories": data.categories,
-    }
+    asked = [(f"{role}-column", name) for role, name in roles(data)]
+    asked += [("categories", name) for name in data.categories]
     index_serves = data.id_column == ID_COLUMN or not data.rules.requires_id_column
-    if index_serves and table.has_unnamed_index:
-        del asked["id-column"]
+    if data.id_column and not (index_serves and table.has_unnamed_index):
+        asked.append(("id-column", data.id_column))
     present = [name for name in table.header if name]
-    for key, names in asked.items():
-        for name in (name for name in names if name and column_name(name) not in present):
+    for key, name in asked:
+        if name and column_name(name) not in present:
             yield f"{path} has no column {quoted(name)} for data.{key}. {suggestion(name, present)}"
 
 
 def _require_text(path: Path, table: TableFile, data: DataSettings) -> None:
     """Refuse a label, id, text or client column that cannot be written as text."""
-    roles = [("label", None if data.task == LANGUAGE else data.label_column)]
-    roles += [("prompt", name) for name in data.prompt_columns]
-    roles += [("id", table.id_column(data)), ("text", data.text_column)]
-    for role, name in [*roles, ("client", data.client_column)]:
+    for role, name in [*roles(data), ("id", table.id_column(data))]:
         if not name or column_name(name) not in table.header:
             continue
         cells = table.column(name)
         place = f"{path}, column {quoted(name)}"
         if not is_flat(cells):
-            raise InputError(
-                f"{place}: its cells are lists or objects, and a row can have only one {role}. "
-                f"Keep one value per cell, or change data.{role}-column.{SEVERAL.get(role, '')}"
-            )
+            raise InputError(f"{place}: its cells {several_values(role)}")
         try:
             cells = as_text(cells)
         except pa.ArrowException:
             raise InputError(f"{place}: {cells.type} cannot be read as a {role}.") from None
         if data.rules.refuses_odd_cells and any_cell_contains(cells, b"\0"):
-            line = table.lines[where(pc.match_substring(cells, "\0"))[0]]
-            raise InputError(f"{place}, {table.unit} {line}: a NUL character is not text.")
+            row = where(pc.match_substring(cells, "\0"))[0]
+            raise InputError(f"{place}, {table.at(row)}: a NUL character is not text.")
 
 
 def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) -> Iterator[str]:
@@ -153,7 +130,7 @@ def _id_cautions(table: TableFile, features: Sequence[str], data: DataSettings) 
 
 def _total_faults(path: Path, table: TableFile, rows: set[int]) -> list[str]:
     return [
-        f"{path}, {table.unit} {table.lines[row]}: this row sums up the others, and is no sample. "
+        f"{path}, {table.at(row)}: this row sums up the others, and is no sample. "
         "Delete it. If it is a sample, move it among them, or give it another id."
         for row in sorted(rows)
     ]
@@ -164,11 +141,8 @@ def _texts(path: Path, table: TableFile, data: DataSettings) -> dict[str, Array]
         as_text(table.column(n or "")) for n in (data.text_column, *data.prompt_columns)
     )
     if data.verbatim_columns:
-        both = language_samples(
-            said.to_pylist(),
-            [column.to_pylist() for column in prompts],
-            lambda row: f"{path}, {table.unit} {table.lines[row]}",
-        )
+        parts = [column.to_pylist() for column in prompts]
+        both = language_samples(said.to_pylist(), parts, lambda row: f"{path}, {table.at(row)}")
         said, *prompts = map(pa.array, both)
     return dict(zip(("values", "prompts"), map(_packed, (said, *prompts)), strict=False))
 
@@ -190,27 +164,25 @@ def _decode(path: Path, data: DataSettings) -> dict[str, Array]:
     arrays = {"names": lines}
     target = {}
     if data.has_classes:
-        labels = read_labels(path, table, table.column(data.label_column), data, faults)
-        arrays["labels"], arrays["places"] = labels
+        arrays["labels"], arrays["places"] = labels.read_labels(path, table, data, faults)
     elif data.task != LANGUAGE:
-        raise_all(faults + target_faults(path, table, table.column(data.label_column), data))
+        raise_all(faults + labels.target_faults(path, table, data))
         target = {column_name(data.label_column): table.column(data.label_column)}
     if (names_column := table.names_column(data)) is not None:
         arrays["names"] = _packed(table.column(names_column))
     # An unnamed index is renumbered by the next export, so only a real id identifies a row.
     has_ids = table.id_column(data) is not None
     if data.client_column and column_name(data.client_column) in position:
-        clients = read_clients(path, table, table.column(data.client_column), data, faults)
-        arrays["clients"], arrays["owners"] = clients
+        arrays["clients"], arrays["owners"] = labels.read_clients(path, table, data, faults)
     ignored = set(map(column_name, data.ignore_columns))
     features = sorted(set(table.other_columns(data)) - ignored, key=natural_order)
     cautions = table.cautions + [
-        f"{key} is not used for {path.name}." for key in settings_not_for(path, data)
+        f"{key} is not used for {path.name}." for key in formats.settings_not_for(path, data)
     ]
     reader = Columns(
         data,
         table.point_is_usual,
-        lambda name, row: f"{path}, {table.unit} {lines[row]}, column {quoted(name)}",
+        lambda name, row: f"{path}, {table.at(row)}, column {quoted(name)}",
     )
     numbers, read_kinds = np.zeros((0, 0), np.float32), list[Column]()
     if data.text_column:
@@ -272,14 +244,6 @@ def _unpacked(array: Array) -> list[str]:
     return array.tobytes().decode().split("\0")
 
 
-def _rows_by_client(arrays: dict[str, Array]) -> dict[str, Array]:
-    if "clients" not in arrays:
-        return {}
-    order = np.argsort(arrays["owners"], kind="stable")
-    groups = np.split(order, np.cumsum(np.bincount(arrays["owners"]))[:-1])
-    return dict(zip(arrays["clients"].tolist(), groups, strict=True))
-
-
 def _samples(arrays: dict[str, Array], data: DataSettings) -> Samples:
     source: Any = arrays["values"]
     if data.text_column:
@@ -297,27 +261,25 @@ def read_table(path: Path, data: DataSettings) -> Table:
     """Read a table file as samples. Columns are sorted by name, so sites may order them freely."""
     origin = TableOrigin(path, data, file_state(path))
     how = data.task + data.model_dump_json(exclude={"classes"})  # Those only decide refusals.
-    arrays = shared_arrays(how, shard_files(path), lambda: _decode(path, data))
+    arrays = shared_arrays(how, formats.shard_files(path), lambda: _decode(path, data))
     columns, kinds, unignored, has_ids, cautions = json.loads(str(arrays["facts"]))
     names = _unpacked(arrays["names"]) if arrays["names"].dtype == np.uint8 else arrays["names"]
     samples = replace(
         _samples(arrays, data), names=names, has_ids=has_ids, known_by_name=has_ids and all(names)
     )
-    return Table(
-        samples,
-        tuple(columns),
-        tuple(Column(**kind) for kind in kinds),
-        tuple(unignored),
-        tuple(cautions),
-        origin,
-        _rows_by_client(arrays),
-    )
+    clients = {}
+    if "clients" in arrays:
+        order = np.argsort(arrays["owners"], kind="stable")
+        groups = np.split(order, np.cumsum(np.bincount(arrays["owners"]))[:-1])
+        clients = dict(zip(arrays["clients"].tolist(), groups, strict=True))
+    kinds = [Column(**kind) for kind in kinds]
+    return Table(samples, tuple(columns), kinds, tuple(unignored), tuple(cautions), origin, clients)
 
 
 def site_of_tables(tables: Sequence[Table], data: DataSettings, client: str = "") -> Site:
     """Make a site from a training table, followed by a test table if there is one."""
     whole = tables[0]
-    if fault := class_count_fault(whole.samples.classes, len(whole.samples), data):
+    if fault := labels.class_count_fault(whole.samples.classes, len(whole.samples), data):
         raise InputError(f"{whole.origin.path}: {fault}")
     if data.client_column:
         if client not in whole.clients:
@@ -334,7 +296,11 @@ def site_of_tables(tables: Sequence[Table], data: DataSettings, client: str = ""
         common_column(name, {"the training table": ours, "the test table": theirs})
         for name, ours, theirs in zip(train.columns, train.kinds, test.kinds, strict=True)
     ]
-    cautions = [*train.cautions, *test.cautions, *class_cautions(train.samples.counts(), data)]
+    cautions = [
+        *train.cautions,
+        *test.cautions,
+        *labels.class_cautions(train.samples.counts(), data),
+    ]
     site = Site.of(
         train.samples,
         test.samples if len(tables) > 1 else None,

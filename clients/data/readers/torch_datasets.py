@@ -1,7 +1,7 @@
 """Samples from users' torch data sets, read one batch at a time."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from clients.protocol.problems import REGRESSION
 
 PROBES = 32
 _LABEL_KEYS = ("label", "labels", "target", "y")
-Fields = dict[str, Array]
 MOST_TARGET_BYTES = 2 << 30
 _TARGETS_REREAD = 8
 
@@ -67,7 +66,7 @@ def stream_of(
     `ragged` says that the items differ in length.
     """
 
-    def fields(row: int) -> Fields:
+    def fields(row: int) -> dict[str, Array]:
         inputs, label = _inputs_and_label(dataset[row], label_key)
         if len(labels) and _label(label) != labels[row]:
             raise InputError(f"item {row} has another label than before, or than in `targets`.")
@@ -111,26 +110,18 @@ def _class_names(dataset: Any) -> Sequence[str]:
     while not hasattr(dataset, "classes") and hasattr(dataset, "indices"):  # A Subset.
         dataset = getattr(dataset, "dataset", None)
     names = getattr(dataset, "classes", None)
-    usable = isinstance(names, list | tuple) and not getattr(dataset, "target_transform", None)
-    return (
-        names
-        if usable and names and len({n for n in names if isinstance(n, str)}) == len(names)
-        else ()
-    )
-
-
-def _dataset_behind(loader: Any) -> Any:
-    """Return the data set that a DataLoader reads. Anything else is returned as it is."""
-    from torch.utils.data import DataLoader, Subset
-
-    if not isinstance(loader, DataLoader):
-        return loader
-    indices = getattr(loader.sampler, "indices", None)
-    return loader.dataset if indices is None else Subset(loader.dataset, [int(i) for i in indices])
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None):
+        return ()
+    return names if len({name for name in names if isinstance(name, str)}) == len(names) else ()
 
 
 def _map_style(dataset: Any) -> Any:
-    dataset = _dataset_behind(dataset)
+    """Return a data set, or the one that a DataLoader reads."""
+    from torch.utils.data import DataLoader, Subset
+
+    if isinstance(dataset, DataLoader):
+        indices, dataset = getattr(dataset.sampler, "indices", None), dataset.dataset
+        dataset = dataset if indices is None else Subset(dataset, [int(i) for i in indices])
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(
             f"expected a torch Dataset with a length and at least one (input, label) pair, "
@@ -139,12 +130,19 @@ def _map_style(dataset: Any) -> Any:
     return dataset
 
 
-def _read_targets(read: Callable[[int], Array], count: int, task: str) -> Array:
-    """Read all `count` targets into one array. Unlike the inputs, they stay in memory."""
-    first = read(0)
+def _with_targets(dataset: Any, data: DataSettings) -> Samples:
+    """Wrap (input, target) pairs, for a task without classes. The targets stay in memory."""
+    dataset = _map_style(dataset)
+    if isinstance(dataset[0], tuple | list) and len(dataset[0]) > 2:
+        raise InputError("items must be (input, target) pairs, or dicts if there are more inputs.")
+
+    def read(row: int) -> Array:
+        return np.asarray(_inputs_and_label(dataset[row], data.label_column)[1])
+
+    first, count = read(0), len(dataset)
     if first.dtype.kind not in "biuf":
         raise InputError("a target must be a number or a tensor of numbers.")
-    if task == REGRESSION and first.size != 1:
+    if data.task == REGRESSION and first.size != 1:
         raise InputError(
             f"a regression has one number as its target, not the shape {first.shape}. For more, "
             "write a task of your own."
@@ -160,31 +158,16 @@ def _read_targets(read: Callable[[int], Array], count: int, task: str) -> Array:
             )
         if not np.isfinite(target).all():
             raise InputError(f"the target of item {row} is NaN or infinite. Mend or drop it.")
-    if any(
-        not np.array_equal(read(row), targets[row]) for row in range(min(count, _TARGETS_REREAD))
-    ):
+    if not all(np.array_equal(read(n), own) for n, own in enumerate(targets[:_TARGETS_REREAD])):
         raise InputError(
             "its targets change from one reading to the next, but are read only once. Take the "
             "random transforms off them."
         )
     stacked = np.stack(targets)
-    if task == REGRESSION:
-        return stacked.reshape(-1).astype(np.float32)
-    return stacked.astype(np.float32) if stacked.dtype.kind == "f" else stacked
-
-
-def _with_targets(dataset: Any, data: DataSettings) -> Samples:
-    """Wrap a map-style data set of (input, target) pairs, for a task without classes."""
-    dataset = _map_style(dataset)
-    if isinstance(dataset[0], tuple | list) and len(dataset[0]) > 2:
-        raise InputError("items must be (input, target) pairs, or dicts if there are more inputs.")
-
-    def target(row: int) -> Array:
-        return np.asarray(_inputs_and_label(dataset[row], data.label_column)[1])
-
-    targets = _read_targets(target, len(dataset), data.task)
+    if data.task == REGRESSION or stacked.dtype.kind == "f":
+        stacked = (stacked.ravel() if data.task == REGRESSION else stacked).astype(np.float32)
     stream = stream_of(dataset, label_key=data.label_column)
-    return Samples.without_classes(stream, targets, known_by_name=True)
+    return Samples.without_classes(stream, stacked, known_by_name=True)
 
 
 def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> Samples:
@@ -195,10 +178,8 @@ def samples_of(dataset: Any, label_key: str = "label", by_name: bool = True) -> 
     probes = np.linspace(0, len(dataset) - 1, PROBES, dtype=int).tolist()
     labels = np.asarray(() if targets is None else targets).tolist()
     ragged = False
-    if len(labels) != len(dataset) or _scan_labels(dataset, probes, label_key) != (
-        [labels[row] for row in probes],
-        False,
-    ):
+    expected = ([labels[row] for row in probes], False) if len(labels) == len(dataset) else None
+    if not expected or _scan_labels(dataset, probes, label_key) != expected:
         labels, ragged = _scan_labels(dataset, range(len(dataset)), label_key)
     if len(set(labels)) == len(labels) > 20 and len(dataset[0]) > 2:
         raise InputError(
@@ -218,28 +199,21 @@ def takes_client(reference: str) -> bool:
     return "client_id" in inspect.signature(load_reference(reference)).parameters
 
 
-def _call(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
-    function = load_reference(reference)
-    wanted = inspect.signature(function).parameters
-    seed_everything(0)  # Every process must draw the same split.
-    result = function(**{name: value for name, value in offered.items() if name in wanted})
-    pair = isinstance(result, tuple | list) and len(result) == 2
-    train, test = result if pair else (result, None)
-
-    def read(part: Any) -> Samples:
-        return (
-            samples_of(part, data.label_column) if data.has_classes else _with_targets(part, data)
-        )
-
-    held_out = None if test is None else read(test)
-    return Site.of(read(train), held_out, data.holdout)
-
-
 def read_function(reference: str, offered: Mapping[str, Any], data: DataSettings) -> Site:
     """Call a user's function, which returns a training set or a (training, test) pair."""
-    load_reference(reference)
+
+    def read(part: Any) -> Samples:
+        return samples_of(part, label) if data.has_classes else _with_targets(part, data)
+
+    function, label = load_reference(reference), data.label_column
     try:
-        return _call(reference, offered, data)
+        wanted = inspect.signature(function).parameters
+        seed_everything(0)  # Every process must draw the same split.
+        result = function(**{name: value for name, value in offered.items() if name in wanted})
+        pair = isinstance(result, tuple | list) and len(result) == 2
+        train, test = result if pair else (result, None)
+        held_out = None if test is None else read(test)
+        return Site.of(read(train), held_out, data.holdout)
     except Exception as error:
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(

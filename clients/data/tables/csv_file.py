@@ -3,12 +3,12 @@
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from clients.common.errors import InputError
-from clients.data.samples import TEXT, Array
+from clients.data.samples import TEXT
 from clients.data.tables.formats import column_name, is_named_like_an_id, uncompressed
 from clients.data.tables.table_file import (
     HEADER_WITHIN,
@@ -38,8 +38,7 @@ _LONGEST_ROW = 16 << 20
 _IF_QUOTES_ARE_TEXT = 'If quotes are part of the text, set data.quoting="none"'
 
 
-@dataclass(frozen=True)
-class _Dialect:
+class _Dialect(NamedTuple):
     """The characters that separate and quote a file's cells. `quote` is empty if none does."""
 
     separator: str
@@ -48,10 +47,8 @@ class _Dialect:
     def reader(self, lines: Iterable[str], **options: Any) -> Any:
         """Return a reader from the standard library, for the few rows that Arrow does not read."""
         quoting: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
-        quote = self.quote or None
-        return csv.reader(
-            lines, delimiter=self.separator, quotechar=quote, quoting=quoting, **options
-        )
+        options |= {"delimiter": self.separator, "quotechar": self.quote or None}
+        return csv.reader(lines, quoting=quoting, **options)
 
 
 def early_rows(start: str, data: DataSettings) -> list[EarlyRow]:
@@ -84,9 +81,10 @@ def _has_row_names(start: str, header: EarlyRow, below: Sequence[EarlyRow]) -> b
     return (are_quoted or are_counted) and not is_named_like_an_id(header.cells[0])
 
 
-def _parse_in_blocks(
-    body: bytes, dialect: _Dialect, width: int, has_quotes: bool, block_size: int
-) -> tuple[Any, dict[int, str]]:
+def _parse(
+    body: bytes, dialect: _Dialect, width: int, has_quotes: bool, block_size: int = 1 << 20
+) -> tuple[Any, dict[int, list[str]]]:
+    """Return all rows at the usual width, and by its place the cells of each row of another."""
     odd: dict[int, str] = {}
 
     def set_aside(row: Any) -> str:
@@ -94,33 +92,23 @@ def _parse_in_blocks(
         return "skip"
 
     names = list(map(str, range(width)))
-    table = arrow_csv.read_csv(
-        pa.BufferReader(body),
-        arrow_csv.ReadOptions(use_threads=False, column_names=names, block_size=block_size),
-        arrow_csv.ParseOptions(
-            delimiter=dialect.separator,
-            quote_char=dialect.quote if has_quotes else False,
-            newlines_in_values=has_quotes,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    reading = arrow_csv.ReadOptions(use_threads=False, column_names=names, block_size=block_size)
+    parsing = arrow_csv.ParseOptions(
+        delimiter=dialect.separator,
+        quote_char=dialect.quote if has_quotes else False,
+        newlines_in_values=has_quotes,
+        ignore_empty_lines=False,
+        invalid_row_handler=set_aside,
     )
-    return table, odd
-
-
-def _parse(
-    body: bytes, dialect: _Dialect, width: int, has_quotes: bool
-) -> tuple[Any, dict[int, list[str]]]:
-    """Return all rows at the usual width, and by its place the cells of each row of another."""
+    types = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, "string"), check_utf8=False)
     try:
-        # A block that fits the processor's cache is a third quicker, but a row must fit in it.
-        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, 1 << 20)
+        table = arrow_csv.read_csv(pa.BufferReader(body), reading, parsing, types)
     except pa.ArrowInvalid:
-        table, odd = _parse_in_blocks(body, dialect, width, has_quotes, _LONGEST_ROW)
-    rows: dict[int, list[str]] = {
-        place: next(dialect.reader([text]), []) for place, text in odd.items()
-    }
+        # A block that fits the processor's cache is a third quicker, but a row must fit in it.
+        if block_size == _LONGEST_ROW:
+            raise
+        return _parse(body, dialect, width, has_quotes, _LONGEST_ROW)
+    rows: Any = {place: next(dialect.reader([text]), []) for place, text in odd.items()}
     if rows:
         padded = zip(*([*row, *[""] * width][:width] for row in rows.values()), strict=True)
         places = np.r_[np.delete(np.arange(len(table) + len(rows)), list(rows)), list(rows)]
@@ -129,15 +117,8 @@ def _parse(
     return table, rows
 
 
-def _rows_of_several_lines(body: bytes, spans: Array) -> Iterator[tuple[int, list[str]]]:
-    """Yield each such row's first line, counted from 1 below the header, and its lines."""
-    text, ends = body.split(b"\n"), np.cumsum(spans)
-    for start, end in np.c_[ends - spans, ends][spans > 1].tolist():
-        yield start + 1, [line.decode() for line in text[start:end]]
-
-
 def _quote_fault(
-    lines: list[str], dialect: _Dialect, header: Sequence[str], label: int, labels: set[str]
+    lines: list[str], dialect: _Dialect, width: int, label: int, labels: set[str]
 ) -> str | None:
     """Check a row of several lines, which may be a stray quote that swallowed the rows below."""
     try:
@@ -145,7 +126,7 @@ def _quote_fault(
     except csv.Error:
         return f"a quote is not closed. Close or remove it. {_IF_QUOTES_ARE_TEXT}."
     rows = [line.split(dialect.separator) for line in lines if line.strip()]
-    labelled = [row for row in rows if len(row) >= len(header) and row[label].strip() in labels]
+    labelled = [row for row in rows if len(row) >= width and row[label].strip() in labels]
     if len(labelled) > 1 and 2 * len(labelled) > len(rows):
         return (
             f"a quote joins {len(lines)} lines into one row, though they look like rows of their "
@@ -158,8 +139,7 @@ def _dropped_quotes(path: Path, text: str, dialect: _Dialect, before: int) -> li
     """Warn of a cell that goes on after its closing quote, which shows that quotes are text."""
     reader = dialect.reader(io.StringIO(text), strict=True)
     try:
-        for _ in reader:
-            pass
+        deque(reader, maxlen=0)
     except csv.Error as error:
         if "expected after" in str(error):
             return [
@@ -210,11 +190,8 @@ def _layout(path: Path, start: str, data: DataSettings) -> tuple[_Dialect, int, 
 def _is_prose(path: Path, text: str, data: DataSettings) -> bool:
     """Tell whether a language model's .txt file is no table, by the settings and its first line."""
     others = (data.columns, data.separator, data.id_column, data.client_column)
-    if (
-        data.verbatim_columns != [TEXT]
-        or any(others)
-        or uncompressed(path).suffix.lower() != ".txt"
-    ):
+    is_txt = uncompressed(path).suffix.lower() == ".txt"
+    if data.verbatim_columns != [TEXT] or any(others) or not is_txt:
         return False
     first = early_rows(text[:_START].lstrip().partition("\n")[0], data)
     return not any(TEXT in map(column_name, row.cells) for row in first)
@@ -255,9 +232,12 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
         label = header.index(column_name(data.target_column))
         labels = pc.unique(table.column(label)).to_pylist() if doubt_quotes else []
         known = {cell.strip() for cell in labels}
-        for line, row in _rows_of_several_lines(body, spans):
-            if fault := _quote_fault(row, dialect, header, label, known):
-                raise InputError(f"{path}, line {header_line + line}: {fault}")
+        raw, ends = body.split(b"\n"), np.cumsum(spans)
+        for start, end in np.c_[ends - spans, ends][spans > 1].tolist():
+            row = [line.decode() for line in raw[start:end]]
+            if fault := _quote_fault(row, dialect, len(header), label, known):
+                raise InputError(f"{path}, line {header_line + start + 1}: {fault}")
+        del raw
     if doubt_quotes:
         searched = body if data.text_column else body[:_START]
         cautions += _dropped_quotes(path, searched.decode(errors="ignore"), dialect, header_line)
@@ -277,12 +257,6 @@ def read_csv(path: Path, data: DataSettings) -> TableFile:
         if place in written and not is_padded:
             column = written[place].combine_chunks()
         columns[place] = column.take(kept) if len(kept) < len(lines) else column
-    return TableFile(
-        titles,
-        header_line,
-        columns,
-        lines[kept],
-        point_is_usual=dialect.separator == ",",
-        faults=[f"{path}, line {lines[place]}: {fault}" for place, fault in faults.items()],
-        cautions=cautions,
-    )
+    found = [f"{path}, line {lines[place]}: {fault}" for place, fault in faults.items()]
+    table = TableFile(titles, header_line, columns, lines[kept], faults=found, cautions=cautions)
+    return replace(table, point_is_usual=dialect.separator == ",")

@@ -12,10 +12,12 @@ from typing import Literal
 
 from clients.common.errors import InputError, natural_order
 from clients.protocol.data_settings import DataSettings
+from clients.protocol.problems import LANGUAGE
 
 Format = Literal["text", "parquet", "excel", "json"]
 
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip")
+SEVERAL_LABELS = " For several labels, give a torch Dataset as data.name, with a task of your own."
+_SEVERAL_TEXTS = ' A conversation needs task=language, and a "role" and a "content" in each turn.'
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".data", ".txt"), "text"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -41,7 +43,7 @@ _NUMBERED = re.compile(
 
 def is_compressed(path: Path) -> bool:
     """Tell by its last suffix whether a file is compressed."""
-    return path.suffix.lower() in COMPRESSIONS
+    return path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip")
 
 
 def uncompressed(path: Path) -> Path:
@@ -60,6 +62,23 @@ def settings_not_for(path: Path, data: DataSettings) -> list[str]:
     keys = ("encoding", "separator", "quoting", "columns")
     idle: dict[object, tuple[str, ...]] = {"parquet": keys, "excel": keys[:3], "json": keys[1:]}
     return [f"data.{key}" for key in idle.get(format_of(path), ()) if getattr(data, key)]
+
+
+def roles(data: DataSettings) -> list[tuple[str, str]]:
+    """List the columns that the settings give a role, each as its role and its name."""
+    found = [("label", None if data.task == LANGUAGE else data.label_column)]
+    found += [("prompt", name) for name in data.prompt_columns]
+    found += [("text", data.text_column), ("client", data.client_column)]
+    return [(role, name) for role, name in found if name]
+
+
+def several_values(role: str) -> str:
+    """End a refusal of a column with this role, whose cells hold several values each."""
+    ways = {"label": SEVERAL_LABELS, "text": _SEVERAL_TEXTS}
+    return (
+        f"are lists or objects, and a sample can have only one {role}. Keep one value per cell, "
+        f"or change data.{role}-column.{ways.get(role, '')}"
+    )
 
 
 def column_name(cell: str) -> str:

@@ -13,10 +13,9 @@ import pyarrow.compute as pc
 from clients.common.errors import InputError, may_quote_data, natural_order, quoted, quoted_list
 from clients.data.conversations import is_unanswered
 from clients.data.samples import Array, label_text
-from clients.data.tables.columns import missing_spellings
-from clients.data.tables.formats import column_name
-from clients.data.tables.numbers import non_numbers
-from clients.data.tables.table_file import SEVERAL, Cells, TableFile, as_text, is_flat, where
+from clients.data.tables.columns import missing_spellings, non_numbers
+from clients.data.tables.formats import SEVERAL_LABELS, column_name
+from clients.data.tables.table_file import Cells, TableFile, as_text, is_flat, where
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.schema import MOST_CLASSES
 
@@ -90,15 +89,15 @@ def _label_faults(
     elif data.rules.doubts_labels and _is_several(label, labels):
         yield (
             f"the label {quoted(label)} looks like a list of several labels, and a sample can "
-            f"have only one. Choose one, {_OR_LIST}{SEVERAL['label']}"
+            f"have only one. Choose one, {_OR_LIST}{SEVERAL_LABELS}"
         )
 
 
 def read_labels(
-    path: Path, table: TableFile, cells: Cells, data: DataSettings, faults: list[str]
+    path: Path, table: TableFile, data: DataSettings, faults: list[str]
 ) -> tuple[Array, Array]:
     """Return the distinct labels and each row's place among them, and add to `faults`."""
-    listed = pc.dictionary_encode(as_text(cells))
+    listed = pc.dictionary_encode(as_text(table.column(data.label_column)))
     places = listed.indices.to_numpy()
     first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
     mapping = _label_map(data)
@@ -108,7 +107,7 @@ def read_labels(
     distinct = set(labels)
     spellings: dict[str, str] = {}
     found = [
-        f"{path}, {table.unit} {table.lines[row]}: {fault}"
+        f"{path}, {table.at(row)}: {fault}"
         for label, row in zip(labels, first_rows, strict=False)
         for fault in _label_faults(label, distinct, spellings, data)
     ]
@@ -148,27 +147,28 @@ def without_unlabelled(path: Path, table: TableFile, data: DataSettings) -> Tabl
         return table
     table.cautions.append(
         f"{missing.sum():,} rows of {path.name} have no {quoted(data.target_column)}, and are left "
-        f"out, first {table.unit} {table.lines[missing.argmax()]}."
+        f"out, first {table.at(missing.argmax())}."
     )
     return table.only(np.flatnonzero(~missing))
 
 
-def target_faults(path: Path, table: TableFile, cells: Cells, data: DataSettings) -> list[str]:
+def target_faults(path: Path, table: TableFile, data: DataSettings) -> list[str]:
     """Name the first rows whose target is missing or is not a number."""
+    cells = table.column(data.label_column)
     rows = np.union1d(non_numbers(as_text(cells)), np.flatnonzero(is_missing(cells, data)))
     more = f" ({len(rows):,} rows in all)" if len(rows) > 3 else ""
     return [
-        f"{path}, {table.unit} {table.lines[row]}, column {quoted(data.label_column)}: the target "
+        f"{path}, {table.at(row)}, column {quoted(data.label_column)}: the target "
         f"is missing, or is not a number{more}. Mend the row{_OR_DROP}"
         for row in rows[:3]
     ]
 
 
 def read_clients(
-    path: Path, table: TableFile, cells: Cells, data: DataSettings, faults: list[str]
+    path: Path, table: TableFile, data: DataSettings, faults: list[str]
 ) -> tuple[Array, Array]:
     """Return the clients' ids and each row's place among them, and add to `faults`."""
-    listed = pc.dictionary_encode(as_text(cells))
+    listed = pc.dictionary_encode(as_text(table.column(data.client_column or "")))
     written = [plain_label(cell) for cell in listed.dictionary.to_pylist()]
     missing = missing_spellings(data)
     spellings: dict[str, str] = {}

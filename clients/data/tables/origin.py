@@ -85,23 +85,14 @@ def with_ids(
     # Late, so that a client of images is spared Arrow's import.
     from clients.data.tables.table_file import TableFile, as_text
 
-    table = TableFile(
-        list(columns),
-        0,
-        list(columns.values()),
-        np.arange(len(samples)),
-        "row",
-        goes_by_place=not data.rules.names_by_side_ids,
-    )
+    by_place = not data.rules.names_by_side_ids
+    rows = np.arange(len(samples))
+    table = TableFile([*columns], 0, [*columns.values()], rows, "row", goes_by_place=by_place)
     if name := table.id_column(data):
         cells = as_text(table.column(name)).to_pylist()
         names = [cell.strip() for cell in cells]
         samples = replace(samples, names=names, has_ids=True, known_by_name=all(names))
-    elif (
-        data.id_column
-        and column_name(data.id_column) not in table.header
-        and not table.goes_by_place
-    ):
+    elif data.id_column and column_name(data.id_column) not in table.header and not by_place:
         raise InputError(
             f"{source} has no column {quoted(data.id_column)} for data.id-column. "
             + suggestion(data.id_column, columns)

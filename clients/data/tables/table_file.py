@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from clients.common.errors import InputError, may_quote_data, quoted, quoted_list
 from clients.common.text import EncodingError, decoded, read_bytes
 from clients.data.samples import Array
-from clients.data.tables.formats import column_name, is_compressed
+from clients.data.tables.formats import SEVERAL_LABELS, column_name, is_compressed, roles
 from clients.protocol.data_settings import DataSettings
 
 MOST_BYTES = 256 << 20
@@ -32,11 +32,6 @@ UNNAMED = (
     "a cell lies under no column name. Name it, or quote a value that holds the separator. If "
     "each row begins with its name, begin the header with a separator."
 )
-SEVERAL = {
-    "label": " For several labels, give a torch Dataset as data.name, with a task of your own.",
-    "text": ' A conversation needs task=language, and a "role" and a "content" in each turn.',
-}
-"""By a column's role, the way out for a sample that has several values there."""
 _SET_ENCODING = (
     'Mend the line, or name the file\'s encoding in data.encoding, such as "cp1252", "gbk" or '
     '"utf-16-le".'
@@ -83,6 +78,10 @@ class TableFile:
         """Return the cells of the column with this name, however it is spelt."""
         return self.columns[self._places[column_name(name)]]
 
+    def at(self, row: int) -> str:
+        """Name a row as a user finds it, such as "line 7"."""
+        return f"{self.unit} {self.lines[row]}"
+
     def only(self, rows: Array) -> "TableFile":
         """Return the table of these rows."""
         columns = [column.take(rows) for column in self.columns]
@@ -105,8 +104,7 @@ class TableFile:
             return None if name in others else name
         if data.id_column or len(self.index) != 1:
             return None
-        roles = (data.text_column, *data.prompt_columns, *data.categories)
-        others |= {column_name(name or "") for name in roles}
+        others = {*map(column_name, (*(name for _, name in roles(data)), *data.categories))}
         (name,) = self.index
         return None if name in others or pa.types.is_temporal(self.column(name).type) else name
 
@@ -120,8 +118,7 @@ class TableFile:
 
     def other_columns(self, data: DataSettings) -> list[str]:
         """List the columns that are not the id, the label, the text or the client."""
-        roles = [data.target_column, data.text_column, *data.prompt_columns, data.client_column]
-        taken = {column_name(name or "") for name in (*roles, self.id_column(data), "")}
+        taken = {"", self.id_column(data), *(column_name(name) for _, name in roles(data))}
         return [name for name in dict.fromkeys(self.header) if name not in taken]
 
 
@@ -218,24 +215,19 @@ def is_verbatim(title: str, data: DataSettings) -> bool:
     return column_name(title) in map(column_name, data.verbatim_columns)
 
 
-def _found(titles: Sequence[str]) -> str:
+def _lacking(titles: Sequence[str] | None, data: DataSettings) -> str:
     """Without the label's name among them, what looks like a header may be a person's row."""
-    if may_quote_data():
-        return f" (found {quoted_list(titles, 8)})"
-    return " (fugas inspect at the site shows what it has)"
-
-
-def _advice(data: DataSettings) -> str:
-    return f"Set {data.target_key}." + (SEVERAL["label"] if "," in data.label_column else "")
+    found = f"found {quoted_list(titles or (), 8)}"
+    found = found if may_quote_data() else "fugas inspect at the site shows what it has"
+    found = "" if titles is None else f" ({found})"
+    several = SEVERAL_LABELS if "," in data.label_column else ""
+    return f"{quoted(column_name(data.target_column))}{found}. Set {data.target_key}.{several}"
 
 
 def require_label_column(path: Path, titles: Sequence[str], data: DataSettings) -> None:
     """Refuse a table whose format names its columns, if none of them is the label."""
-    header, label = list(map(column_name, titles)), column_name(data.target_column)
-    if label not in header:
-        raise NoLabelColumnError(
-            f"{path} has no column {quoted(label)}{_found(header)}. {_advice(data)}"
-        )
+    if column_name(data.target_column) not in (header := list(map(column_name, titles))):
+        raise NoLabelColumnError(f"{path} has no column {_lacking(header, data)}")
 
 
 def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> EarlyRow:
@@ -244,9 +236,7 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
     widest = max(early, key=lambda row: row.filled, default=EarlyRow(",", 0, []))
     if data.columns:
         if label not in map(column_name, data.columns):
-            raise InputError(
-                f"data.columns lacks the column {quoted(label)}. Set {data.target_key}."
-            )
+            raise InputError(f"data.columns lacks the column {_lacking(None, data)}")
         if early and not widest.filled <= len(data.columns) <= len(widest.cells):
             raise InputError(
                 f"{path}, line {widest.line}: {len(widest.cells)} cells, and data.columns has "
@@ -259,10 +249,9 @@ def find_header(path: Path, early: Sequence[EarlyRow], data: DataSettings) -> Ea
     shape = widest.separator, len(widest.cells)
     titles = next((row.cells for row in early if (row.separator, len(row.cells)) == shape), [])
     is_data = any(re.match(r"[-+.]?\d", cell) for cell in titles)
-    found = "" if is_data else _found(titles)
     raise NoLabelColumnError(
-        f"{path}: none of the first {HEADER_WITHIN} lines names a column {quoted(label)}"
-        f"{found}. {_advice(data)} With no header, set data.columns."
+        f"{path}: none of the first {HEADER_WITHIN} lines names a column "
+        f"{_lacking(None if is_data else titles, data)} With no header, set data.columns."
     )
 
 
