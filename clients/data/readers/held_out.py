@@ -1,12 +1,9 @@
 """Tell a test part with real labels from one whose labels are hidden, as in a competition."""
 
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
-from clients.common.errors import InputError, quoted
+from clients.common.errors import quoted
 from clients.data.site import Site
-from clients.data.tables.origin import read_table_file
-from clients.protocol.data_settings import DataSettings
 
 _ENOUGH = 20
 """So many held-out samples with one label are no accident."""
@@ -16,20 +13,6 @@ def labels_are_hidden(train: Iterable[str], test: Collection[str]) -> bool:
     """Tell whether a test part's distinct labels are one placeholder, such as -1 or "unknown"."""
     known = {label.casefold().rstrip(".") for label in train}
     return len(test) == 1 and not any(label.casefold().rstrip(".") in known for label in test)
-
-
-def all_labels_are_missing(path: Path, data: DataSettings) -> bool:
-    """Tell whether each cell of a table's label column is empty, "?" or the like."""
-    # Late, so that a client of images is spared Arrow's import.
-    from clients.data.tables.labels import is_missing
-    from clients.data.tables.table_file import is_flat
-
-    try:
-        table = read_table_file(path, data)
-    except InputError:
-        return False
-    cells = table.column(data.target_column)
-    return is_flat(cells) and len(cells) > 0 and bool(is_missing(cells, data).all())
 
 
 def unused_warning(part: str) -> str:

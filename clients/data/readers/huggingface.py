@@ -1,5 +1,6 @@
 """Samples from a Hugging Face data set."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from clients.common.errors import InputError, quoted, quoted_list, suggestion
 from clients.data.conversations import as_written, is_conversation, language_samples, without_nulls
 from clients.data.readers.held_out import labels_are_hidden, unused_warning
-from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, survey_some
+from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, surveyed
 from clients.data.samples import TEXT, Array, Samples, Stream, label_text, texts
 from clients.data.site import Site
 from clients.data.tables.formats import roles, several_values
@@ -63,7 +64,7 @@ def read_hub(name: str, data: DataSettings) -> Site:
     train, table = with_ids(train, _plain_columns(splits["train"]), Path(name), data)
     split, cautions = splits["train"], []
     if not train.is_text:
-        cautions = survey_some(len(split), data, partial(_read_image, split, where, data))
+        cautions = surveyed(len(split), data, partial(_read_image, split, where, data))[0]
     elif empty := split.data.column(data.text_column).null_count:
         cautions = [
             f"{where}: {empty:,} of {len(split):,} texts are missing, and are read as empty."
@@ -87,14 +88,13 @@ def _plain_columns(split: Any) -> dict[str, Any]:
     """Return the columns of numbers, text or objects, with each class under its name."""
     import pyarrow as pa  # Late, so that a client of other data is spared its import.
 
-    plain = [pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal]
-    plain += [pa.types.is_string, pa.types.is_large_string]
+    plain = re.compile(r"u?int|halffloat|float|double|decimal|(large_)?string$")
     columns = {}
     for name, feature in split.features.items():
         cells = split.data.column(name)
         if classes := getattr(feature, "names", None):
             columns[name] = pa.array(map(dict(enumerate(classes)).get, cells.to_pylist()), "string")
-        elif isinstance(feature, dict) or any(is_kind(cells.type) for is_kind in plain):
+        elif isinstance(feature, dict) or plain.match(str(cells.type)):
             columns[name] = cells
     return columns
 
@@ -119,9 +119,7 @@ def _read_image(
         if (image := split[row][column]) is None:
             raise ValueError("the cell is empty")
         pixels = pixels_of(image, data)
-    if survey is not None:
-        survey.note(image, pixels)
-    return pixels
+    return survey.note(image, pixels) if survey else pixels
 
 
 def _image_column(split: Any, where: str) -> str:

@@ -1,6 +1,5 @@
 """Read a folder that has one folder of images per class."""
 
-import json
 import re
 import unicodedata
 import warnings
@@ -13,13 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from clients.common.errors import InputError, quoted, quoted_list, raise_all
-from clients.data.readers.pixels import (
-    NoPixelRangeError,
-    PixelSurvey,
-    pixels_of,
-    refusing_damage,
-    survey_some,
-)
+from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, surveyed
 from clients.data.samples import Array, Samples, Stream
 from clients.data.shared_cache import shared_arrays
 from clients.protocol.data_settings import DataSettings
@@ -41,11 +34,7 @@ def entries(folder: Path) -> list[Path]:
         found = sorted(folder.iterdir())
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}.") from None
-    return [
-        entry
-        for entry in found
-        if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _CLUTTER
-    ]
+    return [e for e in found if not (e.name.startswith((".", "~$")) or e.name.lower() in _CLUTTER)]
 
 
 def is_image(path: Path) -> bool:
@@ -57,10 +46,7 @@ def files_below(folder: Path, depth: int = 8) -> list[Path]:
     """List the files in a folder and in its subfolders."""
     if not depth:
         raise InputError(f"{folder} is nested too deeply. Is it a link to one of its parents?")
-    files = []
-    for entry in entries(folder):
-        files += files_below(entry, depth - 1) if entry.is_dir() else [entry]
-    return files
+    return [f for e in entries(folder) for f in (files_below(e, depth - 1) if e.is_dir() else [e])]
 
 
 class ImageFolder(NamedTuple):
@@ -82,18 +68,6 @@ def unread_warnings(files: Iterable[Path], form: str) -> list[str]:
 def _named(words: str, folders: Iterable[str]) -> list[str]:
     pattern = rf"((train|test|val\w*)[-_ ])?({words})(tr|ts)?"
     return sorted(name for name in set(folders) if re.fullmatch(pattern, name.lower()))
-
-
-def _refuse_masks_as_a_class(folder: Path, classes: Sequence[str]) -> None:
-    """Refuse class folders such as "images" and "masks". A lone "mask" may well be a class."""
-    images, masks = _named(_IMAGES, classes), _named(_MASKS, classes)
-    if images and masks:
-        raise InputError(
-            f"{folder} holds the folders {quoted(images[0])} and {quoted(masks[0])}, which look "
-            "like images and their segmentation masks, and not like classes. Put each class's "
-            "images directly in a folder named after it, and move the masks elsewhere. If they "
-            "are classes, list them in data.classes."
-        )
 
 
 def _mask_warnings(names: Sequence[str]) -> list[str]:
@@ -118,10 +92,10 @@ def _mask_warnings(names: Sequence[str]) -> list[str]:
 
 def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     """Read the images below a folder, each labelled with the name of its top folder."""
-    if entries(folder) == [folder / folder.name] and not any(
-        map(is_image, entries(folder / folder.name))
+    if entries(folder) == [inner := folder / folder.name] and not any(
+        map(is_image, entries(inner))
     ):
-        folder /= folder.name  # An archive was unpacked into a folder of its own name.
+        folder = inner  # An archive was unpacked into a folder of its own name.
     faults = [
         f"{stray} lies in no class folder. Move it into its class's folder."
         for stray in filter(is_image, entries(folder))
@@ -136,17 +110,30 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
         )
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
     labels = [name.split("/")[0] for name in names]
-    if data.rules.refuses_masks:
-        _refuse_masks_as_a_class(folder, list(set(labels) - set(data.classes)))
+    images, masks = (_named(words, {*labels} - {*data.classes}) for words in (_IMAGES, _MASKS))
+    if images and masks and data.rules.refuses_masks:  # A lone "mask" may well be a class.
+        raise InputError(
+            f"{folder} holds the folders {quoted(images[0])} and {quoted(masks[0])}, which look "
+            "like images and their segmentation masks, and not like classes. Put each class's "
+            "images directly in a folder named after it, and move the masks elsewhere. If they "
+            "are classes, list them in data.classes."
+        )
     shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
+
+    def read(row: int, survey: PixelSurvey | None = None) -> Array:
+        return _read_image(files[row], data, survey)
+
+    def read_all() -> dict[str, Array]:
+        cautions, damage = surveyed(len(files), data, read, x := np.empty(shape, np.uint8))
+        raise_all(faults + damage)
+        return {"x": x, "cautions": np.array(cautions, str)}
+
     source: Array | Stream
     if np.prod(shape) <= MOST_BYTES_IN_MEMORY:
-        how = f"{shape[1:]} {data.pixel_range}"
-        arrays = shared_arrays(how, [folder, *files], lambda: _read_all(files, shape, data, faults))
-        source, cautions = arrays["x"], json.loads(str(arrays["cautions"]))
-    else:
-        source = Stream(lambda row: _read_image(files[row], data), shape)
-        cautions = survey_some(len(files), data, lambda row, s: _read_image(files[row], data, s))
+        arrays = shared_arrays(f"{shape[1:]} {data.pixel_range}", [folder, *files], read_all)
+        source, cautions = arrays["x"], arrays["cautions"].tolist()
+    else:  # A stream's damage is reported when a batch meets it.
+        source, cautions = Stream(read, shape), surveyed(len(files), data, read)[0]
     raise_all(faults)
     samples = Samples.of(source, labels, names, known_by_name=True, has_ids=True)
     others = (file for file in found if not is_image(file) and file.suffix.lower() not in _NOTES)
@@ -154,25 +141,7 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     return ImageFolder(samples, (*cautions, *_mask_warnings(names), *unread))
 
 
-def _read_all(
-    files: list[Path], shape: tuple[int, ...], data: DataSettings, earlier: list[str]
-) -> dict[str, Array]:
-    images = np.empty(shape, np.uint8)
-    survey = PixelSurvey(data)
-    faults = []
-    for row, file in enumerate(files):
-        try:
-            images[row] = _read_image(file, data, survey)
-        except NoPixelRangeError:
-            raise  # One setting mends all such files.
-        except InputError as error:
-            faults.append(str(error))
-    if faults:
-        raise_all([*earlier, *faults])
-    return {"x": images, "cautions": np.array(json.dumps(list(survey.warnings())))}
-
-
-def _read_image(file: Path, data: DataSettings, survey: PixelSurvey | None = None) -> Array:
+def _read_image(file: Path, data: DataSettings, survey: PixelSurvey | None) -> Array:
     with (
         refusing_damage(f"cannot read the image {file}", "Save it as PNG or JPEG, or remove it."),
         warnings.catch_warnings(action="ignore"),
@@ -181,6 +150,4 @@ def _read_image(file: Path, data: DataSettings, survey: PixelSurvey | None = Non
         if image.width * image.height > MOST_PIXELS:
             raise ValueError(f"it has over {MOST_PIXELS:,} pixels")
         pixels = pixels_of(ImageOps.exif_transpose(image), data)
-        if survey is not None:
-            survey.note(image, pixels)
-        return pixels
+        return survey.note(image, pixels) if survey else pixels

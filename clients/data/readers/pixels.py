@@ -60,23 +60,17 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _in_8_bits(image: Image.Image, data: DataSettings) -> Image.Image:
-    """Pillow's own conversion clips values at 255, which turns a 16-bit image white."""
-    values = np.asarray(image)
-    if not np.isfinite(values).all():
-        raise ValueError("it holds NaN or infinity")
-    if image.mode == "F" and not data.pixel_range:
-        raise NoPixelRangeError(
-            "the images' pixels are floats, which have no fixed range. The first one's are "
-            f"{span_text(values.min(), values.max())}. {SET_RANGE}"
-        )
-    return Image.fromarray(to_bytes(values, data.pixel_range or SIXTEEN_BITS))
-
-
 def pixels_of(image: Image.Image, data: DataSettings) -> Array:
     """Bring an image of any size and mode to the run's size, in 8-bit RGB or grey."""
-    if _is_deep(image):
-        image = _in_8_bits(image, data)
+    if _is_deep(image):  # Pillow's own conversion clips at 255, which turns such an image white.
+        if not np.isfinite(values := np.asarray(image)).all():
+            raise ValueError("it holds NaN or infinity")
+        if image.mode == "F" and not data.pixel_range:
+            raise NoPixelRangeError(
+                "the images' pixels are floats, which have no fixed range. The first one's are "
+                f"{span_text(values.min(), values.max())}. {SET_RANGE}"
+            )
+        image = Image.fromarray(to_bytes(values, data.pixel_range or SIXTEEN_BITS))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if data.grey else "RGB")
@@ -96,8 +90,8 @@ class PixelSurvey:
     stacks: int = 0
     """How many files hold more than one image."""
 
-    def note(self, image: Image.Image, pixels: Array) -> None:
-        """Take note of an image as it was opened, and of the `pixels` that it became."""
+    def note(self, image: Image.Image, pixels: Array) -> Array:
+        """Take note of an image as it was opened, and return the `pixels` that it became."""
         if _is_deep(image):
             values = np.asarray(image).ravel()
             # A few dead or saturated pixels must not hide how narrow the rest is.
@@ -108,6 +102,7 @@ class PixelSurvey:
         # A camera's JPEG may hold a preview as its second image.
         if image.format != "MPO" and getattr(image, "is_animated", False):
             self.stacks += 1
+        return pixels
 
     def warnings(self) -> Iterator[str]:
         """Yield a sentence for each kind of loss."""
@@ -133,16 +128,21 @@ class PixelSurvey:
             )
 
 
-def survey_some(
-    count: int, data: DataSettings, read: Callable[[int, PixelSurvey], object]
-) -> list[str]:
-    """Return the warnings about a few of `count` streamed images, spread evenly among them."""
-    survey = PixelSurvey(data)
-    for row in range(0, count, 1 + count // _SURVEYED):
+def surveyed(
+    count: int,
+    data: DataSettings,
+    read: Callable[[int, PixelSurvey], Array],
+    into: Array | None = None,
+) -> tuple[list[str], list[str]]:
+    """Read all images `into` an array, or a few of a stream. Return the warnings and the faults."""
+    survey, faults = PixelSurvey(data), []
+    for row in range(0, count, 1 + count // _SURVEYED if into is None else 1):
         try:
-            read(row, survey)
+            pixels = read(row, survey)
+            if into is not None:
+                into[row] = pixels
         except NoPixelRangeError:
-            raise
-        except InputError:
-            continue  # A stream's damage is reported when a batch meets it.
-    return list(survey.warnings())
+            raise  # One setting mends all such files.
+        except InputError as error:
+            faults.append(str(error))
+    return list(survey.warnings()), faults

@@ -8,14 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clients.common.errors import (
-    FaultsError,
-    InputError,
-    quoted,
-    quoted_list,
-    raise_all,
-    suggestion,
-)
+from clients.common.errors import InputError, quoted, quoted_list, suggestion
 from clients.common.references import is_reference
 from clients.data.readers.arrays import id_arrays, is_idx_folder, read_idx, read_npz, site_of
 from clients.data.readers.documents import documents_below, read_documents, unread_beside
@@ -26,12 +19,7 @@ from clients.data.readers.folders import (
     read_shared_table,
     site_entries,
 )
-from clients.data.readers.held_out import (
-    all_labels_are_missing,
-    labels_are_hidden,
-    placeholder_warnings,
-    unused_warning,
-)
+from clients.data.readers.held_out import labels_are_hidden, placeholder_warnings, unused_warning
 from clients.data.readers.huggingface import is_saved_dataset, read_hub
 from clients.data.readers.images import entries, read_image_folder
 from clients.data.readers.public import FASHION_CLASSES, TRAIN_SHAPES, read_public
@@ -40,7 +28,6 @@ from clients.data.samples import label_text
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
 from clients.data.split import split_pool
-from clients.data.tables.formats import format_of
 from clients.data.tables.origin import TableOrigin
 from clients.protocol.data_settings import DataSettings
 from clients.protocol.problems import LANGUAGE
@@ -75,9 +62,8 @@ def open_site(
     elif is_reference(source) and not Path(source).exists():
         if data.task == LANGUAGE:
             _require_task(source, data)
-        site = read_function(
-            source, {"client_id": client, "seed": seed, "num_clients": clients}, data
-        )
+        offered = {"client_id": client, "seed": seed, "num_clients": clients}
+        site = read_function(source, offered, data)
     else:
         site = _open_path(Path(source).expanduser(), data, client)
     if data.client_column and not isinstance(site.table, TableOrigin):
@@ -118,7 +104,10 @@ def _open_path(path: Path, data: DataSettings, client: str) -> Site:
     if train.is_dir():
         _require_task(path, data)
         return _open_images(train, held_out, data)
-    return _open_tables(train, held_out, data, client)
+    from clients.data.readers.table import open_tables, read_table  # Late, since it imports Arrow.
+
+    read = read_shared_table if data.client_column else read_table
+    return open_tables([train, *held_out], data, client, read)
 
 
 def _class_folders(folder: Path) -> list[str]:
@@ -140,41 +129,6 @@ def _open_images(folder: Path, held_out: Sequence[Path], data: DataSettings) -> 
             break
         cautions += (unused_warning(part.name),)
     return Site.of(train, test, data.holdout, cautions=cautions)
-
-
-def _open_tables(train: Path, held_out: Sequence[Path], data: DataSettings, client: str) -> Site:
-    # Late, so that a client of images is spared Arrow's import.
-    from clients.data.readers.table import Table, read_table, site_of_tables
-    from clients.data.tables.table_file import NoLabelColumnError
-
-    read = read_shared_table if data.client_column else read_table
-    tables: list[Table] = []
-    unlabelled, faults = [], []
-    for path in (train, *held_out):
-        if not format_of(path):
-            raise InputError(
-                f"cannot read {path} as data. Use one .npz with x_train and y_train, a table "
-                "(.csv, .tsv, .parquet, .xlsx or .jsonl), a folder of IDX files, or a folder of "
-                "images by class."
-            )
-        try:
-            table = read(path, data)
-            may_hide = tables and data.rules.skips_hidden_labels
-            if may_hide and labels_are_hidden(tables[0].samples.classes, table.samples.classes):
-                unlabelled.append(path)
-                continue
-            tables.append(table)
-        except InputError as error:
-            lacks_column = isinstance(error, NoLabelColumnError)
-            if path != train and (lacks_column or all_labels_are_missing(path, data)):
-                unlabelled.append(path)
-                continue
-            faults += error.faults if isinstance(error, FaultsError) else [str(error)]
-        if path != train:
-            break
-    raise_all(faults)
-    site = site_of_tables(tables, data, client)
-    return replace(site, cautions=site.cautions + tuple(unused_warning(p.name) for p in unlabelled))
 
 
 @lru_cache(maxsize=1)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from clients.common.errors import (
     suggestion,
 )
 from clients.data.conversations import language_samples
+from clients.data.readers.held_out import labels_are_hidden, unused_warning
 from clients.data.samples import CONVERSATION, PROMPT, TEXT, Array, Samples, require_distinct, texts
 from clients.data.shared_cache import shared_arrays
 from clients.data.site import Site
@@ -31,6 +33,7 @@ from clients.data.tables.table_file import (
     ID_COLUMN,
     UNNAMED,
     Cells,
+    NoLabelColumnError,
     TableFile,
     any_cell_contains,
     as_text,
@@ -276,7 +279,7 @@ def read_table(path: Path, data: DataSettings) -> Table:
     return Table(samples, tuple(columns), kinds, tuple(unignored), tuple(cautions), origin, clients)
 
 
-def site_of_tables(tables: Sequence[Table], data: DataSettings, client: str = "") -> Site:
+def _site_of(tables: Sequence[Table], data: DataSettings, client: str, unused: list[str]) -> Site:
     """Make a site from a training table, followed by a test table if there is one."""
     whole = tables[0]
     if fault := labels.class_count_fault(whole.samples.classes, len(whole.samples), data):
@@ -308,8 +311,44 @@ def site_of_tables(tables: Sequence[Table], data: DataSettings, client: str = ""
         columns=train.columns,
         kinds=tuple(kinds),
         unignored=train.unignored,
-        cautions=tuple(dict.fromkeys(cautions)),
+        cautions=tuple(dict.fromkeys(cautions + unused)),
         table=train.origin,
     )
     require_distinct([] if data.classes else site.train.classes)
     return site
+
+
+def _has_no_labels(path: Path, data: DataSettings) -> bool:
+    with suppress(InputError):
+        cells = read_table_file(path, data).column(data.target_column)
+        return is_flat(cells) and len(cells) > 0 and bool(labels.is_missing(cells, data).all())
+    return False
+
+
+def open_tables(parts: Sequence[Path], data: DataSettings, client: str, read: Any) -> Site:
+    """Make a site of the first table, and hold out the next that has labels. `read` reads one."""
+    tables: list[Table] = []
+    unused, faults = list[str](), list[str]()
+    for path in parts:
+        if not formats.format_of(path):
+            raise InputError(
+                f"cannot read {path} as data. Use one .npz with x_train and y_train, a table "
+                "(.csv, .tsv, .parquet, .xlsx or .jsonl), a folder of IDX files, or a folder of "
+                "images by class."
+            )
+        is_test = path != parts[0]
+        try:
+            table = read(path, data)
+            may_hide = tables and data.rules.skips_hidden_labels
+            if may_hide and labels_are_hidden(tables[0].samples.classes, table.samples.classes):
+                raise NoLabelColumnError
+            tables.append(table)
+        except InputError as error:
+            if is_test and (isinstance(error, NoLabelColumnError) or _has_no_labels(path, data)):
+                unused.append(unused_warning(path.name))
+                continue
+            faults += getattr(error, "faults", [str(error)])
+        if is_test:
+            break
+    raise_all(faults)
+    return _site_of(tables, data, client, unused)

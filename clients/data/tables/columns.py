@@ -30,6 +30,7 @@ _MINUS_LAST = r"^[0-9][0-9.,' ]*[-−]$"
 _DAY_2009, _DAY_2031 = 40_000, 48_000
 """As a spreadsheet counts the days."""
 _WAYS_OUT = "Mend it, or list the column in data.categories or data.ignore-columns"
+_IGNORE = "List it in data.ignore-columns"
 Place = Callable[[str, int], str]
 _LIKE_A_DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}"
@@ -172,9 +173,8 @@ class Columns:
 
     def _report(self, name: str, rows: Sequence[int] | Array, problem: str) -> None:
         more = f" ({len(rows):,} cells in all)" if len(rows) > _LINES_SHOWN else ""
-        self.faults += [
-            f"{self._place(name, int(row))}: {problem}{more}." for row in rows[:_LINES_SHOWN]
-        ]
+        places = (self._place(name, int(row)) for row in rows[:_LINES_SHOWN])
+        self.faults += [f"{place}: {problem}{more}." for place in places]
 
     def _with_gaps(self, cells: Cells) -> Cells:
         spelt = pc.is_in(pc.utf8_lower(cells), pa.array(missing_spellings(self._data)))
@@ -311,9 +311,7 @@ class Columns:
                 if found[name][1] == "number" and isinstance(found[name][0], np.ndarray):
                     self._warn_of_rounding(name, cells, found[name][0])
             except pa.ArrowException:
-                self._report(
-                    name, [0], f"{cells.type} cannot be read. List it in data.ignore-columns"
-                )
+                self._report(name, [0], f"{cells.type} cannot be read. {_IGNORE}")
         if self._style.name is None:
             self.faults += self._style.doubts[:1]
         if self.faults:

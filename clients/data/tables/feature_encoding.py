@@ -26,9 +26,8 @@ _ABSENT = 2
 def category_code(text: str) -> int:
     """Hash a category to 24 bits, which a float32 holds exactly. False is 0, and true is 1."""
     word = re.sub(r"^(-?)0*([0-9]+?)(?:[.,]0+)?$", r"\1\2", " ".join(text.casefold().split()))
-    return (TRUTHS | {"0": 0, "1": 1}).get(
-        word, int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big")
-    )
+    code = int.from_bytes(hashlib.sha256(word.encode()).digest()[:3], "big")
+    return (TRUTHS | {"0": 0, "1": 1}).get(word, code)
 
 
 def _category(codes: Array, width: int) -> Array:
@@ -85,9 +84,7 @@ def common_column(name: str, columns: Mapping[str, Column]) -> Column:
     kinds = {column.kind: place for place, column in columns.items()}
     serving = (kind for kind in kinds if kinds.keys() <= {kind, *SERVING.get(kind, ("empty",))})
     if (kind := next(serving, None)) is None:
-        found = " and ".join(
-            f"a {kind} in {place}" for kind, place in kinds.items() if kind != "empty"
-        )
+        found = " and ".join(f"a {own} in {at}" for own, at in kinds.items() if own != "empty")
         raise InputError(f"the column {quoted(name)} is {found}. Mend it, or see data.categories.")
     known = min(column.known for column in columns.values())
     return Column(kind=kind, known=known, distinct=max(c.distinct for c in columns.values()))

@@ -47,13 +47,9 @@ def _spelling_key(label: str, data: DataSettings) -> str:
 
 def _label_map(data: DataSettings) -> dict[str, str]:
     """A label such as "<=5" holds "=" itself, so any "=" of an entry may be the one that maps."""
-    mapping = {}
-    for entry in data.label_map:
-        signs = [place for place, character in enumerate(entry) if character == "="]
-        for place in signs if data.rules.maps_labels_at_any_sign else signs[:1]:
-            if (old := entry[:place].strip()) and (new := entry[place + 1 :].strip()):
-                mapping[plain_label(old).casefold()] = new
-    return mapping
+    signs = re.compile("=" if data.rules.maps_labels_at_any_sign else "^[^=]*=")
+    pairs = ((e[: m.end() - 1], e[m.end() :]) for e in data.label_map for m in signs.finditer(e))
+    return {plain_label(a).casefold(): b.strip() for a, b in pairs if a.strip() and b.strip()}
 
 
 def _is_several(label: str, labels: Collection[str]) -> bool:
@@ -131,8 +127,7 @@ def read_labels(
 def is_missing(cells: Cells, data: DataSettings) -> Array:
     """Tell for each cell whether it is empty, "?" or the like, and no class of `data.classes`."""
     words = set(missing_spellings(data)) - {name.casefold() for name in data.classes}
-    found = pc.is_in(pc.utf8_lower(as_text(cells)), pa.array(words, pa.string()))
-    return found.to_numpy(zero_copy_only=False)
+    return np.asarray(pc.is_in(pc.utf8_lower(as_text(cells)), pa.array(words, pa.string())))
 
 
 def without_unlabelled(path: Path, table: TableFile, data: DataSettings) -> TableFile:

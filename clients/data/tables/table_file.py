@@ -78,7 +78,7 @@ class TableFile:
         """Return the cells of the column with this name, however it is spelt."""
         return self.columns[self._places[column_name(name)]]
 
-    def at(self, row: int) -> str:
+    def at(self, row: int | np.integer) -> str:
         """Name a row as a user finds it, such as "line 7"."""
         return f"{self.unit} {self.lines[row]}"
 
@@ -137,7 +137,7 @@ class EarlyRow(NamedTuple):
 
 def where(mask: Cells) -> Array:
     """Return the rows at which an Arrow mask is true."""
-    return np.flatnonzero(mask.to_numpy(zero_copy_only=False))
+    return np.flatnonzero(np.asarray(mask))
 
 
 def any_cell_contains(cells: Cells, mark: bytes) -> bool:

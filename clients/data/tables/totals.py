@@ -31,9 +31,7 @@ def named_totals(table: TableFile, data: DataSettings) -> set[int]:
     said = (data.target_column, data.text_column, *data.prompt_columns, *data.categories)
     exempt = {column_name(name or "") for name in said}
     for row in _at_an_end(count) if count > 3 else ():
-        filled = (
-            n for n, cells in enumerate(table.columns) if cells[row].as_py() not in ("", None)
-        )
+        filled = (n for n, own in enumerate(table.columns) if own[row].as_py() not in ("", None))
         cells = table.columns[place := next(filled, 0)]
         is_named = table.header[place] not in exempt and re.match(_TOTAL, str(cells[row].as_py()))
         if is_named and pc.sum(pc.equal(cells, cells[row])).as_py() == 1:

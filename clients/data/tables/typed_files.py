@@ -73,24 +73,7 @@ def _with_index(table: Any) -> tuple[Any, tuple[str, ...]]:
     return table, tuple(names)
 
 
-def _read_shard(file: Path, data: DataSettings, most_cells: int) -> tuple[Any, tuple[str, ...]]:
-    from pyarrow import parquet
-
-    try:
-        facts = parquet.read_metadata(file)
-        if facts.num_rows * facts.num_columns > most_cells:
-            raise InputError(f"{file} takes its table over the limit of {MOST_CELLS:,} cells.")
-        table = parquet.read_table(file)
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
-    table, index = _with_index(table) if data.rules.reads_parquet_index else (table, ())
-    unnamed = [name for name in table.column_names if name.startswith(_UNNAMED_INDEX)]
-    return table.drop_columns(unnamed), index
-
-
 def _joined(path: Path, shards: list[Any]) -> Any:
-    if len(shards) == 1:
-        return shards[0]
     if not all("" in shard.column_names for shard in shards):  # An index from 0 is not kept.
         shards = [shard.select([name for name in shard.column_names if name]) for shard in shards]
     columns = [set(shard.column_names) for shard in shards]
@@ -104,12 +87,21 @@ def _joined(path: Path, shards: list[Any]) -> Any:
 
 def read_parquet(path: Path, data: DataSettings) -> TableFile:
     """Read a Parquet file, or its shards in order. The rows are numbered from 0."""
-    shards: list[Any] = []
+    from pyarrow import parquet
+
+    shards, count = [], 0
     for file in shard_files(path):
-        cells = sum(shard.num_rows * shard.num_columns for shard in shards)
-        shard, index = _read_shard(file, data, MOST_CELLS - cells)
-        shards.append(shard)
-    table = _joined(path, shards)
+        try:
+            facts = parquet.read_metadata(file)
+            if (count := count + facts.num_rows * facts.num_columns) > MOST_CELLS:
+                raise InputError(f"{file} takes its table over the limit of {MOST_CELLS:,} cells.")
+            table = parquet.read_table(file)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{file} is damaged or cut short ({error}). Copy it again.") from None
+        table, index = _with_index(table) if data.rules.reads_parquet_index else (table, ())
+        unnamed = [name for name in table.column_names if name.startswith(_UNNAMED_INDEX)]
+        shards.append(table.drop_columns(unnamed))
+    table = _joined(path, shards) if len(shards) > 1 else shards[0]
     require_label_column(path, table.column_names, data)
     columns = [
         _column(name, without_nulls(cells.to_pylist()), data)
@@ -173,7 +165,7 @@ def _sheets(content: bytes) -> dict[Any, Any]:
                     f"has a nearly empty sheet that reaches to the cell {_letters(columns)}{rows}. "
                     "Delete the stray cells in that row and that column."
                 )
-        return file.parse(sheet_name=None, header=None, dtype=object, na_filter=False)
+        return pd.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False)
 
 
 def _letters(column: int) -> str:
@@ -237,8 +229,5 @@ def read_json(path: Path, data: DataSettings) -> TableFile:
     lines = np.arange(len(records)) if is_list else np.array(list(parts))
     titles = list(dict.fromkeys(key for record in records for key in record))
     require_label_column(path, titles, data)
-    columns = [
-        _column(title, (row.get(title, _NO_KEY) for row in records), data) for title in titles
-    ]
-    unit = "row" if is_list else "line"
-    return TableFile(titles, 0, columns, lines, unit, cautions=cautions)
+    columns = [_column(key, (row.get(key, _NO_KEY) for row in records), data) for key in titles]
+    return TableFile(titles, 0, columns, lines, "row" if is_list else "line", cautions=cautions)
