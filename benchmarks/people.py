@@ -73,8 +73,9 @@ def people_in_a_row(_: Path) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as folder:
             run = _trained(Path(folder), 4_000, setting)
             new = shutil.copytree(run, run.with_name("new"))
+            unpublished = mock.patch("fugas_app.report.federation.write_federation_report")
             keys = mock.patch.dict(os.environ, XDG_STATE_HOME=str(run.with_name("keys")))
-            with keys, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            with keys, unpublished, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
                 for person in range(99):
                     fugas_app.forget(run, people=f"{person % SITES}={person}")
             turns = [

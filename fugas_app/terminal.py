@@ -1,17 +1,20 @@
 """What the command shows in a terminal."""
 
 import json
+import re
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
-from rich.text import Text
+from rich.text import Span, Text
 
 from fugas_app.events import printable
 
@@ -29,9 +32,22 @@ console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
+def _fitted(text: str, screen: Console) -> str:
+    """Break lines between words. A line with a command stays whole, so that it can be copied."""
+    lines = printable(text).split("\n")
+    if not screen.is_terminal:
+        return "\n".join(lines)
+    fill = partial(
+        textwrap.fill, width=screen.width, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(
+        line if re.search(r"(^\s*|: )(fugas|flwr|export) ", line) else fill(line) for line in lines
+    )
+
+
 def say(text: str) -> None:
     """Print text to standard output, with control characters escaped."""
-    console.print(printable(text))
+    console.print(_fitted(text, console))
 
 
 def emit(facts: object) -> None:
@@ -39,14 +55,18 @@ def emit(facts: object) -> None:
     print(json.dumps(facts, indent=1))
 
 
+def _announce(lead: str, style: str, text: str) -> None:
+    errors.print(Text(_fitted(f"{lead} {text}", errors), spans=[Span(0, len(lead), style)]))
+
+
 def warn(text: str) -> None:
     """Print a warning to standard error."""
-    errors.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
+    _announce("warning:", "bold yellow", text)
 
 
 def complain(text: str) -> None:
     """Print an error message to standard error."""
-    errors.print(Text.assemble(("error: ", "bold red"), printable(text)))
+    _announce("error:", "bold red", text)
 
 
 def show_table(cells: Sequence[Sequence[str]], optional: Sequence[str] = ()) -> list[str]:

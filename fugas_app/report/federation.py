@@ -25,6 +25,8 @@ from fugas_app.store.manifest_entries import PurgeRecord
 from fugas_app.store.phase import STAGES, PhaseFolder, staged_rows
 from fugas_app.store.purge import KEPT, KINDS, OUT_OF_REACH
 
+_MOST_DRAWN = 3
+"""The figures show only the last requests, or each request would take longer than the last."""
 _ENDS_ONLY = (
     " A client that leaves, and takes no part in the rounds, is read only at the end of each phase."
     " The lines in between are not measured."
@@ -32,7 +34,7 @@ _ENDS_ONLY = (
 
 
 def _purged(manifest: Manifest, number: int) -> str:
-    if manifest.ledger[number - 1] not in manifest.settled():
+    if number not in {request.number for request in manifest.settled()}:
         return "no: this attempt did not honour the request"
     if purge := manifest.purge_of(number):
         return f"at {purge.finished_at}, by purge {purge.number}"
@@ -108,7 +110,7 @@ def write_federation_report(out: Path, manifest: Manifest, receipts: Sequence[Re
         training.folder: PhaseFolder(out / training.folder) for training in manifest.trainings
     }
     curves = [Curve("training", [staged_rows(trainings)])]
-    for receipt in receipts:
+    for receipt in receipts[-_MOST_DRAWN:]:
         request = manifest.ledger[receipt["request"] - 1]
         rows = staged_rows({stage: PhaseFolder(out / request.folder / stage) for stage in STAGES})
         start = {} if request.started_over else receipt["audit"][0]

@@ -43,7 +43,7 @@ th { border-bottom: 2px solid #1c1c1c; white-space: nowrap; }
 tr.first td { border-top: 1px solid #d8d8d8; } td:first-child { font-weight: 600; }
 td.short { white-space: nowrap; } img { max-width: 100%; display: block; margin-top: .6em; }
 .verdict { padding: .05em .6em; border-radius: 1em; white-space: nowrap; font-weight: 600; }
-.exact, .forgotten { background: #d3f0e0; color: #07502f; }
+.retrained, .exact, .forgotten { background: #d3f0e0; color: #07502f; }
 .masked { background: #ffe9b3; color: #664400; }
 .not-forgotten { background: #fbd7d0; color: #8a1c06; }
 .damaged { background: #e9d9f3; color: #52206f; } .inconclusive { background: #e6e6e6; }
