@@ -11,6 +11,7 @@ from fugas_app.audit.comparison_audit import ORIGINAL, SeedAudit
 from fugas_app.audit.receipt_text import still_open
 from fugas_app.settings.name_checks import display_names
 from fugas_app.store.export import (
+    honoured,
     request_token,
     split_statement,
     whole_model,
@@ -92,14 +93,14 @@ def _write_folders(file: Path, out: Path, manifest: Manifest) -> None:
 
 
 def _stated(content: bytes, out: Path, manifest: Manifest) -> bytes:
-    if not (honoured := manifest.honoured()):
+    if not (requests := honoured(manifest)):
         return content
     try:
         key = signing_key(out)
     except InputError as error:
         terminal.warn(f"the export does not state which requests it honours: {error}")
         return content
-    return with_statement(content, key, (request_token(key, request) for request in honoured))
+    return with_statement(content, key, (request_token(key, request) for request in requests))
 
 
 def export(out: Path, file: Path, which: ModelChoice | None = None, force: bool = False) -> None:

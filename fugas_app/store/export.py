@@ -19,6 +19,7 @@ from clients.common.text import read_bytes
 from fugas_app.store.files import read_stored, sha256_of, to_json, write_whole
 from fugas_app.store.inbox import InboxRequest
 from fugas_app.store.ledger import inbox_name_of
+from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.signing import MOST_SIGNED_BYTES, SignatureError, opened, signed, signing_key
 from fugas_app.store.tensors import file_content, read_arrays, read_facts
@@ -49,6 +50,24 @@ _OPENING = b'{"__metadata__":{'
 _ENTRY = re.compile(rb'"fugas\.statement":"([0-9a-f]*)", *')
 _MOST_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format."""
+
+
+def honoured(manifest: Manifest) -> list[LedgerRequest | InboxRequest]:
+    """List the requests whose data is shown to be gone from the current model."""
+    proven, in_the_model = manifest.proven(), manifest.staying() - manifest.left_out()
+    still_open = {r.name for r in manifest.open_requests() if isinstance(r, InboxRequest)}
+    # Until its site has looked, an id or a list may be a mistake, and the data still in use.
+    doubted = still_open | {
+        request.name
+        for request in manifest.inbox
+        if request.unread().keys() & in_the_model
+        or (request.person and request.person.is_in_doubt(in_the_model))
+    }
+    made: list[LedgerRequest | InboxRequest] = [r for r in manifest.inbox if r.name not in doubted]
+    made += [
+        request for request in manifest.ledger if request.target and request.notice not in doubted
+    ]
+    return [request for request in made if request.removal and not request.removal - proven]
 
 
 def request_token(key: Ed25519PrivateKey, request: LedgerRequest | InboxRequest) -> str:

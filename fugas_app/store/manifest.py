@@ -236,23 +236,6 @@ class Manifest(Entry):
         is_current = last and last.trainings == len(self.trainings)
         return self.staying().intersection(last.without if last and is_current else ())
 
-    def honoured(self) -> list[LedgerRequest | InboxRequest]:
-        """List the requests whose data is shown to be gone from the current model."""
-        proven, in_the_model = self.proven(), self.staying() - self.left_out()
-        still_open = {r.name for r in self.open_requests() if isinstance(r, InboxRequest)}
-        # Until its site has looked, an id or a list may be a mistake, and the data still in use.
-        doubted = still_open | {
-            request.name
-            for request in self.inbox
-            if request.unread().keys() & in_the_model
-            or (request.person and request.person.is_in_doubt(in_the_model))
-        }
-        made: list[LedgerRequest | InboxRequest] = [r for r in self.inbox if r.name not in doubted]
-        made += [
-            request for request in self.ledger if request.target and request.notice not in doubted
-        ]
-        return [request for request in made if request.removal and not request.removal - proven]
-
     def barred_people(self) -> tuple[tuple[str, str], ...]:
         """Describe the people to leave out, for `Setup.people`."""
         entered = {request.notice for request in self.ledger if request.target.person}
