@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from clients.own_app.audit_hook import audit_hook
     from clients.own_app.kept_rows import kept_rows
     from clients.own_app.site_mod import site_mod
+    from clients.own_app.start_site import start_site
     from clients.own_app.traced_dataset import TracedDataset
 
 _IS_FUGAS = True
@@ -33,6 +34,7 @@ _MODULES = {
     "predict_exact": "exact.inference",
     "prepare_rows": "data.tables.inference",
     "site_mod": "own_app.site_mod",
+    "start_site": "own_app.start_site",
 }
 __all__ = sorted(_MODULES)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Context, Metadata, RecordDict
+from flwr.app import Context, Message, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.common.serde import recorddict_from_proto
 from flwr.proto.recorddict_pb2 import RecordDict as Encoded
@@ -39,7 +39,19 @@ class _Filter:
         )
         self.keys = node.id_keys(DataSettings(shared_ids=order.shared_ids))
         self._barred = list(map(Barred.model_validate_json, order.barred))
-        self.seen: dict[tuple[str, ...], None] = {}
+        self.seen: dict[tuple[str, ...], int] = {}
+        """For each list of ids, how many rows were kept."""
+
+    def require_used(self, reply: Message) -> None:
+        """Refuse an update that counts all rows of a data set which has lost some."""
+        kept = self.seen.values()
+        whole = {*map(len, self.seen)} - {*kept, sum(kept)}
+        for metrics in reply.content.metric_records.values() if reply.has_content() else ():
+            if metrics.get("num-examples", metrics.get("num_examples")) in list(whole):
+                raise InputError(
+                    "its num-examples still counts a forgotten person's rows. Train on what "
+                    "clients.kept_rows returns, and count that"
+                )
 
     def people_among(self, ids: Sequence[str]) -> People:
         unusable = unusable_ids(ids, _MISSING)
@@ -79,9 +91,9 @@ def kept_rows(data: Data, ids: Iterable[Any]) -> Data:
             raise InputError(f"kept_rows got {len(names):,} ids for {count:,} rows.")
     if (active := _FILTER.get()) is None:
         return data
-    active.seen[names] = None
-    left_out = active.people_among(names).left_out
-    return _rows(data, np.flatnonzero(~left_out).tolist()) if left_out.any() else data
+    places = np.flatnonzero(~active.people_among(names).left_out).tolist()
+    active.seen[names] = len(places)
+    return _rows(data, places) if len(places) < len(names) else data
 
 
 @contextmanager
@@ -109,7 +121,8 @@ def look_up(order: PeopleOrder, context: Context, asked: Metadata) -> dict[str, 
                 content = recorddict_from_proto(Encoded.FromString(b64decode(order.trial)))
                 (metadata := copy(asked)).message_type = "train"
                 trial = make_message(metadata, content)
-                bare_training(calling_app())(trial, replace(context, state=RecordDict()))
+                blank = replace(context, state=RecordDict())
+                active.require_used(bare_training(calling_app())(trial, blank))
         ids = [name for names in active.seen for name in names]
         return found | {"sightings": active.people_among(ids).sightings(lambda _: {})}
     except InputError as error:

@@ -48,11 +48,6 @@ def mods_for(app: ClientApp, category: str) -> list[Mod]:
     return [*app._mods, *handler_mods(app, category)]
 
 
-def has_secure_aggregation(mods: Sequence[Mod]) -> bool:
-    """Tell whether one of the mods is Flower's SecAgg or SecAgg+."""
-    return any(getattr(mod, "__name__", "") in ("secagg_mod", "secaggplus_mod") for mod in mods)
-
-
 def has_local_dp(mods: Sequence[Mod]) -> bool:
     """Tell whether one of the mods is either of Flower's two classes named LocalDpMod."""
     return any(kind.__name__ == "LocalDpMod" for mod in mods for kind in type(mod).__mro__)

@@ -20,6 +20,8 @@ from clients.protocol.own_app import (
     handshake_in,
 )
 
+_MASKING = ("secagg_mod", "secaggplus_mod")
+
 
 def _described(order: SiteOrder, message: Message, context: Context) -> SiteReply:
     app, on_people = mods.calling_app(), {}
@@ -36,7 +38,7 @@ def _described(order: SiteOrder, message: Message, context: Context) -> SiteRepl
         has_state=bool(context.state.array_records),
         # That mod fails on a reply with no arrays, and its error never reaches the server.
         evaluates=has_handler and not any(isinstance(mod, LocalDpMod) for mod in evaluating),
-        is_masked=mods.has_secure_aggregation(training),
+        is_masked=any(getattr(m, "__name__", "") in _MASKING for m in training),
         is_noised=mods.has_local_dp(training) or "opacus" in sys.modules,
         partitions=partition_count(context),
         **on_people,
@@ -49,8 +51,12 @@ def _handled(message: Message, context: Context, call_next: ClientAppCallable) -
             from clients.own_app.kept_rows import filtering
 
             order = PeopleOrder.model_validate_json(str(config.pop(PEOPLE)))
-            with filtering(order, context, message.metadata.message_type.startswith("train")):
-                return call_next(message, context)
+            trains = message.metadata.message_type.startswith("train")
+            with filtering(order, context, trains) as active:
+                reply = call_next(message, context)
+            if trains:
+                active.require_used(reply)
+            return reply
     return call_next(message, context)
 
 

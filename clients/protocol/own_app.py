@@ -19,7 +19,6 @@ AUDIT_ACTION = "fugas_audit"
 """The audit hook answers messages of the type "evaluate.fugas_audit"."""
 AUDIT = "fugas.audit"
 """The record that holds an `AuditReply`."""
-_JSON = "json"
 
 
 class PeopleOrder(Instruction):
@@ -101,9 +100,4 @@ def handshake_in(content: RecordDict) -> str | None:
 
 def as_record(reply: BaseModel) -> ConfigRecord:
     """Put a reply into one of Flower's records."""
-    return ConfigRecord({_JSON: reply.model_dump_json()})
-
-
-def json_in(content: RecordDict, record: str) -> str:
-    """Take out the JSON that `as_record` stored."""
-    return str(content.config_records[record][_JSON])
+    return ConfigRecord({"json": reply.model_dump_json()})

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 
 from clients.common.errors import cause_of, quoted, quoted_list
 from clients.protocol.instructions import Tally, Trace
-from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply, json_in
+from clients.protocol.own_app import AUDIT, AUDIT_ACTION, AuditReply
 from clients.protocol.problems import LOSS, NO_CLASS
 from fugas_app.audit import probes
 from fugas_app.audit.evidence import Baselines, Evidence
@@ -24,7 +24,6 @@ from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.older_api import OlderStrategy
 from fugas_app.forgettable.strategy_reset import read_packed, write_packed
 from fugas_app.forgettable.strategy_state import attributes, changed_for_now
-from fugas_app.store.manifest_entries import DAMAGED
 from fugas_app.store.phase import PhaseFolder, Row, Scores
 
 SITE_SCORES = "site-scores.safetensors"
@@ -123,7 +122,7 @@ class AppAudit:
         found = {}
         for reply in grid.exchange(questions):
             if reply.has_content():
-                answer = AuditReply.model_validate_json(json_in(reply.content, AUDIT))
+                answer = AuditReply.model_validate_json(str(reply.content[AUDIT]["json"]))
             elif AUDIT_ACTION in (cause := cause_of(reply.error.reason)):
                 continue  # The hook is that of another app in the same process.
             else:
@@ -150,15 +149,12 @@ class AppAudit:
                 found[site] = Tally(means={LOSS: (loss, count)})
         return {site: tally for site, tally in found.items() if site or len(found) == 1}
 
-    def harm(self, after: Reading, most_drop: float) -> Verdict | None:
-        """Return `damaged` if the model serves the remaining sites too much worse than before."""
-        return Verdict(DAMAGED, reason) if (reason := self._harm(after, most_drop)) else None
-
     def planted_trace(self, after: Reading) -> Verdict | None:
         """Return `not-forgotten` if a leaving site's trace is clearly in the model."""
         return planted_trace(after.evidence, Baselines(self.before.evidence))
 
-    def _harm(self, after: Reading, most_drop: float) -> str | None:
+    def harm(self, after: Reading, most_drop: float) -> str | None:
+        """Say why, if the model serves the remaining sites too much worse than before."""
         then, now = self.before.means(after), after.means(self.before)
         if self.before.metrics and not after.metrics:
             return "No site could evaluate the new model."
@@ -199,8 +195,7 @@ class AppAudit:
         kinds = [(bool(a.trace), bool(a.canaries)) for a in self.before.audits.values()]
         if verdict.word == "forgotten" and len(set(kinds)) > 1:
             return Verdict("inconclusive", _UNLIKE)
-        app = self._run.manifest.app
-        late = app and set(self._leaving) & set(app.trained_without_hook)
+        late = set(self._leaving) & set(self._run.record.trained_without_hook)
         if verdict.word == "forgotten" and late:
             return Verdict(
                 "inconclusive",

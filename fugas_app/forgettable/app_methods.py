@@ -1,7 +1,8 @@
 """Make a request's new model in a user's app: by `fugas-undo`, `fast-retrain`, or a replay."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from flwr.common import ndarrays_to_parameters
@@ -21,7 +22,6 @@ from fugas_app.store.integrity import current_phase
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest_entries import LedgerRequest
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row
-from fugas_app.store.sum_files import SumFiles
 from strategies import RETRAIN, FastRetrain, FugasUndo
 from strategies.core.base import UnlearningStrategy
 from strategies.core.fedavg import Continue
@@ -35,7 +35,7 @@ class AppMethods:
 
     def __init__(self, app: AppRun, arguments: StartArguments, request: LedgerRequest) -> None:
         self._app, self._given, self._request = app, arguments, request
-        self._arguments = as_trained(arguments, app.out, app.manifest.trainings[-1])
+        self._arguments = as_trained(arguments, app)
         self._trained = rounds_trained(app.out, app.manifest)
         self.folder, self._fast_stages, self._relapse = (
             PhaseFolder(app.out / request.folder / name) for name in (STAGES[0], "stages", RELAPSE)
@@ -46,41 +46,26 @@ class AppMethods:
         self._fast_stages.discard()
         self.folder.discard()
 
-    def _recipe(self) -> Recipe:
-        """Describe a site's round as one step, which decays the weights as training's did."""
+    def _strategy(self, kind: type[S], sites: AppSites, training: Training, **options: Any) -> S:
         decays = [row["decay"] for row in finished_rows(self._app) if "decay" in row]
-        return Recipe(rate=1, weight_decay=max([0, *decays[-1:]]), batch_size=MOST_SAMPLES)
-
-    def _strategy(
-        self,
-        kind: type[S],
-        sites: AppSites,
-        training: Training,
-        sums: SumFiles | None = None,
-        **options: Any,
-    ) -> S:
         plan = Plan(
-            recipe=self._recipe(),
+            # A site's round counts as one step, which decays the weights as training's did.
+            recipe=Recipe(rate=1, weight_decay=max([0, *decays[-1:]]), batch_size=MOST_SAMPLES),
             excluded=self._app.manifest.requested(),
             trainable=sites.trainable,
             layers=sites.layers,
             transposed=tuple(sites.layers[place] for place in self._app.summed.transposed()),
             training=training,
-            sums=sums,
+            sums=options.pop("sums", None),
         )
         first = ndarrays_to_parameters(sites.start)
         return kind(self._request.removal, plan=plan, initial_parameters=first, **options)
 
     def _play(
-        self,
-        strategy: UnlearningStrategy,
-        sites: AppSites,
-        folder: PhaseFolder,
-        rounds: int,
-        sums: SumFiles | None = None,
+        self, strategy: UnlearningStrategy, sites: AppSites, folder: PhaseFolder, rounds: int
     ) -> Played:
         phase = Phase(folder.path.name, folder, type(strategy), rounds, 0, "")
-        return play(strategy, sites, phase, self._app.reporter, sums)
+        return play(strategy, sites, phase, self._app.reporter, cast(Any, strategy.plan.sums))
 
     def undo(self) -> None:
         """Take the leavers' sums back, and repair. It is short, so after a kill it begins again."""
@@ -91,8 +76,8 @@ class AppMethods:
         sites = AppSites(app, self._arguments, phase.arrays)
         first = sites.weights(app.initial())
         training = Training(first, self._trained, sums=parent.sums(cached=False) or {})
-        undo = self._strategy(FugasUndo, sites, training, phase.sums)
-        played = self._play(undo, sites, self.folder, undo.rounds(0), phase.sums)
+        undo = self._strategy(FugasUndo, sites, training, sums=phase.sums)
+        played = self._play(undo, sites, self.folder, undo.rounds(0))
         phase.arrays, phase.rows = sites.arrays(played.parameters), played.rows
         if undo.contributions is not None:
             kept = retained_counts(app.manifest, leaving)
@@ -122,9 +107,8 @@ class AppMethods:
         elif is_plain:
             self._replay(first, [])
         else:
-            self._app.use_own_state(
-                self._request, anew=not self._fast_stages.checkpoint_file.exists()
-            )
+            is_begun = self._fast_stages.checkpoint_file.exists()
+            self._app.use_own_state(self._request, anew=not is_begun)
             self._fast_retrain(AppSites(self._app, self._arguments, first, error_of), first, goal)
         self._fast_stages.discard()
 
@@ -133,13 +117,10 @@ class AppMethods:
         # How long a site trains in a round is the app's own affair.
         strategy = self._strategy(FastRetrain, sites, training, server_only=True)
         rounds = sum(stage.rounds for stage in strategy.stages([1]) if stage.recipe)
-        try:
+        with suppress(PairedStateError):
             played = self._play(strategy, sites, self._fast_stages, rounds)
-        except PairedStateError:
-            self._replay(first, self._fast_stages.rows())
-            return
         if not strategy.is_finished():  # Its last stage is the training, which the app must redo.
-            self._replay(first, played.rows)
+            self._replay(first, self._fast_stages.rows())
             return
         phase = RecordedPhase(self._app, self.folder, sites.arrays(played.parameters))
         phase.rows = played.rows
@@ -156,16 +137,16 @@ class AppMethods:
             require_whole_round(has_model, row.get("missing", {}))
             row["round"] = len(tried) + len(phase.rows)
 
-        for training in app.manifest.trainings:
+        for place, training in enumerate(app.manifest.trainings):
             end = training.rounds_before + PhaseFolder(app.out / training.folder).summary().rounds
             if len(phase.rows) >= end:
                 continue
             begin = 0 if training.goes_on else training.rounds_before
-            arguments, done = as_trained(self._given, app.out, training), phase.rows[begin:]
+            arguments, done = as_trained(self._given, app, place), phase.rows[begin:]
             app.reset_strategy(phase.arrays, first)
             start = HookedStart(phase, arguments, done, (state or {}) if done else {}, check)
             start.run(end - begin)
-            state = start.state()
+            state = start.noted_state()
         name = type(app.strategy).__name__
         account = [f"The training was replayed in full with {name}, for {len(phase.rows)} rounds."]
         if tried:

@@ -21,17 +21,23 @@ from fugas_app.audit.findings import finding, for_operator
 from fugas_app.errors import RunError, absence_error
 from fugas_app.events import Reporter
 from fugas_app.forgettable import strategy_state as state
-from fugas_app.forgettable.arrays import Arrays, SummedArrays, are_equal, read_named
-from fugas_app.forgettable.older_api import OlderStrategy
+from fugas_app.forgettable.arrays import (
+    Arrays,
+    SummedArrays,
+    are_equal,
+    differing_array,
+    read_named,
+)
+from fugas_app.forgettable.older_api import OlderStrategy, Ready
 from fugas_app.forgettable.packing import checksum
-from fugas_app.forgettable.site_grid import SiteGrid
+from fugas_app.forgettable.site_grid import SiteGrid, waited_for
 from fugas_app.forgettable.strategy_reset import OldArrays, following, read_packed, write_packed
 from fugas_app.store.files import sha256_of
 from fugas_app.store.inbox import inbox_names, read_inbox
 from fugas_app.store.integrity import checked, current_phase
 from fugas_app.store.ledger import rounds_trained
 from fugas_app.store.manifest import Manifest
-from fugas_app.store.manifest_entries import ClientRecord, LedgerRequest
+from fugas_app.store.manifest_entries import AppRecord, ClientRecord, LedgerRequest
 from fugas_app.store.phase import FIRST_STATE, INITIAL, PhaseFolder
 
 WITHOUT = "without=[its id]"
@@ -78,6 +84,12 @@ class AppRun:
             self.grid.handshake_types.reverse()  # The app may well have no evaluate handler.
         self._saved = self._sites_and_state()
 
+    @property
+    def record(self) -> AppRecord:
+        """What the manifest knows of the app."""
+        assert self.manifest.app is not None
+        return self.manifest.app
+
     def barred(self) -> Collection[str]:
         """The sites that are left out: above all those that asked, also from another process."""
         if inbox_names(self.out) != {request.name for request in self.manifest.inbox}:
@@ -97,9 +109,10 @@ class AppRun:
     def _hidden(self) -> Collection[str]:
         """A request uses only sites that have trained. A new one could be a leaver, renamed."""
         connected = {found.site for found in self.grid.sites.values()} if self._attempt else set()
-        return {*self.barred(), *(connected - self._trained_sites())}
+        return {*self.barred(), *(connected - self.trained_sites())}
 
-    def _trained_sites(self) -> set[str]:
+    def trained_sites(self) -> set[str]:
+        """The sites whose updates are or were in a model."""
         return {site for site, record in self.manifest.clients.items() if record.classes}
 
     def has_trained(self, arrays: Arrays) -> bool:
@@ -112,7 +125,7 @@ class AppRun:
 
     def absent(self) -> set[str]:
         """The sites that have trained and are to stay, but are not connected."""
-        return self._trained_sites() - {*self.barred(), *self.grid.connected().values()}
+        return self.trained_sites() - {*self.barred(), *self.grid.connected().values()}
 
     def begin_attempt(self, request: LedgerRequest, wait: float) -> None:
         """Give the sites that stay `wait` seconds to connect. From now on, rounds are for it."""
@@ -126,11 +139,9 @@ class AppRun:
     ) -> None:
         """Wait for the sites that stay, by default for as long as last time."""
         self._wait = self._wait if wait is None else wait
-        deadline = time.monotonic() + self._wait
-        while (absent := self.absent() - set(but)) and time.monotonic() < deadline:
-            time.sleep(0.3)
-        if absent and needs_all:
-            raise absence_error(dict.fromkeys(sorted(absent), "it is not connected"), WITHOUT)
+        if not waited_for(lambda: self.absent() <= set(but), self._wait) and needs_all:
+            absent = sorted(self.absent() - set(but))
+            raise absence_error(dict.fromkeys(absent, "it is not connected"), WITHOUT)
         if not self.grid.get_node_ids():
             raise RunError(f"no remaining site connected within {self._wait:g} s.")
 
@@ -143,7 +154,8 @@ class AppRun:
     def await_round(self, number: int, arrays: Arrays) -> None:
         """Under the older API, wait until Flower's own loop begins a round."""
         if isinstance(self.strategy, OlderStrategy):
-            self.strategy.await_round(self.choosing_sites, number, arrays)
+            self.strategy.choosing_sites = self.choosing_sites
+            self.strategy.proxies.pause(Ready(number, arrays))
 
     @contextmanager
     def choosing_sites(self, passes_over_absent: bool = False) -> Iterator[None]:
@@ -160,11 +172,8 @@ class AppRun:
 
         def limit_wait() -> None:
             polls.append(time.monotonic())
-            if (
-                (away or passes_over_absent)
-                and len(polls) > 3
-                and polls[-1] - polls[0] > max(self._wait, 2)
-            ):
+            is_long = len(polls) > 3 and polls[-1] - polls[0] > max(self._wait, 2)
+            if is_long and (away or passes_over_absent):
                 absent = self.absent()
                 cause = f"site {quoted_list(absent)} is away" if absent else f"{staying} are left"
                 raise RunError(f"{type(self.strategy).__name__} waits for more sites, and {cause}.")
@@ -198,7 +207,7 @@ class AppRun:
         """A `with` block in which central DP hides sites with these samples as well as it did."""
         noise = {}
         if counts and state.central_dp(self.strategy) and (barred := self.barred()):
-            trained = self._trained_sites()
+            trained = self.trained_sites()
             shrunk_by = len(trained | set(barred)) / max(len(trained - set(barred)), 1)
             if self._first_rounds_samples:
                 shrunk_by = fmean(self._first_rounds_samples) / sum(counts)
@@ -229,9 +238,7 @@ class AppRun:
 
     def require_same_model(self, given: Arrays, whose: str) -> None:
         """Refuse arrays whose names or shapes are not those of the folder's model."""
-        unshared = given.keys() ^ self.initial().keys()
-        wrong = self.summed.mismatch(given) or min(unshared, default=None)
-        if wrong and self.summed.shapes:
+        if wrong := differing_array(self.initial(), given):
             raise InputError(
                 f"{whose} another model than {self.out} holds: the array {quoted(wrong)} differs "
                 "in its name or shape. For a new model, choose another out."
@@ -242,9 +249,8 @@ class AppRun:
 
         `first` are the arrays that its first state belongs to, if they are not yet the run's.
         """
-        assert self.manifest.app is not None
-        names, values = self.manifest.app.state, {}
-        if type(self.strategy).__name__ != self.manifest.app.strategy:
+        names, values = self.record.state, {}
+        if type(self.strategy).__name__ != self.record.strategy:
             return
         if names:
             stored, first = read_packed(self.out / FIRST_STATE), first or self.initial()
@@ -265,8 +271,7 @@ class AppRun:
 
         With `drops_state`, whatever else its first state had learnt goes too.
         """
-        assert self.manifest.app is not None
-        old, changing = self._old_arrays(new, old_model), self.manifest.app.state
+        old, changing = self._old_arrays(new, old_model), self.record.state
         holding = {n: v for n, v in state.storable(self.strategy).items() if old.are_in(v)}
         holding = {name: value for name, value in holding.items() if name not in changing}
         first = holding | read_packed(self.out / FIRST_STATE)
@@ -278,9 +283,8 @@ class AppRun:
 
     def uncleared(self) -> dict[str, object]:
         """The strategy's attributes that may hold updates, and that `reset_strategy` must leave."""
-        assert self.manifest.app is not None
-        cleared = self.manifest.app.state
-        return {n: v for n, v in state.unstorable(self.strategy).items() if n not in cleared}
+        found = state.unstorable(self.strategy)
+        return {name: found[name] for name in found.keys() - self.record.state}
 
     def require_strategy_free_of(self, sites: Collection[str], new: Arrays | None = None) -> None:
         """Refuse a strategy object that could put these sites' updates back into the model.
@@ -300,37 +304,31 @@ class AppRun:
 
     def note_update(self, site: SiteReply, samples: float) -> None:
         """Note that a site has trained, and on how many samples."""
-        assert self.manifest.app is not None
         record = self.manifest.clients.setdefault(site.site, ClientRecord())
         record.classes = {NO_CLASS: round(samples)}
         _TRAINED_WITH[id(self.strategy), site.site] = self.strategy
         # Only an undoing's verdict needs this, and each new name costs a saving of the manifest.
         is_unhooked = self.manifest.settings.record.sums and not site.has_audit_hook
-        if is_unhooked and site.site not in self.manifest.app.trained_without_hook:
-            self.manifest.app.trained_without_hook.append(site.site)
-        if site.partitions and site.partitions not in self.manifest.app.partitions:
-            self.manifest.app.partitions.append(site.partitions)
-            if len(counts := self.manifest.app.partitions) > 1:
+        if is_unhooked and site.site not in self.record.trained_without_hook:
+            self.record.trained_without_hook.append(site.site)
+        if site.partitions and site.partitions not in self.record.partitions:
+            self.record.partitions.append(site.partitions)
+            if len(counts := self.record.partitions) > 1:
                 found = finding("repartitioned", first=counts[0], second=counts[1])
                 self.reporter.warn(for_operator(found))
 
     def note_retraining(self) -> None:
         """Note that no round is left in the model from before the sites had their hooks."""
-        app = self.manifest.app
-        assert app is not None
         hooked = {found.site for found in self.grid.sites.values() if found.has_audit_hook}
-        app.trained_without_hook = [site for site in app.trained_without_hook if site not in hooked]
+        self.record.trained_without_hook = sorted(set(self.record.trained_without_hook) - hooked)
 
     def _sites_and_state(self) -> tuple[int, ...]:
-        app = self.manifest.app
-        assert app is not None
-        facts = self.manifest.clients, app.state, app.trained_without_hook, app.partitions
-        return tuple(map(len, facts))
+        facts = self.record.state, self.record.trained_without_hook, self.record.partitions
+        return tuple(map(len, (self.manifest.clients, *facts)))
 
     def save_if_grown(self, state: Collection[str] = ()) -> None:
         """Save the manifest if it has more sites, or more facts about the app, than was saved."""
-        assert self.manifest.app is not None
-        self.manifest.app.state = sorted({*self.manifest.app.state, *state})
+        self.record.state = sorted({*self.record.state, *state})
         for site in {found.site for found in self.grid.sites.values()} - set(self.manifest.clients):
             self.manifest.clients[site] = ClientRecord()
         if self._sites_and_state() != self._saved:

@@ -133,8 +133,7 @@ class AppSites:
             aggregate = strategy.plain_mean
         elif type(strategy).aggregate_train in _OPTIMIZED_MEANS:
             aggregate = FedAvg(weighted_by_key=self._run.weight_key).aggregate_train
-        arrays = aggregate(self._number, received)[0]
-        if arrays is None:
+        if (arrays := aggregate(self._number, received)[0]) is None:
             return None
         if self._run.summed.mismatch(mean := as_numpy(arrays)):
             return mean

@@ -141,16 +141,20 @@ class SummedArrays:
             old = arrays[name]
             new = vector[offset : offset + old.size].reshape(old.shape).astype(old.dtype)
             offset += old.size
-            changed[name] = np.where(new <= 0, old, new) if self._is_positive(name, old) else new
+            is_positive = name in self.positive and (old > 0).all()
+            changed[name] = np.where(new <= 0, old, new) if is_positive else new
         return changed
-
-    def _is_positive(self, name: str, array: Vector) -> bool:
-        return name in self.positive and bool((array > 0).all())
 
     def write(self, path: Path, arrays: Arrays) -> None:
         """Write a model file, with the arrays as they are."""
         flags = tuple(True if name in self.shapes else None for name in arrays)
         ModelCard(tuple(arrays), flags, {"own-app": True}).write(path, list(arrays.values()))
+
+
+def differing_array(first: Arrays, given: Arrays) -> str | None:
+    """Name an array by which two models differ in their form, unless they may, as trees do."""
+    summed, unshared = SummedArrays.of(first), given.keys() ^ first.keys()
+    return (summed.mismatch(given) or min(unshared, default=None)) if summed.shapes else None
 
 
 def read_named(path: Path) -> dict[str, Vector]:

@@ -99,15 +99,17 @@ class HookedStart:
         self._store_round()
         return result
 
-    def state(self) -> State:
-        """What the rounds so far have changed."""
+    def noted_state(self) -> State:
+        """What the rounds so far have changed. The manifest notes the names, for a reset."""
         changes = self._changes["strategy"]
         changed, opaque = changes.of(attributes(self._strategy))
         # A restored value may equal the one that this object began with.
         restored = self._earlier.get("strategy", {}).keys() - set(opaque)
         changed |= {n: value for n, value in attributes(self._strategy).items() if n in restored}
         state = {kind: self._changes[kind].of(config)[0] for kind, config in self._configs.items()}
-        return state | {"strategy": changed, "lost": list(filter(changes.could_store, opaque))}
+        lost = list(filter(changes.could_store, opaque))
+        self._run.save_if_grown([*changed, *lost])
+        return state | {"strategy": changed, "lost": lost}
 
     @contextmanager
     def _hooks(self) -> Iterator[None]:
@@ -122,16 +124,12 @@ class HookedStart:
             for name in HOOKED:
                 del own[name]
             own.update(before)
-            self._note_state_names(self.state())
-
-    def _note_state_names(self, state: State) -> None:
-        self._run.save_if_grown([*state["strategy"], *state["lost"]])
+            self.noted_state()
 
     def _store_round(self) -> None:
         if self._row is not None:
-            self._row, state = None, self.state()
-            self._note_state_names(state)
-            self._phase.save(state)
+            self._row = None
+            self._phase.save(self.noted_state())
 
     def _is_done(self, number: int, kind: str, config: ConfigRecord) -> bool:
         self._configs[kind] = config

@@ -4,28 +4,25 @@ Only Flower's own loop may ask a client to fit, since it is the one that knows s
 So a training or a request runs on a thread of its own, which takes turns with that loop.
 """
 
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, Parameters
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import ClientManager
 from flwr.server import strategy as older
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.criterion import Criterion
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from clients.own_app.site_id import site_id
 from clients.protocol.instructions import derive_seed
-from clients.protocol.own_app import HANDSHAKE, SiteReply, handshake_content
 from fugas_app.forgettable.app_metrics import numbers_in
 from fugas_app.forgettable.arrays import Arrays
+from fugas_app.forgettable.site_grid import waited_for
 from fugas_app.forgettable.strategy_state import changed_for_now
 
 _OPTIMIZED_MEANS = {
@@ -74,10 +71,7 @@ class SiteManager(Criterion):
 
     def wait_for(self, num_clients: int, timeout: float = 86400) -> bool:
         """Wait until there are this many, for as long as Flower would."""
-        deadline = time.monotonic() + timeout
-        while (is_short := len(self) < num_clients) and time.monotonic() < deadline:
-            time.sleep(0.3)
-        return not is_short
+        return waited_for(lambda: len(self) >= num_clients, timeout)
 
     def select(self, client: ClientProxy) -> bool:
         return client.cid in self._shown and (not self._criterion or self._criterion.select(client))
@@ -114,36 +108,19 @@ class ProxyGrid:
                 raise ValueError(found.status.message)
             numbers: dict[str, Any] = {"loss": float(found.loss), **numbers_in(found.metrics)}
             return RecordDict({"m": MetricRecord(numbers | {"num-examples": found.num_examples})})
-        told = proxy.get_properties(
-            compat.recorddict_to_getpropertiesins(message.content), timeout, 0
-        )
-        # A client of `start_server` can have no mod, and its state begins with its connection.
-        if HANDSHAKE not in told.properties and not isinstance(proxy, GridClientProxy):
-            if "client-id" not in told.properties:
-                raise ValueError('its get_properties must return {"client-id": NAME}')
-            named = Context(
-                0, 0, {"client-id": str(told.properties["client-id"])}, RecordDict(), {}
-            )
-            return handshake_content(SiteReply(site=site_id(named)))
-        return compat.getpropertiesres_to_recorddict(told)
+        order = compat.recorddict_to_getpropertiesins(message.content)
+        return compat.getpropertiesres_to_recorddict(proxy.get_properties(order, timeout, 0))
 
     def _fit(self, messages: list[Message], proxies: dict[int, ClientProxy]) -> list[Message]:
-        results, self.failures = self.pause(
-            [
-                (proxies[m.metadata.dst_node_id], compat.recorddict_to_fitins(m.content, True))
-                for m in messages
-            ]
-        )
-        self.results = {node_of(proxy): (proxy, result) for proxy, result in results}
         asked, replies = {m.metadata.dst_node_id: m for m in messages}, []
+        fits = {n: compat.recorddict_to_fitins(m.content, True) for n, m in asked.items()}
+        results, self.failures = self.pause([(proxies[node], fits[node]) for node in fits])
+        self.results = {node_of(proxy): (proxy, result) for proxy, result in results}
         for node, (_, result) in self.results.items():
-            metrics = MetricRecord(
-                {**numbers_in(result.metrics), "num-examples": result.num_examples}
-            )
+            numbers = {**numbers_in(result.metrics), "num-examples": result.num_examples}
             arrays = compat.parameters_to_arrayrecord(result.parameters, keep_input=True)
-            replies.append(
-                Message(RecordDict({"a": arrays, "m": metrics}), reply_to=asked.pop(node))
-            )
+            content = RecordDict({"a": arrays, "m": MetricRecord(dict(numbers))})
+            replies.append(Message(content, reply_to=asked.pop(node)))
         # Flower's failures do not say whose they are.
         causes = (f[1].status.message if isinstance(f, tuple) else str(f) for f in self.failures)
         cause = next(causes, "the round was halted")
@@ -178,11 +155,6 @@ class OlderStrategy(Strategy):
     def __init__(self, strategy: older.Strategy, proxies: ProxyGrid) -> None:
         self.strategy, self.proxies, self.shown = strategy, proxies, None
         self.metrics: dict[str, Any] = {}
-
-    def await_round(self, choosing_sites: Any, number: int, arrays: Arrays) -> None:
-        """Let Flower's loop go on, until it calls `configure_fit`."""
-        self.choosing_sites = choosing_sites
-        self.proxies.pause(Ready(number, arrays))
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int, **_: Any) -> Result:  # type: ignore[override]
         """Run the rounds of fitting. Flower's loop does the evaluating."""

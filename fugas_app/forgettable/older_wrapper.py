@@ -7,7 +7,7 @@ from collections.abc import Callable
 from logging import WARNING
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -21,7 +21,7 @@ from clients.common.errors import InputError, quoted
 from fugas_app.errors import RunError
 from fugas_app.forgettable.arrays import as_numpy, as_record, read_named
 from fugas_app.forgettable.older_api import OlderStrategy, ProxyGrid, Ready, as_parameters, node_of
-from fugas_app.forgettable.wrapper import OUTERMOST, Forgettable, site_names
+from fugas_app.forgettable.wrapper import OUTERMOST, Forgettable, Wrapper, site_names
 from fugas_app.store.manifest_file import find_manifest
 from fugas_app.store.phase import INITIAL
 from strategies.core.central_dp import has_central_dp_caller
@@ -101,16 +101,16 @@ def _as_record(model: Any, name: str) -> ArrayRecord | None:
     return as_record(as_numpy(compat.parameters_to_arrayrecord(model, keep_input=True)))
 
 
-class OlderForgettable(Strategy):
+class OlderForgettable(Wrapper, Strategy):
     """Trains as `strategy` does or, given a request, retrains in the rounds of Flower's loop.
 
     The request is `forget`, with the keywords of `Forgettable.forget`.
     """
 
-    _turns: _Turns
-    _adapter: OlderStrategy
-    _step: Any
-    """What the thread last gave: `Ready`, a round's instructions, or at its end the arrays."""
+    _WITHHELD = dict.fromkeys(("start", "forget"), " on the older API. Pass it forget=")
+    _last = _played = 0
+    _turns = _adapter = _step = cast(Any, None)
+    """The last is what the thread gave: `Ready`, a round's instructions, or the final arrays."""
 
     def __init__(
         self, strategy: Strategy, out: Any, sums: bool = False, forget: Any = None, **request: Any
@@ -122,37 +122,17 @@ class OlderForgettable(Strategy):
             raise InputError(f"Forgettable takes no {quoted(min(unknown))}.")
         for name in request.keys() & {"model", "clean_arrays"}:
             request[name] = _as_record(request[name], name)
-        self.strategy, self.out = strategy, Path(out).expanduser().absolute()
-        self._leaving, self._request = site_names(() if forget in (None, "") else forget), request
-        self._trains = not (self._leaving or request.get("people"))
-        if self._trains and request.get("model"):
+        leaving, out = site_names(() if forget in (None, "") else forget), Path(out).expanduser()
+        if (trains := not (leaving or request.get("people"))) and request.get("model"):
             raise InputError("model= goes with a request. Name the site, with forget=.")
-        self._last, self._played = 0.0, 0
-
-    def __getattr__(self, name: str) -> Any:
-        """Give the strategy's other attributes, so that code which uses them can stay as it is."""
-        if name in ("start", "forget"):
-            raise AttributeError(
-                f"on the older API there is no {name}. Pass forget= to Forgettable."
-            )
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_own = name in ("strategy", "out") or name.startswith("_") or hasattr(type(self), name)
-        (super().__setattr__ if is_own else self.strategy.__setattr__)(name, value)
-
-    def _wrapped(self, proxies: Any = None) -> Forgettable:
-        kind = type(type(self.strategy).__name__, (OlderStrategy,), {})  # Receipts give its name.
-        self._adapter = kind(self.strategy, proxies)
-        return Forgettable(self._adapter, self.out)
-
-    def current_arrays(self) -> ArrayRecord:
-        """Read the model of the folder's last finished training or request."""
-        return Forgettable.current_arrays(self)  # type: ignore[arg-type]
+        vars(self).update(strategy=strategy, out=out.absolute())
+        vars(self).update(_leaving=leaving, _request=request, _trains=trains)
 
     def _work(self, manager: ClientManager, rounds: int | None) -> ArrayRecord:
         grid: Any = ProxyGrid(manager, self._turns.pause)
-        wrapped, request = self._wrapped(grid), dict(self._request)
+        kind = type(type(self.strategy).__name__, (OlderStrategy,), {})  # Receipts give its name.
+        self._adapter = kind(self.strategy, grid)
+        wrapped, request = Forgettable(self._adapter, self.out), dict(self._request)
         manifest, timeout = find_manifest(self.out, "federation"), request.get("timeout", 3600)
         given = _as_record(self.strategy.initialize_parameters(manager), "initial_parameters")
         if self._trains:

@@ -3,10 +3,13 @@
 import copy
 from base64 import b64encode
 from collections.abc import Collection, Sequence
+from functools import partial
+from logging import WARNING
 
+from flwr.common import log
 from flwr.common.serde import recorddict_to_proto
 
-from clients.common.errors import InputError, quoted, quoted_list
+from clients.common.errors import InputError, quoted_list
 from clients.protocol.own_app import PeopleOrder
 from fugas_app.errors import RunError
 from fugas_app.forgettable.app_run import AppRun
@@ -14,9 +17,10 @@ from fugas_app.forgettable.arrays import as_record
 from fugas_app.forgettable.hooked_start import StartArguments
 from fugas_app.forgettable.strategy_state import nested
 from fugas_app.forgettable.training import as_trained
-from fugas_app.settings.people_list import NamedPerson, tidied
-from fugas_app.store.inbox import InboxRequest, read_inbox
-from fugas_app.store.people import id_keys, new_request, note_sightings
+from fugas_app.settings.people_list import NamedPerson
+from fugas_app.store.inbox import read_inbox
+from fugas_app.store.people import note_sightings
+from fugas_app.store.people_batch import PeopleBatch
 
 _KEYWORDS = {"--set data.shared-ids=true": "shared_ids=True", "--confirm-absent": "confirm_absent="}
 """What an app passes in place of the command's flags that a refusal names."""
@@ -41,19 +45,17 @@ def _ask(run: AppRun, sites: Collection[str], trial: str | None = None) -> dict[
         manifest.clients[site].id_key = answer.id_key or manifest.clients[site].id_key
     manifest.save(run.out)
     if trial:
-        note_sightings(run.out, manifest, {site: told.sightings for site, told in answers.items()})
+        sightings = {site: told.sightings for site, told in answers.items()}
+        for warning in note_sightings(run.out, manifest, sightings):
+            run.reporter.warn(warning)
         manifest.inbox = read_inbox(run.out)
-    return {
-        site: answer.people_problem or "a client of start_client cannot leave a person out"
-        for site, answer in answers.items()
-        if answer.people_problem or not answer.id_key
-    }
+    return {site: told.people_problem for site, told in answers.items() if told.people_problem}
 
 
 def _trial(run: AppRun, arguments: StartArguments) -> str:
     """Have the strategy write a first round's message, which costs no privacy budget."""
     strategy = next(part for _, part in nested(run.strategy) if "accountant" not in vars(part))
-    config = as_trained(arguments, run.out, run.manifest.trainings[0]).train_config
+    config = as_trained(arguments, run, 0).train_config
     with run.choosing_sites(passes_over_absent=True):
         first = as_record(run.initial())
         messages = list(copy.copy(strategy).configure_train(1, first, config, run.grid))
@@ -64,7 +66,7 @@ def _trial(run: AppRun, arguments: StartArguments) -> str:
 
 def look_up(run: AppRun, arguments: StartArguments) -> dict[str, str]:
     """Have the sites look for the ids that none has found yet. Returns their problems."""
-    staying = {site for site in run.manifest.staying() if run.manifest.clients[site].classes}
+    staying = run.manifest.staying() & run.trained_sites()
     people = (r.person for r in read_inbox(run.out) if r.person and r.person.id)
     sites = {
         site
@@ -81,47 +83,28 @@ def record_people(
     confirmed: Collection[str],
     shared_ids: bool,
     arguments: StartArguments,
-) -> list[str]:
-    """Put each person's request on record, unless it cannot be met. Returns those refusals."""
-    manifest, refusals, named = run.manifest, [], dict[object, NamedPerson]()
+) -> tuple[bool, list[str]]:
+    """Put each person's request on record, unless it cannot be met.
+
+    Returns whether any is accepted, and the refusals. Those name ids, so no file may get them.
+    """
+    manifest = run.manifest
     shared_ids |= manifest.settings.data.shared_ids
     manifest.keep_id_settings(manifest.settings.data.model_copy(update={"shared_ids": shared_ids}))
-    for person in people:
-        try:
-            person = tidied(person, manifest.clients, shared_ids)
-            named.setdefault(person[:3], person)
-        except InputError as error:
-            refusals.append(f"{person.title()}: {error}")
-    sites = manifest.staying() if shared_ids else {person.site for person in named.values()}
+    batch = PeopleBatch(run.out, manifest, people, confirmed, shared_ids)
+    sites = manifest.staying() if shared_ids else {person.site for person in batch.people.values()}
     problems = _ask(run, sites - set(manifest.forgotten().clients))
-    keys, made = id_keys(manifest), list[tuple[NamedPerson, InboxRequest]]()
-    for person in named.values():
-        if person.site in keys and not keys[person.site]:
-            cause = next(iter(problems.values()), "it is not connected")
-            refusals.append(f"{person.title()}: its site has sent no key for ids, as {cause}.")
-            continue
-        request = new_request(
-            person.site, person.id, person.reference, keys.get(person.site), shared_ids
-        )
-        assert request.person is not None
-        request.person.confirmed = person.id in confirmed
+    cause = next(iter(problems.values()), "it is not connected")
+    made = batch.requests(no_key=f"its site has sent no key for ids, as {cause}.")
+    for _, request in made:
         request.save(run.out)
-        made.append((person, request))
     try:
-        problems = look_up(run, arguments)
+        kept = batch.withdraw_mistakes(made, partial(log, WARNING, "%s"), look_up(run, arguments))
     except Exception:  # Nothing has checked these ids.
         for _, request in made:
             request.path(run.out).unlink(missing_ok=True)
         raise
-    stored = {request.name: request.person for request in read_inbox(run.out)}
-    for person, request in made:
-        failed = [site for site in problems if shared_ids or site == person.site]
-        problem = (found := stored.get(request.name)) and found.problem
-        if found and (failed or problem):
-            request.path(run.out).unlink()
-            cause = f"site {quoted(failed[0])}: {problems[failed[0]]}." if failed else str(problem)
-            refusals.append(f"{person.title()}: {cause}")
-    manifest.inbox = read_inbox(run.out)
+    manifest.inbox, refusals = read_inbox(run.out), batch.refusals
     for flag, keyword in _KEYWORDS.items():
         refusals = [refusal.replace(flag, keyword) for refusal in refusals]
-    return [f"{refusal} It is not recorded." for refusal in refusals]
+    return bool(kept or not refusals), [f"{refusal} It is not recorded." for refusal in refusals]

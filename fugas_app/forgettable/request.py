@@ -9,6 +9,7 @@ from clients.protocol.instructions import Profile, Removal, Tally
 from fugas_app.audit.comparison_audit import ORIGINAL, cost
 from fugas_app.audit.doubts import on_the_word
 from fugas_app.audit.findings import Finding, finding
+from fugas_app.audit.verdict import Verdict
 from fugas_app.forgettable.app_audit import AppAudit, Reading, evaluated, keep_scores
 from fugas_app.forgettable.app_methods import AppMethods
 from fugas_app.forgettable.app_run import AppRun
@@ -19,8 +20,8 @@ from fugas_app.forgettable.training import as_trained
 from fugas_app.pipeline.choice import choose_method
 from fugas_app.pipeline.run import Outcome, Run
 from fugas_app.rounds.utility import goal_for, held_out_error, note_utility
-from fugas_app.store.manifest_entries import FORGOTTEN, LedgerRequest
-from fugas_app.store.phase import INITIAL, STAGES
+from fugas_app.store.manifest_entries import DAMAGED, FORGOTTEN, LedgerRequest
+from fugas_app.store.phase import INITIAL, STAGES, Row
 from strategies import RETRAININGS
 
 
@@ -35,8 +36,7 @@ class AppBackend:
     ) -> None:
         self._app, self._run, self._clean_arrays = app, run, clean_arrays
         app.manifest = run.manifest
-        self._given = arguments
-        self._arguments = as_trained(arguments, run.out, run.manifest.trainings[-1])
+        self._given, self._arguments = arguments, as_trained(arguments, app)
         self._replayed: dict[str, Tally] | None = None
         """The new model's held-out score, if that model is a training's in full."""
 
@@ -100,21 +100,19 @@ class AppBackend:
             app.summed.write(file, given)
         return first
 
-    def _findings(self, request: LedgerRequest, rounds: int) -> Iterator[Finding]:
+    def _findings(self, request: LedgerRequest, rows: list[Row]) -> Iterator[Finding]:
         app = self._app
         if request.clean and request.earlier_attempts and (names := app.uncleared()):
             yield finding("uncleared-state", names=names)
         if not request.clean and (others := app.current().keys() - app.summed.shapes.keys()):
             yield finding("running-statistics", names=sorted(others)[:3])
         if app.is_imported() and request.before == app.manifest.trainings[0].folder:
-            barred = app.barred()
-            staying = [s for s, r in app.manifest.clients.items() if r.classes and s not in barred]
-            yield finding("trained-unseen", clients=staying)
+            yield finding("trained-unseen", clients=app.trained_sites() - set(app.barred()))
         if request.clean and self._audit.lacked_state():
             yield finding("state-lost")
         if app.is_noised():
-            yield finding("privacy-budget", count=rounds)
-        if request.removal.people:
+            yield finding("privacy-budget", count=sum("clients" in row for row in rows))
+        if app.manifest.outstanding().people:
             yield finding("own-filter")
         yield finding("app-state")
 
@@ -141,7 +139,8 @@ class AppBackend:
         arrays = RecordedPhase.finished(self._app, methods.folder).arrays
         summary = methods.folder.summary()
         after = Reading({}) if summary.diverged else audit.read(arrays)
-        harm, relapsed = audit.harm(after, limits.max_accuracy_drop), None
+        reason, relapsed = audit.harm(after, limits.max_accuracy_drop), None
+        harm = Verdict(DAMAGED, reason) if reason else None
         if not (request.clean or harm) and audit.verdict(after).word == FORGOTTEN:
             relapsed = audit.read(methods.trained_on(arrays, limits.relapse_rounds), evaluate=False)
         if summary.replayed and not request.without:
@@ -159,9 +158,7 @@ class AppBackend:
             [{"stage": ORIGINAL} | old, {"stage": STAGES[0]} | new | cost([summary])],
             samples=sum(sum(record.classes.values()) for record in records),
             account=list(summary.account),
-            findings=list(
-                self._findings(request, sum("clients" in row for row in methods.folder.rows()))
-            ),
+            findings=list(self._findings(request, methods.folder.rows())),
             blind_spots=list(audit.blind_spots(after)),
             harm=harm,
             is_measured=bool(audit.tallies(after).keys() & audit.tallies(before).keys()),

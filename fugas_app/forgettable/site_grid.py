@@ -21,6 +21,14 @@ _FIRST_PATIENCE, _LATER_PATIENCE, _RETRY_AFTER = 600, 60, 300
 """Seconds. A node that failed the handshake is asked again now and then."""
 
 
+def waited_for(condition: Callable[[], object], seconds: float) -> bool:
+    """Wait until the condition holds, for at most this long. Tells whether it does."""
+    deadline = time.monotonic() + seconds
+    while not (holds := bool(condition())) and time.monotonic() < deadline:
+        time.sleep(0.3)
+    return holds
+
+
 class SiteGrid(Grid):
     """Asks each new node which site it is, and hides those in `barred()` from the strategy."""
 
@@ -95,7 +103,8 @@ class SiteGrid(Grid):
         for node in (node for node in due if node not in self._told):
             problem = (
                 f"node {node} did not say which site it is ({reasons.get(node, 'no answer')}). "
-                "Does its app have ClientApp(mods=[site_mod]), as the first mod?"
+                "Does its app have ClientApp(mods=[site_mod]), as the first mod? In place of "
+                "start_client, call clients.start_site."
             )
             if not self.sites:
                 raise InputError(problem)
@@ -144,19 +153,17 @@ class SiteGrid(Grid):
 
     def ask_about_people(self, orders: Mapping[int, PeopleOrder]) -> dict[str, SiteReply]:
         """Put a question to each of these nodes. Returns the sites' answers."""
-        found: dict[str, SiteReply] = {}
         questions = [
             Message(handshake_content(self.order.model_copy(update={"people": order})), node, kind)
             for node, order in orders.items()
             for kind in [self._told[node]]
         ]
-        for reply in self.exchange(questions):
-            if reply.has_error():
-                answer = SiteReply(people_problem=cause_of(reply.error.reason))
-            else:
-                answer = SiteReply.model_validate_json(handshake_in(reply.content) or "")
-            found[self.site_of(reply)] = answer
-        return found
+        return {
+            self.site_of(reply): SiteReply(people_problem=cause_of(reply.error.reason))
+            if reply.has_error()
+            else SiteReply.model_validate_json(handshake_in(reply.content) or "")
+            for reply in self.exchange(questions)
+        }
 
     def get_node_ids(self) -> list[int]:
         connected, barred = self.connected(), self._barred()

@@ -43,14 +43,17 @@ def central_dp(strategy: Strategy) -> dict[str, Any]:
     return {prefix: part for prefix, part in nested(strategy) if is_central_dp(part)}
 
 
+def _every_attribute(strategy: Strategy) -> dict[str, Any]:
+    return {at + name: v for at, part in nested(strategy) for name, v in vars(part).items()}
+
+
 def attributes(strategy: Strategy) -> dict[str, Any]:
-    """All attributes that could be state, by their path."""
+    """All attributes that could be state, by their path. A privacy budget stays spent."""
     return {
-        prefix + name: value
-        for prefix, part in nested(strategy)
-        for name, value in vars(part).items()
+        path: value
+        for path, value in _every_attribute(strategy).items()
         if not (callable(value) or isinstance(value, (*_STRATEGIES, PurePath, Logger)))
-        if name != "accountant"  # The privacy budget that is spent stays spent.
+        if path.rpartition(".")[2] != "accountant"
     }
 
 
@@ -61,12 +64,8 @@ def storable(strategy: Strategy) -> dict[str, Any]:
 
 def unstorable(strategy: Strategy) -> dict[str, Any]:
     """The attributes that no checkpoint can hold, such as a torch optimizer."""
-    modules = {
-        prefix + name: value
-        for prefix, part in nested(strategy)
-        for name, value in vars(part).items()
-        if callable(value) and hasattr(value, "state_dict")
-    }
+    found = _every_attribute(strategy).items()
+    modules = {n: v for n, v in found if callable(v) and hasattr(v, "state_dict")}
     return modules | {n: v for n, v in attributes(strategy).items() if checksum(v) is None}
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from flwr.serverapp.strategy import Result, Strategy
@@ -183,11 +182,10 @@ def train(
     start = HookedStart(phase, arguments, [*earlier, *phase.rows], state, number)
     result = start.run(len(earlier) + total - record.rounds_before)
     _check_result(phase, result)
-    state = start.state()
+    state = start.noted_state()
     if run.grid.keeps_state():
-        keep_scores(
-            phase.folder, evaluated(run, replace(arguments, evaluate_fn=None), phase.arrays)
-        )
+        at_sites = replace(arguments, evaluate_fn=None)
+        keep_scores(phase.folder, evaluated(run, at_sites, phase.arrays))
     finish(phase, state)
     for sentence in still_open(manifest):
         run.reporter.warn(sentence)
@@ -200,9 +198,9 @@ def store_configs(folder: PhaseFolder, arguments: StartArguments) -> None:
     write_packed(folder.path / CONFIGS, configs)
 
 
-def as_trained(arguments: StartArguments, out: Path, record: TrainingRecord) -> StartArguments:
+def as_trained(arguments: StartArguments, run: AppRun, place: int = -1) -> StartArguments:
     """The arguments, with the configs that a training was last given unless they have their own."""
-    configs = read_packed(out / record.folder / CONFIGS)
+    configs = read_packed(run.out / run.manifest.trainings[place].folder / CONFIGS)
     return replace(
         arguments,
         train_config=copy.deepcopy(arguments.train_config) or configs["train"],

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from logging import INFO, WARNING
@@ -24,7 +24,7 @@ from fugas_app.forgettable.hooked_start import HOOKED, StartArguments
 from fugas_app.forgettable.people import look_up, record_people
 from fugas_app.forgettable.request import AppBackend
 from fugas_app.forgettable.strategy_state import central_dp
-from fugas_app.forgettable.trained_model import TrainedModel, enter_model
+from fugas_app.forgettable.trained_model import enter_model
 from fugas_app.forgettable.training import new_manifest, train
 from fugas_app.pipeline.honour import honour
 from fugas_app.report.wandb_logging import log_to_open_run
@@ -81,11 +81,6 @@ def _stored(out: Path) -> Manifest:
     return manifest
 
 
-def _has_open_requests(out: Path) -> bool:
-    manifest = _found(out)
-    return bool(manifest and manifest.open_requests())
-
-
 def _arrays(name: str, record: object) -> Arrays | None:
     if not isinstance(record, ArrayRecord | None):
         raise InputError(f"{name} must be an ArrayRecord, not {type(record).__name__}.")
@@ -104,7 +99,29 @@ def _log(event: dict[str, Any]) -> None:
         log(WARNING if event["kind"] == "warning" else INFO, "%s", printable(event["text"]))
 
 
-class Forgettable:
+class Wrapper:
+    """Passes on the strategy's other attributes, so that code which uses them can stay as it is."""
+
+    strategy: Any
+    out: Path
+    _WITHHELD: Mapping[str, str]
+    """The attributes that are not passed on, and why."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._WITHHELD:
+            raise AttributeError(f"Forgettable has no {name}{self._WITHHELD[name]}.")
+        return getattr(object.__getattribute__(self, "strategy"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name in vars(self) or hasattr(type(self), name)
+        (super().__setattr__ if is_own else self.strategy.__setattr__)(name, value)
+
+    def current_arrays(self) -> ArrayRecord:
+        """Read the model of the folder's last finished training or request."""
+        return as_record(read_named(current_phase(self.out, _stored(self.out)).model))
+
+
+class Forgettable(Wrapper):
     """Wraps a Flower strategy, so that a site can be forgotten, and a receipt says so.
 
     The folder `out` keeps the model and the requests' receipts. With `sums`, it also keeps the sum
@@ -113,6 +130,8 @@ class Forgettable:
     Given a strategy of the older `flwr.server.strategy`, the result is such a strategy too. It
     takes a request here: as `forget=`, with the keywords of the method of that name.
     """
+
+    _WITHHELD = dict.fromkeys(HOOKED, ", since it records only the rounds that start runs")
 
     def __new__(cls, strategy: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(strategy, OlderApiStrategy):
@@ -134,21 +153,7 @@ class Forgettable:
                 "sums=True would store each site's updates, which central differential privacy "
                 "gives noise only once they are averaged. Leave it out."
             )
-        self.strategy, self._sums, self.out = strategy, sums, Path(out).expanduser().absolute()
-
-    def __getattr__(self, name: str) -> Any:
-        """Give the strategy's other attributes, so that code which uses them can stay as it is."""
-        if name in HOOKED:
-            raise AttributeError(
-                f"Forgettable has no {name}, since it records only the rounds that start runs."
-            )
-        return getattr(object.__getattribute__(self, "strategy"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("strategy", "_sums", "out") or hasattr(type(self), name):
-            super().__setattr__(name, value)
-        else:
-            setattr(self.strategy, name, value)
+        vars(self).update(strategy=strategy, out=Path(out).expanduser().absolute(), _sums=sums)
 
     def summary(self) -> NoReturn:
         """Refuse to be wrapped in turn. A wrapper's `start` calls this before its first round."""
@@ -174,14 +179,14 @@ class Forgettable:
                 require_up_to_date(self.out, manifest)
                 finish_interrupted(self.out, manifest, reporter.warn)
             manifest = manifest or new_manifest(self.strategy)
-            assert manifest.app is not None
-            if manifest.app.strategy != name and rounds_trained(self.out, manifest):
+            run = AppRun(self.strategy, grid, self.out, manifest, reporter, timeout)
+            if run.record.strategy != name and rounds_trained(self.out, manifest):
                 raise InputError(
-                    f"{self.out} was trained with {manifest.app.strategy}, not {name}. Wrap the "
+                    f"{self.out} was trained with {run.record.strategy}, not {name}. Wrap the "
                     "same kind of strategy, since a request may have to redo that training."
                 )
             try:
-                yield AppRun(self.strategy, grid, self.out, manifest, reporter, timeout)
+                yield run
             except Exception as error:
                 reporter.log("error", str(error))
                 raise
@@ -215,10 +220,6 @@ class Forgettable:
             result = train(run, as_numpy(initial_arrays), clean, num_rounds, arguments)
             create_keys(self.out)
             return result
-
-    def current_arrays(self) -> ArrayRecord:
-        """Read the model of the folder's last finished training or request."""
-        return as_record(read_named(current_phase(self.out, _stored(self.out)).model))
 
     def forget(
         self,
@@ -265,7 +266,8 @@ class Forgettable:
         leaving, staying = site_names(sites), site_names(retained)
         reference = None if reference is None else str(reference)
         named = named_in(people, reference)
-        if not all(leaving) or not (leaving or named or _has_open_requests(self.out)):
+        is_open = (found := _found(self.out)) and found.open_requests()
+        if not all(leaving) or not (leaving or named or is_open):
             raise InputError("name the site to forget, by its client-id or partition-id.")
         if method == UNDO and (named or not leaving):
             raise InputError(f"{UNDO} takes back whole sites. For people, name no method.")
@@ -274,24 +276,21 @@ class Forgettable:
         fresh, old = _arrays("clean_arrays", clean_arrays), _arrays("model", model)
         if old is None and num_rounds is not None:
             raise InputError("num_rounds goes with model=. A recorded training has its own.")
-        if old is not None and fresh is None:
-            raise InputError("model= needs clean_arrays=: first arrays that never saw the data.")
-        trained = None if old is None else TrainedModel(old, fresh or {}, num_rounds)  # type: ignore[arg-type]
         arguments = StartArguments.of(timeout, train_config, evaluate_config, evaluate_fn, more)
         changes = {"audit.max-accuracy-drop": max_accuracy_drop, "federation.wait": max(wait, 1e-9)}
         with ExitStack() as stack:
-            app, refusals = None, []
-            if trained or named:
-                if not trained:
-                    _stored(self.out)
+            app, refusals = None, list[str]()
+            if old is not None:
                 app = stack.enter_context(self._opened(grid, "forget", timeout))
-            if app and trained:
-                enter_model(app, trained, arguments, leaving, staying, wait)
-            if app and named:
+                enter_model(app, old, fresh, num_rounds, arguments, leaving, staying, wait)
+            if named:
+                _stored(self.out)
+                app = app or stack.enter_context(self._opened(grid, "forget", timeout))
                 app.await_sites(False, wait, but=(*leaving, *site_names(without)))
                 confirmed = site_names(confirm_absent)
-                refusals = record_people(app, named, confirmed, shared_ids, arguments)
-                if not (leaving or len(refusals) < len(named)):
+                is_any, refusals = record_people(app, named, confirmed, shared_ids, arguments)
+                if not (leaving or is_any):
+                    stack.close()  # Or the error, with its ids, would go into the folder's log.
                     raise_all(refusals)
             manifest = _stored(self.out)
             require_clients(staying, list(manifest.clients), keep_one=False)
@@ -317,7 +316,7 @@ class Forgettable:
                 _honour(app, job, arguments, fresh)
             except Exception:
                 for refusal in refusals:
-                    app.reporter.warn(refusal)
+                    log(WARNING, "%s", refusal)
                 raise
         raise_all(refusals)
         return self.current_arrays()

@@ -50,14 +50,14 @@ server.start_server(server_address=address, strategy=strategy, config=ServerConf
 np.savez("model.npz", *strategy.current_arrays().to_numpy_ndarrays())
 """
 CLIENT = """
-Site.get_properties = lambda self, config: {"client-id": str(self.site)}
-client.start_client(server_address=address, client=Site(int(sys.argv[1])).to_client())
+from clients import start_site
+start_site(sys.argv[1], lambda _: Site(int(sys.argv[1])), server_address=address)
 """
 
 
 def test_under_start_server(tmp_path):
     def start(code, *arguments):
-        lead = "from numpy_client import *; from flwr import client, server; import sys"
+        lead = "from numpy_client import *; from flwr import server; import sys"
         script = f"{lead}; address = '127.0.0.1:{port}'{code}"
         env = environment(PYTHONPATH=os.pathsep.join(map(str, (EXAMPLE, EXAMPLE.parents[1]))))
         log = tmp_path / f"log{''.join(arguments)}"

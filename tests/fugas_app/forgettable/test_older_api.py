@@ -16,6 +16,7 @@ from flwr.serverapp import ServerApp
 
 from clients import site_mod
 from clients.common.errors import InputError
+from clients.own_app.start_site import site_app
 from fugas_app import Forgettable
 from fugas_app.errors import RunError
 from fugas_app.forgettable.arrays import unnamed_statistics
@@ -168,6 +169,55 @@ def test_two_old_models_inside_the_strategy_give_the_same_bits(name, method, tmp
         ends.append(by_server_fn(wrapped, grid_of(level=True), ROUNDS if method is None else 3))
         assert last_receipt(tmp_path / str(seed))["verdict"] == "retrained"
     assert same(*ends)
+
+
+class Remembering(Site):
+    """Mixes in the model that it was sent last, as MOON and FedDyn keep an earlier model."""
+
+    last = None
+
+    def evaluate(self, parameters, config):
+        self.last = parameters
+        return super().evaluate(parameters, config)
+
+    def fit(self, parameters, config):
+        mixed = [(a + b) / 2 for a, b in zip(parameters, self.last or parameters, strict=True)]
+        self.last = parameters
+        return super().fit(mixed, config)
+
+
+def started_sites(client_fn):
+    """Each site has the app that `start_site` runs, with its clients in memory."""
+    apps = {site: site_app(site, partial(client_fn, site)) for site in range(4)}
+    return FlowersGrid(lambda message, ctx: apps[ctx.node_config["partition-id"]](message, ctx))
+
+
+def test_a_client_that_lives_on_in_memory_is_built_anew_for_a_retraining(tmp_path):
+    def build(site, context):
+        built.append(site)
+        return Remembering(site, [], level=True).to_client()
+
+    ends = []
+    for seed in (0, 1):
+        built, grid = [], started_sites(build)
+        old = by_workflow(make(arrays=first(seed)), grid, 2)
+        how = {"model": old, "clean_arrays": first(9), "method": "retrain"}
+        ends.append(
+            by_workflow(Forgettable(make(), tmp_path / str(seed), forget=1, **how), grid, 3)
+        )
+        assert last_receipt(tmp_path / str(seed))["verdict"] == "retrained"
+        assert sorted(built) == [0, 0, 1, 2, 2, 3, 3]
+    assert same(*ends)
+
+
+def test_a_client_that_is_not_built_anew_gets_no_verdict(tmp_path):
+    clients = [Remembering(site, []) for site in range(4)]
+    with pytest.raises(InputError, match="builds a new client"):
+        site_app("0", clients[0].to_client())
+    grid = started_sites(lambda site, context: clients[site].to_client())
+    with pytest.raises(RunError, match="builds a new client"):
+        by_workflow(Forgettable(make(), tmp_path, forget=1, model=first(3), clean=True), grid)
+    assert not list(tmp_path.glob("receipts/*"))
 
 
 def test_flowers_rounds_are_a_ceiling_and_the_next_run_goes_on(tmp_path):

@@ -21,7 +21,15 @@ from fugas_app.errors import RunError
 from fugas_app.operations.status import status_of
 from fugas_app.store.manifest_file import load_manifest
 from tests.fugas_app.forgettable import test_older_api as older
-from tests.own_apps import WatchedGrid, bits, client_app, initial, last_receipt, samples
+from tests.own_apps import (
+    WatchedGrid,
+    bits,
+    client_app,
+    initial,
+    last_findings,
+    last_receipt,
+    samples,
+)
 
 
 def rows_of(site, changed=(), wraps=True):
@@ -82,6 +90,33 @@ def test_a_mistyped_id_is_refused_and_holds_up_nobody(tmp_path):
     assert certificates(tmp_path) == {"A": "retrained"}
     wrapped.forget(grid, people={1: "P-30"}, confirm_absent="P-30", reference="B")
     assert certificates(tmp_path)["B"] == "nothing-found"
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"P-3" in f.read_bytes()]
+
+
+def test_a_request_is_checked_as_on_the_command_line(tmp_path, caplog):
+    def data(context):
+        return kept_rows(samples(0), ["anna-1", "Anna-1", "bert-2"] * 10)
+
+    wrapped = trained(tmp_path, grid := WatchedGrid(client_app(data=data)))
+    with pytest.raises(InputError, match="reference"):
+        wrapped.forget(grid, people=["1=anna-1"] * 2, reference="ticket anna-1")
+    wrapped.forget(grid, 2, people=["1=anna-1", "1=carl-3"], confirm_absent="1=carl-3")
+    assert [r.levelname for r in caplog.records if "1=anna-1" in r.getMessage()] == ["WARNING"]
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"anna-1" in f.read_bytes()]
+    assert "own-filter" in last_findings(tmp_path)
+
+
+def test_a_site_that_ignores_what_kept_rows_returns_sends_no_update(tmp_path):
+    def careless(context):
+        rows_of(site := context.node_config["partition-id"])
+        return samples(site)
+
+    wrapped, grid = trained(tmp_path), WatchedGrid(client_app(data=careless))
+    with pytest.raises(InputError, match=r'site "1".*num-examples'):
+        wrapped.forget(grid, people={1: "P-3"})
+    assert not load_manifest(tmp_path).requested()
+    wrapped.start(grid, wrapped.forget(grid_of(), people={1: "P-3"}), 1)
+    assert [reply.has_error() for reply in grid.replies] == [False, True, False, False]
 
 
 def test_a_site_that_does_not_wrap_its_data_is_neither_certified_nor_trained_with(tmp_path):

@@ -17,6 +17,7 @@ from fugas_app import Forgettable
 from fugas_app.errors import RunError
 from fugas_app.operations.status import status_of
 from fugas_app.store.manifest_file import load_manifest
+from results.local_grid import LocalGrid
 from tests.certificates import issued
 from tests.own_apps import (
     ALL_FOUR,
@@ -118,6 +119,15 @@ def test_a_folder_of_another_model_is_refused(old, tmp_path):
     with pytest.raises(InputError, match="holds another model"):
         forget(tmp_path, WatchedGrid(), initial(3), 2)
     assert load_manifest(tmp_path).requested().clients == ("1",)
+
+
+@pytest.mark.parametrize("typed", ["Clinic-1", "clinic_1", "clinic 01"])
+def test_a_leaver_that_is_away_is_no_misspelling_of_a_site_that_is_there(typed, old, tmp_path):
+    grid = LocalGrid(client_app(), [{"client-id": f"clinic-{n}"} for n in (0, 1, 10)])
+    for retained in (["clinic-0"], ["clinic-0", "clinic-1"]):
+        with pytest.raises(InputError, match='"clinic-1"'):
+            forget(tmp_path, grid, old, typed, retained=retained)
+    assert {file.name for file in tmp_path.glob("[!.]*")} <= {"fugas.log"}
 
 
 def test_a_leaver_that_is_away_needs_the_list_of_those_who_stay(old, tmp_path):
