@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clients.common.errors import InputError
-from clients.data.readers.images import entries, files_below, unread_warnings
+from clients.data.readers.images import entries, files_below, files_unnamed, unread_warnings
 from clients.data.samples import TEXT, Samples, texts
 from clients.data.site import Site
 from clients.protocol.data_settings import DataSettings
@@ -57,7 +57,8 @@ def _samples(folder: Path, data: DataSettings, cautions: list[str]) -> Samples:
     form = ".txt in a class's folder" if data.has_classes else ".txt"
     cautions += unread_warnings({*files_below(folder)} - {*files}, form)
     names = [unicodedata.normalize("NFC", file.relative_to(folder).as_posix()) for file in files]
-    said = [read_table_text(file, data).text for file in files]
+    with files_unnamed(folder):
+        said = [read_table_text(file, data).text for file in files]
     if data.task == LANGUAGE:
         source = texts(said, [""] * len(said))
         return Samples.without_classes(source, names=names, known_by_name=True, has_ids=True)

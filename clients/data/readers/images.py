@@ -1,18 +1,26 @@
 """Read a folder that has one folder of images per class."""
 
+import mimetypes
 import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from clients.common.errors import InputError, quoted, quoted_list, raise_all
-from clients.data.readers.pixels import PixelSurvey, pixels_of, refusing_damage, surveyed
+from clients.common.errors import InputError, may_quote_data, quoted, quoted_list, raise_all
+from clients.data.readers.pixels import (
+    NoPixelRangeError,
+    PixelSurvey,
+    pixels_of,
+    refusing_damage,
+    surveyed,
+)
 from clients.data.samples import Array, Samples, Stream
 from clients.data.shared_cache import shared_arrays
 from clients.protocol.data_settings import DataSettings
@@ -42,11 +50,26 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES + UNREADABLE and not path.is_dir()
 
 
+@contextmanager
+def files_unnamed(folder: Path) -> Iterator[None]:
+    """A file's name may be a person's id, so a refusal that leaves the site names its folder."""
+    try:
+        yield
+    except InputError as error:
+        if may_quote_data() or isinstance(error, NoPixelRangeError):
+            raise
+        raise InputError(
+            f"a file below {folder} cannot be used. fugas inspect at the site says which, and why."
+        ) from None
+
+
 def files_below(folder: Path, depth: int = 8) -> list[Path]:
     """List the files in a folder and in its subfolders."""
     if not depth:
         raise InputError(f"{folder} is nested too deeply. Is it a link to one of its parents?")
-    return [f for e in entries(folder) for f in (files_below(e, depth - 1) if e.is_dir() else [e])]
+    found = entries(folder)
+    with files_unnamed(folder):
+        return [f for e in found for f in (files_below(e, depth - 1) if e.is_dir() else [e])]
 
 
 class ImageFolder(NamedTuple):
@@ -58,10 +81,13 @@ class ImageFolder(NamedTuple):
 
 def unread_warnings(files: Iterable[Path], form: str) -> list[str]:
     """Count by their suffixes the files that are passed over, since they are not in this `form`."""
+    usual = {*_NOTES, *mimetypes.types_map}  # What follows another full stop may be a surname.
+    suffixes = (file.suffix.lower() for file in files)
+    counts = Counter(end if end in usual or may_quote_data() else "" for end in suffixes)
     return [
-        f"{count:,} files {f'that end in {quoted(suffix)}' if suffix else 'with no suffix'} are "
+        f"{count:,} files {f'that end in {quoted(end)}' if end else 'with no usual suffix'} are "
         f"not read. If they are samples, save them as {form}."
-        for suffix, count in sorted(Counter(file.suffix.lower() for file in files).items())
+        for end, count in sorted(counts.items())
     ]
 
 
@@ -97,7 +123,8 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     ):
         folder = inner  # An archive was unpacked into a folder of its own name.
     faults = [
-        f"{stray} lies in no class folder. Move it into its class's folder."
+        f"{stray if may_quote_data() else f'an image in {folder}'} lies in no class folder. "
+        "Move it into its class's folder."
         for stray in filter(is_image, entries(folder))
     ]
     found = [file for entry in entries(folder) if entry.is_dir() for file in files_below(entry)]
@@ -121,11 +148,12 @@ def read_image_folder(folder: Path, data: DataSettings) -> ImageFolder:
     shape = (len(files), data.image_size, data.image_size, 1 if data.grey else 3)
 
     def read(row: int, survey: PixelSurvey | None = None) -> Array:
-        return _read_image(files[row], data, survey)
+        with files_unnamed(folder / labels[row]):
+            return _read_image(files[row], data, survey)
 
     def read_all() -> dict[str, Array]:
         cautions, damage = surveyed(len(files), data, read, x := np.empty(shape, np.uint8))
-        raise_all(faults + damage)
+        raise_all([*dict.fromkeys(faults + damage)])
         return {"x": x, "cautions": np.array(cautions, str)}
 
     source: Array | Stream

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from clients.common.errors import InputError
+from clients.common.errors import InputError, data_unquoted
 from clients.data.readers import images
 from clients.data.readers.folders import site_entries
 from clients.data.readers.sources import open_site
@@ -110,6 +110,30 @@ def test_images_and_their_masks_are_no_classes(tmp_path, pair):
 def test_masks_among_a_classes_images_are_warned_of(tmp_path, other, warning):
     write(tmp_path, "cat/0.png", other)
     assert [warning in found for found in read(tmp_path).cautions] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("memory", [1 << 30, 0])
+@pytest.mark.parametrize(
+    "name", ["cat/PAT-3/a.png", "PAT-3.png", "cat/PAT-3" + "/a" * 9, "cat/PAT-3.txt", "cat/a.PAT-3"]
+)
+def test_only_the_site_is_told_the_name_of_a_file(tmp_path, monkeypatch, memory, name):
+    def message():
+        settings = DataSettings(text_column="text" if name.endswith("txt") else None, holdout=1e-9)
+        try:
+            site = open_site(str(tmp_path), "c", settings)
+            site.train.inputs()
+        except InputError as error:
+            return str(error).upper()
+        return " ".join(site.cautions).upper()
+
+    monkeypatch.setattr(images, "MOST_BYTES_IN_MEMORY", memory)
+    write(tmp_path, "cat/0.png")
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_bytes(b"\xff")
+    assert "PAT-3" in message()
+    with data_unquoted():
+        assert message()
+        assert "PAT-3" not in message()
 
 
 def archive(tmp_path, x_train, x_test=None, **settings):
