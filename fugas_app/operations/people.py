@@ -1,6 +1,5 @@
 """`fugas forget --person`: record people's requests, have the sites check them, and honour them."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,39 +8,27 @@ from clients.data.tables.formats import column_name
 from fugas_app import terminal
 from fugas_app.operations import commands
 from fugas_app.settings.job import Job
-from fugas_app.settings.name_checks import is_among, require_known_ids
-from fugas_app.settings.people_list import NamedPerson, tidied
-from fugas_app.store.inbox import InboxRequest, read_inbox
+from fugas_app.settings.name_checks import require_known_ids
+from fugas_app.settings.people_list import NamedPerson
 from fugas_app.store.ledger import method_for, require_same_ids
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_file import load_manifest
-from fugas_app.store.people import id_keys, new_request
+from fugas_app.store.people import id_keys
+from fugas_app.store.people_batch import PeopleBatch
 from strategies import CERTAIN_METHODS
 
 
-class Batch:
-    """The people whom one command names. One that is refused does not hold up the others."""
+class Batch(PeopleBatch):
+    """The people whom one command names."""
 
     def __init__(self, job: Job, people: Sequence[NamedPerson]) -> None:
-        self.out, self._confirmed = Path(str(job.settings.out)), job.confirmed
-        self.manifest = manifest = load_manifest(self.out, "federation")
+        manifest = load_manifest(out := Path(str(job.settings.out)), "federation")
         _require_usable(job, manifest)
         ids = {name for person in people for name in person.spellings()}
         sites = [name for name in job.confirmed if name.strip() not in ids]
         require_known_ids(job.model_copy(update={"confirmed": sites}), manifest.clients)
-        sharing: dict[str | None, list[str]] = defaultdict(list)
-        for person in people:
-            sharing[person.reference].append(person.id.strip())
         self.job = job.model_copy(update={"confirmed": tuple(sites), "reference": None})
-        self.refusals: list[str] = []
-        self.people: dict[tuple[object, ...], NamedPerson] = {}
-        for person in people:
-            try:
-                person = tidied(person, manifest.clients, job.settings.data.shared_ids)
-                _require_no_id(person.reference, sharing[person.reference])
-                self.people.setdefault(person[:3], person)
-            except InputError as error:
-                self.refusals.append(f"{person.title()}: {error}")
+        super().__init__(out, manifest, people, job.confirmed, job.settings.data.shared_ids)
 
     def look_up(self, sites: set[str]) -> Job:
         """Return the job that asks the sites, and waits for these."""
@@ -57,39 +44,6 @@ class Batch:
         if lacking := {site for site in sites if is_new or keys[site] is None}:
             commands.run_forgetting(self.look_up(lacking))
             self.manifest = load_manifest(self.out)
-
-    def requests(self) -> list[tuple[NamedPerson, InboxRequest]]:
-        """Make the unsaved requests."""
-        keys, shared, made = id_keys(self.manifest), self.job.settings.data.shared_ids, []
-        told = {(r.person.site, r.reference) for r in self.manifest.inbox if r.person}
-        for person in self.people.values():
-            if (
-                person.site not in keys
-                and person.reference
-                and (person.site, person.reference) in told
-            ):
-                continue  # No site is left that could tell that it is the same person again.
-            if person.site in keys and not keys[person.site]:
-                self.refusals.append(
-                    f"{person.title()}: its site has no ids, or has yet to send its key for "
-                    "them. Connect it, and name their column in data.id-column."
-                )
-                continue
-            request = new_request(
-                person.site, person.id, person.reference, keys.get(person.site), shared
-            )
-            assert request.person is not None
-            request.person.confirmed = any(
-                is_among(n, self._confirmed) for n in (*person.spellings(), person.site) if n
-            )
-            made.append((person, request))
-        return made
-
-
-def _require_no_id(reference: str | None, ids: Sequence[str]) -> None:
-    # A short number may be in a ticket's by chance.
-    if reference and any(len(own) > 3 + 2 * own.isdecimal() and own in reference for own in ids):
-        raise InputError("its reference holds a person's id, and is stored. Give another.")
 
 
 def _require_usable(job: Job, manifest: Manifest) -> None:
@@ -109,19 +63,6 @@ def _require_usable(job: Job, manifest: Manifest) -> None:
         )
 
 
-def _withdraw_mistakes(batch: Batch, made: Sequence[tuple[NamedPerson, InboxRequest]]) -> None:
-    stored = {request.name: request.person for request in read_inbox(batch.out)}
-    for person, request in made:
-        if (found := stored.get(request.name)) and found.problem:
-            request.path(batch.out).unlink()
-            batch.refusals.append(f"{person.title()}: {found.problem}")
-        elif found and any(seen.look_alikes for seen in found.sightings.values()):
-            terminal.warn(
-                f"{person.title()}: some ids differ from it only in case, spaces or zeros, "
-                "and their rows stay. If they are the same person's, name those spellings too."
-            )
-
-
 def forget_people(job: Job, people: Sequence[NamedPerson]) -> bool:
     """Record a request for each person, and unless the job is `record_only`, honour all open ones.
 
@@ -129,13 +70,12 @@ def forget_people(job: Job, people: Sequence[NamedPerson]) -> bool:
     """
     batch = Batch(job, people)
     batch.fetch_keys()
-    made, before, is_seen = batch.requests(), len(batch.refusals), False
+    made, is_seen = batch.requests(), False
     for _, request in made:
         request.save(batch.out)
     if made:
         commands.look_up(batch.look_up({person.site for person, _ in made}))
-        _withdraw_mistakes(batch, made)
-    if accepted := len(made) - (len(batch.refusals) - before):
+    if accepted := batch.withdraw_mistakes(made, terminal.warn):
         terminal.say(f"People on record, and barred from training from now on: {accepted:,}.")
     manifest = load_manifest(batch.out)
     is_due = manifest.open_requests() or not all(
