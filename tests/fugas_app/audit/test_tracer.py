@@ -89,7 +89,7 @@ def test_a_request_is_decided_without_retrain_and_the_site_finds_the_receipts_z(
     folder, capsys, monkeypatch, what, part
 ):
     monkeypatch.chdir(folder)
-    (folder / "list.txt").write_text("\n".join(map(str, range(300))))
+    (folder / "list.txt").write_text("\n".join(["index", *map(str, range(300))]))
     part, said = {key: folder / value for key, value in part.items()}, []
     curves = {"unlearn.measure-every": 2}
     closing = request(folder, changes=curves, reporter=Recorder(said.append), report=True, **what)
@@ -113,9 +113,9 @@ def test_check_looks_for_a_list_where_a_request_does(folder, tmp_path, capsys, m
         return check(folder, "before.safetensors", capsys, samples=Path("list.txt"))["samples"]
 
     monkeypatch.chdir(tmp_path)
-    (folder / "list.txt").write_text("1\n2\n3\n")
+    (folder / "list.txt").write_text("index\n1\n2\n3\n")
     assert samples_found() == 3
-    (tmp_path / "list.txt").write_text("1\n2\n")
+    (tmp_path / "list.txt").write_text("index\n1\n2\n")
     with pytest.raises(InputError, match="they differ"):
         samples_found()
     (folder / "list.txt").unlink()
@@ -133,7 +133,7 @@ def test_a_class_is_traced_at_every_client_that_holds_it(folder):
 
 @pytest.mark.slow
 def test_a_handful_of_samples_is_inconclusive_and_that_is_said_first(folder):
-    (folder / "list.txt").write_text("1\n2\n3\n")
+    (folder / "list.txt").write_text("index\n1\n2\n3\n")
     said = []
     closing = request(folder, lists={"a": "list.txt"}, reporter=Recorder(said.append))
     assert "too little power: on these 3 samples" in said[0]
