@@ -153,6 +153,7 @@ class FinetuneSettings(Section):
     """The `finetune.*` settings: which parts of a Hugging Face model are trained, and how."""
 
     mode: Literal["lora", "lora-b", "head", "full"] = "lora"
+    """For images, the default is `full`."""
     rank: int = Field(default=8, ge=1)
     targets: Annotated[tuple[str, ...], Listed] = ()
     """The layers that get LoRA's factors. By default, those that peft picks for the model."""
