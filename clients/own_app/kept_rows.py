@@ -54,6 +54,7 @@ class _Filter:
                 )
 
     def people_among(self, ids: Sequence[str]) -> People:
+        """The owners of a data set's rows, with those whom the site must leave out."""
         unusable = unusable_ids(ids, _MISSING)
         unnamed = [place for place, name in enumerate(ids) if name in unusable]
         owners = [(name, place) for place, name in enumerate(ids)]
