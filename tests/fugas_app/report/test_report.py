@@ -8,6 +8,7 @@ import re
 import pytest
 
 from fugas_app.events import printable
+from fugas_app.operations.publishing import show_results
 from fugas_app.report import curves, tables
 from fugas_app.report.results import lines_of, summary_table, write_csv
 from fugas_app.store.files import file_name
@@ -33,6 +34,15 @@ def test_the_report_is_one_offline_file_with_every_figure(tmp_path):
     assert cell in page
     assert cell in (tmp_path / "results.md").read_text()
     assert cell.replace("±", r"$\pm$") in (tmp_path / "results.tex").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strength", [0, 0.25])
+def test_the_terminals_table_says_when_nothing_tested_for_memorising(tmp_path, capsys, strength):
+    compare(tmp_path, TINY | {"methods": "retrain", "tracer.strength": strength})
+    capsys.readouterr()
+    show_results(tmp_path)
+    assert ("no tracer" in capsys.readouterr().out) == (strength == 0)
 
 
 @pytest.mark.slow
