@@ -196,7 +196,7 @@ def test_a_key_is_made_once_for_its_owner_alone(tmp_path):
     file.write_bytes(f" {key.secret.hex().upper()}\r\n".encode("utf-16"))
     assert SiteKey.read_or_create(file) == key
     file.write_text(key.secret.hex()[:-1])
-    with pytest.raises(InputError, match="site.key is not a secret key"):
+    with pytest.raises(InputError, match=r"site\.key is not a secret key"):
         SiteKey.read_or_create(file)
     with pytest.raises(InputError, match="cannot create"):
         SiteKey.read_or_create(tmp_path / "nowhere/site.key")
