@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from clients.common.errors import InputError, natural_order, quoted_list
 from clients.data.people import People
+from clients.data.sample_lists import unusable_ids
 from clients.data.sample_marks import MarkFinder
 from clients.data.samples import Array, Samples, Stream, merged_classes
 from clients.data.site_key import SiteKey
 from clients.data.tables.feature_encoding import described_anew, encoded, require_kinds
 from clients.data.tables.origin import SideColumns, TableOrigin
 from clients.protocol.instructions import Part, Profile, Removal, Scope
+from clients.protocol.problems import NO_CLASS
 from clients.protocol.schema import Column, Feature, Schema
 
 
@@ -65,6 +68,8 @@ class Site:
     """Set once a person has asked to be forgotten. Its places count `train`, and then `test`."""
     agreed: Schema | None = None
     """The schema that it was conformed to. The samples' classes begin with that schema's."""
+    absent: Array | None = None
+    """In a shadow training: the mask of the training samples that it does without."""
     _fits_without: list[Removal] = field(default_factory=list, init=False, repr=False)
     """What was barred when `require_fit` last passed, since each round of training asks again."""
 
@@ -175,11 +180,33 @@ class Site:
     def divide(self, samples: Samples, scope: Scope) -> Division:
         """Divide `self.train` or `self.test` into what stays and what is to be forgotten."""
         allowed = ~self._covered(samples, scope.excluded)
+        if self.absent is not None and samples is self.train:
+            allowed &= ~self.absent
         requested = self._covered(samples, scope.request)
         withheld = self._covered(samples, scope.withheld)
         if self.people:  # Whatever the scope says, nobody who has asked is trained on.
             withheld |= self._part_for(samples, self.people.left_out)
         return Division(keep=allowed & ~requested & ~withheld, forget=allowed & requested)
+
+    def people_of(self, samples: Samples) -> Array:
+        """Number the samples, so that the rows of one id or the files of one folder share a number.
+
+        The folder is the first below any class's. If there is only one, it is nobody's.
+        """
+        names = samples.sample_names()
+        if self.table is None:
+            below = samples.classes != (NO_CLASS,)
+            paths = [PurePosixPath(name).parts[below:] for name in names]
+            owners = [path[0] if len(path) > 1 else "" for path in paths]
+            owners = owners if len(set(owners) - {""}) > 1 else [""] * len(names)
+        else:
+            from clients.data.tables.columns import missing_spellings  # It imports Arrow.
+
+            unusable = unusable_ids(names, missing_spellings(self.table.data))
+            owners = ["" if name in unusable else name for name in names]
+        numbers: dict[str | int, int] = {}
+        keys = (owner or row for owner, row in zip(owners, samples.rows.tolist(), strict=True))
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
     def profile(self, scope: Scope) -> Profile:
         """Count, by class, the training samples that stay and that are to be forgotten."""

@@ -201,6 +201,15 @@ class Evaluator:
         finite = torch.cat(logits).float().nan_to_num(0.0).clamp(-1e30, 1e30)
         return finite.log_softmax(dim=1).cpu().numpy()
 
+    @torch.no_grad()
+    def margins(self, mask: Array) -> Array:
+        """Return how well the loaded model fits the training samples at which `mask` is true."""
+        self.model.eval()
+        seed_everything(self._seed)
+        batches = Shard.of(self.as_trained, mask).in_order(EVALUATION_BATCH)
+        found = [self.problem.margins(self.model, batch).cpu().double() for batch in batches]
+        return torch.cat(found).numpy() if found else np.zeros(0)
+
     def mean_loss(self, loader: BatchLoader, mask: Array) -> float:
         """Return the loaded model's mean loss on the samples at which `mask` is true."""
         outputs, labels = self.outputs(loader, mask), loader.labels.cpu().numpy()[mask]

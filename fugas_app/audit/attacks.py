@@ -25,12 +25,18 @@ class Attack:
     tpr: float
     """The true-positive rate at 1% false positives."""
     curve: tuple[Vector, Vector] = field(repr=False)
-    decisions: dict[str, float] = field(default_factory=dict)
+    more: dict[str, float] = field(default_factory=dict)
+    """The figures that only this attack has."""
 
     @property
     def error(self) -> float:
         """The standard error of the AUC, as its bootstrap interval implies it."""
         return (self.high - self.low) / (2 * 1.96)
+
+    def figures(self, prefix: str) -> dict[str, float]:
+        """Name its figures as columns of results.csv."""
+        own = {"auc": self.auc, "auc_low": self.low, "auc_high": self.high, "tpr_at_1pct": self.tpr}
+        return {f"{prefix}_{name}": value for name, value in (own | self.more).items()}
 
 
 def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vector, Vector]:

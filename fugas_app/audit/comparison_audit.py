@@ -19,6 +19,7 @@ from fugas_app.store.files import read_stored
 from fugas_app.store.manifest import Manifest
 from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, Row, SeedFolder, Summary
+from fugas_app.store.shadows import read_scores
 from fugas_app.store.tensors import read_model
 from strategies import EXACT, RETRAIN
 
@@ -67,7 +68,8 @@ class SeedAudit:
         key = phase.path, second.done
         if key not in self._known:
             reference = second.scores() if second.done and second.path != phase.path else None
-            self._known[key] = Evidence(phase.scores(), self._groups, reference)
+            shadows = [*read_scores(phase)]
+            self._known[key] = Evidence(phase.scores(), self._groups, reference, shadows)
         return self._known[key]
 
     def baselines(self, stage: str) -> Baselines:

@@ -1,6 +1,6 @@
 """Everything that the audit can measure of one model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +15,9 @@ from fugas_app.audit.attacks import (
     rmia_attack,
 )
 from fugas_app.audit.measures import Share
+from fugas_app.audit.ulira import ulira
 from fugas_app.store.phase import Scores
+from fugas_app.store.shadows import FORGOTTEN, RETAINED, ShadowScores
 from strategies.core.updates import Vector
 
 
@@ -27,6 +29,8 @@ class Evidence:
     class_groups: Mapping[str, set[str]] = field(default_factory=dict)
     reference: Scores | None = None
     """An independent Retrain, for RMIA."""
+    shadows: Sequence[ShadowScores] = ()
+    """What the same method gave in each shadow training."""
 
     @property
     def outputs(self) -> Vector | None:
@@ -88,6 +92,13 @@ class Evidence:
             "min_k": min_k_attack(arrays),
         }
         return {name: attack for name, attack in found.items() if attack}
+
+    @cached_property
+    def ulira(self) -> dict[str, Attack]:
+        """U-LiRA on the forgotten samples and on the retained, if there are enough shadows."""
+        parts = (FORGOTTEN, RETAINED)
+        found = {part: ulira([shadow.margins[part] for shadow in self.shadows]) for part in parts}
+        return {part: attack for part, attack in found.items() if attack}
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,13 @@ class Federation:
         self.needs_everyone = False
         """Whether a retained client that drops out is waited for, as a forgetting one is."""
         self._fingerprints: dict[str, KeyFingerprint] = {}
-        self._pool: list[int] = []
+        self.pool: list[int] = []
+        """A simulation's nodes."""
         self.partitions: int | None = None
         """The number of simulated clients. Any simulated node can play any of them."""
         if transport.simulated:
-            self._pool = simulated_nodes(transport, self._rules.wait)
-            self.partitions = settings.clients or len(self._pool)
+            self.pool = simulated_nodes(transport, self._rules.wait)
+            self.partitions = settings.clients or len(self.pool)
 
     def manager(self) -> SimpleClientManager:
         """Build the client manager that a Flower strategy samples its clients from."""
@@ -83,7 +84,7 @@ class Federation:
             fewest = 1 if admission.known else self._expected or 2
             found = self._handshake.await_nodes(plan, fewest, known - set(dispensable))
         else:
-            found = self._handshake.with_partitions(plan, self._pool, self.partitions)
+            found = self._handshake.with_partitions(plan, self.pool, self.partitions)
         self.members = {m.client: m for m in found if m.handshake.error is None}
         self.unusable = {m.client: m.handshake.error for m in found if m.handshake.error}
         for client, error in self.unusable.items():
@@ -216,7 +217,7 @@ class Federation:
             if inventory := member.handshake.holding:
                 config[MISSING] = missing_digest(inventory.missing)
             played = {} if member.partition is None else {PARTITION: member.partition}
-            node = member.node or self._pool[place % len(self._pool)]
+            node = member.node or self.pool[place % len(self.pool)]
             questions.append(
                 (node, replace(question, config={**question.config, **config, **played}))
             )

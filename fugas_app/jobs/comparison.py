@@ -19,6 +19,7 @@ from fugas_app.federation.schema import agree_on_schema
 from fugas_app.jobs.comparison_requests import ComparisonRequest, find_cases
 from fugas_app.jobs.exact.comparison import compare_head
 from fugas_app.jobs.reuse import ReusedComparison
+from fugas_app.jobs.shadows import check_shadows, run_shadows
 from fugas_app.report.publishing import close_tracker, method_track, publish_comparison
 from fugas_app.report.results import RESULTS
 from fugas_app.report.wandb_logging import Tracker, forget_sent
@@ -31,12 +32,13 @@ from fugas_app.rounds.runner import Runner
 from fugas_app.rounds.utility import goal_of
 from fugas_app.settings.job import Job
 from fugas_app.settings.methods import Method
+from fugas_app.shadows.order import ShadowOrder
 from fugas_app.store.compatibility import check_comparison, model_source
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest, library_versions
 from fugas_app.store.manifest_entries import SeedRecord
 from fugas_app.store.phase import RELAPSE, STAGES, PhaseFolder, SeedFolder
-from fugas_app.store.tensors import read_arrays, read_model
+from fugas_app.store.tensors import ModelCard, read_arrays, read_model
 from strategies import EXACT, RETRAIN, UNDO
 from strategies.core.contributions import Contributions, obstacle
 from strategies.core.fedavg import Continue, Train
@@ -124,6 +126,7 @@ class Comparison:
 
     def run(self, tracker: Tracker) -> Manifest:
         """Run all that is left to do. Every seed is checked before anything is written."""
+        check_shadows(self.settings, self.federation)
         found = [self._prepare_seed(seed) for seed in self.settings.seeds]
         warn_of_data(self.federation)
         if self.settings.canaries.count:
@@ -230,7 +233,7 @@ class Comparison:
         landscapes = wanted_landscapes(manifest, record, folder)
         if (
             folder.original.done
-            and not landscapes
+            and not (landscapes or settings.audit.shadows)
             and not any(p.due for p in self._all_phases([case]))
         ):
             return
@@ -288,10 +291,29 @@ class Comparison:
                     federation.reporter.warn(f"{prefix}{method.label} has no row, since {cause}.")
                     continue
                 runner(method.label).run_all(phases, origin.weights(), known)
-                tracker.complete(method_track(audit, method.label))
-        tracker.complete(method_track(audit, ORIGINAL))
+                if not settings.audit.shadows:  # Or else its summary would lack their figures.
+                    tracker.complete(method_track(audit, method.label))
+        if settings.audit.shadows:
+            self._run_shadows(case, card, prefix)
+        else:
+            tracker.complete(method_track(audit, ORIGINAL))
         for phase in landscapes:
             survey_landscape(federation, phase, settings.audit.landscape)
+
+    def _run_shadows(self, case: ComparisonRequest, card: ModelCard, prefix: str) -> None:
+        order = ShadowOrder(
+            out=self.out.absolute(),
+            request=case.record.request,
+            shadow=0,
+            settings=self.settings,
+            setup=self.federation.setup,
+            scope=case.scope,
+            methods=tuple(self.methods),
+            layers=card.layers,
+            trainable=card.trainable,
+            transposed=card.transposed,
+        )
+        run_shadows(self.federation, order, prefix)
 
     def _add_sums(self, runner: Runner, folder: SeedFolder, initial: Weights) -> None:
         """Pretrain once more if a method that needs the sums has been added since."""

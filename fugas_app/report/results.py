@@ -34,6 +34,8 @@ HEADINGS = {
     "loss": "Loss",
     "forget_loss": "Forget loss",
     "extraction_strength": "Extraction",
+    "ulira_auc": "U-LiRA AUC",
+    "ulira_tpr_at_1pct": "TPR at 1%",
     "tracer_z": "Tracer z",
     "canary_z": "Canary z",
     "asr": "ASR",

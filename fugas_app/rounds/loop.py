@@ -11,8 +11,9 @@ from flwr.common import FitIns, FitRes, Parameters, ndarrays_to_parameters
 from flwr.server.client_manager import ClientManager
 
 from clients.common.errors import quoted
+from clients.protocol.run_setup import TRAINING_ROUND
 from fugas_app.events import Reporter
-from fugas_app.rounds.phases import Phase
+from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.store.files import digest_of
 from fugas_app.store.phase import Checkpoint, Row
 from fugas_app.store.sum_files import SumFiles
@@ -65,6 +66,14 @@ class Played(NamedTuple):
     diverged: str | None = None
 
 
+def tell_training_round(strategy: UnlearningStrategy, fits: Fits) -> None:
+    """Add the round's number to the tasks of a training or of its replay, for what is planted."""
+    is_training = strategy.plan.phase == TRAIN
+    if trained := strategy.replayed_round() or (strategy.round if is_training else None):
+        for _, fit in fits:
+            fit.config[TRAINING_ROUND] = trained
+
+
 def _barred_digest(strategy: UnlearningStrategy) -> Vector:
     barred = digest_of(strategy.scope.barred.model_dump(mode="json"))
     return np.frombuffer(barred.encode(), np.uint8)
@@ -78,7 +87,7 @@ def labelled_state(strategy: UnlearningStrategy) -> dict[str, Vector]:
 
 def _resume(strategy: UnlearningStrategy, phase: Phase) -> Played:
     state: dict[str, Vector] = {}
-    if checkpoint := phase.folder.checkpoint():
+    if phase.checkpointed and (checkpoint := phase.folder.checkpoint()):
         start = Played(ndarrays_to_parameters(checkpoint.weights), checkpoint.rows)
         strategy.memory, state = checkpoint.memory, checkpoint.server_state
     else:
@@ -139,10 +148,11 @@ def play(
             reporter.warn(f"round {row['round']} went on without client {quoted(client)}: {reason}")
         if strategy.wants_score():
             strategy.take_score(sites.held_out_error(parameters))
-        summed, state = sums.names() if sums else (), labelled_state(strategy)
-        phase.folder.write_checkpoint(
-            Checkpoint(views(parameters), strategy.memory, rows, phase.inputs, summed, state)
-        )
+        if phase.checkpointed:
+            summed, state = sums.names() if sums else (), labelled_state(strategy)
+            phase.folder.write_checkpoint(
+                Checkpoint(views(parameters), strategy.memory, rows, phase.inputs, summed, state)
+            )
         if sums is not None:
             sums.commit(len(rows))
         most = min(strategy.rounds(phase.rounds), phase.rounds)  # It may have shortened its plan.

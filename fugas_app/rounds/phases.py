@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from flwr.common import ndarrays_to_parameters
+
 from clients.protocol.instructions import Removal
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import Method, recovery_rounds
@@ -12,6 +14,7 @@ from strategies import RETRAININGS
 from strategies.core.base import UnlearningStrategy
 from strategies.core.fedavg import Continue, GuardedRecovery, Train
 from strategies.core.plan import Plan, Training
+from strategies.core.updates import Weights
 
 TRAIN = "train"
 
@@ -40,6 +43,28 @@ class Phase:
     """Whether a later training goes on with its server optimizer's state."""
     inputs: str | None = None
     """A digest of all that decides its result."""
+    checkpointed: bool = True
+    """Whether each round is stored, so that it can go on from there."""
+
+    def begin(
+        self, request: Removal, plan: Plan, start: Weights, original: Weights
+    ) -> UnlearningStrategy:
+        """Make its strategy. `plan` has the training's recipe, which is adapted to this phase."""
+        recipe, training = plan.recipe, plan.training
+        if training is not None and not self.strategy.starts_over:
+            recipe = recipe.after(training.rounds, self.rounds)
+        if self.method and training:
+            paced = self.method.pace.applied
+            recipes = {first: paced(earlier) for first, earlier in training.recipes.items()}
+            recipe, training = paced(recipe), replace(training, recipes=recipes)
+        plan = replace(plan, recipe=recipe, training=training)
+        return self.strategy(
+            request,
+            plan=replace(plan, phase=self.draws, rounds_before=self.rounds_before),
+            initial_parameters=ndarrays_to_parameters(start),
+            original=original,
+            **(self.method.options if self.method else {}),
+        )
 
     @property
     def due(self) -> bool:

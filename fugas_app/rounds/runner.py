@@ -3,19 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from flwr.common import Parameters, ndarrays_to_parameters
+from flwr.common import Parameters
 from flwr.server.client_manager import ClientManager
 
 from clients.protocol.instructions import MeasureOrder
 from clients.protocol.recipe import Recipe
-from clients.protocol.run_setup import TRAINING_ROUND
 from fugas_app.audit.probes import headline
 from fugas_app.errors import absence_error
 from fugas_app.federation.members import Federation
 from fugas_app.federation.transport import Failure
-from fugas_app.rounds.loop import Fits, Replies, labelled_state, play
+from fugas_app.rounds.loop import Fits, Replies, labelled_state, play, tell_training_round
 from fugas_app.rounds.measuring import canary_doses, collect_scores, tally_in, with_measuring
 from fugas_app.rounds.phases import TRAIN, Phase
 from fugas_app.rounds.recording import Recorder
@@ -82,10 +80,7 @@ class Runner:
     ) -> Replies:
         """Have the clients do their tasks. With `measure`, they also measure `parameters`."""
         federation, replies = self.federation, Replies()
-        is_training = strategy.plan.phase == TRAIN
-        if trained := strategy.replayed_round() or (strategy.round if is_training else None):
-            for _, fit in fits:
-                fit.config[TRAINING_ROUND] = trained
+        tell_training_round(strategy, fits)
         sampled = strategy.round_recipe().clients_per_round is not None
         wanted = [
             member
@@ -112,18 +107,10 @@ class Runner:
     def _strategy(
         self, phase: Phase, original: Weights, training: Training | None, sums: SumFiles | None
     ) -> UnlearningStrategy:
-        recipe, scope = self.recipe, self.federation.scope
-        if training is not None and not phase.strategy.starts_over:
-            recipe = recipe.after(training.rounds, phase.rounds)
-        if phase.method and training:
-            paced = phase.method.pace.applied
-            recipes = {first: paced(earlier) for first, earlier in training.recipes.items()}
-            recipe, training = paced(recipe), replace(training, recipes=recipes)
+        scope = self.federation.scope
         plan = Plan(
-            recipe=recipe,
+            recipe=self.recipe,
             seed=self.federation.setup.seed,
-            phase=phase.draws,
-            rounds_before=phase.rounds_before,
             excluded=scope.excluded | scope.withheld,
             quorum=1 if self.federation.needs_everyone else self.settings.federation.quorum,
             trainable=self.card.trainable,
@@ -132,11 +119,8 @@ class Runner:
             training=training,
             sums=sums,
         )
-        start = ndarrays_to_parameters(phase.start.weights() if phase.start else original)
-        options: dict[str, Any] = phase.method.options if phase.method else {}
-        return phase.strategy(
-            scope.request, plan=plan, initial_parameters=start, original=original, **options
-        )
+        start = phase.start.weights() if phase.start else original
+        return phase.begin(scope.request, plan, start, original)
 
     def run(self, phase: Phase, original: Weights, training: Training | None = None) -> Summary:
         """Run a phase to its end, from its checkpoint if it has one."""

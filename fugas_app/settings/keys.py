@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from clients.common.references import PRETRAINED
 from clients.protocol.base_models import Listed, Section
@@ -16,6 +16,7 @@ from clients.protocol.run_setup import Setup, TracerSettings, TriggerPattern
 from strategies import DEFAULT_COMPARISON, EXACT
 
 DEFAULT_CLIENTS = 10
+FEWEST_SHADOWS = 8
 
 
 class TrainSettings(OptimizerSettings, ServerSettings, RoundSchedule, Section):
@@ -87,6 +88,8 @@ class AuditSettings(Section):
     relapse_rounds: NonNegativeInt = 3
     samples: int = Field(default=2000, ge=0)
     """The most samples whose outputs leave a client."""
+    shadows: int = Field(default=0, ge=0, le=1024)
+    """Further trainings for U-LiRA, in a comparison: 0, or an even number from 8."""
     metrics: Annotated[tuple[str, ...], Listed] = ()
     landscape: int = Field(default=0, ge=0, le=51)
     """The side of the loss landscape's grid. 0 is off."""
@@ -94,6 +97,13 @@ class AuditSettings(Section):
     """Past it, an approximate method is `damaged`, and a retraining purges nothing."""
     max_loss_rise: float = Field(default=0.2, ge=0)
     """Without classes: the share by which the loss on held-out data may rise."""
+
+    @field_validator("shadows")
+    @classmethod
+    def _in_pairs(cls, shadows: int) -> int:
+        if shadows % 2 or 0 < shadows < FEWEST_SHADOWS:
+            raise ValueError(f"must be 0, or an even number from {FEWEST_SHADOWS}")
+        return shadows
 
 
 class RecordSettings(Section):

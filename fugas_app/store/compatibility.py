@@ -19,7 +19,7 @@ _FREE_IN_A_COMPARISON = (
     *("preset", "out", "methods", "names", "beside-paper", "seeds"),
     *("device", "workers", "gpus", "record", "federation", "wandb"),
     *("audit.second-retrain", "audit.landscape", "audit.max-accuracy-drop"),
-    *("audit.max-loss-rise", *METHODS),
+    *("audit.max-loss-rise", "audit.shadows", *METHODS),
 )
 _SHAPING_PRETRAINING = (
     *("clients", "task", "model", "finetune", "weights"),
@@ -127,6 +127,8 @@ def check_comparison(
             'recover.rounds cannot be "auto" in a comparison, which gives every method the same '
             "recovery. Give a number."
         )
+    if settings.audit.shadows and settings.then:
+        raise InputError("audit.shadows judges a single request, so it cannot go with then.")
     manifest = find_manifest(out, "comparison")
     # A removed method keeps its stored results, and runs no further.
     retired = [m.label for m in manifest.methods if m.name in RETIRED] if manifest else []

@@ -10,11 +10,12 @@ from fugas_app.audit.probes.behaviour import Backdoor, Classes, OwnMetrics
 from fugas_app.audit.probes.canaries import Canaries, canary_forecast
 from fugas_app.audit.probes.losses import Losses
 from fugas_app.audit.probes.membership import Membership, OutputSimilarity
+from fugas_app.audit.probes.shadows import Shadows
 from fugas_app.audit.probes.tracer import Tracer, forecast
 
 PROBES = (
     *(Tracer(), Backdoor(), Classes(), Membership()),
-    *(OutputSimilarity(), OwnMetrics(), Canaries(), Losses()),
+    *(OutputSimilarity(), OwnMetrics(), Canaries(), Losses(), Shadows()),
 )
 COLUMNS = tuple(column for probe in PROBES for column in probe.columns)
 

@@ -24,6 +24,7 @@ _RISK = 0.05
 class Rank(IntEnum):
     """The order in which the verdict considers checks, from the most direct."""
 
+    SHADOWS = -2
     CANARIES = -1
     PLANTED = 0
     CLASSES = 1

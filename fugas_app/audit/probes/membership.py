@@ -46,9 +46,7 @@ class Membership(Probe):
             if weights := self._weights(model):
                 values["unseen_accuracy"] = _mean(_hits(model, "unseen"), weights[1])
         for name, attack in model.attacks.items():
-            figures = {"auc": attack.auc, "auc_low": attack.low, "auc_high": attack.high}
-            figures |= {"tpr_at_1pct": attack.tpr, **attack.decisions}
-            values |= {f"{name}_{figure}": value for figure, value in figures.items()}
+            values |= attack.figures(name)
         return values
 
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:

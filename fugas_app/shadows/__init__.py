@@ -1,0 +1,1 @@
+"""Shadow trainings, each of which runs a whole federation inside one worker."""
