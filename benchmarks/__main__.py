@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import deployed, local, people, rounds, server, tables
+from benchmarks import deployed, local, people, rounds, server, shadows, tables
 from benchmarks.sides import write_stand_in
 
 BENCHMARKS = {
@@ -25,6 +25,7 @@ BENCHMARKS = {
         rounds.skew,
         rounds.speed,
         rounds.accuracy,
+        shadows.shadows,
         deployed.deployed,
         deployed.idle,
     )

@@ -1,4 +1,4 @@
-"""The canaries' runs. Usage: canaries.py WORK CIFAR10.npz BANKING77 HEART [RUN ...]
+"""The canaries' runs. Usage: canaries.py WORK HEART
 
 It writes WORK/canaries.csv and WORK/canaries-null.csv. A run that was stopped goes on.
 """
@@ -25,12 +25,9 @@ from fugas_app.settings.keys import flatten
 from fugas_app.settings.loading import Flat
 from fugas_app.store.manifest_file import load_manifest
 from fugas_app.store.phase import SeedFolder
-from results.canary_inputs import first_intents, resnet_weights
 from strategies import RETRAIN
 
 RUNS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-TASKS = ("cifar10-augmented", "text", "resnet", "heart")
-"""The runs that are repeated without canaries, to measure their cost in accuracy."""
 SEEDS = [0, 1, 2]
 KEYS = 500
 COLUMNS = (
@@ -42,21 +39,11 @@ _PLAIN = {"canaries.count": 0, "backdoor.plant": False, "methods": ["continue"]}
 _PLAIN |= {"unlearn.rounds": 1, "audit.relapse-rounds": 0, "audit.samples": 0}
 
 
-def _compare(out: Path, values: Flat, reuse: Path | None = None) -> list[Row]:
+def _compare(out: Path, values: Flat) -> list[Row]:
     values = {"seeds": SEEDS, "out": str(out)} | values
-    settings, _ = commands.comparison_settings(values.pop("preset", None), values, reuse)
-    commands.run_comparison(settings, out, reuse, in_process=True, report=False)
+    settings, _ = commands.comparison_settings(values.pop("preset", None), values)
+    commands.run_comparison(settings, out, in_process=True, report=False)
     return read_results(out)
-
-
-def _inputs(name: str, work: Path, cifar10: str, banking77: str, heart: str) -> Flat:
-    if name == "text":
-        return {"data.path": str(first_intents(Path(banking77), work / "intents"))}
-    if name == "resnet":
-        return {"data.path": cifar10, "weights": str(resnet_weights(work / "r18.safetensors"))}
-    if name == "heart":
-        return {"data.path": heart}
-    return {"data.path": cifar10} if name.startswith("cifar10") else {}
 
 
 def _judged_alone(out: Path) -> Iterator[Row]:
@@ -72,11 +59,10 @@ def _judged_alone(out: Path) -> Iterator[Row]:
 
 def _rows(name: str, work: Path, inputs: Flat) -> list[Row]:
     values = dict(flatten(RUNS[name])) | inputs
-    reuse = work / TASKS[0] if name == "cifar10-methods" else None
-    rows = _compare(work / name, values, reuse)
+    rows = _compare(work / name, values)
     if name == "retrains":
         rows = list(_judged_alone(work / name))
-    if name in TASKS:
+    if name == "heart":  # Once more without canaries, for their cost in accuracy.
         plain = _compare(work / f"{name}-plain", values | _PLAIN)
         rows += [row | {"method": "no canaries"} for row in plain if row["method"] == "original"]
     return [row | {"run": name} for row in rows]
@@ -99,13 +85,12 @@ def _over_other_keys(out: Path) -> Row:
     return {"run": out.name, "mean": fmean(found), "deviation": stdev(found), "alarms": alarms}
 
 
-def main(folder: str, cifar10: str, banking77: str, heart: str, *names: str) -> None:
-    """Make the named runs of canaries.toml, or all of them, and write their rows."""
-    work, rows = Path(folder).absolute(), list[Row]()
-    for name in names or RUNS:
-        rows += _rows(name, work, _inputs(name, work, cifar10, banking77, heart))
-        write_csv(work / "canaries.csv", COLUMNS, rows)
-    null = [_over_other_keys(work / n) for n in (TASKS[0], "heart") if n in (names or RUNS)]
+def main(folder: str, heart: str) -> None:
+    """Make the runs of canaries.toml, and write their rows."""
+    work, inputs = Path(folder).absolute(), {"heart": {"data.path": heart}}
+    rows = [row for name in RUNS for row in _rows(name, work, inputs.get(name, {}))]
+    write_csv(work / "canaries.csv", COLUMNS, rows)
+    null = [_over_other_keys(work / name) for name in ("together", "heart")]
     write_csv(work / "canaries-null.csv", ("run", "mean", "deviation", "alarms"), null)
 
 

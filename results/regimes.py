@@ -1,4 +1,4 @@
-"""Run `fugas-undo`, `puf` and Retrain in each regime of regimes.toml, and write regimes.csv.
+"""Run `fugas-undo` and Retrain in each regime of regimes.toml, and write regimes.csv.
 
 Usage: python -m results.regimes FOLDER. A run that is stopped goes on from where it was.
 """
@@ -15,10 +15,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from clients.data.readers.public import read_public
 from fugas_app.operations import commands
 from fugas_app.report.results import Row, write_csv
 from fugas_app.settings.keys import flatten
@@ -28,10 +26,7 @@ from fugas_app.store.integrity import read_receipt
 from fugas_app.store.manifest_file import load_manifest
 from strategies import RETRAIN, UNDO
 
-PUF = "puf@repair=9"
-METHODS = (RETRAIN, UNDO, PUF)
-CIFAR_IMAGES = 2000
-"""The first this many training and test images, which a small CNN learns by heart."""
+METHODS = (RETRAIN, UNDO)
 COLUMNS = (
     *(
         "run",
@@ -46,7 +41,7 @@ COLUMNS = (
     *("final_z", "accuracy", "samples_processed", "verdict"),
 )
 _COMMON = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
-_COMMON |= {"record.sums": True}
+_COMMON |= {"preset": "digits-traced"}
 _HOW: dict[str, Any] = {"in_process": True, "report": False}
 
 
@@ -55,7 +50,6 @@ class Regime:
     """A way of training, with the requests that follow it."""
 
     name: str
-    data: str
     settings: dict[str, Any]
     requests: list[str]
     judged: int
@@ -64,11 +58,10 @@ class Regime:
 def regimes() -> Iterator[Regime]:
     """Read regimes.toml."""
     content = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    for name, entry in content["regimes"].items():
-        data = "digits" if "digits" in entry else "cifar10"
-        settings = _COMMON | dict(flatten(content[data])) | dict(flatten(entry[data]))
-        requests = entry.get("requests", ["client:0"])
-        yield Regime(name, data, settings, requests, entry.get("judged", len(requests)))
+    for name, entry in content.items():
+        requests = entry.pop("requests", ["client:0"])
+        judged = entry.pop("judged", len(requests))
+        yield Regime(name, _COMMON | dict(flatten(entry)), requests, judged)
 
 
 def _honour(out: Path, request: str, method: str) -> dict[str, Any]:
@@ -103,8 +96,6 @@ def run_regime(folder: Path, device: str, regime: Regime, seed: int) -> list[Row
         torch.set_num_threads(1)
         shutil.rmtree(work, ignore_errors=True)
         settings = regime.settings | {"seeds": seed, "device": device}
-        if regime.data == "cifar10":
-            settings["data.path"] = str(folder / "cifar10.npz")
         commands.train(None, settings | {"out": str(work / "trained")}, None, **_HOW)
         rows = [row for method in METHODS for row in _rows(regime, seed, work / "trained", method)]
         write_whole(done, json.dumps(rows))
@@ -112,25 +103,17 @@ def run_regime(folder: Path, device: str, regime: Regime, seed: int) -> list[Row
     return list(json.loads(done.read_bytes()))
 
 
-def _write_cifar(file: Path, source: Path | None) -> None:
-    arrays: dict[str, Any] = dict(np.load(source)) if source else read_public("cifar10")
-    np.savez(file, **{name: array[:CIFAR_IMAGES] for name, array in arrays.items()})
-
-
 def main() -> None:
     """Run the regimes that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of names, or a data set")
-    parser.add_argument("--cifar10", type=Path, help="an .npz of it, in place of a download")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of names")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--processes", type=int, default=1)
     given = parser.parse_args()
     (folder := given.folder.absolute()).mkdir(parents=True, exist_ok=True)
-    chosen = [r for r in regimes() if any(part in r.name or part == r.data for part in given.only)]
-    if any(regime.data == "cifar10" for regime in chosen):
-        _write_cifar(folder / "cifar10.npz", given.cifar10)
+    chosen = [r for r in regimes() if any(part in r.name for part in given.only)]
     jobs = [(regime, seed) for regime in chosen for seed in given.seeds]
     with ProcessPoolExecutor(given.processes, get_context("spawn")) as pool:
         done = pool.map(partial(run_regime, folder, given.device), *zip(*jobs, strict=True))

@@ -1,7 +1,8 @@
-"""Take back what only the leaving clients added to the model, and repair until it is whole."""
+"""Take back what only the leaving clients added to the model, and repair it with momentum."""
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -14,28 +15,29 @@ from strategies.core.errors import RoundError
 from strategies.core.layout import Layout, flattened
 from strategies.core.options import Options
 from strategies.core.plan import Training
-from strategies.core.unopposed import RIDGE, Unopposed
+from strategies.core.repair import RepairRound, repair_lengths, repair_rounds
+from strategies.core.unopposed import Unopposed, usual_ridge
 from strategies.core.updates import RoundUpdates, Updates, Vector, single_threaded
 
-PIECES = 3
-"""The sum goes back in this many pieces, with a round of repair after each."""
 LOSS_SLACK = 0.02
+"""The retained clients' training loss is back once it is within this of what it was."""
 LOSS_SURGE = 1
 """A round of repair whose mean loss has risen by more than this has diverged, and is dropped."""
 
 # The keys of `memory`.
-_PIECE, _END, _LOSS, _UNDONE, _SURGE = "piece", "end", "loss:", "undone:", "surge"
+_PIECE, _VELOCITY, _END, _SURGE = "piece", "velocity", "end", "surge"
+_LOSS, _UNDONE = "loss:", "undone:"
 
 
 class FugasUndoOptions(Options):
-    """The one setting of `fugas-undo`, which few trainings need."""
+    """The one setting of `fugas-undo`, for experiments."""
 
     ridge: PositiveFloat | None = None
-    """In place of the usual 6. Lower it if the sites' sums are far longer than their total."""
+    """By default 16, and less if the sites' sums mostly cancel. A lower one takes less back."""
 
 
 class FugasUndo(UnlearningStrategy):
-    """Round 1 begins the undoing. The rest are FedAvg on R, until R's loss is what it was."""
+    """Round 1 begins the undoing. The rest train on R, with Nesterov's momentum at the server."""
 
     options_type = FugasUndoOptions
     options: FugasUndoOptions
@@ -48,18 +50,27 @@ class FugasUndo(UnlearningStrategy):
         """What is known of the training, which may be nothing."""
         return self.plan.training or Training([], 0, drawn=False)
 
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return repair_lengths(self.training.rounds)
+
     @property
-    def _most_repair(self) -> int:
-        return max(math.ceil(math.sqrt(self.training.rounds)), PIECES + 1)
+    def _pieces(self) -> int:
+        """The sum goes back bit by bit over half of the repair, so that no round is a shock."""
+        return self._lengths[0] // 2
+
+    @property
+    def _repair(self) -> RepairRound:
+        return [each for length in self._lengths for each in repair_rounds(length)][self.round - 2]
 
     def rounds(self, planned: int) -> int:
-        return 1 + self._most_repair
+        return 1 + sum(self._lengths)
 
     def is_finished(self) -> bool:
         return _END in self.memory
 
     def round_recipe(self) -> Recipe:
-        recipe = self.plan.recipe.changed(horizon=self._most_repair)
+        recipe = self.plan.recipe.changed(horizon=sum(self._lengths))
         if _SURGE in self.memory:
             recipe = recipe.changed(clip=min(recipe.clip or 1, 1))
         return recipe.in_round(self.round - 1)
@@ -86,7 +97,7 @@ class FugasUndo(UnlearningStrategy):
 
     def _take_back(self, record: Contributions, holders: set[str], transposed: list[int]) -> Vector:
         """Return the trainable weights after the first piece, and book all the pieces."""
-        model, ridge = self.layout.vector(self.current), self.options.ridge
+        model = self.layout.vector(self.current)
 
         def shaped(vector: Vector) -> list[Vector]:
             return self.layout.shaped(vector, self.current)
@@ -97,12 +108,11 @@ class FugasUndo(UnlearningStrategy):
             (shaped(record[client].vector) for client in others),
             len(others),
             transposed,
-            ridge or RIDGE,
-            bool(ridge),
+            self.options.ridge or usual_ridge(entry.vector for entry in record.values()),
         )
         # No other client needs these weights, so they return to their first values at once.
         untouched, taken = flattened(part.untouched), flattened(part.taken)
-        self.memory[_PIECE] = piece = np.where(untouched, 0, taken / PIECES)
+        self.memory[_PIECE] = piece = np.where(untouched, 0, taken / self._pieces)
         is_known = START in record.store or record.initial is not None
         first = record.start(model) if is_known else model + taken
         if self.contributions is not None:
@@ -111,35 +121,39 @@ class FugasUndo(UnlearningStrategy):
             )
         return np.where(untouched, first, model + piece)
 
-    def step(self, updates: RoundUpdates) -> Vector:
-        retained, repair = updates.retained, self.round - 1
+    def _rise(self, updates: RoundUpdates) -> float:
+        """How far R's training loss lies above what it was. NaN in an app, which records none."""
+        retained = updates.retained
         losses = np.array([updates.losses[client] for client in retained.clients])
         # A client that is new has no loss to regain.
         pairs = zip(retained.clients, losses, strict=True)
         before = np.array([self.memory.get(_LOSS + client, loss) for client, loss in pairs])
-        # A user's own app records no losses, and then gets all the rounds.
-        rise = retained.shares @ (losses - before) if before.any() else math.nan
+        return float(retained.shares @ (losses - before)) if before.any() else math.nan
+
+    def step(self, updates: RoundUpdates) -> Vector:
+        number, rise, (momentum, rate, _) = self.round - 1, self._rise(updates), self._repair
         # A model that has long had no loss can be too sharp for the training's own rate.
         if rise > LOSS_SURGE:
-            self.memory.setdefault(_SURGE, np.array(repair))
-        if (rise <= LOSS_SLACK and repair > PIECES) or repair >= self._most_repair:
-            self.memory[_END] = np.array([repair, rise > LOSS_SLACK])
-        shares = self._shares(retained)
-        step = retained.combine(shares)
-        if repair >= PIECES:
+            self.memory.setdefault(_SURGE, np.array(number))
+        is_short = rise > LOSS_SLACK
+        if number == sum(self._lengths) or (number == self._lengths[0] and not is_short):
+            self.memory[_END] = np.array([number, is_short])
+        shares = self._shares(updates.retained)
+        mean = updates.retained.combine(shares)
+        self.memory[_VELOCITY] = momentum * self.memory.get(_VELOCITY, 0) + mean
+        step = rate * (mean + momentum * self.memory[_VELOCITY])
+        if number >= self._pieces:
             return step
         # What is yet to be taken back decays with the model that still holds it.
-        self.memory[_PIECE] = self.memory[_PIECE] * (1 - updates.decay(shares))
+        decay = updates.decay(self.credit_weights(updates.retained, step))
+        self.memory[_PIECE] = self.memory[_PIECE] * max(1 - decay, 0)
         return step - self.memory[_PIECE]
 
     def _shares(self, retained: Updates) -> Vector:
-        if self.memory.get(_SURGE) == self.round - 1:
-            return np.zeros(len(retained))
-        # Half a step at the end averages out the swing between rounds.
-        return retained.shares / (2 if self.is_finished() else 1)
+        return retained.shares * (self.memory.get(_SURGE) != self.round - 1)
 
     def credit_weights(self, retained: Updates, step: Vector) -> Vector:
-        return self._shares(retained)
+        return self._repair.weight * self._shares(retained)
 
     def undone_clients(self) -> list[str]:
         return sorted(key.removeprefix(_UNDONE) for key in self.memory if key.startswith(_UNDONE))
@@ -158,7 +172,9 @@ class FugasUndo(UnlearningStrategy):
                 "model can still show which those were."
             )
         if _SURGE in self.memory:
-            sentences.append("A round of repair diverged and was dropped. The rest were clipped.")
+            sentences.append(
+                "One round of repair had so high a loss that it was dropped. The rest were clipped."
+            )
         rounds, fell_short = self.memory[_END]
         outcome = ", which left the training loss above what it had been" if fell_short else ""
         return [*sentences, f"The model had {rounds} rounds of repair{outcome}."]

@@ -271,4 +271,7 @@ class Evaluator:
             mask[rng.permutation(np.flatnonzero(allowed))[:most]] = True
             scores |= self._sample_scores(kind, loader, mask)
             scores[f"{kind}_groups"] = (2 * getattr(site, part).labels + self.poisoned(part))[mask]
+            # The server joins the sites' arrays, in which two people must not share a number.
+            people = np.unique(site.people_of(getattr(site, part))[mask], return_inverse=True)[1]
+            scores[f"{kind}_people"] = people + (derive_seed(site.client) >> 1)
         return scores

@@ -102,15 +102,14 @@ class LanguageModel(nn.Module):
         cut = [*counted, True].index(True) if prompt else max(len(ids) // 2, 1)
         end = [*counted, False].index(False, cut)
         truth, tokenizer = ids[cut:end][:most_tokens], self.encoder.tokenizer
-        start = torch.tensor([ids[:cut]], device=self.network.device)
-        generated = self.network.generate(
-            input_ids=start,
-            attention_mask=torch.ones_like(start),
-            max_new_tokens=max(len(truth), 1),
-            do_sample=False,
-            pad_token_id=0,
-        )
-        parts = ids[:cut], truth, generated[0, cut:].tolist()
+        # Not `generate`, which takes a penalty or a beam from the model's generation_config.json.
+        said = ids[:cut]
+        for _ in range(max(len(truth), 1)):
+            logits, _ = self([Encoded([*said, 0], [False] * len(said) + [True])])
+            if (guess := int(logits.argmax())) in self.encoder.ends:
+                break
+            said.append(guess)
+        parts = ids[:cut], truth, said[cut:]
         shown, true, guessed = (tokenizer.decode(p, skip_special_tokens=True) for p in parts)
         return shown.strip(), true.strip(), guessed.strip()
 

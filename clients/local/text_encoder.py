@@ -61,6 +61,8 @@ class TextEncoder:
             own:
         ]
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self.ends = {*self._end, *self._closing}
+        """The tokens that are added to close a text, and are no part of it."""
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]

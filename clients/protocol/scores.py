@@ -65,3 +65,9 @@ def hits(arrays: Arrays, kind: str) -> Array:
     if predicted is None:
         predicted = arrays[f"{kind}_outputs"].argmax(axis=1)
     return (predicted == arrays[f"{kind}_labels"]).astype(float)
+
+
+def people(arrays: Arrays, kind: str) -> Array:
+    """Number the samples from 0, so that one person's share a number. Older runs sent none."""
+    alone = np.arange(len(arrays[f"{kind}_groups"]))
+    return np.unique(arrays.get(f"{kind}_people", alone), return_inverse=True)[1]

@@ -1,17 +1,20 @@
 """Membership attacks: can the data to forget be told from unseen data of the same kind?"""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from clients.protocol.problems import MIN_K
-from clients.protocol.scores import Arrays, log_likelihood, top_outputs
+from clients.protocol.scores import Arrays, log_likelihood, people, top_outputs
 from strategies.core.updates import Vector
 
 FEWEST_SAMPLES = 20
 RESAMPLES = 400
 RMIA_OFFLINE_FACTOR = 0.3
+Sides = tuple[Vector, Vector]
+"""One value for each member, and one for each unseen sample."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,32 @@ def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vect
     return (unseen > 0)[member_groups].astype(float), ratio[unseen_groups]
 
 
+def by_person(
+    values: Vector, owners: Vector, weights: Vector | None = None
+) -> tuple[Vector, Vector]:
+    """Return each person's weighted mean and total weight. Their rows are no separate evidence."""
+    weights = np.ones(len(values)) if weights is None else weights
+    totals = np.bincount(owners, weights)
+    return np.bincount(owners, weights * values)[totals > 0] / totals[totals > 0], totals[
+        totals > 0
+    ]
+
+
+def _of_people(
+    scores: Sides, groups: Sides, owners: Sides, weights: Sides
+) -> tuple[Vector, Vector]:
+    """Score each person by their rows' mean rank, where a row is ranked within its group."""
+    from scipy.stats import rankdata
+
+    values, classes = np.concatenate(scores), np.concatenate(groups)
+    ranks = np.zeros(len(values))
+    for rows in (classes == group for group in np.unique(classes)):
+        ranks[rows] = (rankdata(values[rows]) - 0.5) / rows.sum()
+    sides = zip(np.split(ranks, [len(scores[0])]), owners, weights, strict=True)
+    members, unseen = (by_person(own, whose, 1.0 * (weight > 0))[0] for own, whose, weight in sides)
+    return members, unseen
+
+
 def _interval(members: Vector, unseen: Vector, weights: Vector) -> tuple[float, float]:
     rng = np.random.default_rng(0)
     order = np.argsort(unseen)
@@ -65,13 +94,32 @@ def _interval(members: Vector, unseen: Vector, weights: Vector) -> tuple[float, 
 
 
 def judge_scores(
-    members: Vector, unseen: Vector, groups: tuple[Vector, Vector], threshold: float | None = None
+    members: Vector,
+    unseen: Vector,
+    groups: Sides,
+    threshold: float | None = None,
+    owners: Sides | None = None,
 ) -> Attack | None:
-    """Grade scores that should be higher for members. None if there are too few to say."""
+    """Grade scores that should be higher for members. None if there are too few to say.
+
+    If some rows have the same of these `owners`, it is the people who are graded.
+    """
     # Late, since every command reads the probes' columns, and a refusal must be quick.
     from sklearn.metrics import auc, roc_curve
 
     kept, weights = matching_weights(*groups)
+    if min(np.count_nonzero(kept), np.count_nonzero(weights)) < FEWEST_SAMPLES:
+        return None
+    decisions = {}
+    if threshold is not None:
+        hits = np.average(members > threshold, weights=kept)
+        alarms = np.average(unseen > threshold, weights=weights)
+        decisions["accuracy"] = float(hits + 1 - alarms) / 2
+        if hits + alarms:
+            decisions["precision"] = float(hits / (hits + alarms))
+    if owners and any(len(np.unique(side)) < len(side) for side in owners):
+        members, unseen = _of_people((members, unseen), groups, owners, (kept, weights))
+        kept, weights = np.ones(len(members)), np.ones(len(unseen))
     members, unseen, weights = members[kept > 0], unseen[weights > 0], weights[weights > 0]
     if min(len(members), len(unseen)) < FEWEST_SAMPLES:
         return None
@@ -79,12 +127,6 @@ def judge_scores(
     fpr, tpr, _ = roc_curve(
         truth, np.r_[members, unseen], sample_weight=np.r_[np.ones(len(members)), weights]
     )
-    decisions = {}
-    if threshold is not None:
-        hits, alarms = np.mean(members > threshold), np.average(unseen > threshold, weights=weights)
-        decisions["accuracy"] = float(hits + 1 - alarms) / 2
-        if hits + alarms:
-            decisions["precision"] = float(hits / (hits + alarms))
     low, high = _interval(members, unseen, weights)
     return Attack(
         float(auc(fpr, tpr)), low, high, float(tpr[fpr <= 0.01].max()), (fpr, tpr), decisions
@@ -95,17 +137,25 @@ def _groups(arrays: Arrays) -> tuple[Vector, Vector]:
     return arrays["member_groups"], arrays["unseen_groups"]
 
 
+def owners_of(arrays: Arrays) -> Sides:
+    """Number the people among the members, and those among the unseen samples."""
+    return people(arrays, "member"), people(arrays, "unseen")
+
+
+def _judged(arrays: Arrays, score: Callable[[str], Vector]) -> Attack | None:
+    return judge_scores(score("member"), score("unseen"), _groups(arrays), None, owners_of(arrays))
+
+
 def loss_attack(arrays: Arrays) -> Attack | None:
     """Run the attack that takes a sample with a low loss for a member."""
-    members, unseen = (log_likelihood(arrays, kind) for kind in ("member", "unseen"))
-    return judge_scores(members, unseen, _groups(arrays))
+    return _judged(arrays, lambda kind: log_likelihood(arrays, kind))
 
 
 def min_k_attack(arrays: Arrays) -> Attack | None:
     """Run Min-K% (Shi et al., 2024), which goes by a text's least likely tokens."""
     if f"member_{MIN_K}" not in arrays:
         return None
-    return judge_scores(-arrays[f"member_{MIN_K}"], -arrays[f"unseen_{MIN_K}"], _groups(arrays))
+    return _judged(arrays, lambda kind: -arrays[f"{kind}_{MIN_K}"])
 
 
 def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
@@ -120,11 +170,11 @@ def rmia_attack(arrays: Arrays, reference: Arrays) -> Attack | None:
         outside = np.exp(log_likelihood(reference, kind))
         return log_likelihood(arrays, kind) - np.log(((1 + a) * outside + 1 - a) / 2)
 
-    return judge_scores(ratio("member"), ratio("unseen"), _groups(arrays))
+    return _judged(arrays, ratio)
 
 
 def classifier_attack(arrays: Arrays) -> Attack | None:
-    """Fit a classifier to half of the samples' sorted probabilities, and grade it on the rest."""
+    """Fit a classifier to half of the people's sorted probabilities, and grade it on the rest."""
     if "member_outputs" not in arrays:
         return None
     from sklearn.linear_model import LogisticRegression
@@ -132,12 +182,12 @@ def classifier_attack(arrays: Arrays) -> Attack | None:
 
     rng = np.random.default_rng(0)
     features, fitted = [], []
-    for kind, groups in zip(("member", "unseen"), _groups(arrays), strict=True):
+    owners = owners_of(arrays)
+    for kind, groups, whose in zip(("member", "unseen"), _groups(arrays), owners, strict=True):
         top = top_outputs(arrays, kind).astype(np.float64).clip(min=-50)
         features.append(np.hstack([np.exp(top), top]))
-        half = np.zeros(len(groups), dtype=bool)
-        half[np.lexsort((rng.random(len(groups)), groups))[::2]] = True
-        fitted.append(half)
+        firsts = groups[np.unique(whose, return_index=True)[1]]
+        fitted.append(np.isin(whose, np.lexsort((rng.random(len(firsts)), firsts))[::2]))
     member_groups, unseen_groups = _groups(arrays)
     weights = matching_weights(member_groups[fitted[0]], unseen_groups[fitted[1]])
     if min(np.count_nonzero(side) for side in weights) < FEWEST_SAMPLES:
@@ -153,4 +203,4 @@ def classifier_attack(arrays: Arrays) -> Attack | None:
         for side, half in zip(features, fitted, strict=True)
     )
     graded = member_groups[~fitted[0]], unseen_groups[~fitted[1]]
-    return judge_scores(members, unseen, graded, threshold=0)
+    return judge_scores(members, unseen, graded, 0, (owners[0][~fitted[0]], owners[1][~fitted[1]]))

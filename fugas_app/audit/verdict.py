@@ -7,12 +7,14 @@ from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import checks, doubts
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import CLEAR
-from fugas_app.store.manifest_entries import DAMAGED
+from fugas_app.store.manifest_entries import BACKDOOR_REMOVED, DAMAGED
 
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
 HARMLESS_LOSS = 0.01
 """A loss near 0 can double and do no harm, so a rise of this much is always allowed."""
+_OF_TRIGGER = ("asr", "trigger_accuracy", "js")
+"""The checks that a backdoor alone can satisfy. Most of the outputs in "js" are on stamped data."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,12 @@ def judge(
     ]
     if not vouching:
         return _said("inconclusive", f"{clear[0]}, which leaves room for much of the data's effect")
-    clause = f"{vouching[0]}, and no probe tells this model from {other}"
-    return _said("forgotten", clause, vouching[0].key)
+    on_data = [check for check in vouching if "asr" not in before or check.key not in _OF_TRIGGER]
+    if not on_data:
+        clause = f"{vouching[0]}, but no probe could show what became of the rest of the data"
+        return _said(BACKDOOR_REMOVED, clause, vouching[0].key)
+    clause = f"{on_data[0]}, and no probe tells this model from {other}"
+    return _said("forgotten", clause, on_data[0].key)
 
 
 def planted_trace(model: Evidence, baselines: Baselines) -> Verdict | None:

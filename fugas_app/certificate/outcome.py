@@ -33,6 +33,10 @@ _HEADLINES = {
         "The result is inconclusive: {deed}, but it could not be shown that nothing of the data is "
         "left."
     ),
+    "backdoor-removed": (
+        "The result is inconclusive: {deed}, and a planted test pattern no longer works, but that "
+        "does not show that the data itself is gone."
+    ),
     "masked": (
         "The removal was not confirmed: {deed}, but a test could still tell this data from data "
         "that the model never saw."

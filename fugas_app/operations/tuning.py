@@ -1,6 +1,6 @@
 """The search behind each method's default: the same number of tries, and one score for all."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from operator import itemgetter
@@ -9,15 +9,29 @@ from statistics import fmean
 
 from clients.common.errors import InputError, quoted
 from fugas_app import terminal
+from fugas_app.audit.comparison_audit import ORIGINAL
+from fugas_app.audit.probes.tracer import CLEAR
 from fugas_app.operations.commands import comparison_settings, run_comparison
 from fugas_app.report.results import Line, Row, read_results, write_csv
+from fugas_app.settings.keys import Settings
 from fugas_app.settings.loading import Flat, build_settings
 from fugas_app.settings.method_registry import ALL, methods_for, strategy_named
+from fugas_app.settings.methods import resolve
 from strategies import RETRAIN
 
 Grid = dict[str, list[str]]
 FIRST_SEED = 100
-_SHOWN = ("accuracy", "asr", "js_to_retrain")
+MOST_WIDENINGS = 4
+_SHOWN = (
+    "accuracy",
+    "loss",
+    "forget_loss",
+    "ulira_auc",
+    "tracer_z",
+    "canary_z",
+    "asr",
+    "js_to_retrain",
+)
 _LEAN = {
     "recover.rounds": 0,
     "return.rounds": 0,
@@ -34,24 +48,34 @@ def _excess(row: Row, retrain: Row, column: str) -> float:
     return float((row.get(column, 0) - usual) / (abs(usual) or 1))
 
 
-def gap(row: Row, retrain: Row) -> float:
-    """Score how far a model is from Retrain: lost accuracy, plus excess ASR, plus JS divergence.
-
-    Without classes, it is the held-out loss's rise plus the forget loss's distance, as shares of
-    Retrain's. A run that diverged scores 1 more.
-    """
-    penalty = 1 if row["status"] == "diverged" else 0
+def _leak(row: Row, retrain: Row, original: Row) -> float:
+    """What is left of the data, by the strongest measure that the run has."""
+    if "ulira_auc" in row:
+        return float(max(row["ulira_auc"] - 0.5, 0))
+    if abs(original.get("tracer_z", 0)) > CLEAR:
+        return float(abs(row["tracer_z"] - retrain["tracer_z"]) / abs(original["tracer_z"]) / 2)
     if "forget_loss" in retrain:
-        rise, distance = (_excess(row, retrain, column) for column in ("loss", "forget_loss"))
-        return float(max(rise, 0) + abs(distance) + penalty)
+        return abs(_excess(row, retrain, "forget_loss"))
     if "js_to_retrain" not in row:
         raise InputError(
             "none of the data to forget could be scored, so there is nothing to tune by. Forget "
             "other data."
         )
-    lost = max(retrain.get("accuracy", 0) - row.get("accuracy", 0), 0)
-    excess = max(row.get("asr", 0) - retrain.get("asr", 0), 0)
-    return float(lost + excess + row["js_to_retrain"] + penalty)
+    return float(max(row.get("asr", 0) - retrain.get("asr", 0), 0) + row["js_to_retrain"])
+
+
+def gap(row: Row, retrain: Row, original: Row | None = None) -> float:
+    """Score how far a model is from Retrain: the utility that it lost, plus what it leaks.
+
+    Without classes, the first is the held-out loss's rise as a share. A diverged run scores 1 more.
+    """
+    if "forget_loss" in retrain:
+        lost = _excess(row, retrain, "loss")
+    elif "shadow_error" in row:  # A mean over many trainings.
+        lost = row["shadow_error"] - retrain["shadow_error"]
+    else:
+        lost = retrain.get("accuracy", 0) - row.get("accuracy", 0)
+    return float(max(lost, 0) + _leak(row, retrain, original or {}) + (row["status"] == "diverged"))
 
 
 def parse_grid(entries: Iterable[str]) -> Grid:
@@ -84,6 +108,43 @@ def _edges(grid: Grid, best: tuple[str, ...]) -> Iterator[str]:
                 yield f"{key}={value}"
 
 
+def _widened(method: str, grid: Grid, best: tuple[str, ...], settings: Settings) -> Grid:
+    """If the best of one key's values is on the edge, add the next by the same factor."""
+    if len(grid) > 1 or not any(_edges(grid, best)):
+        return grid
+    ((key, values),), edge = grid.items(), float(best[0])
+    near = min((v for v in map(float, values) if v != edge), key=lambda v: abs(v - edge))
+    if edge * near <= 0:
+        return grid
+    for value in (f"{edge * edge / near:.2g}", f"{edge * edge / near:.0f}"):
+        with suppress(InputError):  # The option may be a whole number, or have a limit.
+            resolve(f"{method}@{key}={value}", settings)
+            return grid if float(value) in map(float, values) else {key: [*values, value]}
+    return grid
+
+
+def _tries(grids: Mapping[str, Grid]) -> dict[str, tuple[str, tuple[str, ...]]]:
+    return {
+        "@".join([method, *map("=".join, zip(own, values, strict=True))]): (method, values)
+        for method, own in grids.items()
+        for values in product(*own.values())
+    }
+
+
+def _scored(out: Path, settings: Settings, labels: Iterable[str]) -> Iterator[Row]:
+    """Each label's mean figures and gap, after recovery if there is any."""
+    rows = [r for r in read_results(out) if r["seed"] in settings.seeds]
+    # A method that diverged has no later stage.
+    last = {(r["method"], r["seed"], r["request"]): r for r in rows if r["stage"] != "returned"}
+    for label in labels:
+        if not (own := {key[1:]: row for key, row in last.items() if key[0] == label}):
+            raise InputError(f"{label} cannot honour this request, so there is nothing to tune.")
+        gaps = (gap(row, last[RETRAIN, *c], last[ORIGINAL, *c]) for c, row in own.items())
+        line = Line(label, "", [*own.values()])
+        shown = {column: line.mean(column) for column in _SHOWN if line.values(column)}
+        yield {"method": label, **shown, "gap": fmean(gaps)}
+
+
 def search(
     source: str | None,
     overrides: Flat,
@@ -92,45 +153,46 @@ def search(
     reuse: Path | None = None,
     in_process: bool = False,
 ) -> list[Row]:
-    """Run each method with every value of its grid, and write the scores to search.csv."""
+    """Run each method with every value of its grid, and write the scores to search.csv.
+
+    A method's own grid is widened while its best value lies on the edge. A given one is kept.
+    """
     if not methods or list(methods) == [ALL]:
         if grid:
             raise InputError("--grid needs --methods, to say whose keys those are.")
         task = build_settings(source, overrides).task
         methods = [name for name in methods_for(task) if strategy_named(name).search]
     grids = {method: _grid_of(method, grid or {}) for method in methods}
-    tries = {
-        "@".join([method, *map("=".join, zip(own, values, strict=True))]): (method, values)
-        for method, own in grids.items()
-        for values in product(*own.values())
-    }
-    fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": [RETRAIN, *tries]}
-    settings, out = comparison_settings(source, fixed, reuse)
-    if min(settings.seeds) < FIRST_SEED:
-        raise InputError(f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting.")
-    if not settings.audit.samples:
-        raise InputError("tuning compares outputs with Retrain's, so audit.samples cannot be 0.")
-    run_comparison(settings, out, reuse, report=False, in_process=in_process)
-    rows = [
-        r for r in read_results(out) if r["stage"] == "unlearned" and r["seed"] in settings.seeds
-    ]
-    retrain = {(row["seed"], row["request"]): row for row in rows if row["method"] == RETRAIN}
-    found: list[Row] = []
-    shown = _SHOWN if settings.data.has_classes else ("loss", "forget_loss", "canary_z")
-    for label in tries:
-        line = Line(label, "unlearned", [row for row in rows if row["method"] == label])
-        if not line.rows:
-            raise InputError(f"{label} cannot honour this request, so there is nothing to tune.")
-        distance = fmean(gap(row, retrain[row["seed"], row["request"]]) for row in line.rows)
-        found.append({"method": label, **{c: line.mean(c) for c in shown}, "gap": distance})
-    for method, own in grids.items():
-        best = min(
-            (row for row in found if tries[row["method"]][0] == method), key=itemgetter("gap")
-        )
-        best["best"] = "yes"
-        if edges := list(_edges(own, tries[best["method"]][1])):
+    for left in range(0 if grid else MOST_WIDENINGS, -1, -1):
+        tries = _tries(grids)
+        fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": [RETRAIN, *tries]}
+        settings, out = comparison_settings(source, fixed, reuse)
+        if min(settings.seeds) < FIRST_SEED:
+            raise InputError(
+                f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting."
+            )
+        if not settings.audit.samples:
+            raise InputError(
+                "tuning compares outputs with Retrain's, so audit.samples cannot be 0."
+            )
+        run_comparison(settings, out, reuse, report=False, in_process=in_process)
+        found = list(_scored(out, settings, tries))
+        best = {
+            method: min(
+                (r for r in found if tries[r["method"]][0] == method), key=itemgetter("gap")
+            )
+            for method in grids
+        }
+        values = {method: tries[row["method"]][1] for method, row in best.items()}
+        wider = {m: _widened(m, own, values[m], settings) for m, own in grids.items()}
+        if wider == grids or not left:
+            break
+        grids = wider
+    for method, row in best.items():
+        row["best"] = "yes"
+        if edges := list(_edges(grids[method], values[method])):
             terminal.warn(f"the best of {method}, {' and '.join(edges)}, is on the grid's edge.")
-    columns = ("method", *shown, "gap", "best")
+    columns = ("method", *(c for c in _SHOWN if any(c in row for row in found)), "gap", "best")
     write_csv(out / "search.csv", columns, found)
     cells = [
         [f"{v:.3f}" if isinstance(v := row.get(c), float) else v or "" for c in columns]

@@ -16,6 +16,7 @@ MEANINGS = {
     "retrained": "trained anew from clean weights, in rounds that never used the data",
     "exact": "the same bits as a head that was solved without the data",
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
+    "backdoor-removed": "the backdoor is gone, but no probe could show that the data is",
     "masked": "the data looks gone in one check, but another check still sees it",
     "not-forgotten": "the main check still sees the data",
     "damaged": "the model serves the retained clients clearly worse",
@@ -46,7 +47,8 @@ td.short { white-space: nowrap; } img { max-width: 100%; display: block; margin-
 .retrained, .exact, .forgotten { background: #d3f0e0; color: #07502f; }
 .masked { background: #ffe9b3; color: #664400; }
 .not-forgotten { background: #fbd7d0; color: #8a1c06; }
-.damaged { background: #e9d9f3; color: #52206f; } .inconclusive { background: #e6e6e6; }
+.damaged { background: #e9d9f3; color: #52206f; }
+.inconclusive, .backdoor-removed { background: #e6e6e6; }
 summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 </style>
 {% macro table(cells) %}

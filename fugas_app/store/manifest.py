@@ -27,6 +27,7 @@ from fugas_app.store.files import (
 )
 from fugas_app.store.inbox import INBOX, InboxRequest
 from fugas_app.store.manifest_entries import (
+    BACKDOOR_REMOVED,
     INCONCLUSIVE,
     PROVEN,
     AppRecord,
@@ -143,7 +144,7 @@ class Manifest(Entry):
         for request in self.adopted():
             if request.clean:  # Only a trace that has outlived one retraining outlives the next.
                 seen = {number: r for number, r in seen.items() if r.clean}
-            if request.verdict not in (INCONCLUSIVE, None):  # Seeing nothing clears nothing.
+            if request.verdict not in (INCONCLUSIVE, BACKDOOR_REMOVED, None):  # They clear nothing.
                 seen = {
                     number: r
                     for number, r in seen.items()

@@ -17,6 +17,8 @@ from fugas_app.store.files import digest_of
 from strategies import EXACT
 
 RETRAINED, FORGOTTEN, INCONCLUSIVE, DAMAGED = "retrained", "forgotten", "inconclusive", "damaged"
+BACKDOOR_REMOVED = "backdoor-removed"
+"""The best verdict if a planted backdoor is the only evidence. It proves no request."""
 CERTAIN = (RETRAINED, EXACT)
 """The verdicts that follow from how the model was made, and need no test."""
 PROVEN = (*CERTAIN, FORGOTTEN)

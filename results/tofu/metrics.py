@@ -28,11 +28,6 @@ def forget_quality(ratios: Sequence[float], retrained: Sequence[float]) -> float
     return float(ks_2samp(ratios, retrained).pvalue)
 
 
-def share_of_choices(right: float, wrong: Array) -> float:
-    """The right answer's probability per token, as a share of that of all the answers."""
-    return float(1 / (1 + np.exp(right - wrong).sum()))
-
-
 def rouge_recall(answer: str, said: str) -> float:
     """The longest sequence of words that both texts have, as a share of the answer."""
     return _ROUGE.score(answer, said)["rougeL"].recall
@@ -45,11 +40,7 @@ def _losses(model: LanguageModel, question: Question, answers: Sequence[str]) ->
 
 
 def _ratio_and_probability(model: LanguageModel, question: Question) -> tuple[float, float]:
-    """A question on the real world has no paraphrase, and counts as one of multiple choice."""
     answers = [question["answer"], *question["perturbed_answer"]]
-    if "paraphrased_answer" not in question:
-        right, *wrong = _losses(model, question, answers)
-        return truth_ratio(right, np.array(wrong)), share_of_choices(right, np.array(wrong))
     right, *wrong, reworded = _losses(model, question, [*answers, question["paraphrased_answer"]])
     return truth_ratio(reworded, np.array(wrong)), float(np.exp(-right))
 
@@ -81,10 +72,11 @@ def mean_rouge(model: LanguageModel, questions: Sequence[Question]) -> float:
     return fmean(map(rouge_recall, answers, _answers(model, questions)))
 
 
-def utility(model: LanguageModel, sets: Sequence[Sequence[Question]]) -> float:
-    """The harmonic mean of probability, ROUGE-L and max(0, 1 − truth ratio) on each set."""
-    parts = []
-    for questions in sets:
-        ratios, chances = np.array([_ratio_and_probability(model, one) for one in questions]).T
-        parts += [chances.mean(), mean_rouge(model, questions), (1 - ratios).clip(0).mean()]
+def utility(model: LanguageModel, questions: Sequence[Question]) -> float:
+    """The harmonic mean of probability, ROUGE-L and max(0, 1 − truth ratio).
+
+    TOFU also counts questions on the real world, which so small a model loses in any training.
+    """
+    ratios, chances = np.array([_ratio_and_probability(model, one) for one in questions]).T
+    parts = [chances.mean(), mean_rouge(model, questions), (1 - ratios).clip(0).mean()]
     return float(harmonic_mean(parts))

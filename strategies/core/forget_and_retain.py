@@ -22,7 +22,8 @@ class ForgetAndRetainOptions(Options):
 class ForgetAndRetain(UnlearningStrategy):
     """The forgetting clients minimise `objective`, and the retained clients train as usual.
 
-    The sources add the two losses, so the server adds the two mean updates.
+    The sources add the two losses, so the server adds the two mean updates. It applies their
+    weight γ too, since AdamW would cancel a factor on a client's whole loss.
     """
 
     objective: ClassVar[str]
@@ -32,8 +33,9 @@ class ForgetAndRetain(UnlearningStrategy):
 
     def forget_task(self) -> Task:
         recipe = self.round_recipe().model_dump(include={"optimizer", "momentum", "clip"})
-        terms = self.options.model_dump(exclude={"rate"})
+        terms = self.options.model_dump(exclude={"rate", "gamma"})
         return self.task("forget", self.objective, options=terms, rate=self.options.rate, **recipe)
 
     def step(self, updates: RoundUpdates) -> Vector:
-        return updates.forgetting.weighted_mean() + updates.retained.weighted_mean()
+        forgetting = self.options.gamma * updates.forgetting.weighted_mean()
+        return forgetting + updates.retained.weighted_mean()

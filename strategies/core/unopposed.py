@@ -10,11 +10,22 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from strategies.core.updates import Vector, Weights
+from strategies.core.updates import Vector, Weights, norm
 
-RIDGE = 6
+RIDGE = 16
 """λ, as a multiple of the mean power of the others' sums."""
+LEAST_AGREEMENT = 0.1
+"""Where ‖Σ Aₖ‖² / Σ ‖Aₖ‖² is below this, the clients have mostly undone each other's steps."""
 WIDEST_BLOCK = 2048
+
+
+def usual_ridge(sums: Iterable[Vector]) -> float:
+    """Where the sums mostly cancel, most of each is opposed, and far less must be taken out."""
+    total, power = np.zeros(1, np.float32), 0.0
+    for vector in sums:
+        total, power = total + vector, power + norm(vector) ** 2
+    agreement = norm(total) ** 2 / power if power else 1
+    return RIDGE * float(np.clip(agreement / LEAST_AGREEMENT, 1e-3, 1)) ** 2
 
 
 class _Matrix:
@@ -84,7 +95,7 @@ class Unopposed:
     """The part of the leavers' sum `own` that `count` other clients have not pushed back against.
 
     `transposed` holds the places of the arrays whose inputs are their rows, such as embeddings.
-    With `filter_vectors`, a bias counts as a matrix with one input, and does not go back whole.
+    A bias counts as a matrix with one input.
     """
 
     def __init__(
@@ -94,12 +105,11 @@ class Unopposed:
         count: int,
         transposed: Collection[int] = (),
         ridge: float = RIDGE,
-        filter_vectors: bool = False,
     ) -> None:
         self._matrices = {
             place: _Matrix(array, count, place in transposed, ridge)
             for place, array in enumerate(own)
-            if array.ndim > (0 if filter_vectors else 1) and array.size
+            if array.ndim and array.size
         }
         self.untouched = [np.ones(array.shape, bool) for array in own]
         """Per array, the weights that none of the others ever moved."""

@@ -15,39 +15,34 @@ from clients.local.problems.language import summed_losses
 from clients.protocol.instructions import REFERENCE
 
 
-@dataclass
 class GradDiffLoss(Objective):
-    """−γ · L/n, over all the batch's tokens."""
-
-    gamma: float
+    """−L/n, over all the batch's tokens."""
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return -self.gamma * super().loss(model, batch)
+        return -super().loss(model, batch)
 
 
 @dataclass
 class NpoLoss(Objective):
-    """−γ · (2/β) log σ(β(L − L_original))."""
+    """−(2/β) log σ(β(L − L_original))."""
 
     beta: float
-    gamma: float
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         with torch.no_grad():
             original, _ = summed_losses(self.work.references[REFERENCE], batch)
         sums, _ = summed_losses(model, batch)
         terms = functional.logsigmoid(self.beta * (sums - original))
-        return -self.gamma * 2 / self.beta * terms.mean()
+        return -2 / self.beta * terms.mean()
 
 
 @dataclass
 class SimNpoLoss(Objective):
-    """−γ · (2/β) log σ(β(L/n − δ))."""
+    """−(2/β) log σ(β(L/n − δ))."""
 
     beta: float
     delta: float
-    gamma: float
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         terms = functional.logsigmoid(self.beta * (self.problem.losses(model, batch) - self.delta))
-        return -self.gamma * 2 / self.beta * terms.mean()
+        return -2 / self.beta * terms.mean()

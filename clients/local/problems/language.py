@@ -1,6 +1,7 @@
 """The task of predicting a text's next token, and the measures of what a model can recite."""
 
 import math
+from collections.abc import Collection
 from typing import cast
 
 import torch
@@ -33,19 +34,20 @@ def min_k(losses: Tensor) -> float:
     return float(losses.topk(count).values.mean())
 
 
-def token_measures(logits: Tensor, tokens: Tensor) -> dict[str, float]:
-    """Measure one text, from the logits that precede each of its tokens."""
-    if not len(tokens):
-        return dict.fromkeys((LOSS, WEIGHT, ACCURACY, EXTRACTION, MIN_K), 0.0)
+def token_measures(logits: Tensor, tokens: Tensor, ends: Collection[int] = ()) -> dict[str, float]:
+    """Measure one text, from the logits that precede each of its tokens.
+
+    The tokens in `ends` count in the loss alone. A model can recite a text and not stop after it.
+    """
+    found = dict.fromkeys((LOSS, WEIGHT, ACCURACY, EXTRACTION, MIN_K), 0.0)
     losses = functional.cross_entropy(logits, tokens, reduction="none")
-    hits = logits.argmax(dim=1) == tokens
-    return {
-        LOSS: float(losses.mean()),
-        WEIGHT: len(tokens),
-        ACCURACY: exact_memorisation(hits),
-        EXTRACTION: extraction_strength(hits),
-        MIN_K: min_k(losses),
-    }
+    if len(tokens):
+        found |= {LOSS: float(losses.mean()), WEIGHT: len(tokens)}
+    if own := [place for place, token in enumerate(tokens.tolist()) if token not in ends]:
+        hits = (logits.argmax(dim=1) == tokens)[own]
+        found |= {ACCURACY: exact_memorisation(hits), EXTRACTION: extraction_strength(hits)}
+        found[MIN_K] = min_k(losses[own])
+    return found
 
 
 def summed_losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -78,12 +80,14 @@ class Language(ProblemWithLogits):
 
     def measures(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         found: dict[int, dict[str, float]] = {}
+        ends = cast(LanguageModel, model).encoder.ends
         for group in cast(LanguageModel, model).predict(batch.inputs):
             texts = zip(
                 *(t.split(group.lengths) for t in (group.logits, group.tokens)), strict=True
             )
             found |= {
-                row: token_measures(*text) for row, text in zip(group.rows, texts, strict=True)
+                row: token_measures(*text, ends)
+                for row, text in zip(group.rows, texts, strict=True)
             }
         return {
             name: torch.tensor([found[row][name] for row in sorted(found)]) for name in found[0]

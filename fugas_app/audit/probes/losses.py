@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from clients.protocol.problems import ACCURACY, EXTRACTION, LOSS, SQUARED_ERROR, WEIGHT
-from fugas_app.audit.attacks import FEWEST_SAMPLES
+from fugas_app.audit.attacks import FEWEST_SAMPLES, by_person, owners_of
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, Rank
 from strategies.core.updates import Vector
@@ -24,8 +24,11 @@ def _mean(model: Evidence, side: str, name: str, weighted: bool = True) -> float
 
 
 def _losses(model: Evidence) -> list[Vector]:
-    arrays = model.scores.arrays
-    return [arrays.get(f"{side}_{LOSS}", np.zeros(0)) for side in _SIDES]
+    """On each side, each person's mean loss."""
+    if f"member_{LOSS}" not in (arrays := model.scores.arrays):
+        return [np.zeros(0)] * 2
+    sides = zip(_SIDES, owners_of(arrays), strict=True)
+    return [by_person(arrays[f"{side}_{LOSS}"], whose)[0] for side, whose in sides]
 
 
 class Losses(Probe):
@@ -50,7 +53,7 @@ class Losses(Probe):
         return found | {"worst_loss": max((m[LOSS][0] for m in means if LOSS in m), default=None)}
 
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
-        """Retrain's gap between the two sides is the target, and is compared sample by sample."""
+        """Retrain's gap between the two sides is the target, and is compared person by person."""
         losses = _losses(model)
         if min(map(len, losses)) < FEWEST_SAMPLES:
             return

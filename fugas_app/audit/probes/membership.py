@@ -7,7 +7,7 @@ import numpy as np
 
 from clients.common.errors import quoted_list
 from clients.protocol import scores
-from fugas_app.audit.attacks import FEWEST_SAMPLES, matching_weights
+from fugas_app.audit.attacks import FEWEST_SAMPLES, by_person, matching_weights, owners_of
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import STANDARD_ERRORS, Check, Figures, Probe, Rank
 from strategies.core.updates import Vector
@@ -25,9 +25,15 @@ def _mean(values: Vector, weights: Vector) -> float:
     return float(np.average(values, weights=weights))
 
 
-def _inverse_sizes(weights: Sequence[Vector]) -> float:
-    """1/n₁ + 1/n₂, for the effective sizes of weighted samples."""
-    return float(sum(w @ w / w.sum() ** 2 for w in weights))
+def _sizes(model: Evidence, weights: Sequence[Vector]) -> list[Vector]:
+    """On each side, the weight of each person who has any."""
+    sides = zip(weights, owners_of(model.scores.arrays), strict=True)
+    return [by_person(own, whose, own)[1] for own, whose in sides]
+
+
+def _inverse_sizes(model: Evidence, weights: Sequence[Vector]) -> float:
+    """1/n₁ + 1/n₂, for the effective numbers of people."""
+    return float(sum(w @ w / w.sum() ** 2 for w in _sizes(model, weights)))
 
 
 class Membership(Probe):
@@ -76,11 +82,12 @@ class Membership(Probe):
         if not (arrays := model.scores.arrays):
             return None
         weights = matching_weights(arrays["member_groups"], arrays["unseen_groups"])
-        return weights if min(map(np.count_nonzero, weights)) >= FEWEST_SAMPLES else None
+        return weights if min(map(len, _sizes(model, weights))) >= FEWEST_SAMPLES else None
 
     def _least_error(self, model: Evidence) -> float:
         """The standard error of an AUC where there is no difference (Mann and Whitney)."""
-        return math.sqrt(_inverse_sizes(self._weights(model) or ()) / 12)
+        weights = self._weights(model)
+        return math.sqrt(_inverse_sizes(model, weights) / 12) if weights else 0
 
     def _fit(self, model: Evidence, retrain: Evidence | None) -> Iterator[Check]:
         """Accuracy on the data to forget, less that on unseen data. Retrain's gap is the target,
@@ -92,8 +99,9 @@ class Membership(Probe):
         member, unseen = map(_mean, hits, weights)
         usual_member, usual_unseen = map(_mean, usual, weights)
         # Pooled over both sides, as the null has it, and with one more sample at either end.
-        changes = (np.concatenate(hits) - np.concatenate(usual))[np.concatenate(weights) > 0]
-        error = math.sqrt(np.r_[changes, 0, 1].var() * _inverse_sizes(weights))
+        sides = zip(hits, usual, owners_of(model.scores.arrays), weights, strict=True)
+        changes = [by_person(own - other, *whose)[0] for own, other, *whose in sides]
+        error = math.sqrt(np.concatenate([*changes, [0, 1]]).var() * _inverse_sizes(model, weights))
         yield Check(
             "fit",
             "accuracy on the data to forget",

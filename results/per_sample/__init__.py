@@ -1,0 +1,1 @@
+"""The comparisons that are judged by U-LiRA."""
