@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from safetensors.numpy import load_file
-from sklearn.linear_model import LogisticRegressionCV, Ridge
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import fugas_app
 from clients.data.readers.folders import site_entries
@@ -118,6 +120,24 @@ def linear_probe(file: Path, train: Part, test: Part) -> dict[str, float]:
     return quality(probe.predict_proba(test[0][:, :width]), test[1], "probe_")
 
 
+def pooled_accuracy(folder: str) -> float:
+    """Fit a logistic regression to all sites' training rows, and score it on the held-out ones."""
+    data = build_settings("heart", {"data.path": folder}).data
+    sites = [open_site(str(path), client, data) for client, path in site_entries(data).items()]
+    (x, y), (held_x, held_y) = (
+        (np.vstack([part.inputs() for part in parts]), np.concatenate([p.labels for p in parts]))
+        for parts in ([site.train for site in sites], [site.test for site in sites])
+    )
+    categories = [place for place, name in enumerate(sites[0].columns) if name in data.categories]
+    numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (OneHotEncoder(handle_unknown="ignore"), categories), remainder=numbers
+    )
+    return float(
+        make_pipeline(columns, LogisticRegression(max_iter=1000)).fit(x, y).score(held_x, held_y)
+    )
+
+
 def timed_request(out: Path, client: str) -> dict[str, Any]:
     """Time a request in this process, which has started, and as a whole command on a copy."""
     subprocess.run(["cp", "-r", out, copy := out.with_name("copy")], check=True)
@@ -152,7 +172,9 @@ def main(task: str, data: str, work: str) -> None:
                 "features": train[0].shape[1],
             }
             row |= quality(probabilities(test[0], load_file(file)), test[1])
-            if task == "cifar10":  # heart.py has the pooled model of the hospitals.
+            if task == "heart":
+                row["probe_accuracy"] = pooled_accuracy(data)
+            elif task == "cifar10":
                 row |= (probe := probe or linear_probe(file, train, test))
             row["gap_to_scikit_learn"] = gap_to_scikit_learn(file, train, test)
             cached = kept.read_bytes() if kept.exists() else None

@@ -15,18 +15,24 @@ def _slowest(line: Line, column: str) -> str:
 
 def tasks() -> str:
     """Build the table of accuracies and of requests."""
-    rows, trained = read_csv(FOLDER / "exact.csv"), Line("", "", read_csv(FOLDER / "heart.csv"))
+    rows = read_csv(FOLDER / "exact.csv")
     lines = {task: Line("", "", [row for row in rows if row["run"] == task]) for task in TITLES}
-    beside = {
-        "heart": f"{trained.cell('federated')} for the preset heart, "
-        f"{trained.mean('pooled'):.3f} for pooled logistic regression",
-        "banking77": "",
-        "cifar10": f"{lines['cifar10'].mean('probe_accuracy'):.3f} for a pooled linear probe",
-    }
-    heading = ["Task", "Accuracy", "Beside", "Calibration error", "Request", "Its CPU", "Command"]
+    heading = [
+        "Task",
+        "Accuracy",
+        "Pooled logistic regression",
+        "Calibration error",
+        "Request",
+        "Its CPU",
+        "Command",
+    ]
     body = [
         [
-            *(TITLES[task], line.cell("accuracy"), beside[task]),
+            *(
+                TITLES[task],
+                line.cell("accuracy"),
+                f"{pooled:.3f}" if (pooled := line.mean("probe_accuracy")) else "",
+            ),
             f"{line.mean('calibration_error'):.3f}",
             *(_slowest(line, f"{kind}_seconds") for kind in ("request", "request_cpu", "command")),
         ]

@@ -18,7 +18,6 @@ NAMES = {
     "pgd": "PGD",
     "ascent": "Ascent",
     "continue": "continue",
-    "fugas-undo": "fugas-undo",
     "federaser@interval=1@calibration=0.5": "FedEraser, our default",
     "pgd@procedure=validation": "PGD, our default",
     "fugas-paper@rate=0": "No forgetting loss",

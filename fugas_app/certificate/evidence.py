@@ -8,7 +8,7 @@ from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import ALARM, CLEAR
 from fugas_app.audit.receipt_text import Receipt
 from fugas_app.certificate.case import NOTHING_FOUND, Case, Statement
-from fugas_app.store.manifest_entries import RETRAINED, STILL_SEEN
+from fugas_app.store.manifest_entries import RETRAINED, STILL_SEEN, UNDECIDED
 from strategies import EXACT, RETRAININGS
 
 _PLANTED = {
@@ -81,7 +81,7 @@ def _of_a_trained_model(case: Case, receipt: Receipt) -> Iterator[Statement]:
     if case.verdict == RETRAINED:
         return
     yield from _readings(case, receipt)
-    if case.verdict == "inconclusive":
+    if case.verdict in UNDECIDED:
         text = (
             "The tests could not show that the data's influence is gone. Assume that some remains."
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from clients.common.errors import quoted, quoted_list
 from clients.protocol.run_setup import Trigger
 from fugas_app.audit.comparison_audit import ORIGINAL, Finding, SeedAudit
-from fugas_app.report import curves, outcome_figures, tables
+from fugas_app.report import attack_figures, curves, outcome_figures, tables
 from fugas_app.report.figure_style import Drawing, draw_all, method_styles
 from fugas_app.report.outcome_figures import mix_figure, samples_figure
 from fugas_app.report.page import PageSection, verdict_key, write_page
@@ -20,6 +20,13 @@ from strategies import EXACT, METHODS, RETRAIN, TRUSTED_METHODS
 
 _HEADLINE = ("accuracy", "loss", "asr", "trigger_accuracy", "tracer_z", "canary_z")
 _DETAILS = {
+    "U-LiRA, with 95% intervals": {
+        "ulira_auc": "AUC",
+        "ulira_tpr_at_1pct": "TPR at 1%",
+        "retained_ulira_auc": "AUC on data that stays",
+        "retained_ulira_tpr_at_1pct": "Its TPR at 1%",
+        "shadow_error": "The shadows' held-out error",
+    },
     "The tracer": {
         "tracer_z": "z",
         "tracer_p": "p",
@@ -150,6 +157,20 @@ def _drawings(
     record = audits[0].record
     counts = {profile.client: profile.keep | profile.forget for profile in record.profiles}
     yield (
+        "work",
+        "Client work against per-sample leak",
+        "Lower left is better, and the dotted line is no leak. A bar is a 95% interval, a hollow "
+        "mark a method before recovery, and a ring a damaged model.",
+        lambda: attack_figures.work_figure(lines, styles),
+    )
+    yield (
+        "ulira",
+        "U-LiRA",
+        f"Seed {record.seed}, after unlearning. On the left, Retrain is the floor. On the right, a "
+        "curve above the original's means that the request has exposed people who stay.",
+        lambda: attack_figures.ulira_figure(findings, styles),
+    )
+    yield (
         "rounds",
         "Accuracy and ASR by round",
         "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the "
@@ -205,7 +226,7 @@ def _drawings(
         "Membership attacks",
         f"Seed {record.seed}, after unlearning. A curve far from Retrain's, on either side, is a "
         "leak.",
-        lambda: outcome_figures.roc_figure(findings, styles),
+        lambda: attack_figures.roc_figure(findings, styles),
     )
     stages = {names.get(name, name): next(iter(first.phases(name).values())) for name in labels}
     yield (
@@ -259,7 +280,11 @@ def write_comparison_report(
             "Canaries count in the verdicts only for whole clients, and only under "
             f"{', '.join(TRUSTED_METHODS)}. Other methods treat them unlike ordinary data."
         )
-    if not (settings.leaves_traces or manifest.form.has_classes):
+    if settings.audit.shadows:
+        caveats.append(
+            "U-LiRA judges a method over shadow trainings like this one, and not this one model."
+        )
+    elif not (settings.leaves_traces or manifest.form.has_classes):
         caveats.append("There is no tracer and no canary, so much that was memorised goes unseen.")
     elif not settings.leaves_traces:
         caveats.append(
@@ -273,6 +298,8 @@ def write_comparison_report(
     details = {title: _detail(lines, headings) for title, headings in _DETAILS.items()}
     several = any(len(line.rows) > 1 for line in lines)
     spread = ["Mean ± standard deviation over the runs."] if several else []
+    if settings.audit.shadows:
+        spread.append("In brackets: a run's 95% interval, with its ends averaged over the runs.")
     sections = [
         PageSection("Results", spread, [summary]),
         PageSection("Why each verdict was given", caveats, [_verdicts(lines)]),

@@ -62,6 +62,8 @@ class Picture:
     width: int
 
 
+Styles = Mapping[str, dict[str, Any]]
+"""Each method's arguments for `plot`."""
 Drawing = tuple[str, str, str, Callable[[], Figure | None]]
 """File name, title, caption, and the function that draws it, or returns None if it has no data."""
 
@@ -75,7 +77,7 @@ def label(text: str, width: int = 24) -> str:
     return " " + text if text.startswith("_") else text
 
 
-def method_styles(methods: Sequence[str], names: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+def method_styles(methods: Sequence[str], names: Mapping[str, str]) -> Styles:
     """Give each method its colour, marker and legend label, alike in all figures."""
     others = [method for method in methods if method not in ("original", RETRAIN)]
     styles: dict[str, dict[str, Any]] = {

@@ -12,8 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from safetensors.numpy import load_file
 
 from clients.common.errors import natural_order
-from fugas_app.audit.comparison_audit import Finding
-from fugas_app.report.figure_style import GREY, RED, WIDTH, label, panels, shared_legend
+from fugas_app.report.figure_style import GREY, RED, WIDTH, Styles, label, panels, shared_legend
 from fugas_app.report.results import Line
 from fugas_app.store.files import read_stored
 from fugas_app.store.phase import PhaseFolder
@@ -75,9 +74,9 @@ def samples_figure(file: Path) -> Figure | None:
 
 
 _PARTS = {"keep": "retained", "forget": "forgotten"}
-Styles = Mapping[str, dict[str, Any]]
 
 _FORGETTING = {
+    "ulira_auc": "U-LiRA AUC",
     "tracer_z": "tracer z",
     "canary_z": "canary z",
     "asr": "ASR",
@@ -85,7 +84,6 @@ _FORGETTING = {
     "js_to_retrain": "JS divergence to Retrain",
     "mia_auc": "MIA AUC",
 }
-_ATTACKS = {"mia": "Loss threshold", "rmia": "RMIA", "classifier": "Classifier", "min_k": "Min-K%"}
 
 
 def tradeoff_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
@@ -171,29 +169,6 @@ def radar_figure(lines: Sequence[Line], styles: Styles) -> Figure | None:
         axes.spines["polar"].set_color("#cccccc")
         axes.grid(color="#dddddd")
         axes.set_title(styles[method]["label"])
-    shared_legend(figure)
-    return figure
-
-
-def roc_figure(findings: Sequence[Finding], styles: Styles) -> Figure | None:
-    """Plot each membership attack's ROC curves, for the original and the unlearned models."""
-    shown = [f for f in findings if f.row["stage"] in ("original", "unlearned")]
-    names = [name for name in _ATTACKS if any(name in f.evidence.attacks for f in shown)]
-    if not names:
-        return None
-    figure, grid = panels(len(names), height=3.2)
-    for axes, name in zip(grid, names, strict=True):
-        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
-        for finding in shown:
-            if attack := finding.evidence.attacks.get(name):
-                method = finding.row["method"]
-                axes.plot(
-                    *attack.curve,
-                    color=styles[method]["color"],
-                    linewidth=1,
-                    label=styles[method]["label"],
-                )
-        axes.set(title=_ATTACKS[name], xlabel="false-positive rate", ylabel="true-positive rate")
     shared_legend(figure)
     return figure
 

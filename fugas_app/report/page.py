@@ -8,20 +8,11 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from fugas_app.report.figure_style import Picture
+from fugas_app.report.legend import VERDICTS
 from fugas_app.store.files import write_whole
 from fugas_app.store.manifest import Manifest
 
 REPORT = "report.html"
-MEANINGS = {
-    "retrained": "trained anew from clean weights, in rounds that never used the data",
-    "exact": "the same bits as a head that was solved without the data",
-    "forgotten": "like a model that never saw the data, as far as these probes can tell",
-    "backdoor-removed": "the backdoor is gone, but no probe could show that the data is",
-    "masked": "the data looks gone in one check, but another check still sees it",
-    "not-forgotten": "the main check still sees the data",
-    "damaged": "the model serves the retained clients clearly worse",
-    "inconclusive": "the probes cannot tell, or there are too few samples",
-}
 
 _TEMPLATE = """\
 <!doctype html>
@@ -100,7 +91,7 @@ class PageSection:
 
 def verdict_key() -> PageSection:
     """Build the folded section that explains each verdict."""
-    rows = [["Verdict", "Meaning"], *map(list, MEANINGS.items())]
+    rows = [["Verdict", "Meaning"], *map(list, VERDICTS.items())]
     return PageSection("What the verdicts mean", tables=[rows], folded=True)
 
 
@@ -121,7 +112,7 @@ def write_page(
         warnings=warnings,
         sections=sections,
         pictures=pictures,
-        meanings=MEANINGS,
+        meanings=VERDICTS,
         versions=", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
         settings=[["Setting", "Value"], *settings],
     )

@@ -51,6 +51,12 @@ HEADINGS = {
     "mia_auc": "MIA AUC",
     "seconds": "Seconds",
 }
+INTERVALS = {
+    f"{attack}_{figure}": (f"{attack}_{short}_low", f"{attack}_{short}_high")
+    for attack in ("ulira", "retained_ulira")
+    for figure, short in (("auc", "auc"), ("tpr_at_1pct", "tpr"))
+}
+"""The columns that are shown with their 95% interval, and the columns of its ends."""
 
 
 def own_headings(rows: Iterable[Row]) -> dict[str, str]:
@@ -117,9 +123,12 @@ class Line:
         return fmean(values) if (values := self.values(column)) else None
 
     def cell(self, column: str) -> str:
-        """Format a column's mean for a table, with its standard deviation if there are several."""
+        """Format a column's mean for a table, with its interval or the runs' standard deviation."""
         if not (values := self.values(column)):
             return ""
+        if column in INTERVALS:
+            low, high = map(self.mean, INTERVALS[column])
+            return f"{fmean(values):.3f} ({low:.2f}–{high:.2f})"
         whole = column in ("rounds", "samples_processed", "bytes_sent", "bytes_stored")
         whole |= column == "rounds_to_regain"
         form = ",.0f" if whole else ".1f" if column.endswith(("seconds", "_z")) else ".3f"

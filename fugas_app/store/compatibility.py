@@ -165,6 +165,12 @@ def check_reuse(settings: Settings, folder: Path) -> Manifest:
     return manifest
 
 
+def refuse_shadows(settings: Settings) -> None:
+    """A federation would ignore them, and its user would think that the attack had been passed."""
+    if settings.audit.shadows:
+        raise InputError("audit.shadows is for fugas compare, which can train again. Set it to 0.")
+
+
 def require_same_federation(folder: Path, manifest: Manifest, settings: Settings) -> None:
     """Refuse settings that a federation fixed when it began.
 
@@ -183,6 +189,7 @@ def require_same_federation(folder: Path, manifest: Manifest, settings: Settings
             f"{folder} belongs to your own Flower app, which alone can train its model. There, "
             "call start or forget on Forgettable(strategy, out). Nothing has been recorded."
         )
+    refuse_shadows(settings)
     _require_equal(folder, manifest.settings, settings, fixed)
     _require_same_model(folder, manifest, settings)
     check_augmentation(settings, manifest.form)

@@ -13,7 +13,7 @@ from fugas_app.settings.job import Job, RequestSpec
 from fugas_app.settings.keys import Settings
 from fugas_app.settings.methods import EXACT_METHOD, Method, resolve
 from fugas_app.settings.name_checks import class_named, require_clients, spelt_as_in
-from fugas_app.store.compatibility import require_same_federation
+from fugas_app.store.compatibility import refuse_shadows, require_same_federation
 from fugas_app.store.inbox import InboxRequest, read_inbox
 from fugas_app.store.integrity import current_phase, require_up_to_date
 from fugas_app.store.manifest import Manifest
@@ -68,6 +68,7 @@ def check_training(out: Path, manifest: Manifest | None, settings: Settings) -> 
     """Refuse settings with which the federation in `out` cannot be trained, or trained further."""
     if len(settings.seeds) > 1:
         raise InputError("fugas train takes one seed. To run several, use fugas compare.")
+    refuse_shadows(settings)
     if manifest is None:
         return
     require_up_to_date(out, manifest)

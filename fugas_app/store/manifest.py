@@ -27,9 +27,8 @@ from fugas_app.store.files import (
 )
 from fugas_app.store.inbox import INBOX, InboxRequest
 from fugas_app.store.manifest_entries import (
-    BACKDOOR_REMOVED,
-    INCONCLUSIVE,
     PROVEN,
+    UNDECIDED,
     AppRecord,
     ClientRecord,
     Entry,
@@ -144,7 +143,7 @@ class Manifest(Entry):
         for request in self.adopted():
             if request.clean:  # Only a trace that has outlived one retraining outlives the next.
                 seen = {number: r for number, r in seen.items() if r.clean}
-            if request.verdict not in (INCONCLUSIVE, BACKDOOR_REMOVED, None):  # They clear nothing.
+            if request.verdict not in (*UNDECIDED, None):
                 seen = {
                     number: r
                     for number, r in seen.items()

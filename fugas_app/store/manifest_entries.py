@@ -22,6 +22,8 @@ BACKDOOR_REMOVED = "backdoor-removed"
 CERTAIN = (RETRAINED, EXACT)
 """The verdicts that follow from how the model was made, and need no test."""
 PROVEN = (*CERTAIN, FORGOTTEN)
+UNDECIDED = (INCONCLUSIVE, BACKDOOR_REMOVED)
+"""The verdicts that say of the data neither that it is gone nor that it is there."""
 STILL_SEEN = ("masked", "not-forgotten")
 """The verdicts that say that the data, or a trace of removing it, is in the model."""
 

@@ -105,6 +105,18 @@ def test_in_process_gives_the_bits_of_two_ray_workers(calm, tmp_path):
     assert models_in(tmp_path).items() <= models_in(calm[0]).items()
 
 
+def test_shadows_on_two_ray_workers_have_the_bits_of_those_in_one_process(tmp_path):
+    sets = SMALL | {"train.rounds": 2, "recover.rounds": 0, "audit.shadows": 8}
+    arguments = ("compare", "quickstart", "--methods", "fugas-undo", "--out", tmp_path / "ray")
+    fugas(*arguments, sets=sets | {"workers": 2})
+    fugas_app.compare("quickstart", "fugas-undo", sets, tmp_path / "here")
+    ray, here = (
+        {file.relative_to(out): file.read_bytes() for file in out.rglob("shadows/*")}
+        for out in (tmp_path / "ray", tmp_path / "here")
+    )
+    assert (len(ray), ray) == (3 * 8, here)
+
+
 def test_killed_in_each_phase_one_ray_worker_ends_with_the_bits_of_a_calm_run(tmp_path):
     folder = SeedFolder(out := tmp_path / "killed", 0)
     arguments = ("compare", "quickstart", "--methods", "fugas", "--out", out)

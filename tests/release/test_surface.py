@@ -21,6 +21,7 @@ REMOVED = {
     *("strategies.MessageStrategy", "strategies.MessageStrategy.start", "clients.serve_unlearning"),
     *(f"strategies.Plan({key})" for key in ("rate", "batch_size", "epochs", "clients_per_round")),
     *("strategies.UnlearningStrategy.reference", "ablation-projection", "cifar10-full"),
+    *("ablation-loss", "cifar10-noniid-calm", "cifar10-traced-noniid", "cifar10-memorised"),
 }
 """What has gone on purpose. CHANGELOG.md has the upgrade step for each."""
 RELEASED = {

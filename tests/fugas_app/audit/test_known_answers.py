@@ -25,7 +25,7 @@ BACKDOORED = NARROW | {
 }
 KNOWN = {
     "Untouched": "not-forgotten",
-    "FurtherRetrain": "forgotten",
+    "FurtherRetrain": "backdoor-removed",
     "RandomWeights": "damaged",
     "Redirect": "masked",
 }
@@ -75,7 +75,8 @@ def with_asr(asr, count=400):
 
 def test_a_relapse_unmasks_and_few_samples_prove_nothing():
     baselines = Baselines(original=with_asr(0.9), retrain=with_asr(0.02))
-    assert judge(with_asr(0.03), baselines, 0.05, relapsed=with_asr(0.04)).word == "forgotten"
+    best = judge(with_asr(0.03), baselines, 0.05, relapsed=with_asr(0.04))
+    assert (best.word, best.rests_on) == ("backdoor-removed", "asr")
     relapsed = judge(with_asr(0.03), baselines, 0.05, relapsed=with_asr(0.4))
     assert (relapsed.word, "ASR is 0.40" in relapsed.reason) == ("masked", True)
     few = Baselines(original=with_asr(0.9, 10), retrain=with_asr(0, 10))

@@ -111,8 +111,8 @@ def test_over_40_runs_an_independent_retrain_passes_and_the_original_never_does(
     print(verdicts)
     for rule in ("beside", "alone"):
         assert sum(verdicts[rule][word] for word in FAILING) <= 2
-        assert verdicts[rule]["forgotten"] >= 20
-    assert not verdicts["original"]["forgotten"]
+        assert verdicts[rule]["forgotten"] + verdicts[rule]["backdoor-removed"] >= 20
+    assert not {"forgotten", "backdoor-removed"} & {*verdicts["original"]}
 
 
 def test_a_client_that_the_tracer_cannot_see_by_itself_is_named():

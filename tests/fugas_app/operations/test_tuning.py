@@ -7,7 +7,7 @@ import pytest
 from clients.common.errors import InputError
 from fugas_app.operations import tuning
 from fugas_app.report.results import read_results
-from tests.support import TINY, command
+from tests.support import TINY, build_settings, command
 
 
 @pytest.mark.usefixtures("blank_figures")
@@ -52,3 +52,31 @@ def test_a_method_that_cannot_honour_the_request_is_not_tuned(tmp_path):
 def test_a_best_value_inside_the_grid_is_on_no_edge():
     grid = {"rate": ["1", "3", "10"], "mode": ["a", "b"]}
     assert [list(tuning._edges(grid, (rate, "a"))) for rate in ("3", "10")] == [[], ["rate=10"]]
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "values", "best", "added"),
+    [
+        ("fugas", "rate", "0.01,0.03,0.1", "0.01", ["0.0033"]),
+        ("fugas", "rate", "0.01,0.03,0.1", "0.1", ["0.33"]),
+        ("fugas", "rate", "0.01,0.03,0.1", "0.03", []),
+        ("federaser", "interval", "1,2,4", "4", ["8"]),
+        ("federaser", "interval", "1,2,4", "1", []),
+        ("not", "layers", "1,2,3", "3", ["4"]),
+    ],
+)
+def test_a_grid_grows_beyond_a_best_edge_as_far_as_the_option_allows(
+    method, key, values, best, added
+):
+    grid = {key: values.split(",")}
+    wider = tuning._widened(method, grid, (best,), build_settings(None, {}))
+    assert wider == {key: grid[key] + added}
+
+
+def test_a_method_is_scored_by_the_strongest_measure_that_the_run_has():
+    retrain = {"accuracy": 0.8, "asr": 0.1, "tracer_z": 1, "shadow_error": 0.25}
+    row = {"accuracy": 0.7, "asr": 0.3, "js_to_retrain": 0.05, "tracer_z": -3, "status": "done"}
+    assert tuning.gap(row, retrain, {"tracer_z": 2}) == pytest.approx(0.1 + 0.25)
+    assert tuning.gap(row, retrain, {"tracer_z": 10}) == pytest.approx(0.1 + 0.2)
+    row |= {"ulira_auc": 0.9, "shadow_error": 0.27}
+    assert tuning.gap(row, retrain, {"tracer_z": 10}) == pytest.approx(0.02 + 0.4)

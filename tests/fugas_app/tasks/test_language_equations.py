@@ -18,7 +18,9 @@ from clients.local.state_dict import copy_of
 from clients.protocol.data_settings import FinetuneSettings
 from clients.protocol.instructions import REFERENCE
 from results.tofu import metrics
+from strategies import GradDiff, Npo, SimNpo
 from tests import tiny_transformers as tiny
+from tests.strategies.scripted_clients import Bench
 
 WORDS = ["[UNK]", "[SEP]", *"abcdefgh"]
 PROMPTS, ANSWERS = ["a b c", "d", "h g"], ["e f", "a b c d e", "b"]
@@ -62,13 +64,39 @@ def test_only_the_answer_counts_and_each_rival_follows_its_equation(model):
     assert np.abs(sums - original).min() > 1e-3
     assert float(Language().loss(model, BATCH)) == pytest.approx(sums.sum() / lengths.sum(), 1e-5)
     expected = [
-        (GradDiffLoss(gamma=2), -2 * sums.sum() / lengths.sum()),
-        (NpoLoss(beta=0.5, gamma=3), -3 * 4 * log_sigmoid(0.5 * (sums - original)).mean()),
-        (SimNpoLoss(beta=4, delta=3, gamma=5), -2.5 * log_sigmoid(4 * (sums / lengths - 3)).mean()),
+        (GradDiffLoss(), -sums.sum() / lengths.sum()),
+        (NpoLoss(beta=0.5), -4 * log_sigmoid(0.5 * (sums - original)).mean()),
+        (SimNpoLoss(beta=4, delta=3), -0.5 * log_sigmoid(4 * (sums / lengths - 3)).mean()),
     ]
     for objective, value in expected:
         objective.prepare(SimpleNamespace(references={REFERENCE: reference}, problem=Language()))
         assert float(objective.loss(model, BATCH)) == pytest.approx(value, 1e-4)
+
+
+@pytest.mark.parametrize("method", [GradDiff, Npo, SimNpo])
+def test_gamma_weighs_the_forgetting_update_whatever_optimizer_made_it(method):
+    bench = Bench(method(["f"], gamma=3), [np.zeros(2)], {"f": 10, "r": 30})
+    assert bench.step(f=[1, 0], r=[0, 1]).tolist() == [3, 1]
+    assert not any("gamma" in asked.task.options for asked in bench.asked)
+
+
+def test_an_answer_that_is_recited_without_its_end_token_counts_as_recited():
+    logits = 9.0 * torch.eye(5)[[1, 2, 3, 1]]
+    found = token_measures(logits, torch.tensor([1, 2, 3, 4]), ends={4})
+    assert (found["accuracy"], found["extraction_strength"], found["weight"]) == (1, 1, 4)
+    assert found["min_k"] < 0.01 < 2 < found["loss"]
+
+
+def test_a_continuation_is_greedy_whatever_the_models_generation_config(model, monkeypatch):
+    with torch.no_grad():
+        said = [WORDS.index(word) for word in "abc"]
+        while len(said) < 12 and WORDS[said[-1]] != "[SEP]":
+            said.append(int(model.network(torch.tensor([said])).logits[0, -1].argmax()))
+    greedy = " ".join(WORDS[token] for token in said[3:] if token > 1)
+    monkeypatch.setattr(model.network.generation_config, "repetition_penalty", 100.0)
+    monkeypatch.setattr(model.network.generation_config, "no_repeat_ngram_size", 1)
+    assert greedy
+    assert model.continuation("a b c", "a b c d e f g h", 20)[2] == greedy
 
 
 def test_the_measures_of_reciting_on_fixed_logits():
@@ -88,7 +116,6 @@ def test_the_measures_of_reciting_on_fixed_logits():
 def test_tofus_metrics_on_fixed_figures():
     right, wrong = -math.log(0.5), -np.log([0.1, 0.4])
     assert metrics.truth_ratio(right, wrong) == pytest.approx(math.sqrt(0.1 * 0.4) / 0.5)
-    assert metrics.share_of_choices(right, wrong) == pytest.approx(0.5 / (0.5 + 0.1 + 0.4))
     assert metrics.rouge_recall("born in Lima in May", "She was born in May, I think") == 3 / 5
     # Two of the 20 ways to split six values keep the samples apart.
     assert metrics.forget_quality([1, 2, 3], [4, 5, 6]) == pytest.approx(2 / 20)
@@ -99,11 +126,11 @@ def test_tofus_utility_is_the_harmonic_mean_of_its_parts(monkeypatch):
     chances = {"true": 0.5, "reworded": 0.25, "wrong": 0.125}
     monkeypatch.setattr(metrics, "_losses", lambda _, __, said: -np.log([chances[s] for s in said]))
     monkeypatch.setattr(metrics, "_answers", lambda _, asked: ["true"] * len(asked))
-    real = {"question": "?", "answer": "true", "perturbed_answer": ["wrong"] * 3}
-    retained = real | {"paraphrased_answer": "reworded"}
-    parts = [0.5, 1, 1 - 0.125 / 0.25, 0.5 / (0.5 + 3 * 0.125), 1, 1 - 0.125 / 0.5]
+    question = {"question": "?", "answer": "true", "perturbed_answer": ["wrong"] * 3}
+    question["paraphrased_answer"] = "reworded"
+    parts = [0.5, 1, 1 - 0.125 / 0.25]
     expected = len(parts) / sum(1 / part for part in parts)
-    assert metrics.utility(None, [[retained], [real]]) == pytest.approx(expected)
+    assert metrics.utility(None, [question]) == pytest.approx(expected)
 
 
 @torch.no_grad()
