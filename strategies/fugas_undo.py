@@ -140,13 +140,13 @@ class FugasUndo(UnlearningStrategy):
             self.memory[_END] = np.array([number, is_short])
         shares = self._shares(updates.retained)
         mean = updates.retained.combine(shares)
-        self.memory[_VELOCITY] = momentum * self.memory.get(_VELOCITY, 0) + mean
+        # The sums already count the steps that are yet to come, so those decay with the sums.
+        kept = max(1 - updates.decay(self.credit_weights(updates.retained, mean)), 0)
+        self.memory[_VELOCITY] = momentum * kept * self.memory.get(_VELOCITY, 0) + mean
         step = rate * (mean + momentum * self.memory[_VELOCITY])
         if number >= self._pieces:
             return step
-        # What is yet to be taken back decays with the model that still holds it.
-        decay = updates.decay(self.credit_weights(updates.retained, step))
-        self.memory[_PIECE] = self.memory[_PIECE] * max(1 - decay, 0)
+        self.memory[_PIECE] = kept * self.memory[_PIECE]
         return step - self.memory[_PIECE]
 
     def _shares(self, retained: Updates) -> Vector:

@@ -177,8 +177,8 @@ def _sums_fall_short(out: Path, manifest: Manifest) -> bool:
     last = manifest.trainings[-1]
     phase = PhaseFolder(out / (manifest.current if manifest.current and last.done else last.folder))
     rows = phase.rows()
-    # A request's rounds have no decay in their rows, and its sums are balanced at its end.
-    gap = next((row["unattributed"] for row in reversed(rows) if "decay" in row), 0)
+    # Only a training's rows count. A request's sums are balanced at its end.
+    gap = next((row.get("unattributed", 0) for row in reversed(rows) if "decay" in row), 0)
     return bool(rows) and (gap > TOLERANCE or not (phase.path / SUMS).is_dir())
 
 

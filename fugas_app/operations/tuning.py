@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -21,7 +20,9 @@ from strategies import RETRAIN
 
 Grid = dict[str, list[str]]
 FIRST_SEED = 100
-MOST_WIDENINGS = 4
+MOST_WIDENINGS, WIDENING = 6, 3
+TIE = 0.01
+"""Gaps that differ by less than this are level."""
 _SHOWN = (
     "accuracy",
     "loss",
@@ -108,19 +109,24 @@ def _edges(grid: Grid, best: tuple[str, ...]) -> Iterator[str]:
                 yield f"{key}={value}"
 
 
-def _widened(method: str, grid: Grid, best: tuple[str, ...], settings: Settings) -> Grid:
-    """If the best of one key's values is on the edge, add the next by the same factor."""
-    if len(grid) > 1 or not any(_edges(grid, best)):
-        return grid
-    ((key, values),), edge = grid.items(), float(best[0])
-    near = min((v for v in map(float, values) if v != edge), key=lambda v: abs(v - edge))
-    if edge * near <= 0:
-        return grid
-    for value in (f"{edge * edge / near:.2g}", f"{edge * edge / near:.0f}"):
-        with suppress(InputError):  # The option may be a whole number, or have a limit.
-            resolve(f"{method}@{key}={value}", settings)
-            return grid if float(value) in map(float, values) else {key: [*values, value]}
-    return grid
+def _widened(method: str, key: str, gaps: Mapping[str, float], settings: Settings) -> Grid:
+    """Add a value beyond the edge of the grid, if the best of these values' `gaps` is there.
+
+    Values that are too weak to do anything are level with each other, so the top counts if it is.
+    """
+    ordered = sorted(gaps, key=float)
+    lowest, (below, highest) = ordered[0], ordered[-2:]
+    if gaps[highest] < min(gaps.values()) + TIE and gaps[highest] != gaps[below]:
+        value = f"{float(highest) * WIDENING:.3g}"
+    elif gaps[lowest] < min(gaps[other] for other in gaps if other != lowest):
+        value = f"{float(lowest) / WIDENING:.3g}"
+    else:
+        return {key: [*gaps]}
+    try:
+        resolve(f"{method}@{key}={value}", settings)
+    except InputError:  # The option is a whole number, or has a limit.
+        return {key: [*gaps]}
+    return {key: [*gaps, value]}
 
 
 def _tries(grids: Mapping[str, Grid]) -> dict[str, tuple[str, tuple[str, ...]]]:
@@ -177,20 +183,23 @@ def search(
             )
         run_comparison(settings, out, reuse, report=False, in_process=in_process)
         found = list(_scored(out, settings, tries))
-        best = {
-            method: min(
-                (r for r in found if tries[r["method"]][0] == method), key=itemgetter("gap")
-            )
-            for method in grids
+        tried = {
+            m: {tries[r["method"]][1]: r for r in found if tries[r["method"]][0] == m}
+            for m in grids
         }
-        values = {method: tries[row["method"]][1] for method, row in best.items()}
-        wider = {m: _widened(m, own, values[m], settings) for m, own in grids.items()}
-        if wider == grids or not left:
+        if not left:
+            break
+        gaps = {
+            m: {values[0]: row["gap"] for values, row in own.items()} for m, own in tried.items()
+        }
+        wider = {m: _widened(m, next(iter(grids[m])), gaps[m], settings) for m in grids}
+        if wider == grids:
             break
         grids = wider
-    for method, row in best.items():
+    for method, own in tried.items():
+        best, row = min(own.items(), key=lambda entry: entry[1]["gap"])
         row["best"] = "yes"
-        if edges := list(_edges(grids[method], values[method])):
+        if edges := list(_edges(grids[method], best)):
             terminal.warn(f"the best of {method}, {' and '.join(edges)}, is on the grid's edge.")
     columns = ("method", *(c for c in _SHOWN if any(c in row for row in found)), "gap", "best")
     write_csv(out / "search.csv", columns, found)

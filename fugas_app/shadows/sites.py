@@ -46,6 +46,8 @@ def draw_halves(
 
 
 class _Client(LearnerClient):
+    """A client whose data and model are already built."""
+
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
 

@@ -7,6 +7,7 @@ import argparse
 import tomllib
 from pathlib import Path
 
+from fugas_app.audit.comparison_audit import ORIGINAL
 from fugas_app.audit.probes.shadows import Shadows
 from fugas_app.operations import commands, tuning
 from fugas_app.report.results import Row, read_results, write_csv
@@ -49,7 +50,8 @@ def _rows(task: str, seed: int, given: argparse.Namespace, rivals: list[str]) ->
     if seed and not rivals:  # A retraining's shadows cost most, so it gets them on one seed.
         _compare(values | {"methods": methods, "audit.shadows": 0})
         methods = methods[len(RETRAININGS) :]
-    return [row | {"run": task} for row in _compare(values | {"methods": methods})]
+    rows, wanted = _compare(values | {"methods": methods}), (ORIGINAL, *RETRAININGS, *methods)
+    return [row | {"run": task} for row in rows if row["method"] in wanted]
 
 
 def main() -> None:

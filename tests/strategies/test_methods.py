@@ -38,7 +38,8 @@ def bench(name, size=3, plan=None, **options):
         ("FedOsd", {}, [0, 0, 11**0.5]),
         ("Continue", {}, [1.5, 1, 0]),
         # F's mean by samples is (−11/3, 5/3, 1).
-        *((name, {}, [-13 / 6, 8 / 3, 1]) for name in ("GradDiff", "Npo", "SimNpo")),
+        *((name, {}, [-13 / 6, 8 / 3, 1]) for name in ("GradDiff", "Npo")),
+        ("SimNpo", {}, [1.5 - 11 / 24, 1 + 5 / 24, 1 / 8]),  # Its γ is 1/8.
         *((name, {}, [-1.6, 1.4, 0.6]) for name in ("Train", "Ascent", "Flip", "FedBu")),
     ],
 )

@@ -123,4 +123,4 @@ def test_local_dp_adds_its_noise_in_training_and_in_every_request(place, tmp_pat
         Forgettable(strategy, tmp_path).forget(grid, site, method=method)
         assert last_receipt(tmp_path)["method"]["name"] == method
     idle = [values(r.content["arrays"])["idle"] for r in grid.replies if "arrays" in r.content]
-    assert len({noise.tobytes() for noise in idle}) == len(idle) == 20 * 4 + 5 * 3 + 20 * 2
+    assert len({noise.tobytes() for noise in idle}) == len(idle) == 20 * 4 + 6 * 3 + 20 * 2

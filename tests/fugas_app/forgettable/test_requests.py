@@ -267,7 +267,7 @@ def test_a_trace_that_the_apps_own_loop_planted_goes_under_momentum_and_decay(tm
     grid = LocalGrid.of(app.client(), 4)
     original = Forgettable(make(), tmp_path, sums=True).start(grid, app.initial(), 25)
     unlearned = undo(make(), tmp_path, grid, 0)
-    assert last_receipt(tmp_path)["audit"][-1]["rounds"] == 1 + 5
+    assert last_receipt(tmp_path)["audit"][-1]["rounds"] == 1 + 7
     assert app.z(original.arrays, 0) > 6
     retrained = Forgettable(make(), tmp_path).forget(grid, 0, method="retrain", clean=True)
     assert abs(app.z(unlearned, 0) - app.z(retrained, 0)) < 3 < app.z(unlearned, 1)

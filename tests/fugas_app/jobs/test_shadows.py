@@ -94,12 +94,13 @@ def test_a_persons_rows_are_in_a_shadow_together_or_not_at_all(tmp_path):
         header, *rows = file.read_text().splitlines()
         rows = [f"{file.stem}{n // 3},{row.partition(',')[2]}" for n, row in enumerate(rows)]
         file.write_text("\n".join([header, *rows]))
-    values = PLAIN | {"data.path": str(tmp_path / "sites"), "data.id-column": "id"}
+    values = PLAIN | {"data.path": str(tmp_path / "sites"), "data.id-column": "id", "clients": 3}
     values |= {"forget": "north", "methods": "continue", "train.rounds": 1, "unlearn.rounds": 1}
     compare(tmp_path / "run", values)
     for shadow in read_scores(SeedFolder(tmp_path / "run", 0).original):
         _, held, people = shadow.margins[FORGOTTEN]
-        assert len(set(people)) == len(people) / 3 == 2 * len(set(people[held]))
+        assert len(set(people)) == len(people) / 3 == 39
+        assert len(set(people[held])) in (19, 20)
         assert not set(people[held]) & set(people[~held])
 
 

@@ -52,7 +52,7 @@ def test_a_backdoor_takes_in_text_and_is_removed(values, tmp_path):
     )
     original, retrain = rows["original", "original"], rows["retrain", "unlearned"]
     assert original["asr"] > 0.7 > 0.2 > retrain["asr"]
-    assert (original["verdict"], retrain["verdict"]) == ("not-forgotten", "forgotten")
+    assert (original["verdict"], retrain["verdict"]) == ("not-forgotten", "backdoor-removed")
 
 
 def test_the_tracer_is_learnt_from_text_and_a_site_reads_it_in_the_export(values, tmp_path):

@@ -55,22 +55,19 @@ def test_a_best_value_inside_the_grid_is_on_no_edge():
 
 
 @pytest.mark.parametrize(
-    ("method", "key", "values", "best", "added"),
+    ("method", "key", "gaps", "added"),
     [
-        ("fugas", "rate", "0.01,0.03,0.1", "0.01", ["0.0033"]),
-        ("fugas", "rate", "0.01,0.03,0.1", "0.1", ["0.33"]),
-        ("fugas", "rate", "0.01,0.03,0.1", "0.03", []),
-        ("federaser", "interval", "1,2,4", "4", ["8"]),
-        ("federaser", "interval", "1,2,4", "1", []),
-        ("not", "layers", "1,2,3", "3", ["4"]),
+        ("fugas", "rate", [0.1, 0.2, 0.3], ["0.333"]),
+        ("fugas", "rate", [0.3, 0.2, 0.1], ["12"]),
+        ("fugas", "rate", [0.3, 0.2, 0.3], []),
+        ("fugas", "rate", [0.401, 0.4, 0.402], ["12"]),
+        ("not", "layers", [0.3, 0.1, 0.1], []),
+        ("federaser", "interval", [0.1, 0.2, 0.3], []),
     ],
 )
-def test_a_grid_grows_beyond_a_best_edge_as_far_as_the_option_allows(
-    method, key, values, best, added
-):
-    grid = {key: values.split(",")}
-    wider = tuning._widened(method, grid, (best,), build_settings(None, {}))
-    assert wider == {key: grid[key] + added}
+def test_a_grid_grows_beyond_a_best_edge_as_far_as_the_option_allows(method, key, gaps, added):
+    gaps = dict(zip("124", gaps, strict=True))
+    assert tuning._widened(method, key, gaps, build_settings(None, {})) == {key: [*"124", *added]}
 
 
 def test_a_method_is_scored_by_the_strongest_measure_that_the_run_has():
