@@ -13,7 +13,7 @@ from fugas_app.settings.keys import FEWEST_SHADOWS
 from fugas_app.store.shadows import Margins
 from strategies.core.updates import Vector
 
-_LARGEST_MARGIN = 1e6
+_LARGEST_MARGIN, _MOST_DEVIATIONS = 1e6, 6
 
 
 def log_ratios(inside: Vector, outside: Vector) -> tuple[Vector, Vector]:
@@ -35,6 +35,14 @@ def log_ratios(inside: Vector, outside: Vector) -> tuple[Vector, Vector]:
     return ratios[0], ratios[1]
 
 
+def _tamed(margins: Vector) -> Vector:
+    """Clip each sample's margins around their median, or one diverged shadow would hide a leak."""
+    margins = np.nan_to_num(margins).clip(-_LARGEST_MARGIN, _LARGEST_MARGIN)
+    centre = np.median(margins, axis=0)
+    reach = _MOST_DEVIATIONS * np.median(np.abs(margins - centre), axis=0)
+    return margins.clip(centre - reach, centre + reach)
+
+
 def _curve(places: Vector, weights: Vector) -> tuple[Vector, Vector]:
     """The ROC curve. `places` ranks the scores of the held, and of the others, from the highest."""
     size = places.max() + 1
@@ -51,8 +59,7 @@ def ulira(shadows: Sequence[Margins]) -> Attack | None:
     shadows = shadows[: len(shadows) // 2 * 2]
     if len(shadows) < FEWEST_SHADOWS or not len(shadows[0].people):
         return None
-    margins = np.nan_to_num([shadow.values for shadow in shadows])
-    margins = margins.clip(-_LARGEST_MARGIN, _LARGEST_MARGIN)
+    margins = _tamed(np.array([shadow.values for shadow in shadows]))
     held = np.array([shadow.held for shadow in shadows[::2]])
     first, second = margins[::2], margins[1::2]
     ratios = log_ratios(np.where(held, first, second), np.where(held, second, first))

@@ -72,7 +72,7 @@ def gap(row: Row, retrain: Row, original: Row | None = None) -> float:
     """
     if "forget_loss" in retrain:
         lost = _excess(row, retrain, "loss")
-    elif "shadow_error" in row:  # A mean over many trainings.
+    elif "shadow_error" in row and "shadow_error" in retrain:  # A mean over many trainings.
         lost = row["shadow_error"] - retrain["shadow_error"]
     else:
         lost = retrain.get("accuracy", 0) - row.get("accuracy", 0)

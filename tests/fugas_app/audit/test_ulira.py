@@ -1,9 +1,12 @@
 """U-LiRA, and attacks on people, on margins whose truth is known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import norm
 
+from clients.protocol.instructions import Tally, Trace
 from fugas_app.audit.attacks import judge_scores
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.ulira import ulira
@@ -50,10 +53,16 @@ def test_it_comes_near_the_best_possible_attack(shift):
     assert attack.tpr == pytest.approx(norm.cdf(abs(shift) - norm.ppf(0.99)), abs=0.08)
 
 
-def evidence(shift):
+def test_a_shadow_that_has_diverged_hides_no_leak():
+    found = margins(3)
+    found[5] = found[5]._replace(values=1e9 * found[5].values)
+    assert ulira(found).auc > 0.85
+
+
+def evidence(shift, error=0.2):
     both = zip(margins(shift), margins(2, seed=1), strict=True)
     return Evidence(
-        Scores({}), shadows=[ShadowScores({FORGOTTEN: f, RETAINED: r}, 0) for f, r in both]
+        Scores({}), shadows=[ShadowScores({FORGOTTEN: f, RETAINED: r}, error) for f, r in both]
     )
 
 
@@ -64,6 +73,17 @@ def evidence(shift):
 )
 def test_the_verdict_sees_each_sample(shift, word):
     assert judge(evidence(shift), Baselines(evidence(3)), 0.05).word == word
+
+
+@pytest.mark.parametrize("error", [0.6, None])
+def test_ruined_shadows_prove_nothing(error):
+    assert judge(evidence(0, error), Baselines(evidence(3)), 0.05).word == "inconclusive"
+
+
+def test_it_can_vouch_where_the_tracer_is_too_weak():
+    weak = Scores({"0": Tally(trace=Trace(score=1, variance=1, samples=50))})
+    model, original = (replace(evidence(shift), scores=weak) for shift in (0, 3))
+    assert judge(model, Baselines(original), 0.05).rests_on == "ulira"
 
 
 def test_nothing_is_proved_if_the_original_showed_nothing():
