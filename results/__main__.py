@@ -1,6 +1,6 @@
 from results.canary_tables import draw_together
-from results.figure import draw
 from results.page import PAGE, render
+from results.per_sample.tables import draw
 
 PAGE.write_text(render(), encoding="utf-8")
 draw(PAGE.with_suffix(".png"))

@@ -1,15 +1,12 @@
 """Read a comparison's result file, and check it against the settings beside it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from fugas_app.report.results import HEADINGS, Line, lines_of, read_csv
-from fugas_app.report.tables import markdown
+from fugas_app.report.results import Line, lines_of, read_csv
 from fugas_app.settings.loading import build_settings
 from fugas_app.settings.methods import resolve_all
 
 FOLDER = Path(__file__).parent
-TITLES = HEADINGS | {"original_z": "z before", "work": "Work", "verdict": "Verdict"}
 
 
 def work(line: Line, retrain: Line) -> str:
@@ -32,21 +29,3 @@ class Experiment:
                 raise ValueError(f"{name}.csv lacks a seed of {method}")
         self.lines = {"original": found["original", "original"]}
         self.lines |= {method: found[method, stage] for method in methods}
-
-    def cell(self, method: str, column: str) -> str:
-        """Format one method's value in a column, which may also be "work" or "verdict"."""
-        line = self.lines[method]
-        if column == "work":
-            return work(line, self.lines["retrain"])
-        return line.verdict() if column == "verdict" else line.cell(column)
-
-    def cells(self, *columns: str, heading: str = "{}") -> list[list[str]]:
-        """Return a row of headings for these columns, and then a row for each method."""
-        body = [[self.cell(method, column) for column in columns] for method in self.lines]
-        return [[heading.format(TITLES[column]) for column in columns], *body]
-
-    def table(self, *columns: str, beside: Sequence[list[str]] = ()) -> str:
-        """Build a Markdown table of these columns, with any further `cells` set `beside` them."""
-        own = self.cells(*columns)
-        rows = zip(["Method", *self.lines], own, beside or [[]] * len(own), strict=True)
-        return markdown([[name, *left, *right] for name, left, right in rows])

@@ -68,7 +68,7 @@ class SeedAudit:
         key = phase.path, second.done
         if key not in self._known:
             reference = second.scores() if second.done and second.path != phase.path else None
-            shadows = [*read_scores(phase)]
+            shadows = read_scores(phase, self.manifest.settings.audit.shadows)
             self._known[key] = Evidence(phase.scores(), self._groups, reference, shadows)
         return self._known[key]
 

@@ -90,6 +90,7 @@ def summary_of(verdict: str, harm: str | None = None) -> str:
         "exact": "and it is the head that would have been solved without the data",
         "forgotten": "and the audit, which saw the data before, no longer does",
         "backdoor-removed": "and the backdoor is gone, but no test showed that the data is",
+        "class-removed": "and no longer names the class, but no test showed that the data is gone",
         "inconclusive": "but it could not be shown that the data is gone",
     }
     text = f"The new model was adopted, {found.get(verdict, 'but the audit still sees a trace')}."

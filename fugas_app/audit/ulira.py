@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fugas_app.audit.attacks import RESAMPLES, Attack
+from fugas_app.audit.attacks import FEWEST_SAMPLES, RESAMPLES, Attack
 from fugas_app.settings.keys import FEWEST_SHADOWS
 from fugas_app.store.shadows import Margins
 from strategies.core.updates import Vector
@@ -56,8 +56,10 @@ def _figures(fpr: Vector, tpr: Vector) -> tuple[float, float]:
 
 def ulira(shadows: Sequence[Margins]) -> Attack | None:
     """Run the attack on one model's margins in each shadow. None if there are too few."""
-    shadows = shadows[: len(shadows) // 2 * 2]
-    if len(shadows) < FEWEST_SHADOWS or not len(shadows[0].people):
+    if (
+        len(shadows) < FEWEST_SHADOWS
+        or len({*shadows[0].people}) * len(shadows) < 2 * FEWEST_SAMPLES
+    ):
         return None
     margins = _tamed(np.array([shadow.values for shadow in shadows]))
     held = np.array([shadow.held for shadow in shadows[::2]])

@@ -7,14 +7,15 @@ from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes import checks, doubts
 from fugas_app.audit.probes.base import MOST_LEFT
 from fugas_app.audit.probes.tracer import CLEAR
-from fugas_app.store.manifest_entries import BACKDOOR_REMOVED, DAMAGED
+from fugas_app.store.manifest_entries import BACKDOOR_REMOVED, CLASS_REMOVED, DAMAGED
 
 FAR = 1 / 3
 """A probe has fallen far when under this share of the original's excess is left."""
 HARMLESS_LOSS = 0.01
 """A loss near 0 can double and do no harm, so a rise of this much is always allowed."""
-_OF_TRIGGER = ("asr", "trigger_accuracy", "js")
-"""The checks that a backdoor alone can satisfy. Most of the outputs in "js" are on stamped data."""
+_OF_ANSWERS = {"asr": BACKDOOR_REMOVED, "f_acc": CLASS_REMOVED}
+"""Checks that a model passes by holding back some answers, and the most that each can show."""
+_ALONG_WITH_ANSWERS = (*_OF_ANSWERS, "trigger_accuracy", "js")
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,11 @@ def judge(
     ]
     if not vouching:
         return _said("inconclusive", f"{clear[0]}, which leaves room for much of the data's effect")
-    on_data = [check for check in vouching if "asr" not in before or check.key not in _OF_TRIGGER]
+    shown = [word for key, word in _OF_ANSWERS.items() if key in (check.key for check in seeing)]
+    on_data = [check for check in vouching if not shown or check.key not in _ALONG_WITH_ANSWERS]
     if not on_data:
-        clause = f"{vouching[0]}, but no probe could show what became of the rest of the data"
-        return _said(BACKDOOR_REMOVED, clause, vouching[0].key)
+        clause = f"{vouching[0]}, but no probe could show that the data itself is gone"
+        return _said(shown[0], clause, vouching[0].key)
     clause = f"{on_data[0]}, and no probe tells this model from {other}"
     return _said("forgotten", clause, on_data[0].key)
 

@@ -37,6 +37,10 @@ _HEADLINES = {
         "The result is inconclusive: {deed}, and a planted test pattern no longer works, but that "
         "does not show that the data itself is gone."
     ),
+    "class-removed": (
+        "The result is inconclusive: {deed}, and it no longer names the kinds of record that only "
+        "this data had, but that does not show that the data itself is gone."
+    ),
     "masked": (
         "The removal was not confirmed: {deed}, but a test could still tell this data from data "
         "that the model never saw."

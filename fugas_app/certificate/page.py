@@ -28,7 +28,7 @@ p, ul { margin: 0; } ul { padding-left: 1.1em; } li + li { margin-top: .15em; }
 .headline { font-size: 1.3em; line-height: 1.3; font-weight: bold; padding: .6em .8em;
             border: 1px solid #9b2410; border-left-width: .5em; background: #fdeeea; }
 .retrained, .exact, .forgotten { border-color: #0b6b3f; background: #eaf7f0; }
-.inconclusive, .backdoor-removed, .covered, .nothing-found {
+.inconclusive, .backdoor-removed, .class-removed, .covered, .nothing-found {
   border-color: #8a6100; background: #fff6df; }
 .terms { margin: .7em 0; color: #444; }
 section { display: grid; grid-template-columns: 9.5em minmax(0, 1fr); gap: 0 1em;

@@ -96,7 +96,7 @@ def _grid_of(label: str, given: Grid) -> Grid:
         return given
     if (own := strategy_named(label.partition("@")[0]).search) is None:
         raise InputError(
-            f"{quoted(label)} declares no search. Give one, as in --grid rate=0.01,0.03."
+            f"{quoted(label)} declares no search. Give one as --grid OPTION=VALUE,VALUE."
         )
     return {own.key: [f"{value:g}" for value in own.values]}
 

@@ -167,13 +167,13 @@ def _drawings(
         "ulira",
         "U-LiRA",
         f"Seed {record.seed}, after unlearning. On the left, Retrain is the floor. On the right, a "
-        "curve above the original's means that the request has exposed people who stay.",
+        "curve clearly above Retrain's means that the method exposes people who stay.",
         lambda: attack_figures.ulira_figure(findings, styles),
     )
     yield (
         "rounds",
         "Accuracy and ASR by round",
-        "Means over seeds. Dotted lines are Retrain's values. A method has only hidden the "
+        "Means over seeds. Dotted lines are Retrain's values. A method has only hidden a "
         "backdoor if ASR falls while trigger accuracy stays below its dotted line.",
         lambda: curves.progress_figure(method_curves, means(RETRAIN)),
     )
@@ -308,10 +308,11 @@ def write_comparison_report(
         *(PageSection(title, (), [d], folded=True) for title, d in details.items() if d),
     ]
     pictures = draw_all(out / "figures", _drawings(manifest, audits, findings, lines))
-    subject = settings.data.name if manifest.form.has_classes else f"The task {settings.task}"
+    data, clients = settings.data, len(audits[0].record.profiles)
+    source = Path(data.path).name if data.path else f"{data.name}, {data.split} split"
     lead = (
-        f"{subject}, {len(audits[0].record.profiles)} clients, {settings.data.split} "
-        f"split, {settings.train.rounds} training rounds. Forgetting: "
+        f"{source}: {settings.task}, {clients} clients, {settings.train.rounds} training rounds. "
+        "Forgetting: "
         f"{quoted_list({title_of(audit.target) for audit in audits})}. "
         f"Seeds: {', '.join(dict.fromkeys(str(audit.record.seed) for audit in audits))}."
     )

@@ -9,6 +9,7 @@ VERDICTS = {
     "exact": "the same bits as a head that was solved without the data",
     "forgotten": "like a model that never saw the data, as far as these probes can tell",
     "backdoor-removed": "the backdoor is gone, but no probe could show that the data is",
+    "class-removed": "the class is no longer named, but no probe could show that its data is gone",
     "masked": "the data looks gone in one check, but another check still sees it",
     "not-forgotten": "the main check still sees the data",
     "damaged": "the model serves the retained clients clearly worse",

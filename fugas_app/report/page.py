@@ -39,7 +39,7 @@ td.short { white-space: nowrap; } img { max-width: 100%; display: block; margin-
 .masked { background: #ffe9b3; color: #664400; }
 .not-forgotten { background: #fbd7d0; color: #8a1c06; }
 .damaged { background: #e9d9f3; color: #52206f; }
-.inconclusive, .backdoor-removed { background: #e6e6e6; }
+.inconclusive, .backdoor-removed, .class-removed { background: #e6e6e6; }
 summary { cursor: pointer; margin-top: 1em; font-weight: 600; }
 </style>
 {% macro table(cells) %}

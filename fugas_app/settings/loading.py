@@ -119,7 +119,9 @@ def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], o
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-        message = problem["msg"].replace("Input should", "It should").split(", unable to")[0]
+        message = re.sub("Input should|Value error, must", "It should", problem["msg"]).split(
+            ", unable to"
+        )[0]
         raise InputError(f"{key}{of} cannot be {quoted(values.get(key))}. {message}.") from None
 
 

@@ -17,12 +17,12 @@ from fugas_app.store.files import digest_of
 from strategies import EXACT
 
 RETRAINED, FORGOTTEN, INCONCLUSIVE, DAMAGED = "retrained", "forgotten", "inconclusive", "damaged"
-BACKDOOR_REMOVED = "backdoor-removed"
-"""The best verdict if a planted backdoor is the only evidence. It proves no request."""
+BACKDOOR_REMOVED, CLASS_REMOVED = "backdoor-removed", "class-removed"
+"""The best verdicts if the only evidence is that the model no longer gives certain answers."""
 CERTAIN = (RETRAINED, EXACT)
 """The verdicts that follow from how the model was made, and need no test."""
 PROVEN = (*CERTAIN, FORGOTTEN)
-UNDECIDED = (INCONCLUSIVE, BACKDOOR_REMOVED)
+UNDECIDED = (INCONCLUSIVE, BACKDOOR_REMOVED, CLASS_REMOVED)
 """The verdicts that say of the data neither that it is gone nor that it is there."""
 STILL_SEEN = ("masked", "not-forgotten")
 """The verdicts that say that the data, or a trace of removing it, is in the model."""

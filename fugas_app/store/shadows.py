@@ -1,7 +1,6 @@
 """The files of shadow trainings: each one's pretraining, and the margins of each model in it."""
 
-from collections.abc import Iterator, Mapping
-from itertools import count, takewhile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,15 +57,19 @@ def write_scores(file: Path, scores: ShadowScores) -> None:
     write_arrays(file, arrays, {"error": scores.error})
 
 
-def read_scores(phase: PhaseFolder) -> Iterator[ShadowScores]:
-    """Read a model's margins in each shadow, up to the first that has not run."""
-    for file in takewhile(Path.exists, (scores_file(phase, number) for number in count())):
-        arrays, facts = read_arrays(file, _ADVICE)
-        margins = {
-            part: Margins(*(arrays[f"{part}/{name}"] for name in Margins._fields))
-            for part in (FORGOTTEN, RETAINED)
-        }
-        yield ShadowScores(margins, facts["error"])
+def _read_scores(file: Path) -> ShadowScores:
+    arrays, facts = read_arrays(file, _ADVICE)
+    margins = {
+        part: Margins(*(arrays[f"{part}/{name}"] for name in Margins._fields))
+        for part in (FORGOTTEN, RETAINED)
+    }
+    return ShadowScores(margins, facts["error"])
+
+
+def read_scores(phase: PhaseFolder, shadows: int) -> list[ShadowScores]:
+    """Read a model's margins in this many shadows, or in none: fewer would be an easier test."""
+    files = [scores_file(phase, shadow) for shadow in range(shadows)]
+    return list(map(_read_scores, files)) if all(map(Path.exists, files)) else []
 
 
 def write_pretraining(file: Path, trained: Pretraining) -> None:

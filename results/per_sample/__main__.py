@@ -20,7 +20,7 @@ TASKS = tomllib.loads(Path(__file__).with_name("tasks.toml").read_text(encoding=
 COLUMNS = (
     *("run", "seed", "method", "stage", "samples_processed", "accuracy", "loss", "rmse"),
     *Shadows.columns,
-    *("last_finite_round", "verdict"),
+    "last_finite_round",
 )
 SEARCH_SHADOWS = 8
 

@@ -95,9 +95,7 @@ def assert_same_rows(found, expected):
     assert len(found) == len(expected)
     for now, then in zip(found, expected, strict=True):
         if then["verdict"] == "forgotten" and then["reason"].startswith("ASR"):
-            # A backdoor no longer vouches for the data, but a class that has gone still does.
-            then = then | {"reason": now["reason"]}
-            then["verdict"] = "forgotten" if then["f_acc"] else "backdoor-removed"
+            then = then | {"verdict": "backdoor-removed", "reason": now["reason"]}
         for column, cell in then.items():
             if now[column] != cell:  # Another processor may round the last digit differently.
                 assert float(now[column]) == pytest.approx(float(cell), rel=1e-4, abs=1e-12), column

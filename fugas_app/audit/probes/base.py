@@ -97,7 +97,7 @@ class Probe:
         yield from ()
 
     def vouches(self, model: Evidence, baselines: Baselines) -> bool:
-        """Whether a keyed trace or U-LiRA's leak was clear and is gone. That settles each `doubt`."""
+        """Whether a strong sign of the data was clear and is gone, which settles each `doubt`."""
         return False
 
     def doubt(self, model: Evidence, baselines: Baselines) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from fugas_app.audit.attacks import FEWEST_SAMPLES
 from fugas_app.audit.evidence import Baselines, Evidence
 from fugas_app.audit.probes.base import MOST_LEFT, STANDARD_ERRORS, Check, Figures, Probe, Rank
 from fugas_app.store.shadows import FORGOTTEN, RETAINED
@@ -36,12 +35,10 @@ class Shadows(Probe):
     def checks(self, model: Evidence, baselines: Baselines) -> Iterator[Check]:
         """The attack learns which way each sample leans, so taking out too much raises it too."""
         if attack := model.ulira.get(FORGOTTEN):
-            people = set(model.shadows[0].margins[FORGOTTEN].people.tolist())
-            if len(people) * len(model.shadows) >= 2 * FEWEST_SAMPLES:
-                tolerance = max(STANDARD_ERRORS * attack.error, LEAST_TOLERANCE)
-                yield Check(
-                    "ulira", "U-LiRA's AUC", Rank.SHADOWS, attack.auc, 0.5, tolerance, attack.error
-                )
+            tolerance = max(STANDARD_ERRORS * attack.error, LEAST_TOLERANCE)
+            yield Check(
+                "ulira", "U-LiRA's AUC", Rank.SHADOWS, attack.auc, 0.5, tolerance, attack.error
+            )
 
     def vouches(self, model: Evidence, baselines: Baselines) -> bool:
         pairs = zip(*(self.checks(e, baselines) for e in (model, baselines.original)), strict=False)
@@ -52,9 +49,23 @@ class Shadows(Probe):
 
     def objection(self, model: Evidence, baselines: Baselines) -> str | None:
         """A ruined model leaks nothing, so ruined shadows cannot speak for one that works."""
+        if baselines.original.shadows and not model.shadows:
+            return (
+                "its shadows have not all run, so list this method when you resume the comparison"
+            )
         if not model.ulira or (usual := _mean_error(baselines.original)) is None:
             return None
         usual, error = max(usual, _mean_error(baselines.retrain) or usual), _mean_error(model)
         if error is not None and error <= usual + MOST_RISE * abs(usual) + HARMLESS_RISE:
             return None
         return "the method damaged the model in the shadows, so U-LiRA cannot speak for this one"
+
+    def caveats(self, baselines: Baselines) -> Iterator[str]:
+        original = baselines.original
+        if original.shadows and not any(
+            c.excess > c.clearly for c in self.checks(original, baselines)
+        ):
+            yield (
+                "U-LiRA cannot clearly see the data even in the original model, so an AUC near 0.5 "
+                "proves little. More shadows would make it stronger."
+            )

@@ -83,6 +83,14 @@ def test_a_relapse_unmasks_and_few_samples_prove_nothing():
     assert judge(with_asr(0, 10), few, 0.05).word == "inconclusive"
 
 
+def test_a_class_that_is_no_longer_named_does_not_show_that_its_data_is_gone():
+    def naming(hits):
+        tally = Tally(keep={"a": (90, 100)}, forget={"b": (hits, 100)})
+        return Evidence(Scores({"c": tally}), {"f_acc": {"b"}})
+
+    assert judge(naming(0), Baselines(naming(95), naming(0)), 0.05).word == "class-removed"
+
+
 def test_a_falling_asr_is_masked_only_if_true_labels_do_not_return():
     def stamped(target, correct):
         return Evidence(

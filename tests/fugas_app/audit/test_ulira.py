@@ -9,6 +9,7 @@ from scipy.stats import norm
 from clients.protocol.instructions import Tally, Trace
 from fugas_app.audit.attacks import judge_scores
 from fugas_app.audit.evidence import Baselines, Evidence
+from fugas_app.audit.probes import caveats
 from fugas_app.audit.ulira import ulira
 from fugas_app.audit.verdict import judge
 from fugas_app.shadows.sites import draw_halves
@@ -86,14 +87,24 @@ def test_it_can_vouch_where_the_tracer_is_too_weak():
     assert judge(model, Baselines(original), 0.05).rests_on == "ulira"
 
 
+def test_a_model_without_its_shadows_cannot_be_forgotten_beside_models_that_have_them():
+    clear, gone = (
+        Scores({"0": Tally(trace=Trace(score=z, variance=1, samples=50))}) for z in (9, 0)
+    )
+    assert judge(Evidence(gone), Baselines(Evidence(clear)), 0.05).word == "forgotten"
+    baselines = Baselines(replace(evidence(3), scores=clear))
+    assert judge(Evidence(gone), baselines, 0.05).word == "inconclusive"
+
+
 def test_nothing_is_proved_if_the_original_showed_nothing():
+    assert [len([*caveats(Baselines(evidence(shift)))]) for shift in (0, 3)] == [1, 0]
     assert judge(evidence(0), Baselines(evidence(0)), 0.05).word == "inconclusive"
 
 
 def test_a_model_whose_outputs_have_overflowed_gets_finite_figures():
     found = [m._replace(values=np.resize([np.nan, np.inf, 1], 200)) for m in margins(0)]
     assert ulira(found).auc == pytest.approx(0.5)
-    assert ulira(found[:7]) is None
+    assert ulira(found[:6]) is ulira(margins(3, count=2)) is None
 
 
 def test_two_shadows_of_a_pair_hold_opposite_halves_and_most_who_stay_are_in_both():

@@ -51,7 +51,11 @@ def test_a_class_request_has_its_known_answer(tmp_path):
     for key in (("original", "original"), ("tests.own_code:Untouched", "unlearned")):
         assert (rows[key]["f_acc"] > 0.95, rows[key]["verdict"]) == (True, "not-forgotten")
     retrain = rows["retrain", "unlearned"]
-    assert (retrain["f_acc"], retrain["r_acc"] > 0.95, retrain["verdict"]) == (0, True, "forgotten")
+    assert (retrain["f_acc"], retrain["r_acc"] > 0.95, retrain["verdict"]) == (
+        0,
+        True,
+        "class-removed",
+    )
 
 
 @pytest.mark.slow

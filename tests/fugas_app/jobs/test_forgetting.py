@@ -74,7 +74,10 @@ def test_two_requests_in_a_row_and_then_more_training(out, sites):
         assert known_classes(out) == left
         written = receipt(out, number)
         assert [written[key]["sha256"] for key in ("model-before", "model-after")] == hashes[-2:]
-        assert [written["audit"][i]["verdict"] for i in (0, -1)] == ["not-forgotten", "forgotten"]
+        assert [written["audit"][i]["verdict"] for i in (0, -1)] == [
+            "not-forgotten",
+            "class-removed",
+        ]
         assert written["audit"][-1]["accuracy"] > 0.95
     forget(out, clients=["east"])
     assert len(load_manifest(out).ledger) == 2

@@ -62,6 +62,7 @@ def test_it_catches_what_was_learnt_by_heart_and_clears_retrain_and_fugas_undo(
     assert first[heading.index("U-LiRA AUC")] == cell
     assert cell in (out / "report.html").read_text()
     assert {"work.png", "ulira.png"} <= {file.name for file in (out / "figures").iterdir()}
+    assert "0.01" in drawn[0].axes[0].xaxis.get_major_formatter().format_ticks([0.01])
     assert [(axes.get_xscale(), axes.get_yscale()) for axes in drawn[0].axes] == [("log",) * 2] * 2
 
 
@@ -78,6 +79,18 @@ def test_stopped_raised_and_given_a_further_method_it_ends_as_if_run_at_once(tmp
     assert len(pretrained) == 10
     assert shadows_in(out) == shadows_in(tmp_path / "whole")
     assert [row["ulira_auc"] for row in parts.values()] == [r["ulira_auc"] for r in whole.values()]
+
+
+def test_every_row_is_judged_by_the_same_number_of_shadows(tmp_path):
+    def judged(shadows, methods):
+        rows = compare(tmp_path, BRIEF | {"audit.shadows": shadows, "methods": methods})
+        return {method: row.get("ulira_auc") for (method, _), row in rows.items()}
+
+    eight, ten = judged(8, "continue,fugas-undo"), judged(10, "continue")
+    assert (None in eight.values(), ten["fugas-undo"]) == (False, None)
+    assert ten["original"] not in (None, eight["original"])
+    assert judged(8, "continue") == eight
+    assert set(judged(0, "continue").values()) == {None}
 
 
 def test_a_method_that_is_redone_loses_its_shadows(tmp_path):
@@ -97,7 +110,7 @@ def test_a_persons_rows_are_in_a_shadow_together_or_not_at_all(tmp_path):
     values = PLAIN | {"data.path": str(tmp_path / "sites"), "data.id-column": "id", "clients": 3}
     values |= {"forget": "north", "methods": "continue", "train.rounds": 1, "unlearn.rounds": 1}
     compare(tmp_path / "run", values)
-    for shadow in read_scores(SeedFolder(tmp_path / "run", 0).original):
+    for shadow in read_scores(SeedFolder(tmp_path / "run", 0).original, 8):
         _, held, people = shadow.margins[FORGOTTEN]
         assert len(set(people)) == len(people) / 3 == 39
         assert len(set(people[held])) in (19, 20)
