@@ -20,7 +20,7 @@ from strategies import RETRAIN
 
 Grid = dict[str, list[str]]
 FIRST_SEED = 100
-MOST_WIDENINGS, WIDENING = 6, 3
+MOST_WIDENINGS, WIDENING = 8, 3
 TIE = 0.01
 """Gaps that differ by less than this are level."""
 _SHOWN = (

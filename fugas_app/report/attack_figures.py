@@ -39,7 +39,7 @@ def _rocs(
                 style = styles[finding.row["method"]]
                 axes.plot(*attack.curve, color=style["color"], linewidth=1, label=style["label"])
         axes.set(title=titles[name], xlabel="false-positive rate", ylabel="true-positive rate")
-    shared_legend(figure)
+    shared_legend(figure, columns=2 + len(names))
     return figure
 
 
