@@ -28,20 +28,10 @@ from strategies import RETRAIN, UNDO
 
 METHODS = (RETRAIN, UNDO)
 COLUMNS = (
-    *(
-        "run",
-        "rounds",
-        "seed",
-        "method",
-        "request",
-        "original_z",
-        "tracer_z",
-        "relapse_tracer_z",
-    ),
+    *("run", "rounds", "seed", "method", "request", "original_z", "tracer_z", "relapse_tracer_z"),
     *("final_z", "accuracy", "samples_processed", "verdict"),
 )
-_COMMON = {"train.measure-every": 0, "unlearn.measure-every": 0, "recover.rounds": 0}
-_COMMON |= {"preset": "digits-traced"}
+_COMMON = {"preset": "digits-traced", "train.measure-every": 0, "unlearn.measure-every": 0}
 _HOW: dict[str, Any] = {"in_process": True, "report": False}
 
 

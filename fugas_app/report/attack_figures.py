@@ -72,7 +72,8 @@ def plot_work(axes: Axes, lines: Sequence[Line], styles: Styles) -> None:
             continue
         axes.plot(work, leak, color=style["color"], linewidth=0.7)
         for line, x, y in zip(own, work, leak, strict=True):
-            axes.vlines(x, *map(line.mean, INTERVALS["ulira_auc"]), color=style["color"], alpha=0.4)
+            low, high = (line.mean(end) or 0 for end in INTERVALS["ulira_auc"])
+            axes.vlines(x, low, high, color=style["color"], alpha=0.4)
             mark = style if line is own[-1] else style | {"label": None, "mfc": "white"}
             axes.plot(x, y, linestyle="", markersize=12 if method == RETRAIN else 7, **mark)
             if DAMAGED in line.verdicts():

@@ -86,8 +86,8 @@ class Language(ProblemWithLogits):
                 *(t.split(group.lengths) for t in (group.logits, group.tokens)), strict=True
             )
             found |= {
-                row: token_measures(*text, ends)
-                for row, text in zip(group.rows, texts, strict=True)
+                row: token_measures(logits, tokens, ends)
+                for row, (logits, tokens) in zip(group.rows, texts, strict=True)
             }
         return {
             name: torch.tensor([found[row][name] for row in sorted(found)]) for name in found[0]
