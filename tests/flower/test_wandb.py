@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from fugas_app.audit.probes.shadows import Shadows
 from fugas_app.cli.report import upload
+from fugas_app.launch.in_process import LocalSimulation
 from fugas_app.store.phase import PhaseFolder, SeedFolder, staged_rows
 from tests.support import NARROW, TINY, Recorder, compare
 
@@ -30,6 +32,21 @@ def read_runs(out):
         assert run["display_name"] not in runs
         runs[run["display_name"]] = run, records
     return runs
+
+
+def summary_of(records):
+    updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
+    return {key: value for update in updates for key, value in update.items()}
+
+
+def test_a_runs_summary_has_u_lira_with_its_intervals(tmp_path):
+    settings = TINY | NARROW | {"methods": "continue", "audit.shadows": 8, "recover.rounds": 0}
+    rows = compare(tmp_path, settings | {"wandb.mode": "offline"}, grid=LocalSimulation())
+    runs = read_runs(tmp_path)
+    for (method, stage), row in rows.items():
+        summary = summary_of(runs[f"{method} seed 0"][1])
+        for column in Shadows.columns:
+            assert summary[f"{stage}/{column}"] == pytest.approx(row[column], rel=1e-4)
 
 
 def test_runs_have_one_group_and_the_stored_values(tmp_path):
@@ -63,8 +80,7 @@ def test_runs_have_one_group_and_the_stored_values(tmp_path):
     assert [step["_step"] for step in history] == [1, 2, 3, 4]
     for key in ("stage", "accuracy", "asr", "forget_norm", "distance"):
         assert [step.get(key) for step in history] == [row.get(key) for row in stored]
-    updates = [record["summary"].get("update", {}) for record in records if "summary" in record]
-    summary = {key: value for update in updates for key, value in update.items()}
+    summary = summary_of(records)
     assert summary["recovered/metric_<test>"] == history[-1]["metric_<test>"] == 80
     assert summary["recovered/verdict"] == rows[-1]["verdict"]
     assert summary["recovered/js_to_retrain"] == pytest.approx(rows[-1]["js_to_retrain"], rel=1e-4)
