@@ -1,45 +1,20 @@
-"""Texts, conversations and spreadsheets, as people bring them."""
+"""Texts and conversations, as people bring them."""
 
 import json
-import re
-import time
-import tracemalloc
-import zipfile
 
-import numpy as np
-import pandas as pd
 import pytest
 
 import fugas_app
 from clients.common.errors import InputError
 from clients.data.readers import sources
 from clients.data.readers.folders import site_entries
-from clients.data.readers.sources import open_partition, open_site
+from clients.data.readers.sources import open_partition
 from clients.data.samples import CONVERSATION
-from clients.data.tables import table_file
-from clients.data.tables.totals import summed_totals
 from clients.protocol.data_settings import DataSettings
+from tests.saved_tables import SAVERS, saved, site, write
 
-SAVERS = {
-    "csv": lambda frame, file: frame.to_csv(file, index=False),
-    "jsonl": lambda frame, file: frame.to_json(file, orient="records", lines=True),
-    "parquet": lambda frame, file: frame.to_parquet(file),
-    "xlsx": lambda frame, file: frame.to_excel(file, index=False),
-    "hub": lambda frame, file: (
-        pytest.importorskip("datasets").Dataset.from_pandas(frame).save_to_disk(file)
-    ),
-}
 TURNS = [{"role": "user", "content": "Where?\n"}, {"role": "assistant", "content": " Here."}]
 LANGUAGE = {"task": "language", "text_column": "text"}
-
-
-def site(path, /, **data):
-    return open_site(str(path), "a", DataSettings(**{"holdout": 1e-9} | data))
-
-
-def saved(folder, suffix, columns):
-    SAVERS[suffix](pd.DataFrame(columns), file := folder / f"a.{suffix}")
-    return file
 
 
 def said(path, /, **data):
@@ -202,13 +177,6 @@ def test_a_setting_of_another_format_is_named_and_refused_for_a_lone_file(
         )
 
 
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
-
-
 def test_a_txt_file_has_a_text_per_line_unless_it_is_a_table(tmp_path):
     write(tmp_path, {"a.txt": 'One, "two\n\n  a, text, b\n', "b.txt": "id\ttext\n7\tOne\n"})
     assert said(tmp_path / "a.txt") == [("", 'One, "two'), ("", "  a, text, b")]
@@ -238,193 +206,3 @@ def test_a_few_txt_files_of_many_lines_are_sites(tmp_path, data):
 def test_a_folders_one_long_txt_file_is_read_by_its_lines(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"notes/a.txt": "a\n" * 12}))
     assert said("notes", path=str(tmp_path / "notes")) == [("", "a")] * 12
-
-
-def rents(count=30):
-    area = np.random.default_rng(0).uniform(20, 120, count).round(1)
-    return [[n + 1, "ab"[n % 2], a, round(9 * a, 2)] for n, a in enumerate(area)]
-
-
-def rents_site(folder, rows, suffix="csv", **data):
-    file = saved(folder, suffix, pd.DataFrame(rows, columns=["id", "kind", "area", "rent"]))
-    return site(file, task="regression", label_column="rent", **data)
-
-
-SUMS = np.sum([row[2:] for row in rents()], axis=0).round(2).tolist()
-
-
-@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
-@pytest.mark.parametrize(
-    ("place", "row"),
-    [
-        (30, ["Total", "", *SUMS]),
-        (0, ["", "", *SUMS]),
-        (30, ["Yhteensä", "", "", SUMS[1]]),
-        (30, ["", "Average:", 70, 630]),
-        (12, ["Subtotal", "", 900, 8100]),
-    ],
-)
-def test_a_row_that_sums_up_the_others_is_refused_by_its_line(tmp_path, suffix, place, row):
-    rows = [*rents()[:place], row, *rents()[place:]]
-    with pytest.raises(InputError, match=f"(line|row) {place + 2}: this row sums up"):
-        rents_site(tmp_path, rows, suffix)
-    assert len(rents_site(tmp_path, rows, suffix, reader_version=2).train) == 31
-
-
-def flats(count=40, seed=0):
-    rng = np.random.default_rng(seed)
-    area, rooms = rng.integers(30, 120, count), rng.integers(1, 5, count)
-    flat = [f"F{5 * n // count}" for n in range(count)]
-    return pd.DataFrame({"flat": flat, "area": area, "rooms": rooms, "label": 10.3 * area + rooms})
-
-
-def summary(name, rows, how="sum", **cells):
-    return pd.DataFrame([{"flat": name, **rows.iloc[:, 1:].agg(how)} | cells])
-
-
-FLATS = flats()
-
-
-@pytest.mark.parametrize(
-    "parts",
-    [
-        *(
-            [
-                p
-                for k, rows in FLATS.groupby("flat")
-                for p in (rows, summary(name.format(k), rows))[::s]
-            ]
-            for name, s in (("Total", 1), ("Subtotal", 1), ("{} Total", 1), ("Sum of {}", -1))
-        ),
-        [FLATS, summary("Total 2024", FLATS, rooms=2.5)],
-        [FLATS, summary("Yhteensä", FLATS, rooms=2.5)],
-        [FLATS, summary("Total (EUR)", FLATS), summary("Average (EUR)", FLATS, "mean")],
-        [FLATS, summary("All flats", FLATS, label=FLATS.label.sum().round(-1), rooms=2.5)],
-    ],
-)
-def test_subtotals_and_totals_of_other_names_are_all_refused(tmp_path, parts):
-    table = pd.concat(parts)
-    with pytest.raises(InputError) as refusal:
-        site(saved(tmp_path, "csv", table), task="regression")
-    lines = 2 + np.flatnonzero(~table.flat.isin(FLATS.flat))
-    assert re.findall(r"line (\d+): this row sums up", str(refusal.value)) == list(map(str, lines))
-
-
-def test_random_rows_with_a_word_for_a_total_are_samples(tmp_path):
-    for seed in range(100):
-        table = flats(5 + seed % 20, seed)
-        table["flat"] = np.random.default_rng(seed).choice(
-            ["Total knee", "All in", "Hip"], len(table)
-        )
-        assert len(site(saved(tmp_path, "csv", table), task="regression").train) == len(table)
-
-
-def test_a_category_named_total_is_no_sum(tmp_path):
-    rows = [[n, "Total" if n % 3 == 0 else "Partial", *rest] for n, _, *rest in rents()]
-    assert len(rents_site(tmp_path, rows).train) == 30
-
-
-def test_a_rare_word_beside_an_id_is_a_category(tmp_path):
-    assert len(rents_site(tmp_path, [*rents(), [31, "Average", 70, 630]]).train) == 31
-
-
-@pytest.mark.parametrize("columns", [1, 2])
-def test_no_sample_of_heavy_tails_or_repeated_outliers_is_taken_for_a_sum(columns):
-    rng = np.random.default_rng(0)
-    for rows in rng.integers(3, 40, 4000):
-        numbers = np.ceil(20 * rng.pareto(1, (rows, columns))).astype(np.float32)
-        assert not summed_totals(numbers)
-        numbers[-2:] = 999_999_999
-        assert not summed_totals(numbers)
-
-
-def test_rows_with_no_target_can_be_left_out_and_the_rest_keep_their_lines(tmp_path):
-    (file := tmp_path / "a.csv").write_text("x,label\n1,1\n2,\n3,NA\n4,0\n")
-    for task in ("regression", "classification"):
-        with pytest.raises(InputError, match=r"line 3.*data\.drop-unlabelled"):
-            site(file, task=task)
-        read = site(file, task=task, drop_unlabelled=True)
-        assert (read.train.sample_names(), read.train.inputs().tolist()) == (["2", "5"], [[1], [4]])
-        assert read.table.read().lines.tolist() == [2, 5]
-
-
-@pytest.mark.parametrize("data", [{}, {"label_column": "a,b"}])
-def test_several_labels_are_pointed_to_a_torch_data_set(tmp_path, data):
-    file = saved(tmp_path, "jsonl", {"a": [0], "b": [1], "label": [["x", "y"]]})
-    with pytest.raises(InputError, match="torch Dataset"):
-        site(file, **data)
-
-
-def test_a_column_that_varies_past_a_models_digits_is_named(tmp_path):
-    rows = {"clock": 1_750_000_000 + np.arange(40), "year": 2000, "label": np.arange(40) % 2}
-    (caution,) = site(saved(tmp_path, "csv", rows)).cautions
-    assert '"clock"' in caution
-
-
-def test_two_spellings_of_a_category_are_warned_of_but_not_quoted(tmp_path):
-    rows = {"kind": ["flat", "flat.", "house"], "label": [0, 1, 0]}
-    (caution,) = site(saved(tmp_path, "csv", rows)).cautions
-    assert ('"kind"' in caution, "flat" in caution) == (True, False)
-
-
-def test_a_long_cell_does_not_hide_the_header(tmp_path):
-    file = saved(tmp_path, "csv", {"text": ["a, " * 70_000 + "b", "c"], "label": [0, 1]})
-    assert len(site(file, text_column="text").train.inputs()[0]["text"]) == 210_001
-
-
-@pytest.mark.parametrize("cell", ["CQ1048576", "XFD1048576", "B900000"])
-def test_a_stray_cell_far_out_is_refused_at_once_by_its_name(tmp_path, cell):
-    import openpyxl
-
-    book = openpyxl.load_workbook(file := saved(tmp_path, "xlsx", {"x": [1, 2], "label": [0, 1]}))
-    book.active[cell].number_format = "0.00"
-    book.save(file)
-    assert len(site(file).train) == 2
-    book.active[cell] = "note"
-    book.save(file)
-    start = time.process_time()
-    with pytest.raises(InputError, match=cell):
-        site(file)
-    assert time.process_time() - start < 1
-
-
-def test_a_workbook_that_unpacks_past_the_limit_is_not_opened(tmp_path):
-    with zipfile.ZipFile(file := saved(tmp_path, "xlsx", {"x": [1], "label": [0]}), "a") as book:
-        book.writestr("xl/sharedStrings.xml", "")
-        book.getinfo("xl/sharedStrings.xml").file_size = 2 << 30
-    with pytest.raises(InputError, match="limit"):
-        site(file)
-
-
-def test_a_folder_of_sites_is_listed_once_for_all_of_them(tmp_path, monkeypatch):
-    write(tmp_path, {f"{n}.csv": f"x,label\n{n},0\n" for n in range(20)})
-    listings, iterdir = [], type(tmp_path).iterdir
-    monkeypatch.setattr(type(tmp_path), "iterdir", lambda p: listings.append(p) or iterdir(p))
-    data = DataSettings(path=str(tmp_path), holdout=1e-9)
-    open_partition(data, 0, 20, 0)
-    listings.clear()
-    assert [open_partition(data, n, 20, 0).client for n in range(20)] == list(map(str, range(20)))
-    assert not listings
-    sources.close_sources()
-
-
-@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zip"])
-def test_a_file_that_unpacks_past_the_limit_is_not_unpacked_whole(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(table_file, "MOST_BYTES", 1 << 20)
-    with pd.io.common.get_handle(
-        file := tmp_path / f"a.csv.{suffix}", "w", compression="infer"
-    ) as opened:
-        opened.handle.write("a" * (24 << 20))
-    tracemalloc.start()
-    with pytest.raises(InputError, match="limit"):
-        site(file)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 20 << 20
-
-
-def test_a_table_of_many_columns_is_refused_for_an_exact_head_in_the_handshake(tmp_path):
-    columns = dict.fromkeys(map(str, range(4100)), range(8)) | {"label": [0, 1] * 4}
-    values = {"data.path": saved(tmp_path, "csv", columns), "train.mode": "exact", "clients": 2}
-    with pytest.raises(InputError, match="4,100 columns"):
-        fugas_app.train(None, values, tmp_path / "run")
