@@ -102,7 +102,7 @@ class AuditSettings(Section):
     @classmethod
     def _in_pairs(cls, shadows: int) -> int:
         if shadows % 2 or 0 < shadows < FEWEST_SHADOWS:
-            raise ValueError(f"must be 0, or an even number from {FEWEST_SHADOWS}")
+            raise ValueError(f"give 0, or an even number from {FEWEST_SHADOWS}")
         return shadows
 
 

@@ -119,9 +119,8 @@ def validated(model: type[S], values: Mapping[str, Any], known: Iterable[str], o
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-        message = re.sub("Input should|Value error, must", "It should", problem["msg"]).split(
-            ", unable to"
-        )[0]
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+        message = message[0].upper() + message[1:].split(", unable to")[0]
         raise InputError(f"{key}{of} cannot be {quoted(values.get(key))}. {message}.") from None
 
 
