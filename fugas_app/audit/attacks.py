@@ -54,15 +54,11 @@ def matching_weights(member_groups: Vector, unseen_groups: Vector) -> tuple[Vect
     return (unseen > 0)[member_groups].astype(float), ratio[unseen_groups]
 
 
-def by_person(
-    values: Vector, owners: Vector, weights: Vector | None = None
-) -> tuple[Vector, Vector]:
-    """Return each person's weighted mean and total weight. Their rows are no separate evidence."""
+def by_person(values: Vector, owners: Vector, weights: Vector | None = None) -> Vector:
+    """Return the weighted mean of each person who has weight. Their rows are one observation."""
     weights = np.ones(len(values)) if weights is None else weights
-    totals = np.bincount(owners, weights)
-    return np.bincount(owners, weights * values)[totals > 0] / totals[totals > 0], totals[
-        totals > 0
-    ]
+    sums, totals = np.bincount(owners, weights * values), np.bincount(owners, weights)
+    return sums[totals > 0] / totals[totals > 0]
 
 
 def _of_people(
@@ -76,7 +72,7 @@ def _of_people(
     for rows in (classes == group for group in np.unique(classes)):
         ranks[rows] = (rankdata(values[rows]) - 0.5) / rows.sum()
     sides = zip(np.split(ranks, [len(scores[0])]), owners, weights, strict=True)
-    members, unseen = (by_person(own, whose, 1.0 * (weight > 0))[0] for own, whose, weight in sides)
+    members, unseen = (by_person(own, whose, 1.0 * (weight > 0)) for own, whose, weight in sides)
     return members, unseen
 
 

@@ -1,4 +1,4 @@
-"""The search behind each method's default: the same number of tries, and one score for all."""
+"""The search for each method's best setting: the same rule, and one score, for all."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +19,10 @@ from fugas_app.settings.methods import resolve
 from strategies import RETRAIN
 
 Grid = dict[str, list[str]]
+Values = tuple[str, ...]
+"""One point of a grid."""
+Case = tuple[str, float, str]
+"""A method, a seed and a request."""
 FIRST_SEED = 100
 MOST_WIDENINGS, WIDENING = 8, 3
 TIE = 0.01
@@ -101,7 +105,7 @@ def _grid_of(label: str, given: Grid) -> Grid:
     return {own.key: [f"{value:g}" for value in own.values]}
 
 
-def _edges(grid: Grid, best: tuple[str, ...]) -> Iterator[str]:
+def _edges(grid: Grid, best: Values) -> Iterator[str]:
     for (key, values), value in zip(grid.items(), best, strict=True):
         with suppress(ValueError):  # Words have no order.
             numbers = set(map(float, values))
@@ -129,26 +133,44 @@ def _widened(method: str, key: str, gaps: Mapping[str, float], settings: Setting
     return {key: [*gaps, value]}
 
 
-def _tries(grids: Mapping[str, Grid]) -> dict[str, tuple[str, tuple[str, ...]]]:
+def _tries(method: str, grid: Grid) -> dict[Values, str]:
     return {
-        "@".join([method, *map("=".join, zip(own, values, strict=True))]): (method, values)
-        for method, own in grids.items()
-        for values in product(*own.values())
+        values: "@".join([method, *map("=".join, zip(grid, values, strict=True))])
+        for values in product(*grid.values())
     }
 
 
-def _scored(out: Path, settings: Settings, labels: Iterable[str]) -> Iterator[Row]:
-    """Each label's mean figures and gap, after recovery if there is any."""
-    rows = [r for r in read_results(out) if r["seed"] in settings.seeds]
-    # A method that diverged has no later stage.
-    last = {(r["method"], r["seed"], r["request"]): r for r in rows if r["stage"] != "returned"}
-    for label in labels:
-        if not (own := {key[1:]: row for key, row in last.items() if key[0] == label}):
-            raise InputError(f"{label} cannot honour this request, so there is nothing to tune.")
-        gaps = (gap(row, last[RETRAIN, *c], last[ORIGINAL, *c]) for c, row in own.items())
-        line = Line(label, "", [*own.values()])
-        shown = {column: line.mean(column) for column in _SHOWN if line.values(column)}
-        yield {"method": label, **shown, "gap": fmean(gaps)}
+def _last_stages(out: Path, settings: Settings) -> dict[Case, Row]:
+    """Each model's row after recovery, if there is any. A method that diverged has none."""
+    rows = (r for r in read_results(out) if r["seed"] in settings.seeds)
+    return {(r["method"], r["seed"], r["request"]): r for r in rows if r["stage"] != "returned"}
+
+
+def _scored(label: str, last: Mapping[Case, Row]) -> Row:
+    if not (own := {key[1:]: row for key, row in last.items() if key[0] == label}):
+        raise InputError(f"{label} cannot honour this request, so there is nothing to tune.")
+    gaps = (gap(row, last[RETRAIN, *case], last[ORIGINAL, *case]) for case, row in own.items())
+    line = Line(label, "", [*own.values()])
+    shown = {column: line.mean(column) for column in _SHOWN if line.values(column)}
+    return {"method": label, **shown, "gap": fmean(gaps)}
+
+
+def _try_all(
+    source: str | None, overrides: Flat, grids: Mapping[str, Grid], reuse: Path | None, here: bool
+) -> tuple[Settings, Path, dict[str, dict[Values, Row]]]:
+    """Run what has not run yet, and score each method at each point of its grid."""
+    tries = {method: _tries(method, grid) for method, grid in grids.items()}
+    labels = [label for own in tries.values() for label in own.values()]
+    fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": [RETRAIN, *labels]}
+    settings, out = comparison_settings(source, fixed, reuse)
+    if min(settings.seeds) < FIRST_SEED:
+        raise InputError(f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting.")
+    if not settings.audit.samples:
+        raise InputError("tuning compares outputs with Retrain's, so audit.samples cannot be 0.")
+    run_comparison(settings, out, reuse, report=False, in_process=here)
+    last = _last_stages(out, settings)
+    tried = {m: {v: _scored(label, last) for v, label in own.items()} for m, own in tries.items()}
+    return settings, out, tried
 
 
 def search(
@@ -169,33 +191,17 @@ def search(
         task = build_settings(source, overrides).task
         methods = [name for name in methods_for(task) if strategy_named(name).search]
     grids = {method: _grid_of(method, grid or {}) for method in methods}
-    for left in range(0 if grid else MOST_WIDENINGS, -1, -1):
-        tries = _tries(grids)
-        fixed = {"out": "runs/tune", **_LEAN, **overrides, "methods": [RETRAIN, *tries]}
-        settings, out = comparison_settings(source, fixed, reuse)
-        if min(settings.seeds) < FIRST_SEED:
-            raise InputError(
-                f"tune on seeds from {FIRST_SEED} up. The lower ones are for reporting."
-            )
-        if not settings.audit.samples:
-            raise InputError(
-                "tuning compares outputs with Retrain's, so audit.samples cannot be 0."
-            )
-        run_comparison(settings, out, reuse, report=False, in_process=in_process)
-        found = list(_scored(out, settings, tries))
-        tried = {
-            m: {tries[r["method"]][1]: r for r in found if tries[r["method"]][0] == m}
-            for m in grids
-        }
-        if not left:
-            break
-        gaps = {
-            m: {values[0]: row["gap"] for values, row in own.items()} for m, own in tried.items()
-        }
-        wider = {m: _widened(m, next(iter(grids[m])), gaps[m], settings) for m in grids}
+    settings, out, tried = _try_all(source, overrides, grids, reuse, in_process)
+    for _ in range(0 if grid else MOST_WIDENINGS):
+        wider = {}
+        for method, own in tried.items():
+            (key,), gaps = grids[method], {value: row["gap"] for (value,), row in own.items()}
+            wider[method] = _widened(method, key, gaps, settings)
         if wider == grids:
             break
         grids = wider
+        settings, out, tried = _try_all(source, overrides, grids, reuse, in_process)
+    found = [row for own in tried.values() for row in own.values()]
     for method, own in tried.items():
         best, row = min(own.items(), key=lambda entry: entry[1]["gap"])
         row["best"] = "yes"

@@ -11,6 +11,7 @@ from pathlib import Path
 from clients.local.language_model import language_model
 from clients.local.state_dict import load_named
 from fugas_app.operations import commands
+from fugas_app.operations.tuning import FIRST_SEED
 from fugas_app.report.results import Row, read_results, write_csv
 from fugas_app.store.phase import STAGES, PhaseFolder, SeedFolder
 from fugas_app.store.tensors import read_arrays
@@ -19,7 +20,7 @@ from results.tofu.base_model import pretrain
 from results.tofu.sites import LEAVER, write_sites
 
 SITES, AUTHORS_EACH = 4, 3
-SEARCH_SEED, SEEDS = 100, (0, 1, 2)
+SEEDS = (0, 1, 2)
 RATES = (0.0001, 0.0003, 0.001, 0.003)
 SEARCHED = {"graddiff": RATES, "npo": RATES, "simnpo": RATES, "fugas": (0.01, 0.03, 0.1, 0.3)}
 """`fugas` forgets with plain SGD, where the others have AdamW."""
@@ -83,7 +84,7 @@ def search(tofu: Path, work: Path) -> tuple[list[Row], list[str]]:
     for _ in range(1 + MOST_WIDENINGS):
         labels = [f"{method}@rate={rate:g}" for method, own in grids.items() for rate in own]
         if new := [label for label in ["fugas-undo", *labels] if label not in rows]:
-            rows |= {row["method"]: row for row in measure(tofu, work, SEARCH_SEED, new)}
+            rows |= {row["method"]: row for row in measure(tofu, work, FIRST_SEED, new)}
         best = {method: max(own, key=partial(merit, method)) for method, own in grids.items()}
         for method, own in grids.items():
             if best[method] in (min(own), max(own)):

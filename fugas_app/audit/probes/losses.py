@@ -28,7 +28,7 @@ def _losses(model: Evidence) -> list[Vector]:
     if f"member_{LOSS}" not in (arrays := model.scores.arrays):
         return [np.zeros(0)] * 2
     sides = zip(_SIDES, owners_of(arrays), strict=True)
-    return [by_person(arrays[f"{side}_{LOSS}"], whose)[0] for side, whose in sides]
+    return [by_person(arrays[f"{side}_{LOSS}"], whose) for side, whose in sides]
 
 
 class Losses(Probe):

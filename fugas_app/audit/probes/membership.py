@@ -27,8 +27,8 @@ def _mean(values: Vector, weights: Vector) -> float:
 
 def _sizes(model: Evidence, weights: Sequence[Vector]) -> list[Vector]:
     """On each side, the weight of each person who has any."""
-    sides = zip(weights, owners_of(model.scores.arrays), strict=True)
-    return [by_person(own, whose, own)[1] for own, whose in sides]
+    totals = map(np.bincount, owners_of(model.scores.arrays), weights)
+    return [own[own > 0] for own in totals]
 
 
 def _inverse_sizes(model: Evidence, weights: Sequence[Vector]) -> float:
@@ -100,7 +100,7 @@ class Membership(Probe):
         usual_member, usual_unseen = map(_mean, usual, weights)
         # Pooled over both sides, as the null has it, and with one more sample at either end.
         sides = zip(hits, usual, owners_of(model.scores.arrays), weights, strict=True)
-        changes = [by_person(own - other, *whose)[0] for own, other, *whose in sides]
+        changes = [by_person(own - other, whose, weight) for own, other, whose, weight in sides]
         error = math.sqrt(np.concatenate([*changes, [0, 1]]).var() * _inverse_sizes(model, weights))
         yield Check(
             "fit",
