@@ -26,6 +26,7 @@ from fugas_app.launch.processes import Supervised, environment, free_port
 from fugas_app.offline import LOCAL_RAY
 from fugas_app.settings.job import Job
 from fugas_app.settings.keys import DEFAULT_CLIENTS, Settings
+from fugas_app.settings.loading import PRESETS
 from fugas_app.store.files import JOB, LOG, WRITER_LOCK, is_locked
 
 Event = dict[str, Any]
@@ -64,6 +65,7 @@ def write_bundle(folder: Path, job_file: Path) -> None:
         shutil.copytree(
             root / package, folder / package, ignore=shutil.ignore_patterns("__pycache__")
         )
+    shutil.copytree(PRESETS, folder / "fugas_app/conf", dirs_exist_ok=True)
     components = {"serverapp": "fugas_app.server_app:app", "clientapp": "fugas_app.client_app:app"}
     app = {"publisher": "fugas", "components": components, "config": {"job": str(job_file)}}
     project = {"name": "fugas", "version": __version__, "description": "", "license": "Apache-2.0"}

@@ -28,7 +28,7 @@ _MODEL_FILES = ("config.json", "adapter_config.json")
 _PATH_KEYS = ("out", "weights", "data.path")
 _LONG_KEY = re.compile(r"""(\.[ \t]*+([\w-]++|"([^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}""")
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the presets inside the package; a checkout and a Flower bundle, beside it.
+# A wheel and our bundle carry the presets inside the package; a checkout and `flwr run`, beside it.
 PRESETS = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
